@@ -1,0 +1,3 @@
+from dryfit._cli.main import main
+
+main()

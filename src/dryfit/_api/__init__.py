@@ -1,0 +1,1 @@
+"""The public functions. Each resolves a workload, gets its trace and calls the estimators."""

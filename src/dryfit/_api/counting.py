@@ -1,0 +1,79 @@
+"""trace, profile and register_flops."""
+
+from collections.abc import Callable
+from typing import Any, Unpack
+
+from pydantic import BaseModel, NonNegativeInt
+
+from dryfit._api.subject import Loss, Subject
+from dryfit._estimate.flops import USER_RULES
+from dryfit._estimate.profile import profile_of
+from dryfit._record.errors import WorkloadError
+from dryfit._record.profile_result import Profile
+from dryfit._record.trace import Kernel, Trace
+from dryfit._record.trace_file import save_trace
+from dryfit._record.workload import WorkloadOptions, parse_options
+from dryfit._report.output import Destination, check_destination, write_output
+from dryfit._report.profile_report import View, profile_document
+from dryfit._transform.quantize import quantize
+
+
+class _ProfileOptions(BaseModel):
+    depth: NonNegativeInt | None = None
+    by: View = "module"
+
+
+def trace(
+    model: object,
+    *,
+    args: Any = None,
+    kwargs: dict[str, Any] | None = None,
+    loss: Loss | None = None,
+    output: Destination = None,
+    **workload: Unpack[WorkloadOptions],
+) -> Trace:
+    """Records one step of the model. The other functions take the trace, or its file, in place of the model."""
+    subject = Subject(model, args, kwargs, loss, workload)
+    recorded = subject.trace(subject.workload)
+    if output is not None:
+        save_trace(recorded, output)
+    return recorded
+
+
+def profile(
+    model: object,
+    *,
+    args: Any = None,
+    kwargs: dict[str, Any] | None = None,
+    loss: Loss | None = None,
+    depth: int | None = None,
+    by: View = "module",
+    output: Destination = None,
+    **workload: Unpack[WorkloadOptions],
+) -> Profile:
+    """Counts parameters, FLOPs and bytes moved, by layer and by operator. `mode="train"` adds backward.
+
+    The result has both views; `by` picks the one that `output` shows.
+    """
+    parse_options(_ProfileOptions, {"depth": depth, "by": by})
+    check_destination(output)
+    subject = Subject(model, args, kwargs, loss, workload, default_mode="infer")
+    result = profile_of(quantize(subject.trace(subject.workload)), depth)
+    write_output(output, result, lambda: profile_document(result, by, depth))
+    return result
+
+
+def register_flops(op: object, rule: Callable[[Kernel], int] | None) -> None:
+    """Counts an operator with `rule`, or with None forgets that rule.
+
+    `op` is a name such as "mylib::scan", or the operator itself. The rule receives a Kernel and returns its FLOPs;
+    0 says that the op does no matrix work.
+    """
+    spelled = str(getattr(op, "_qualname", op)).replace("::", ".").removeprefix("torch.ops.")
+    if "." not in spelled:
+        raise WorkloadError(f"{spelled!r} is no operator name. Write it as uncounted_ops does, such as 'mylib.scan'.")
+    name = ".".join(spelled.split(".")[:2])  # a rule covers every overload
+    if rule is None:
+        USER_RULES.pop(name, None)
+    else:
+        USER_RULES[name] = rule

@@ -1,0 +1,104 @@
+"""Works out what MODEL is, without importing torch."""
+
+import json
+import os
+import re
+import tomllib
+from collections.abc import Mapping
+from functools import cache
+from importlib.resources import files
+from pathlib import Path
+from typing import Any
+
+from dryfit._record import trace_file
+from dryfit._record.errors import DryfitError, ModelError, suggest, summarize
+from dryfit._record.model_spec import ModelSpec
+from dryfit._record.trace import Trace
+
+_HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
+_FILE_SUFFIXES = (".json", ".trace", ".py", ".pt", ".pth", ".bin", ".safetensors", ".onnx", ".gguf")
+
+
+@cache
+def builtin_models() -> Mapping[str, Mapping[str, Any]]:
+    return tomllib.loads((files(__package__) / "builtin_models.toml").read_text(encoding="utf-8"))
+
+
+def find_model(model: object) -> ModelSpec:
+    if isinstance(model, Trace):
+        return ModelSpec(model.workload.model, "trace", model)
+    if not isinstance(model, str | os.PathLike):
+        return ModelSpec(type(model).__name__, "module", model)
+    name = os.fspath(model)
+    # A folder named after a built-in model is often only a run's output, so the name wins; ./gpt2 is the folder.
+    if isinstance(model, str) and name.lower() in builtin_models():
+        config = builtin_models()[name.lower()].get("config")
+        return ModelSpec(name, "config" if config else "uniskip", config)
+    path = Path(os.path.expanduser(name))  # noqa: PTH111  (Path.expanduser raises for an unknown user)
+    if name and os.path.exists(path):  # noqa: PTH110  (Path.exists raises for a very long name)
+        return _from_file(name, path / "config.json" if path.is_dir() else path)
+    library, _, rest = name.partition(":")
+    if library == "timm":
+        return ModelSpec(name, "timm", rest)
+    if library == "torchvision":
+        return ModelSpec(name, "torchvision", rest)
+    if rest:
+        return ModelSpec(name, "factory", name)
+    if isinstance(model, str) and _HUB_ID.fullmatch(name) and not name.endswith(_FILE_SUFFIXES):
+        return _from_file(name, _fetch_config(name))
+    raise ModelError(f"There is no file or folder {name!r}. Check the path, or see `dryfit models` for other forms.")
+
+
+def _from_file(name: str, path: Path) -> ModelSpec:
+    if path.suffix == ".py":
+        raise ModelError(f"Name the function that builds the model: {name}:FUNCTION.")
+    try:
+        if path.stat().st_size > trace_file.MAX_FILE_BYTES:
+            raise ModelError(f"{path} is over 1 GiB, so it is no config or trace. Pass the model's config.json.")
+        text = path.read_text(encoding="utf-8-sig")
+        content = json.loads(text, object_hook=_special_float)
+    except OSError as error:
+        raise ModelError(f"Cannot read {path}: {error.strerror}. Pass a config.json or a saved trace.") from error
+    except (ValueError, RecursionError) as error:
+        raise ModelError(
+            f"{path} is not JSON in UTF-8 ({summarize(error)}). Pass a config.json, a saved trace or file.py:factory."
+        ) from error
+    if not isinstance(content, dict):
+        raise ModelError(f"{path} holds no JSON object. Pass a config.json or a saved trace.")
+    if content.get("format") == trace_file.FORMAT:
+        return ModelSpec(name, "trace", trace_file.load_trace(path, text))
+    if "model_type" not in content and "pretrained_cfg" in content and "architecture" in content:
+        return ModelSpec(name, "timm", content["architecture"])
+    return ModelSpec(name, "config", content)
+
+
+def _special_float(fields: dict[str, Any]) -> Any:
+    """JSON has no infinity, so transformers writes {"__float__": "Infinity"}."""
+    return float(str(fields["__float__"])) if fields.keys() == {"__float__"} else fields
+
+
+def _fetch_config(repository: str) -> Path:
+    import huggingface_hub
+    from huggingface_hub import errors
+
+    nearest = suggest(repository.rpartition("/")[2], builtin_models())
+    others = f"{nearest} `dryfit models` lists the models that work offline."
+    try:
+        return Path(huggingface_hub.hf_hub_download(repository, "config.json"))
+    except errors.GatedRepoError as error:
+        raise ModelError(
+            f"{repository} is gated. Accept its terms on Hugging Face and run `hf auth login`, "
+            f"or pass its config.json.{nearest}"
+        ) from error
+    except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
+        raise ModelError(
+            f"There is no model {repository!r}, built in or on Hugging Face (a private one needs `hf auth login`)."
+            f"{others}"
+        ) from error
+    except errors.RemoteEntryNotFoundError as error:
+        raise ModelError(f"{repository} has no config.json. Build the model in file.py:factory.") from error
+    except Exception as error:  # the client's own network errors have no common base
+        raise DryfitError(
+            f"{repository!r} is no built-in model, and Hugging Face could not be reached or refused it. "
+            f"Check the name and the connection, or pass its config.json.{others}"
+        ) from error

@@ -1,0 +1,88 @@
+"""memory."""
+
+from typing import Any, Unpack
+
+from pydantic import BaseModel, Field
+
+from dryfit._api.subject import Loss, Subject
+from dryfit._estimate.memory import Footprint, footprint_of, memory_of
+from dryfit._record.errors import WorkloadError
+from dryfit._record.files import write_atomically
+from dryfit._record.memory_result import Memory
+from dryfit._record.workload import MAX_BATCH, MAX_SEQ, Workload, WorkloadOptions, parse_options
+from dryfit._report.memory_report import memory_document
+from dryfit._report.output import Destination, check_destination, write_output
+from dryfit._search.largest import largest_fitting
+from dryfit._search.remedies import remedies_for
+from dryfit._transform.program import program_of
+
+
+class _Options(BaseModel):
+    steps: int | None = Field(default=None, ge=1, le=100)
+
+
+def memory(
+    model: object,
+    *,
+    args: Any = None,
+    kwargs: dict[str, Any] | None = None,
+    loss: Loss | None = None,
+    steps: int | None = None,
+    expandable_segments: bool = False,
+    find_max_batch: bool = False,
+    find_max_seq: bool = False,
+    remedies: bool = True,
+    require_fit: bool = False,
+    mib_csv: Destination = None,
+    output: Destination = None,
+    **workload: Unpack[WorkloadOptions],
+) -> Memory:
+    """Predicts the fullest GPU's memory over a step, and whether that fits.
+
+    Not fitting is an answer, with remedies unless `remedies=False`. With `require_fit=True` it raises DoesNotFit.
+    """
+    steps = parse_options(_Options, {"steps": steps}).steps
+    check_destination(output)
+    subject = Subject(model, args, kwargs, loss, workload)
+    if subject.workload.gpu is None and (find_max_batch or find_max_seq or require_fit):
+        raise WorkloadError("What fits depends on the card. Add --gpu; `dryfit hardware` lists them.")
+    gpu = subject.gpu(subject.workload)
+    trace = subject.trace(subject.workload)
+    result = memory_of(program_of(trace), gpu, steps, expandable=expandable_segments)
+
+    def estimate(changed: Workload, expandable: bool = expandable_segments) -> Footprint:
+        return footprint_of(program_of(subject.trace(changed)), gpu, steps, expandable=expandable)
+
+    found: dict[str, Any] = {}
+    if find_max_batch:
+        found["max_batch"] = largest_fitting(lambda batch: estimate(trace.workload.replace(batch=batch)), MAX_BATCH)
+    if find_max_seq:
+        if trace.workload.seq is None:
+            raise WorkloadError(f"{trace.workload.model} takes no tokens. Use --find-max-batch.")
+        limit = trace.facts.get("context_length", MAX_SEQ) - (trace.workload.new_tokens or 0)
+        found["max_seq"] = largest_fitting(lambda seq: estimate(trace.workload.replace(seq=seq)), limit)
+        if found["max_seq"] == limit:
+            found["assumptions"] = [
+                *result.assumptions,
+                "The longest length is set by the model's context, not by memory",
+            ]
+    if result.fits is False and remedies:
+        found["remedies"] = remedies_for(result, gpu, estimate)
+    basis = result.basis | {name: "predicted" for name in found if name != "assumptions"}
+    result = result.model_copy(update=found | {"basis": basis})
+
+    write_output(output, result, lambda: memory_document(result))
+    if mib_csv is not None:
+        samples = (point.allocated_bytes / 2**20 for point in result.timeline if point.event == "module")
+        write_atomically(mib_csv, "".join(f"{mib}\n" for mib in samples))
+    if require_fit and not result.fits:
+        raise DoesNotFit(result)
+    return result
+
+
+class DoesNotFit(Exception):
+    """Raised only for `require_fit=True`. It carries the whole result."""
+
+    def __init__(self, result: Memory) -> None:
+        super().__init__(f"{result.workload.model} does not fit on {result.workload.gpu}")
+        self.result = result

@@ -1,0 +1,116 @@
+"""A model and its workload, as the public functions receive them, and the traces made of it."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import Any
+
+from dryfit._api.find_model import find_model
+from dryfit._hardware.gpus import DEFAULT_GPU, Gpu, find_gpu
+from dryfit._record.errors import WorkloadError
+from dryfit._record.parallel import gathers_in_16_bits, mesh_of
+from dryfit._record.trace import Trace
+from dryfit._record.workload import CAPTURE_FIELDS, Mode, Workload, flag, parse_options
+
+Loss = Callable[[Any], Any]
+
+
+class Subject:
+    """`workload` is as asked; a trace's own is resolved. `pinned` names the options that the caller gave."""
+
+    def __init__(
+        self,
+        model: object,
+        args: Any,
+        kwargs: dict[str, Any] | None,
+        loss: Loss | None,
+        options: Mapping[str, Any],
+        default_mode: Mode = "train",
+    ) -> None:
+        given = {name: value for name, value in options.items() if value is not None}
+        asked = parse_options(Workload, {"model": "", "mode": default_mode} | given)
+        self.pinned = frozenset(given)
+        if asked.gpu is not None:  # before any download
+            asked = asked.replace(gpu=find_gpu(asked.gpu).id)
+        self._spec = replace(find_model(model), args=args, kwargs=kwargs, loss=loss)
+        self.saved: Trace | None = self._spec.content if self._spec.kind == "trace" else None
+        self._traces: dict[tuple[Any, ...], list[Trace]] = {}
+        self._tracer: Callable[[Workload, Gpu], Trace] | None = None
+        if self.saved is None:
+            self.workload = asked.replace(model=self._spec.name)
+        else:
+            if any(value is not None for value in (args, kwargs, loss)):
+                raise WorkloadError("A saved trace has its inputs and its loss. Drop args, kwargs and loss.")
+            self.workload = self.saved.workload.replace(**{name: getattr(asked, name) for name in given})
+            self.pinned |= frozenset(CAPTURE_FIELDS)
+            if "parallel" in given and "gpus" not in given and "=" in str(asked.parallel):
+                self.workload = self.workload.replace(gpus=1)  # the degrees say how many
+        self.workload.check_mode()
+        if self.workload.gpu is not None:  # before the model is built
+            self.gpu(self.workload).check_supports(self.workload)
+
+    def gpu(self, workload: Workload) -> Gpu:
+        """The workload's card, or the one whose kernels are traced when it names none."""
+        return find_gpu(workload.gpu or DEFAULT_GPU)
+
+    def trace(self, workload: Workload) -> Trace:
+        """The captured run, carrying the whole of `workload` with what the model decides filled in."""
+        gpu, mesh = self.gpu(workload), mesh_of(workload)
+        if self.saved is None:
+            trace = self._capture(_as_captured(workload), gpu)
+        else:
+            trace = _checked_saved_trace(self.saved, workload, gpu)
+        decided = {name: getattr(trace.workload, name) for name in CAPTURE_FIELDS}
+        decided["precision"] = workload.precision or decided["precision"]
+        resolved = workload.replace(**decided, gpus=mesh.gpus, parallel=mesh.spelled())
+        if workload.gpu is not None:
+            gpu.check_supports(resolved)
+        return replace(trace, workload=resolved)
+
+    def _capture(self, workload: Workload, gpu: Gpu) -> Trace:
+        made = self._traces.setdefault(_capture_key(workload), [])
+        for trace in made:
+            if _holds_for(trace, gpu):
+                return trace
+        if self._tracer is None:
+            from dryfit._capture.tracer import Tracer
+
+            self._tracer = Tracer(self._spec)
+        trace = self._tracer(workload, gpu)
+        made.append(trace)
+        self._traces.setdefault(_capture_key(trace.workload), []).append(trace)
+        return trace
+
+
+def _as_captured(workload: Workload) -> Workload:
+    """The simplest workload that runs the same ops."""
+    if gathers_in_16_bits(workload):
+        return workload.replace(precision=str(workload.precision).removeprefix("amp-"))
+    return workload.replace(precision="fp32") if workload.precision == "tf32" else workload
+
+
+def _capture_key(workload: Workload) -> tuple[Any, ...]:
+    return tuple(getattr(workload, name) for name in CAPTURE_FIELDS)
+
+
+def _holds_for(trace: Trace, gpu: Gpu) -> bool:
+    choice = trace.kernel_choice
+    return gpu.kernel_family in choice.same_on and choice.bandwidth_gbs in (None, gpu.bandwidth_gbs)
+
+
+def _checked_saved_trace(trace: Trace, workload: Workload, gpu: Gpu) -> Trace:
+    again = "Pass the model itself, or trace it again with that flag."
+    for name in CAPTURE_FIELDS:
+        saved, asked = getattr(trace.workload, name), getattr(workload, name)
+        if asked != saved:
+            made = f"with {flag(name)} {saved}" if saved and saved is not True else f"with{'' if saved else 'out'} it"
+            raise WorkloadError(f"{flag(name)} would change the trace, which was made {made}. {again}")
+    if gathers_in_16_bits(workload) != gathers_in_16_bits(trace.workload):
+        raise WorkloadError(
+            f"Under FSDP, {workload.precision} runs other ops, so --parallel changes the trace. {again}"
+        )
+    if workload.gpu is None or _holds_for(trace, gpu):
+        return trace
+    if gpu.kernel_family not in trace.kernel_choice.alike_on:
+        raise WorkloadError(f"--gpu {gpu.id} would run other kernels than this trace holds. {again}")
+    warning = f"The trace was made for another card; the {gpu.name} may pick other fused kernels, of like cost"
+    return replace(trace, warnings=(*trace.warnings, warning))

@@ -1,0 +1,50 @@
+"""What is assumed where a value depends on weights that are not there."""
+
+from enum import Enum
+
+import torch
+
+
+class Assumed(Enum):
+    """Each is reported only when the model really reads a value that rests on it."""
+
+    ROUTING = "Choices that the weights decide (experts, top scores, next tokens) are spread evenly"
+    THRESHOLD = "A value that the weights decide is above any threshold that it is compared with"
+    FINITE = "Values that the weights decide are finite"
+    SELECTION = "A mask that the weights decide selects every element"
+    BOXES = "Non-maximum suppression keeps every box"
+    NUMBER = "A number that the weights decide is taken as 1"
+    INDEX = "An index computed from the weights takes its lowest value"
+    META_INPUT = "Integer inputs on the meta device hold ones"
+    RANDOM = "Random draws come from a fixed seed"
+    KEEP_LAYERS = "A single random draw comes out high, so LayerDrop keeps every layer"
+    LOOP = "A loop that the weights end stops after 100 rounds"
+    NOT_CUDA = "The model asks whether a tensor is on CUDA; the path traced is the one for other devices"
+    RNN_RESERVE = "cuDNN does not publish what an RNN keeps for backward; it is taken as every gate at every step"
+    MOVED = "Tensors that the model moves to the CPU are still counted on the GPU"
+
+
+HIGH_DRAW = 0.999
+
+_COMPARISONS = {"gt": True, "ge": True, "ne": True, "lt": False, "le": False, "eq": False, "isclose": False}
+_NOT_FINITE = ("isnan", "isinf", "isposinf", "isneginf")
+CHOOSERS = ("topk", "argmax", "argmin", "max", "min", "multinomial", "sort", "argsort", "kthvalue")
+
+
+def assumed_truth(op_name: str, unknown_is_first: bool) -> tuple[bool, Assumed]:
+    """The answer to a yes-or-no question about unknown values. Opposite questions get opposite answers."""
+    if op_name in _NOT_FINITE:
+        return False, Assumed.FINITE
+    answer = _COMPARISONS.get(op_name, True)
+    if not unknown_is_first and op_name in ("gt", "ge", "lt", "le"):
+        answer = not answer
+    return answer, Assumed.THRESHOLD
+
+
+def even_choice(shape: tuple[int, ...], axis: int | None, options: int) -> torch.Tensor:
+    """Indices dealt round-robin: distinct along `axis`, and each option equally often overall."""
+    if axis is None or not shape:
+        return (torch.arange(torch.Size(shape).numel()) % max(options, 1)).view(shape)
+    moved = list(shape)
+    moved.append(moved.pop(axis))
+    return even_choice(tuple(moved), None, options).movedim(-1, axis)

@@ -1,0 +1,130 @@
+"""scaled_dot_product_attention as CUDA runs it. On the meta device it always takes the math kernel."""
+
+import math
+from typing import Any, Literal, NamedTuple
+
+import torch
+from torch import Tensor
+
+from dryfit._capture.card import CARD
+
+aten = torch.ops.aten
+Backend = Literal["cudnn", "flash", "efficient", "math"]
+
+
+class AttentionCall(NamedTuple):
+    """What decides the kernel."""
+
+    dtype: torch.dtype
+    head_size: int
+    value_head_size: int
+    query_length: int
+    key_length: int
+    has_mask: bool
+    mask_needs_gradient: bool
+    is_causal: bool
+    dropout: float
+    is_training: bool
+
+
+def choose_backend(call: AttentionCall, capability: int) -> Backend:
+    if capability // 10 in (9, 10) and _cudnn_accepts(call):
+        return "cudnn"
+    if _flash_accepts(call, capability):
+        return "flash"
+    return "efficient" if _efficient_accepts(call, capability) else "math"
+
+
+def _is_half(call: AttentionCall) -> bool:
+    return call.dtype in (torch.float16, torch.bfloat16)
+
+
+def _cudnn_accepts(call: AttentionCall) -> bool:
+    heads_fit = all(size % 8 == 0 and size <= 128 for size in (call.head_size, call.value_head_size))
+    dropout_fits = (call.dropout * 16).is_integer()
+    return _is_half(call) and heads_fit and dropout_fits and call.key_length > 1 and not call.mask_needs_gradient
+
+
+def _flash_accepts(call: AttentionCall, capability: int) -> bool:
+    if capability < 80 or not _is_half(call) or call.has_mask:
+        return False
+    if call.head_size != call.value_head_size or call.head_size > 256:
+        return False
+    if call.is_causal and call.query_length != call.key_length:
+        return False
+    has_little_shared_memory = 86 <= capability <= 89 or capability >= 120
+    backward_overflows = 192 < call.head_size <= 224 or (call.head_size > 224 and call.dropout > 0)
+    return not (call.is_training and has_little_shared_memory and backward_overflows)
+
+
+def _efficient_accepts(call: AttentionCall, capability: int) -> bool:
+    if call.dtype == torch.float64 or (call.dtype == torch.bfloat16 and capability < 80):
+        return False
+    has_tensor_cores = capability >= (70 if _is_half(call) else 80)
+    alignment = 16 // call.dtype.itemsize if has_tensor_cores else 1
+    return call.head_size % alignment == 0 and call.value_head_size % alignment == 0
+
+
+def scaled_dot_product_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Any:
+    card, operands = CARD.get(), (query, key, value)
+    is_training = torch.is_grad_enabled() and any(operand.requires_grad for operand in operands)
+    backend: Backend = "math"
+    if card.fused_attention and _can_fuse(query, key, value, enable_gqa):
+        call = AttentionCall(
+            query.dtype,
+            query.shape[-1],
+            value.shape[-1],
+            query.shape[-2],
+            key.shape[-2],
+            attn_mask is not None,
+            attn_mask is not None and attn_mask.requires_grad,
+            is_causal,
+            float(dropout_p),
+            is_training,
+        )
+        backend = card.choose(lambda capability: choose_backend(call, capability), lambda chosen: chosen == "math")
+
+    if backend == "math":
+        return aten.scaled_dot_product_attention(
+            *operands, attn_mask, dropout_p, is_causal, scale=scale, enable_gqa=enable_gqa
+        )
+    if backend == "flash":
+        head_size = query.shape[-1]
+        padded = [torch.nn.functional.pad(x, (0, -head_size % 8)) if head_size % 8 else x for x in operands]
+        output = aten._scaled_dot_product_flash_attention(*padded, dropout_p, is_causal, scale=scale)[0]
+        return output[..., :head_size] if head_size % 8 else output
+
+    bias = None if attn_mask is None else _as_bias(attn_mask, query, key, aligned=backend == "efficient")
+    kernel = (
+        aten._scaled_dot_product_cudnn_attention if backend == "cudnn" else aten._scaled_dot_product_efficient_attention
+    )
+    return kernel(*operands, bias, is_training, dropout_p, is_causal, scale=scale)[0]
+
+
+def _can_fuse(query: Tensor, key: Tensor, value: Tensor, enable_gqa: bool) -> bool:
+    """Operands that do not go together are left to torch, which words the error."""
+    if not all(x.is_meta and x.dim() == 4 and x.stride(-1) == 1 and x.numel() for x in (query, key, value)):
+        return False
+    heads_match = query.shape[1] % key.shape[1] == 0 if enable_gqa else query.shape[1] == key.shape[1]
+    sizes_match = query.shape[0] == key.shape[0] and query.shape[3] == key.shape[3] and key.shape[:3] == value.shape[:3]
+    return heads_match and sizes_match and query.dtype == key.dtype == value.dtype
+
+
+def _as_bias(mask: Tensor, query: Tensor, key: Tensor, *, aligned: bool) -> Tensor:
+    if mask.dtype == torch.bool:
+        hidden = torch.scalar_tensor(-math.inf, dtype=query.dtype, device=query.device)
+        mask = torch.where(mask, 0.0, hidden)
+    if aligned and (any(stride % 8 for stride in mask.stride()[:-1]) or mask.stride(-1) != 1):
+        length = mask.shape[-1]
+        mask = torch.nn.functional.pad(mask, (0, 8 - length % 8))[..., :length]
+    return mask.expand(*query.shape[:3], key.shape[2])

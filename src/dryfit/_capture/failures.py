@@ -1,0 +1,41 @@
+"""Words an exception from the model's own code for the user."""
+
+import sysconfig
+import traceback
+from pathlib import Path
+
+from dryfit._capture.nested import split_tensors
+from dryfit._capture.operators import dtype_name
+from dryfit._capture.sources.source import Example
+from dryfit._record.errors import ModelError, summarize
+
+_LIBRARY_FOLDERS = (Path(sysconfig.get_path("stdlib")), Path(sysconfig.get_path("purelib")), Path(__file__).parents[1])
+
+
+class ForwardError(ModelError):
+    """The model was built, and raised when it was run."""
+
+
+def _users_line(error: BaseException) -> str:
+    for frame in reversed(traceback.extract_tb(error.__traceback__)):
+        path = Path(frame.filename)
+        if path.is_file() and not any(path.is_relative_to(folder) for folder in _LIBRARY_FOLDERS):
+            return f" ({path.name}, line {frame.lineno})"
+    return ""
+
+
+def build_failure(name: str, error: BaseException) -> ModelError:
+    return ModelError(
+        f"{name} could not be built{_users_line(error)}: {summarize(error)}. "
+        "Check its config or its code; --debug shows the traceback."
+    )
+
+
+def run_failure(name: str, example: Example, module: str, error: Exception) -> ForwardError:
+    inputs = split_tensors((example.args, example.kwargs))[0]
+    shapes = ", ".join(f"{'x'.join(map(str, x.shape)) or 'scalar'}:{dtype_name(x.dtype)}" for x in inputs[:4])
+    hint = "".join(f"{warning}. " for warning in example.warnings)
+    return ForwardError(
+        f"{name} raised{f' in {module}' if module else ''}{_users_line(error)} on inputs of {shapes or 'no tensors'}: "
+        f"{summarize(error)}. {hint}Check --batch, --seq, --image or --input; --debug shows the traceback."
+    )

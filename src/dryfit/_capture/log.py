@@ -1,0 +1,115 @@
+"""The ops of a run as they happen: which module and phase each belongs to, and when storages are born and die."""
+
+import bisect
+from collections import Counter
+from collections.abc import Iterable
+
+import torch
+
+from dryfit._capture import torch_private
+from dryfit._capture.assumptions import Assumed
+from dryfit._capture.values import Cell, cell_of
+from dryfit._record.errors import ModelError
+from dryfit._record.trace import ENTER, EXIT, HOST, LIFETIME, NO_CALL, NO_NODE, Call, Kernel, Op, Phase, Role
+
+MAX_OPS = 3_000_000
+
+
+class Log:
+    def __init__(self) -> None:
+        self.phase: Phase = "forward"
+        self.ops = [Op(LIFETIME, self.phase)]
+        self.storage_bytes: list[int] = []
+        self.roles: dict[int, Role] = {}
+        self.resident: list[int] = []
+        self.calls: list[Call] = []
+        self.open_calls: list[int] = []
+        self.assumed: dict[Assumed, int] = {}  # with the call that first relied on it
+        self.is_open = True
+        self._guesses: Counter[int] = Counter()
+        self._forward_nodes: list[int] = []
+        self._forward_calls: list[int] = []
+
+    @property
+    def call(self) -> int:
+        return self.open_calls[-1] if self.open_calls else NO_CALL
+
+    def assume(self, *assumptions: Assumed) -> None:
+        for assumed in assumptions:
+            self.assumed.setdefault(assumed, self.call)
+
+    def count_guess(self) -> int:
+        """How many unknown values the current module call has read."""
+        self._guesses[self.call] += 1
+        return self._guesses[self.call]
+
+    def storage_of(self, tensor: torch.Tensor, role: Role | None = None) -> int:
+        """The tensor's storage. One that no op of this run made was there from the start."""
+        if not tensor.is_meta:
+            return HOST
+        cell = cell_of(tensor)
+        if cell.owner is not self:
+            self.resident.append(self._adopt(cell, tensor))
+        if role is not None:
+            self.roles.setdefault(cell.storage, role)
+        return cell.storage
+
+    def append(self, kernel: Kernel, reads: tuple[int, ...], outputs: Iterable[torch.Tensor] = ()) -> None:
+        writes, allocates = [], []
+        for tensor in outputs:
+            if not tensor.is_meta:
+                writes.append(HOST)
+                continue
+            cell = cell_of(tensor)
+            if cell.owner is not self:
+                allocates.append(self._adopt(cell, tensor))
+            writes.append(cell.storage)
+        phase, call, node = self._position(kernel)
+        self.ops.append(Op(kernel, phase, call, reads, tuple(writes), tuple(allocates), (), node))
+        if len(self.ops) > MAX_OPS:
+            raise ModelError(f"The model runs more than {MAX_OPS:,} ops, which is dryfit's limit. Use a shorter input.")
+
+    def resized(self, tensor: torch.Tensor) -> None:
+        storage = self.storage_of(tensor)
+        if storage != HOST:
+            self.storage_bytes[storage] = max(self.storage_bytes[storage], tensor.untyped_storage().nbytes())
+
+    def freed(self, storage: int) -> None:
+        if self.is_open:
+            self.ops[-1].frees += (storage,)
+
+    def enter(self, call: Call, inputs: tuple[int, ...]) -> None:
+        self.open_calls.append(len(self.calls))
+        self.calls.append(call)
+        self.append(ENTER, inputs)
+
+    def exit(self, outputs: list[torch.Tensor]) -> None:
+        shapes = tuple(tuple(tensor.shape) for tensor in outputs)
+        self.calls[self.call] = self.calls[self.call]._replace(output_shapes=shapes)
+        self.append(EXIT, tuple(map(self.storage_of, outputs)))
+        self.open_calls.pop()
+
+    def _adopt(self, cell: Cell, tensor: torch.Tensor) -> int:
+        cell.owner, cell.storage = self, len(self.storage_bytes)
+        self.storage_bytes.append(tensor.untyped_storage().nbytes())
+        return cell.storage
+
+    def _position(self, kernel: Kernel) -> tuple[Phase, int, int]:
+        if self.phase != "backward" or self.open_calls or torch.is_grad_enabled():
+            node = torch_private.newest_autograd_node()
+            if kernel.trait == "marker":
+                node = NO_NODE
+            elif not self._forward_nodes or node > self._forward_nodes[-1]:
+                self._forward_nodes.append(node)
+                self._forward_calls.append(self.call)
+            if self.phase != "backward":
+                return self.phase, self.call, node
+            return "recompute", self.call if self.open_calls else self._call_of_running_node()[0], node
+        return ("backward", *self._call_of_running_node())
+
+    def _call_of_running_node(self) -> tuple[int, int]:
+        node = torch_private.running_autograd_node()
+        found = len(self._forward_nodes) if node is None else bisect.bisect_left(self._forward_nodes, node)
+        if node is None or found == len(self._forward_nodes):  # accumulating a gradient has no forward op
+            return (self.ops[-1].call if self.ops[-1].phase == "backward" else NO_CALL), NO_NODE
+        return self._forward_calls[found], self._forward_nodes[found]

@@ -1,0 +1,71 @@
+"""The loss that backward starts from."""
+
+from collections.abc import Callable, Mapping
+from functools import reduce
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import cross_entropy
+from torch.utils.checkpoint import checkpoint
+
+from dryfit._capture.nested import split_tensors
+from dryfit._capture.sources.source import Example
+from dryfit._record.errors import ModelError, WorkloadError
+
+LOSS_CHUNK_TOKENS = 1024
+SUMMED_OUTPUTS = "The loss is the sum of the model's outputs; a real loss may need more memory (loss= gives one)"
+
+
+def loss_of(output: Any, example: Example, custom: Callable[[Any], Tensor] | None) -> Tensor:
+    if custom is not None:
+        loss = custom(output)
+        if not isinstance(loss, Tensor) or loss.numel() != 1:
+            got = f"shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else f"a {type(loss).__name__}"
+            raise ModelError(f"The loss must return one number as a tensor, and it returned {got}. Add .mean().")
+        return loss
+    own = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", None)
+    if isinstance(own, Tensor):
+        return own if own.numel() == 1 else own.mean()
+    outputs = [tensor for tensor in split_tensors(output)[0] if tensor.is_floating_point()]
+    if not outputs:
+        raise ModelError("The model returns no floating-point tensor to train on. Pass loss=, or use --mode infer.")
+    classes = example.classes
+    if classes is not None and all(scores.dim() > 1 and len(scores) == len(classes) for scores in outputs):
+        return reduce(torch.add, (cross_entropy(scores, _per_position(classes, scores)) for scores in outputs))
+    example.assumptions.append(SUMMED_OUTPUTS)
+    return reduce(torch.add, (tensor.sum() for tensor in outputs))
+
+
+def _per_position(classes: Tensor, scores: Tensor) -> Tensor:
+    return classes if scores.dim() == 2 else classes.new_zeros(len(scores), *scores.shape[2:])
+
+
+def chunked_loss(model: Any, example: Example) -> Tensor:
+    """A language model's cross-entropy a chunk of tokens at a time, recomputed in backward.
+
+    The logits of all tokens never exist at once.
+    """
+    head = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None
+    if head is None:
+        raise WorkloadError("--chunked-loss needs a transformers language model with an output head. Drop the flag.")
+    kwargs = {name: value for name, value in example.kwargs.items() if name != "labels"}
+    states: list[Tensor] = []
+
+    def withhold(_: Any, args: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+        states.append(args[0])
+        return (args[0][..., :0, :],)
+
+    with head.register_forward_pre_hook(withhold):
+        model(*example.args, **kwargs)
+    if not states:
+        raise WorkloadError("--chunked-loss needs a model that calls its output head as a module. Drop the flag.")
+    rows = states.pop().flatten(0, -2)
+    labels = rows.new_zeros(len(rows), dtype=torch.int64)
+
+    def chunk_loss(chunk: Tensor, targets: Tensor) -> Tensor:
+        return cross_entropy(head(chunk).float(), targets, reduction="sum")
+
+    chunks = zip(rows.split(LOSS_CHUNK_TOKENS), labels.split(LOSS_CHUNK_TOKENS), strict=True)
+    total: Tensor = reduce(torch.add, (checkpoint(chunk_loss, *chunk, use_reentrant=False) for chunk in chunks))
+    return total / len(rows)

@@ -1,0 +1,81 @@
+"""Lists a model's modules and parameters, and tells the log when each module is called."""
+
+from collections import Counter, defaultdict
+from typing import Any
+
+from torch import nn
+
+from dryfit._capture import torch_private
+from dryfit._capture.log import Log
+from dryfit._capture.nested import plain_tensors, split_tensors
+from dryfit._record.trace import NO_CALL, Call, Module
+
+
+class ModelTree:
+    """A module that is registered in several places has an entry for each."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self.modules: list[Module] = []
+        self.instances: list[nn.Module] = []
+        self.parameters: list[tuple[str, nn.Parameter]] = []
+        self._parameter_numbers: dict[int, int] = {}
+        self._add(model, "", -1, ())
+
+    def _add(self, module: nn.Module, name: str, parent: int, ancestors: tuple[int, ...]) -> None:
+        parameters, _, children = torch_private.own_tables(module)
+        prefix = f"{name}." if name else ""
+        own = tuple(self._number(prefix + key, value) for key, value in parameters.items() if value is not None)
+        index = len(self.modules)
+        self.modules.append(Module(name, type(module).__name__, parent, own))
+        self.instances.append(module)
+        ancestors += (id(module),)
+        for key, child in children.items():
+            if child is not None and id(child) not in ancestors:
+                self._add(child, prefix + key, index, ancestors)
+
+    def _number(self, name: str, parameter: nn.Parameter) -> int:
+        if id(parameter) not in self._parameter_numbers:
+            self._parameter_numbers[id(parameter)] = len(self.parameters)
+            self.parameters.append((name, parameter))
+        return self._parameter_numbers[id(parameter)]
+
+
+class CallTracker:
+    """Its hooks are never removed: they go on the stand-in's attributes, which are thrown away."""
+
+    def __init__(self, tree: ModelTree, log: Log) -> None:
+        self._tree = tree
+        self._log = log
+        self._places: defaultdict[int, list[int]] = defaultdict(list)
+        self._call_counts: Counter[int] = Counter()
+        for index, module in enumerate(tree.instances):
+            if id(module) not in self._places:
+                module.register_forward_pre_hook(self._enter, prepend=True, with_kwargs=True)
+                module.register_forward_hook(self._exit, always_call=True)
+            self._places[id(module)].append(index)
+
+    def _enter(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        with torch_private.without_function_modes():
+            inputs = plain_tensors((args, kwargs))
+            call = Call(self._place(module), tuple(tuple(tensor.shape) for tensor in inputs), ())
+            self._log.enter(call, tuple(map(self._log.storage_of, inputs)))
+
+    def _exit(self, module: nn.Module, args: tuple[Any, ...], output: Any) -> None:
+        with torch_private.without_function_modes():
+            outputs = plain_tensors(output)
+            if len(self._log.open_calls) == 1 and self._log.phase != "backward":
+                outputs, cached = split_tensors(output)
+                for tensor in cached:
+                    self._log.storage_of(tensor, "cache")
+            self._log.exit(outputs)
+
+    def _place(self, module: nn.Module) -> int:
+        """Of a reused module's places, one under the calling module, taking them in turn."""
+        places = self._places[id(module)]
+        if len(places) == 1:
+            return places[0]
+        caller = "" if self._log.call == NO_CALL else self._tree.modules[self._log.calls[self._log.call].module].name
+        nearby = [place for place in places if self._tree.modules[place].name.startswith(f"{caller}.")]
+        place = min(nearby or places, key=self._call_counts.__getitem__)
+        self._call_counts[place] += 1
+        return place

@@ -1,0 +1,85 @@
+"""Tensors inside whatever models take and return: tuples, dicts, dataclasses, cache objects."""
+
+import copy
+from collections.abc import Callable, Mapping
+from types import FunctionType, ModuleType
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+PLAIN_TYPES = frozenset({type(None), bool, int, float, str, bytes, torch.dtype, torch.device, torch.Size, FunctionType})
+_CACHE_KEYS = ("past_key_values", "cache_params", "mems", "past_buckets_states")
+
+
+def split_tensors(value: Any) -> tuple[list[Tensor], list[Tensor]]:
+    """The distinct tensors in a value, in order: those outside key-value caches, and those inside."""
+    found: tuple[list[Tensor], list[Tensor]] = ([], [])
+    _collect(value, False, found, set())
+    return found
+
+
+def _collect(value: Any, in_cache: bool, found: tuple[list[Tensor], list[Tensor]], seen: set[int]) -> None:
+    if type(value) in PLAIN_TYPES or id(value) in seen or isinstance(value, torch.nn.Module | type | ModuleType):
+        return
+    seen.add(id(value))
+    if isinstance(value, Tensor):
+        found[in_cache].append(value)
+    elif isinstance(value, list | tuple | set):
+        for item in value:
+            _collect(item, in_cache, found, seen)
+    else:
+        in_cache = in_cache or type(value).__name__.endswith("Cache")
+        for key, item in _fields(value).items():
+            _collect(item, in_cache or key in _CACHE_KEYS, found, seen)
+
+
+def _fields(value: Any) -> Mapping[Any, Any]:
+    if isinstance(value, Mapping):
+        return value
+    slots = {name: getattr(value, name, None) for name in getattr(type(value), "__slots__", ())}
+    return slots | getattr(value, "__dict__", {})
+
+
+def plain_tensors(value: Any) -> list[Tensor]:
+    """The tensors in nested tuples, lists and dicts only. It is quick enough to run at every module call."""
+    if isinstance(value, Tensor):
+        return [value]
+    items = value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else ()
+    return [tensor for item in items for tensor in plain_tensors(item)]
+
+
+class _ReplaceOnCopy(TorchFunctionMode):
+    def __init__(self, replace: Callable[[Tensor], Tensor]) -> None:
+        super().__init__()
+        self._replace = replace
+
+    def __torch_function__(self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None) -> Any:
+        return self._replace(args[0]) if func is Tensor.__deepcopy__ else func(*args, **kwargs or {})
+
+
+def copy_with_tensors(value: Any, replace: Callable[[Tensor], Tensor], memo: dict[int, Any]) -> Any:
+    """A deep copy with each tensor replaced. What cannot be copied (a lock, an open file) is shared."""
+    kind = type(value)
+    if kind in PLAIN_TYPES:
+        return value
+    if id(value) in memo:
+        return memo[id(value)]
+    if isinstance(value, Tensor):
+        memo[id(value)] = replace(value)
+    elif kind is tuple:
+        return tuple(copy_with_tensors(item, replace, memo) for item in value)
+    elif kind is list:
+        memo[id(value)] = []
+        memo[id(value)].extend(copy_with_tensors(item, replace, memo) for item in value)
+    elif kind is dict:
+        memo[id(value)] = {}
+        memo[id(value)].update({key: copy_with_tensors(item, replace, memo) for key, item in value.items()})
+    else:
+        try:
+            with _ReplaceOnCopy(replace):
+                return copy.deepcopy(value, memo)
+        except (TypeError, RuntimeError, copy.Error):
+            memo[id(value)] = value
+    return memo[id(value)]

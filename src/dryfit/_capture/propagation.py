@@ -1,0 +1,130 @@
+"""Carries lazy values through an op, and assumes one where unknown numbers turn into a decision."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from dryfit._capture.assumptions import CHOOSERS, HIGH_DRAW, Assumed, assumed_truth, even_choice
+from dryfit._capture.operators import Operator, by_name, describe, tensors_of
+from dryfit._capture.torch_private import OpOverload, tree_map_only
+from dryfit._capture.values import Layout, Value, cell_of, define, view_of
+
+_FILLS = {
+    **dict.fromkeys(("empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"), 0),
+    **dict.fromkeys(("zeros_like", "new_zeros"), 0),
+    **dict.fromkeys(("ones_like", "new_ones"), 1),
+}
+_NAMED_FILLS = ("full_like", "new_full")
+_OVERWRITES = ("zero_", "fill_", "copy_")
+_CLAMPS = ("clamp", "clamp_", "clamp_min", "clamp_min_")
+# With an unknown operand, any other op that makes floats just makes unknown ones.
+_MAY_DEFINE_FLOATS = frozenset((*_FILLS, *_NAMED_FILLS, *_CLAMPS, "topk"))
+
+
+class _Operand:
+    """A tensor's place in a call that is kept for later."""
+
+    def __init__(self, position: int) -> None:
+        self.position = position
+
+
+def is_inexact(tensor: torch.Tensor) -> bool:
+    return tensor.dtype.is_floating_point or tensor.dtype.is_complex
+
+
+def can_skip(operator: Operator, outputs: Sequence[torch.Tensor]) -> bool:
+    """Whether this call needs no attention as long as one of its operands is unknown."""
+    return not operator.mutated and operator.short_name not in _MAY_DEFINE_FLOATS and all(map(is_inexact, outputs))
+
+
+def propagate(
+    op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any], inputs: list[torch.Tensor], result: Any
+) -> None:
+    operator, named = describe(op), by_name(op, args, kwargs)
+    name = operator.short_name
+    operand_cells = {id(cell_of(tensor)) for tensor in inputs if tensor.is_meta}
+    created = [
+        (index, tensor)
+        for index, tensor in enumerate(tensors_of(result))
+        if tensor.is_meta and id(cell_of(tensor)) not in operand_cells
+    ]
+    mutated = [tensor for argument in operator.mutated for tensor in tensors_of(named.get(argument))]
+
+    if name in _FILLS or name in _NAMED_FILLS:
+        fill = _FILLS.get(name, named.get("fill_value"))
+        for _, tensor in created:
+            define(tensor, lambda _: fill)
+        return
+    if name == "rand" and result.numel() == 1:
+        define(result, lambda _: HIGH_DRAW, assumed=frozenset({Assumed.KEEP_LAYERS}))
+        return
+    if name in _OVERWRITES and inputs[0].nbytes == inputs[0].untyped_storage().nbytes():
+        define(inputs[0], lambda _: 0)  # what it held no longer matters
+
+    known = [not tensor.is_meta or cell_of(tensor).value is not None for tensor in inputs]
+    if all(known):
+        _defer(op, args, kwargs, inputs, created, mutated)
+        return
+    for tensor in mutated:
+        cell_of(tensor).value = None
+    if name in _CLAMPS and isinstance(named.get("min"), int | float):
+        cell_of(result).floor = named["min"]
+    for _, tensor in created:
+        _assume(name, named, inputs[0], tensor, unknown_is_first=not known[0])
+
+
+def _defer(
+    op: OpOverload,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    inputs: list[torch.Tensor],
+    created: list[tuple[int, torch.Tensor]],
+    mutated: list[torch.Tensor],
+) -> None:
+    """Gives the op's outputs recipes that run it on the CPU. They hold no meta tensor, so lifetimes stay true."""
+    positions = {id(tensor): position for position, tensor in enumerate(inputs)}
+    call = tree_map_only(torch.Tensor, lambda tensor: _Operand(positions[id(tensor)]), (args, kwargs))
+    call = tree_map_only(torch.device, lambda _: torch.device("cpu"), call)
+    operands = [view for tensor in inputs if (view := view_of(tensor))]
+    assumed = frozenset({Assumed.RANDOM} if describe(op).is_random else ())
+    written = [positions[id(tensor)] for tensor in mutated]
+
+    def run(evaluated: list[torch.Tensor]) -> tuple[Any, list[torch.Tensor]]:
+        evaluated = list(evaluated)
+        for position in written:
+            evaluated[position] = Layout.of(evaluated[position]).over(evaluated[position].untyped_storage().clone())
+        cpu_args, cpu_kwargs = tree_map_only(_Operand, lambda operand: evaluated[operand.position], call)
+        return op(*cpu_args, **cpu_kwargs), evaluated
+
+    for index, tensor in created:
+        define(tensor, lambda evaluated, index=index: tensors_of(run(evaluated)[0])[index], operands, assumed)  # type: ignore[misc]
+    for position, tensor in zip(written, mutated, strict=True):
+        cell_of(tensor).value = Value(
+            lambda evaluated, position=position: run(evaluated)[1][position].untyped_storage(),  # type: ignore[misc]
+            operands,
+            assumed,
+        )
+
+
+def _assume(
+    name: str, named: dict[str, Any], source: torch.Tensor, output: torch.Tensor, *, unknown_is_first: bool
+) -> None:
+    shape = tuple(output.shape)
+    if name == "topk" and is_inexact(output):
+        # Gates that are scattered into zeros must still tell the chosen experts from the rest.
+        gate = 1 / max(named["k"], 1)
+        define(output, lambda _: gate, assumed=frozenset({Assumed.ROUTING}))
+    elif is_inexact(output):
+        return
+    elif output.dtype == torch.bool:
+        answer, assumed = assumed_truth(name, unknown_is_first)
+        define(output, lambda _: answer, assumed=frozenset({assumed}))
+    elif name in CHOOSERS:
+        axis = named.get("dim", -1)
+        options = source.numel() if axis is None or not source.dim() else source.shape[axis]
+        picks_along = axis if output.dim() == source.dim() else None
+        define(output, lambda _: even_choice(shape, picks_along, options), assumed=frozenset({Assumed.ROUTING}))
+    else:
+        lowest = int(cell_of(source).floor) if source.is_meta else 0
+        define(output, lambda _: lowest, assumed=frozenset({Assumed.INDEX}))

@@ -1,0 +1,130 @@
+"""The few torch calls that never reach the dispatcher, or that would lose a value on the way there."""
+
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from dryfit._capture.assumptions import Assumed
+from dryfit._capture.log import Log
+from dryfit._capture.torch_private import tree_map_only
+from dryfit._capture.values import cell_of, meta_like
+
+_META = torch.device("meta")
+_Handler = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]
+
+
+def _on_meta(device: Any) -> Any:
+    """The meta device stands in for every accelerator."""
+    if isinstance(device, torch.device | str) and torch.device(device).type != "cpu":
+        return _META
+    return _META if type(device) is int else device
+
+
+def _to_host(tensor: Tensor) -> Tensor:
+    return tensor.detach().to("cpu") if tensor.is_meta else tensor
+
+
+class PythonCalls(TorchFunctionMode):
+    def __init__(self, log: Log) -> None:
+        super().__init__()
+        self._log = log
+        self._outside_weights: dict[Tensor, Tensor] = {}
+        reads = (Tensor.tolist, Tensor.numpy, Tensor.__array__, Tensor.__format__)
+        self._handlers: dict[Any, _Handler] = {
+            **dict.fromkeys(reads, self._read),
+            **dict.fromkeys((torch.tensor, torch.as_tensor, torch.asarray, Tensor.new_tensor), self._from_data),
+            Tensor.__getitem__: self._index,
+            Tensor.__setitem__: self._index,
+            Tensor.to: self._move,
+            Tensor.cpu: lambda _, args, kwargs: self._move(Tensor.to, (args[0], "cpu"), {}),
+            Tensor.cuda: lambda _, args, kwargs: args[0].to(_META),
+            Tensor.type: self._type,
+            Tensor.is_cuda.__get__: self._is_cuda,  # type: ignore[attr-defined]
+        }
+
+    def __torch_function__(
+        self, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if "device" in kwargs:
+            kwargs["device"] = _on_meta(kwargs["device"])
+        if len(args) > 1:
+            for argument in args:
+                if isinstance(argument, Tensor) and not argument.is_meta and argument.requires_grad:
+                    args = tree_map_only(Tensor, self._trainable_on_device, args)
+                    break
+        handler = self._handlers.get(func)
+        return func(*args, **kwargs) if handler is None else handler(func, args, kwargs)
+
+    def _trainable_on_device(self, tensor: Tensor) -> Tensor:
+        """Keeps backward away from real tensors that the module does not own, such as a loss's parameters."""
+        if tensor.is_meta or not tensor.requires_grad or not torch.is_grad_enabled():
+            return tensor
+        if not tensor.is_leaf:
+            return tensor.to(_META)
+        if tensor not in self._outside_weights:
+            self._outside_weights[tensor] = meta_like(tensor).requires_grad_()
+            cell_of(self._outside_weights[tensor]).value = None  # an empty tensor would otherwise read as zeros
+        return self._outside_weights[tensor]
+
+    def _read(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        return func(_to_host(args[0]), *args[1:], **kwargs)
+
+    def _from_data(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Asked for a meta tensor, torch drops the data. Building it on the CPU and copying keeps it."""
+        position = 1 if func is Tensor.new_tensor else 0
+        if len(args) <= position or isinstance(args[position], Tensor):
+            return func(*args, **kwargs)
+        device = kwargs.get("device") or (args[0].device if position else torch.get_default_device())
+        data = tree_map_only(Tensor, _to_host, args[position])
+        requires_grad = kwargs.pop("requires_grad", False)
+        built = func(*args[:position], data, *args[position + 1 :], **kwargs | {"device": "cpu"})
+        return built.to(device).requires_grad_(requires_grad)
+
+    def _index(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Lists in an index, and a number that is assigned, would become meta tensors without their data."""
+        tensor, index, *assigned = args
+        if tensor.is_meta:
+            index = tuple(map(_index_tensor, index)) if type(index) is tuple else _index_tensor(index)
+            if assigned and isinstance(assigned[0], int | float):
+                assigned = [torch.tensor(assigned[0], dtype=tensor.dtype, device="cpu")]
+        return func(tensor, index, *assigned)
+
+    def _move(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        tensor, *rest = args
+        if rest:
+            rest[0] = _on_meta(rest[0])
+        target = kwargs.get("device") or (rest[0] if rest else None)
+        device = target.device if isinstance(target, Tensor) else target
+        leaves_device = tensor.is_meta and isinstance(device, torch.device | str) and torch.device(device) != _META
+        if leaves_device and cell_of(tensor).value is None:
+            # It has no content to move, and the work done on it afterwards must still be seen.
+            self._log.assume(Assumed.MOVED)
+            dtypes = [value.dtype if isinstance(value, Tensor) else value for value in (*rest, kwargs.get("dtype"))]
+            return tensor.to(next((dtype for dtype in dtypes if isinstance(dtype, torch.dtype)), tensor.dtype))
+        return func(tensor, *rest, **kwargs)
+
+    def _type(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Legacy type names, such as torch.FloatTensor, carry a device along with their dtype."""
+        wanted = args[1] if len(args) > 1 else None
+        if isinstance(wanted, str):
+            wanted = getattr(torch, wanted.rpartition(".")[2])
+        if isinstance(wanted, type) and args[0].is_meta:
+            return args[0].to(wanted.dtype)  # type: ignore[attr-defined]
+        return func(*args, **kwargs)
+
+    def _is_cuda(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        asker = sys._getframe(2).f_globals.get("__name__", "")
+        if args[0].is_meta and self._log.open_calls and not asker.startswith("torch."):
+            self._log.assume(Assumed.NOT_CUDA)
+        return func(*args)
+
+
+def _index_tensor(index: Any) -> Any:
+    is_flat_list = type(index) is list and index and all(isinstance(item, int | np.integer) for item in index)
+    return torch.tensor(index, device="cpu") if is_flat_list or isinstance(index, np.ndarray) else index

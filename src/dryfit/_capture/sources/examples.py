@@ -1,0 +1,104 @@
+"""Example inputs for models that do not describe their own."""
+
+import re
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from dryfit._capture.nested import copy_with_tensors, split_tensors
+from dryfit._capture.sources.source import Example
+from dryfit._capture.values import define, view_of
+from dryfit._record.errors import ModelError, WorkloadError
+from dryfit._record.workload import Workload, flag
+
+_DTYPE_SPELLINGS = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16", "int": "int64"}
+DEFAULT_IMAGE_SIDE = 224
+
+
+def filled(shape: Sequence[int], content: Any, dtype: torch.dtype = torch.int64) -> Tensor:
+    """A meta tensor whose content, should the model read it, is a number or whatever broadcasts to its shape."""
+    tensor = torch.empty(tuple(shape), dtype=dtype, device="meta")
+    define(tensor, lambda _: content)
+    return tensor
+
+
+def unknown(*shape: int) -> Tensor:
+    return torch.empty(shape, device="meta")
+
+
+def parse_input(text: str) -> tuple[tuple[int, ...], torch.dtype | None]:
+    """SHAPE[:DTYPE], such as 3x224x224 or 128:int64."""
+    shape_text, _, dtype_text = text.strip().lower().partition(":")
+    sizes = re.split(r"\s*[x×,]\s*", shape_text.strip("()[], "))
+    dtype = getattr(torch, _DTYPE_SPELLINGS.get(dtype_text, dtype_text), None)
+    if not all(size.isdecimal() and 0 < int(size) < 2**40 for size in sizes):
+        raise WorkloadError(f"--input cannot be {text!r}. Give one sample's shape, such as 3x224x224 or 128:int64.")
+    if dtype_text and not isinstance(dtype, torch.dtype):
+        raise WorkloadError(f"--input {text}: {dtype_text!r} is not a dtype. Try float32, bfloat16, int64 or bool.")
+    return tuple(map(int, sizes)), dtype
+
+
+def from_input_flags(workload: Workload, float_dtype: torch.dtype) -> tuple[Tensor, ...]:
+    inputs = []
+    for shape, dtype in map(parse_input, workload.input):
+        shape, dtype = (workload.micro_batch, *shape), dtype or float_dtype
+        is_inexact = dtype.is_floating_point or dtype.is_complex
+        inputs.append(torch.empty(shape, dtype=dtype, device="meta") if is_inexact else filled(shape, 1, dtype))
+    return tuple(inputs)
+
+
+def image_channels(model: nn.Module) -> int:
+    return next((module.in_channels for module in model.modules() if isinstance(module, nn.Conv2d)), 3)
+
+
+def from_flags(model: nn.Module, float_dtype: torch.dtype) -> Callable[[Workload], Example]:
+    def example(workload: Workload) -> Example:
+        if workload.input:
+            return Example(from_input_flags(workload, float_dtype))
+        if workload.image:
+            image = unknown(workload.micro_batch, image_channels(model), workload.image, workload.image)
+            return Example((image.to(float_dtype),))
+        if workload.seq:
+            return Example((filled((workload.micro_batch, workload.seq), 1),))
+        raise ModelError(
+            f"The inputs of {workload.model} are not known. Give --input SHAPE[:DTYPE], --image SIDE or --seq TOKENS; "
+            "or pass args=(...) in Python, or return (model, args) from the factory."
+        )
+
+    return example
+
+
+def given(args: Any, kwargs: dict[str, Any] | None) -> Callable[[Workload], Example]:
+    """The caller's own inputs. Another batch repeats or cuts the samples of each tensor that has the batch first."""
+    call = (tuple(args) if isinstance(args, tuple | list) else () if args is None else (args,), dict(kwargs or {}))
+    own_batch = next((len(tensor) for tensor in split_tensors(call)[0] if tensor.dim()), 1) or 1
+
+    def example(workload: Workload) -> Example:
+        for name in ("input", "image"):
+            if getattr(workload, name):
+                raise WorkloadError(f"The model came with its inputs, so {flag(name)} cannot apply. Drop one of them.")
+        batch = workload.batch or own_batch
+        first = next(iter(split_tensors(call)[0]), None)
+        is_text = first is not None and first.dim() == 2 and first.dtype in (torch.int64, torch.int32)
+        resolved = {"batch": batch, "seq": first.shape[1] if first is not None and is_text else workload.seq}
+        if workload.seq not in (None, resolved["seq"]):
+            raise WorkloadError(f"The model came with inputs of {resolved['seq']} tokens. Drop --seq, or change them.")
+        if batch == own_batch:
+            return Example(*call, resolved=resolved)
+        resized = copy_with_tensors(call, lambda tensor: _with_batch(tensor, own_batch, batch), {})
+        note = f"The inputs' first axis, of size {own_batch}, is taken as the batch and resized to {batch}"
+        return Example(*resized, resolved=resolved, assumptions=[note])
+
+    return example
+
+
+def _with_batch(tensor: Tensor, own_batch: int, batch: int) -> Tensor:
+    if not tensor.dim() or len(tensor) != own_batch:
+        return tensor
+    resized = torch.empty(batch, *tensor.shape[1:], dtype=tensor.dtype, device="meta")
+    if view := view_of(tensor, snapshot=False):
+        # Repeating each sample in place keeps sorted lengths sorted.
+        define(resized, lambda operands: operands[0][torch.arange(batch) * own_batch // batch], [view])
+    return resized.requires_grad_(tensor.requires_grad)

@@ -1,0 +1,82 @@
+"""file.py:factory and package.module:factory."""
+
+import importlib
+import importlib.util
+import sys
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from types import ModuleType
+from typing import Any, NamedTuple
+
+from torch import nn
+
+from dryfit._capture.session import weightless
+from dryfit._record.errors import ModelError, suggest, summarize
+
+
+class Built(NamedTuple):
+    model: Any
+    args: Any = None
+    kwargs: dict[str, Any] | None = None
+    loss: Any = None
+
+
+def run_factory(spec: str) -> tuple[Built, list[str]]:
+    """What the factory returns, and any assumptions."""
+    place, _, name = spec.rpartition(":")
+    with _importable_from(Path(place).resolve().parent if place.endswith(".py") else Path.cwd()):
+        module = _import(place)
+        if not hasattr(module, name):
+            public = [known for known in vars(module) if not known.startswith("_")]
+            raise ModelError(f"{place} has no {name!r}.{suggest(name, public)} Name a function that returns the model.")
+        factory, assumptions = getattr(module, name), []
+        if isinstance(factory, nn.Module):
+            return Built(factory), assumptions
+        try:
+            with weightless():
+                returned = factory()
+        except Exception as error:  # for one, transformers refuses to load weights onto the meta device
+            returned = factory()
+            assumptions.append(f"The factory was run with real tensors, as it fails without ({summarize(error)})")
+
+    if isinstance(returned, Mapping):
+        built = Built(*map(returned.get, Built._fields))
+    else:
+        built = Built(*returned[:4]) if isinstance(returned, tuple) and returned else Built(returned)
+    if not isinstance(built.model, nn.Module):
+        raise ModelError(
+            f"{spec} returned a {type(returned).__name__}. It must return an nn.Module, (model, args), "
+            "(model, args, kwargs), or a dict with the keys model, args, kwargs and loss."
+        )
+    return built, assumptions
+
+
+@contextmanager
+def _importable_from(folder: Path) -> Iterator[None]:
+    """Lets the file import its neighbours, as it can when Python runs it."""
+    sys.path.insert(0, str(folder))
+    try:
+        yield
+    finally:
+        sys.path.remove(str(folder))
+
+
+def _import(place: str) -> ModuleType:
+    if not place.endswith(".py"):
+        try:
+            return importlib.import_module(place)
+        except ModuleNotFoundError as error:
+            if error.name is None or not f"{place}.".startswith(f"{error.name}."):
+                raise
+            raise ModelError(
+                f"There is no Python module {place!r}.{suggest(place, ('torchvision', 'timm'))} "
+                "For a file, write path/to/file.py:factory."
+            ) from error
+    if not Path(place).is_file():
+        raise ModelError(f"There is no file {place}. Check the path.")
+    spec = importlib.util.spec_from_file_location(f"dryfit_factory_{Path(place).stem}", place)
+    assert spec is not None and spec.loader is not None
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)  # dataclasses look their module up there
+    spec.loader.exec_module(module)
+    return module

@@ -1,0 +1,71 @@
+"""Builds a transformers model from its config. No weights are fetched, and no code from a repository is run."""
+
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import transformers
+from transformers.models.auto import modeling_auto
+
+from dryfit._capture.session import weightless
+from dryfit._capture.sources.huggingface_inputs import example_for, setting
+from dryfit._capture.sources.source import Source
+from dryfit._record.errors import ModelError
+
+# Tried in order when a config names no class that transformers has.
+_TASKS = (
+    "MASKED_LM",
+    "SEQ_TO_SEQ_CAUSAL_LM",
+    "SPEECH_SEQ_2_SEQ",
+    "IMAGE_TEXT_TO_TEXT",
+    "CAUSAL_LM",
+    "IMAGE_CLASSIFICATION",
+    "CTC",
+)
+_KERNEL_SETTING = re.compile(r"_?(attn|experts)_implementation(_internal)?")
+
+
+def load_huggingface(name: str, settings: Mapping[str, Any]) -> Source:
+    model_type = settings.get("model_type")
+    if not isinstance(model_type, str):
+        advice = "Pass its base model with --lora RANK" if "peft_type" in settings else "Use file.py:factory"
+        raise ModelError(f"The config of {name} has no model_type, so it is not a transformers model. {advice}.")
+    if model_type not in transformers.CONFIG_MAPPING:
+        if "auto_map" in settings:
+            raise ModelError(
+                f"{name} needs code from its own repository, which dryfit does not run. "
+                "If you trust it, build the model in a function of your own and pass file.py:factory."
+            )
+        raise ModelError(
+            f"{name} has the architecture {model_type!r}, which transformers {transformers.__version__} does not know. "
+            "Upgrade with: pip install --upgrade transformers"
+        )
+    config = transformers.CONFIG_MAPPING[model_type].from_dict(_without_kernel_names(settings))
+    model_class, assumptions = _model_class(config), []
+    if model_class.__name__.endswith("SequenceClassification") and setting(config, "pad_token_id") is None:
+        config.pad_token_id = config.get_text_config().pad_token_id = 0  # a batch is refused without one
+    with weightless():
+        model = model_class._from_config(config)
+    if not set(config.architectures or ()) & {type(model).__name__}:
+        assumptions.append(f"The config names no class that transformers has, so {type(model).__name__} was built")
+    return Source(model, lambda workload: example_for(model, workload, with_labels=True), assumptions=assumptions)
+
+
+def _without_kernel_names(value: Any) -> Any:
+    """A copy of the settings. A config can name a kernel repository, which transformers would fetch and run."""
+    if isinstance(value, Mapping):
+        return {key: _without_kernel_names(item) for key, item in value.items() if not _KERNEL_SETTING.fullmatch(key)}
+    return [_without_kernel_names(item) for item in value] if isinstance(value, list) else value
+
+
+def _model_class(config: Any) -> Any:
+    for name in config.architectures or ():
+        if hasattr(transformers, name):
+            return getattr(transformers, name)
+    tables = [getattr(modeling_auto, f"MODEL_FOR_{task}_MAPPING_NAMES") for task in _TASKS]
+    if getattr(config, "is_encoder_decoder", False):
+        del tables[0]
+    for table in (*tables, modeling_auto.MODEL_MAPPING_NAMES):
+        if names := table.get(config.model_type):
+            return getattr(transformers, names if isinstance(names, str) else names[0])
+    raise ModelError(f"transformers has no model class for {config.model_type!r}. Name one in 'architectures'.")

@@ -1,0 +1,39 @@
+"""A model that is ready to trace."""
+
+import importlib
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from types import ModuleType
+from typing import Any
+
+from torch import Tensor, nn
+
+from dryfit._record.errors import ModelError
+from dryfit._record.workload import Workload
+
+
+@dataclass
+class Example:
+    """One batch: call the model as model(*args, **kwargs)."""
+
+    args: tuple[Any, ...] = ()
+    kwargs: dict[str, Any] = field(default_factory=dict)
+    classes: Tensor | None = None  # targets for cross-entropy
+    resolved: dict[str, Any] = field(default_factory=dict)  # workload fields that the model decided
+    assumptions: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+
+
+@dataclass
+class Source:
+    model: nn.Module
+    example: Callable[[Workload], Example]
+    loss: Callable[[Any], Tensor] | None = None
+    assumptions: list[str] = field(default_factory=list)
+
+
+def import_extra(package: str, extra: str) -> ModuleType:
+    try:
+        return importlib.import_module(package)
+    except ImportError as error:
+        raise ModelError(f"This needs {package}. Install it with: pip install 'dryfit[{extra}]'") from error

@@ -1,0 +1,90 @@
+"""Puts meta tensors in place of a model's own for the length of a trace, and then puts everything back."""
+
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from dryfit._capture import torch_private
+from dryfit._capture.assumptions import Assumed
+from dryfit._capture.nested import PLAIN_TYPES, copy_with_tensors
+from dryfit._capture.shape_rules import channels_last_format
+from dryfit._capture.values import define, view_of
+from dryfit._record.errors import ModelError
+
+_MODULE_INTERNALS = frozenset(vars(nn.Module()))
+
+
+def main_dtype(model: nn.Module) -> torch.dtype:
+    """The floating-point dtype that most of the weights have."""
+    sizes: Counter[torch.dtype] = Counter()
+    for parameter in model.parameters():
+        if isinstance(parameter, nn.UninitializedParameter):
+            raise ModelError("The model has lazy layers that have no shape yet. Call it once, then pass it again.")
+        if parameter.is_floating_point() and parameter.element_size() > 1:
+            sizes[parameter.dtype] += parameter.numel()
+    return max(sizes, key=sizes.__getitem__, default=torch.float32)
+
+
+class Twins:
+    """Makes the meta tensor that stands for a real one, in the workload's dtype and layout."""
+
+    def __init__(self, dtype: torch.dtype | None, channels_last: bool) -> None:
+        self._dtype = dtype
+        self._channels_last = channels_last
+
+    def __call__(self, tensor: Tensor) -> Tensor:
+        dtype = self._dtype if self._dtype and tensor.is_floating_point() else tensor.dtype
+        shape = tuple(tensor.shape)
+        if self._channels_last and tensor.dim() in (4, 5):
+            twin = torch.empty(shape, dtype=dtype, device="meta", memory_format=channels_last_format(tensor))
+        elif tensor.is_contiguous():
+            twin = torch.empty(shape, dtype=dtype, device="meta")
+        else:
+            twin = torch.empty_like(tensor, dtype=dtype, device="meta")
+        if isinstance(tensor, nn.Parameter):
+            # Weights stay unknown even when they are real, so that real and meta models give one answer.
+            parameter = nn.Parameter(twin, requires_grad=tensor.requires_grad)
+            vars(parameter).update(vars(tensor))
+            return parameter
+        if view := view_of(tensor, snapshot=False):
+            define(twin, lambda operands: operands[0], [view])
+        elif not (dtype.is_floating_point or dtype.is_complex):
+            define(twin, lambda _: 1, assumed=frozenset({Assumed.META_INPUT}))
+        return twin.requires_grad_(tensor.requires_grad)
+
+
+@contextmanager
+def standing_in(model: nn.Module, twins: Twins) -> Iterator[None]:
+    """Inside, each module works on a copy of its attributes.
+
+    The modules themselves are not copied: a closure or hook that refers to one must reach the meta weights too.
+    """
+    originals = [(module, vars(module)) for module in model.modules()]
+    if any(isinstance(module, torch.jit.ScriptModule) for module, _ in originals):
+        raise ModelError("A TorchScript module cannot be traced. Pass the nn.Module that it was made from.")
+    memo: dict[int, Any] = {id(module): module for module, _ in originals}
+    for module, _ in originals:
+        for table in torch_private.own_tables(module)[:2]:
+            for tensor in table.values():
+                copy_with_tensors(tensor, twins, memo)
+    try:
+        for module, attributes in originals:
+            copies = {name: _copy_attribute(name, value, twins, memo) for name, value in attributes.items()}
+            copies.pop("_compiled_call_impl", None)  # trace the eager model
+            object.__setattr__(module, "__dict__", copies)
+        yield
+    finally:
+        for module, attributes in originals:
+            object.__setattr__(module, "__dict__", attributes)
+
+
+def _copy_attribute(name: str, value: Any, twins: Twins, memo: dict[int, Any]) -> Any:
+    if type(value) in PLAIN_TYPES:
+        return value
+    if name in ("_parameters", "_buffers"):
+        return {key: None if tensor is None else memo[id(tensor)] for key, tensor in value.items()}
+    return value.copy() if name in _MODULE_INTERNALS else copy_with_tensors(value, twins, memo)

@@ -1,0 +1,108 @@
+"""What is run for each mode: a training pass, an inference call, a generation."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from dryfit._capture import torch_private
+from dryfit._capture.log import Log
+from dryfit._capture.losses import chunked_loss, loss_of
+from dryfit._capture.sources.source import Example
+from dryfit._record.errors import ModelError, WorkloadError
+from dryfit._record.trace import GRADIENT_READY, LIFETIME, Op, Phase
+from dryfit._record.workload import AUTOCAST_DTYPES, Workload
+
+
+def _autocast(workload: Workload) -> AbstractContextManager[Any]:
+    dtype = AUTOCAST_DTYPES.get(workload.precision or "")
+    return torch.autocast("cuda", getattr(torch, dtype)) if dtype else nullcontext()
+
+
+def train(
+    model: nn.Module, example: Example, workload: Workload, log: Log, custom_loss: Callable[[Any], Tensor] | None
+) -> None:
+    def gradient_ready(parameter: Tensor) -> None:
+        with torch_private.without_function_modes():
+            if parameter.grad is not None:
+                log.roles[log.storage_of(parameter.grad)] = "gradient"
+                log.append(GRADIENT_READY, (log.storage_of(parameter),), [parameter.grad])
+
+    for parameter in model.parameters():
+        if parameter.requires_grad:
+            parameter.register_post_accumulate_grad_hook(gradient_ready)
+    with torch.enable_grad(), _autocast(workload):
+        if workload.chunked_loss:
+            loss = chunked_loss(model, example)
+        else:  # the outputs are dropped as soon as there is a loss, as transformers' Trainer drops them
+            loss = loss_of(model(*example.args, **example.kwargs), example, custom_loss)
+    if not loss.requires_grad:
+        raise ModelError("The loss depends on no parameter that needs a gradient. Unfreeze some, or use --mode infer.")
+    log.phase = "backward"
+    with torch.no_grad():
+        torch_private.run_backward(loss)
+        log.append(LIFETIME, ())
+
+
+def infer(model: nn.Module, example: Example, workload: Workload, log: Log) -> None:
+    with torch.no_grad(), _autocast(workload):
+        output = model(*example.args, **example.kwargs)
+    log.append(LIFETIME, ())
+    del output
+
+
+def generate(model: Any, example: Example, workload: Workload, log: Log) -> None:
+    """Traces the prefill, the first decode step and the last, through the model's own `generate`."""
+    if not (hasattr(model, "can_generate") and model.can_generate()):
+        raise WorkloadError(f"{workload.model} is not a transformers model that can generate. Use --mode infer.")
+    from transformers import GenerationMixin
+
+    new_tokens = workload.new_tokens or 1
+    phases: list[Phase] = []
+    starts: list[int] = []
+
+    def next_phase(*_: Any) -> None:
+        starts.append(len(log.ops))
+        log.phase = phases.pop(0) if phases else log.phase
+
+    def run(inputs: dict[str, Any], *upcoming: Phase) -> None:
+        phases[:] = upcoming
+        steps = len(upcoming)
+        with torch.no_grad(), _autocast(workload):
+            # The mixin's loop and not a subclass's, which may decide by the tokens when to stop or to start over.
+            GenerationMixin.generate(
+                model, **inputs, min_new_tokens=steps, max_new_tokens=steps, do_sample=False, num_beams=1
+            )
+
+    model.register_forward_pre_hook(next_phase, prepend=True)
+    log.phase = "prefill"
+    inputs = dict(zip([model.main_input_name], example.args, strict=False)) | example.kwargs
+    if new_tokens <= 3:
+        every_phase: tuple[Phase, ...] = ("prefill", "first_decode", "last_decode")
+        run(inputs, *every_phase[:new_tokens])
+        return
+    run(inputs, "prefill", "first_decode")
+
+    # A longer prompt fills the cache as the skipped tokens would. One decode step then trims any sliding window.
+    skipped_from = len(log.ops)
+    log.append(LIFETIME, ())
+    run(_with_more_tokens(model, inputs, new_tokens - 3), "last_decode", "last_decode", "last_decode")
+    skipped = log.ops[skipped_from : starts[-1]]
+    born = [storage for op in skipped for storage in op.allocates]
+    died = {storage for op in skipped for storage in op.frees}
+    survivors = tuple(storage for storage in born if storage not in died)
+    log.ops[skipped_from : starts[-1]] = [
+        Op(LIFETIME, "last_decode", frees=tuple(sorted(died.difference(born)))),
+        Op(LIFETIME, "last_decode", allocates=survivors),
+    ]
+
+
+def _with_more_tokens(model: Any, inputs: dict[str, Any], count: int) -> dict[str, Any]:
+    first = next(iter(inputs.values()))
+    if getattr(model.config, "is_encoder_decoder", False):
+        start = model.generation_config.decoder_start_token_id or model.generation_config.bos_token_id or 0
+        return inputs | {"decoder_input_ids": first.new_full((len(first), count + 1), start, dtype=torch.int64)}
+    longer = [name for name in ("input_ids", "attention_mask") if name in inputs]
+    return inputs | {name: torch.cat([inputs[name], inputs[name][:, -1:].expand(-1, count)], 1) for name in longer}

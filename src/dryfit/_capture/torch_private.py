@@ -1,0 +1,119 @@
+"""Every private torch API that dryfit uses, so that a new torch release has one file to break."""
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from functools import cache, partial
+from typing import Any
+
+import torch
+import torch.fx.experimental.proxy_tensor  # torch.autocast looks this up whenever a function mode is active
+from torch._ops import OpOverload
+from torch.autograd.graph import _engine_run_backward
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+__all__ = ["OpOverload", "tree_leaves", "tree_map_only"]
+
+_C: Any = torch._C
+
+without_function_modes: Callable[[], AbstractContextManager[None]] = _C.DisableTorchFunction
+below_autograd: Callable[[], AbstractContextManager[None]] = _C._AutoDispatchBelowAutograd
+
+
+class DispatchMode(TorchDispatchMode):
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # the wrapper that this would add imports the compiler and slows every op
+
+
+class DispatchLayer:
+    """Kernels that run above autograd, on threads that have switched the layer on and nowhere else.
+
+    Unlike a patched function, a layer also sees the calls that torch makes to itself, and the autograd engine carries
+    it into a checkpoint's recomputation. It borrows one of the two dispatch keys that torch keeps free.
+    """
+
+    def __init__(self, key_name: str) -> None:
+        self._key_name = key_name
+        self._key = _C._parse_dispatch_key(key_name)
+        self._keys = _C.DispatchKeySet(self._key)
+        self._fallback = torch.library.Library("_", "IMPL")
+        self._fallback.fallback(torch.library.fallthrough_kernel, key_name)
+        self._kernels = torch.library.Library("aten", "IMPL")
+
+    def register(self, op: OpOverload, kernel: Callable[..., Any]) -> None:
+        """The kernel runs with the layer off, so calling `op` from it goes on to torch's own."""
+
+        def run(*args: Any, **kwargs: Any) -> Any:
+            with self.off(), without_function_modes():
+                return kernel(*args, **kwargs)
+
+        self._kernels.impl(op, run, self._key_name)
+
+    def on(self) -> AbstractContextManager[None]:
+        guard: AbstractContextManager[None] = _C._IncludeDispatchKeyGuard(self._key)
+        return guard
+
+    def off(self) -> AbstractContextManager[None]:
+        guard: AbstractContextManager[None] = _C._ExcludeDispatchKeyGuard(self._keys)
+        return guard
+
+
+AUTOCAST_LAYER = DispatchLayer("TESTING_ONLY_GenericMode")
+KERNEL_LAYER = DispatchLayer("TESTING_ONLY_GenericWrapper")  # below autocast
+
+
+@contextmanager
+def without_layers() -> Iterator[None]:
+    with AUTOCAST_LAYER.off(), KERNEL_LAYER.off():
+        yield
+
+
+@cache
+def schema_of(op: OpOverload) -> Any:
+    return op._schema
+
+
+def op_name(op: OpOverload) -> str:
+    """The name without its overload: "aten.mm"."""
+    return str(schema_of(op).name.replace("::", "."))
+
+
+def is_composite(op: OpOverload) -> bool:
+    """Whether CUDA runs the op as several others. Such ops reach a dispatch mode only under inference mode."""
+    has_kernel = partial(_C._dispatch_has_kernel_for_dispatch_key, op.name())
+    is_registered = _C._dispatch_has_kernel(op.name())
+    return bool(is_registered and has_kernel("CompositeImplicitAutograd") and not has_kernel("CUDA"))
+
+
+def decompose(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    return op._op_dk(_C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+
+
+def ops_with_cuda_autocast() -> set[str]:
+    names = _C._dispatch_get_all_op_names()
+    return {name for name in names if _C._dispatch_has_kernel_for_dispatch_key(name, "AutocastCUDA")}
+
+
+def newest_autograd_node() -> int:
+    """The number of the node made last, which is that of the op now running if it needs a gradient."""
+    return int(_C._autograd._get_sequence_nr()) - 1
+
+
+def running_autograd_node() -> int | None:
+    node = _C._current_autograd_node()
+    return None if node is None else int(node._sequence_nr())
+
+
+def is_view(tensor: torch.Tensor) -> bool:
+    return tensor._is_view()
+
+
+def run_backward(loss: torch.Tensor) -> None:
+    """`loss.backward()`, but with function modes left on for a checkpoint's recomputation."""
+    _engine_run_backward((loss,), (torch.ones_like(loss),), False, False, (), True, True)
+
+
+def own_tables(module: torch.nn.Module) -> tuple[dict[str, Any], dict[str, Any], dict[str, Any]]:
+    """A module's parameters, buffers and children by name, with repeats kept."""
+    return module._parameters, module._buffers, module._modules

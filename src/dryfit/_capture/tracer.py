@@ -1,0 +1,152 @@
+"""Traces one model under any number of workloads, building it only once."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, suppress
+from dataclasses import replace
+from typing import Any
+
+import torch
+
+from dryfit._capture import steps, transformers_support
+from dryfit._capture.adapt import adapt
+from dryfit._capture.autocast import cuda_autocast_on_meta
+from dryfit._capture.card import Card
+from dryfit._capture.failures import ForwardError, build_failure, run_failure
+from dryfit._capture.finish import restore_in_place_ops, storages_of
+from dryfit._capture.log import Log
+from dryfit._capture.module_calls import CallTracker, ModelTree
+from dryfit._capture.nested import copy_with_tensors, split_tensors
+from dryfit._capture.operators import dtype_name, spec_of
+from dryfit._capture.session import isolated, recording
+from dryfit._capture.sources.examples import parse_input
+from dryfit._capture.sources.load import is_transformers_model, load_source
+from dryfit._capture.sources.source import Example, Source
+from dryfit._capture.stand_in import Twins, main_dtype, standing_in
+from dryfit._hardware.gpus import Gpu
+from dryfit._record.errors import DryfitError
+from dryfit._record.model_spec import ModelSpec
+from dryfit._record.trace import NO_CALL, Parameter, Trace
+from dryfit._record.workload import WEIGHT_DTYPES, Workload
+
+_LIBRARIES = ("torch", "transformers", "timm", "torchvision", "peft")
+_PRECISION_OF = {dtype: precision for precision, dtype in WEIGHT_DTYPES.items()}
+
+
+class Tracer:
+    def __init__(self, spec: ModelSpec) -> None:
+        self._spec = spec
+        self._source: Source | None = None
+
+    def __call__(self, workload: Workload, gpu: Gpu) -> Trace:
+        with isolated(), torch.inference_mode(False):
+            source = self._load(workload)
+            try:
+                return _trace(source, workload, gpu)
+            except ForwardError:
+                for other_source, other_workload, note in _other_readings(source, workload):
+                    with suppress(ForwardError):
+                        return _trace(other_source, other_workload, gpu).assuming(note)
+                raise
+
+    def _load(self, workload: Workload) -> Source:
+        if self._source is None:
+            try:
+                self._source = load_source(self._spec, workload.image)
+            except DryfitError:
+                raise
+            except (Exception, SystemExit) as error:  # a script may parse its arguments as it is imported
+                raise build_failure(self._spec.name, error) from error
+        return self._source
+
+
+def _other_readings(source: Source, workload: Workload) -> Iterator[tuple[Source, Workload, str]]:
+    """What else the user may have meant, to try before reporting that the model raised."""
+    shapes = [parse_input(text) for text in workload.input]
+    batches = {shape[0] if len(shape) > 1 else None for shape, _ in shapes}
+    if len(batches) == 1 and None not in batches and workload.batch in (None, *batches):
+        samples = tuple("x".join(map(str, shape[1:])) + (f":{dtype_name(t)}" if t else "") for shape, t in shapes)
+        yield source, workload.replace(batch=batches.pop(), input=samples), "The first axis of --input is the batch"
+    if is_transformers_model(source.model) and workload.mode != "generate":
+
+        def without_cache(workload: Workload) -> Example:
+            example = source.example(workload)
+            return replace(example, kwargs=example.kwargs | {"use_cache": False})
+
+        note = "The model raises with its key-value cache on, so it runs with use_cache=False"
+        yield replace(source, example=without_cache), workload, note
+
+
+def _trace(source: Source, workload: Workload, gpu: Gpu) -> Trace:
+    model, log = source.model, Log()
+    own_dtype = main_dtype(model)
+    dtype = getattr(torch, WEIGHT_DTYPES.get(workload.precision, "float32")) if workload.precision else own_dtype
+    new_dtype = None if dtype == own_dtype else dtype  # a model that mixes dtypes on purpose keeps them
+    twins = Twins(new_dtype, workload.channels_last)
+    example = source.example(workload)
+    precision = workload.precision or _PRECISION_OF.get(dtype_name(dtype), "fp32")
+    workload = workload.replace(**{"batch": workload.micro_batch, "precision": precision} | example.resolved)
+    card = Card(gpu, log, fused_attention=workload.attention != "eager")
+
+    with standing_in(model, twins):
+        assumptions = [*source.assumptions, *adapt(model, workload, new_dtype)]
+        example.args, example.kwargs, example.classes = copy_with_tensors(
+            (example.args, example.kwargs, example.classes), twins, {}
+        )
+        tree = ModelTree(model)
+        parameters = [Parameter(name, spec_of(p), log.storage_of(p, "weight")) for name, p in tree.parameters]
+        for buffer in model.buffers():
+            log.storage_of(buffer, "buffer")
+        for tensor in split_tensors((example.args, example.kwargs, example.classes))[0]:
+            log.storage_of(tensor, "input")
+        CallTracker(tree, log)
+        try:
+            _run(source, example, workload, card)
+        except DryfitError:
+            raise
+        except Exception as error:
+            last_call = next((op.call for op in reversed(log.ops) if op.kernel.name != "dryfit.exit"), NO_CALL)
+            raise run_failure(workload.model, example, _module_name(tree, log, last_call), error) from error
+        described = next(filter(is_transformers_model, tree.instances), None)
+        facts: dict[str, Any] = {} if described is None else transformers_support.facts_of(described)
+        assumptions += example.assumptions + transformers_support.optional_kernel_notes(model)
+
+    for assumed, call in log.assumed.items():
+        place = _module_name(tree, log, call)
+        assumptions.append(assumed.value + (f" (first in {place})" if place else ""))
+    if dtype == torch.float64:
+        example.warnings.append("The model is in float64. Its sizes are right, but it is timed at fp32's matrix rate")
+    restore_in_place_ops(log)
+    return Trace(
+        workload=workload,
+        ops=log.ops[0 if log.ops[0].frees else 1 :],
+        storages=storages_of(log),
+        resident=tuple(log.resident),
+        parameters=parameters,
+        modules=tree.modules,
+        calls=log.calls,
+        kernel_choice=card.kernel_choice(),
+        facts=facts,
+        assumptions=tuple(dict.fromkeys(assumptions)),
+        warnings=tuple(example.warnings),
+        versions={name: str(sys.modules[name].__version__) for name in _LIBRARIES if name in sys.modules},
+    )
+
+
+def _run(source: Source, example: Example, workload: Workload, card: Card) -> None:
+    with ExitStack() as stack:
+        stack.enter_context(cuda_autocast_on_meta(source.model))
+        stack.enter_context(transformers_support.experts_as_on_cuda(card))
+        if "torch._dynamo" in sys.modules:  # parts under torch.compile are traced as eager code
+            stack.enter_context(torch.compiler.set_stance("force_eager"))
+        stack.enter_context(recording(card))
+        if workload.mode == "train":
+            steps.train(source.model, example, workload, card.log, source.loss)
+        elif workload.mode == "infer":
+            steps.infer(source.model, example, workload, card.log)
+        else:
+            steps.generate(source.model, example, workload, card.log)
+
+
+def _module_name(tree: ModelTree, log: Log, call: int) -> str:
+    return "" if call == NO_CALL else tree.modules[log.calls[call].module].name

@@ -1,0 +1,124 @@
+"""The commands."""
+
+import sys
+from importlib.metadata import version
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+import dryfit
+from dryfit._cli.options import Debug, Json, Model, Output, with_workload
+from dryfit._cli.running import FAILED_CHECK, show, working
+from dryfit._report.catalog_report import hardware_document, models_document
+from dryfit._report.memory_report import memory_document
+from dryfit._report.profile_report import profile_document
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"dryfit {version('dryfit')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    _: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
+) -> None:
+    """What a PyTorch model will cost, before you rent the GPU."""
+
+
+@app.command()
+@with_workload
+def profile(
+    model: Model,
+    depth: Annotated[int | None, typer.Option(help="Levels of the module tree to list.")] = None,
+    by: Annotated[str, typer.Option(help="The view: module or operator.")] = "module",
+    json: Json = False,
+    output: Output = None,
+    debug: Debug = False,
+    **workload: Any,
+) -> None:
+    """Each layer's shapes, parameters, FLOPs and bytes moved."""
+    view: Any = by
+    with working(debug):
+        result = dryfit.profile(model, depth=depth, by=view, output=output, **workload)
+    show(result, lambda: profile_document(result, view, depth), json)
+
+
+@app.command()
+@with_workload
+def memory(
+    model: Model,
+    steps: Annotated[int | None, typer.Option(help="Steps in the timeline. Default: 2 for training, else 1.")] = None,
+    expandable_segments: Annotated[
+        bool, typer.Option("--expandable-segments", help="As with PYTORCH_ALLOC_CONF=expandable_segments:True.")
+    ] = False,
+    find_max_batch: Annotated[bool, typer.Option("--find-max-batch", help="Find the largest batch that fits.")] = False,
+    find_max_seq: Annotated[bool, typer.Option("--find-max-seq", help="Find the longest length that fits.")] = False,
+    remedies: Annotated[bool, typer.Option(help="If it does not fit, estimate what would help.")] = True,
+    require_fit: Annotated[bool, typer.Option("--require-fit", help="Exit with 1 if it does not fit.")] = False,
+    mib_csv: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Write allocated MiB after each leaf module.")
+    ] = None,
+    json: Json = False,
+    output: Output = None,
+    debug: Debug = False,
+    **workload: Any,
+) -> None:
+    """Memory over a step, and whether it fits."""
+    with working(debug):
+        try:
+            result = dryfit.memory(
+                model,
+                steps=steps,
+                expandable_segments=expandable_segments,
+                find_max_batch=find_max_batch,
+                find_max_seq=find_max_seq,
+                remedies=remedies,
+                require_fit=require_fit,
+                mib_csv=mib_csv,
+                output=output,
+                **workload,
+            )
+        except dryfit.DoesNotFit as failure:
+            result = failure.result
+    show(result, lambda: memory_document(result), json)
+    if require_fit and not result.fits:
+        raise typer.Exit(FAILED_CHECK)
+
+
+@app.command()
+@with_workload
+def trace(
+    model: Model,
+    output: Annotated[Path, typer.Option("--output", "-o", metavar="FILE", help="Where to save it.")],
+    debug: Debug = False,
+    **workload: Any,
+) -> None:
+    """Save a trace, which the other commands take as MODEL without importing torch."""
+    with working(debug):
+        recorded = dryfit.trace(model, output=output, **workload)
+    print(f"Saved {len(recorded.ops):,} ops to {output}", file=sys.stderr)
+
+
+@app.command()
+def models(json: Json = False, output: Output = None, debug: Debug = False) -> None:
+    """The models that work by name, offline."""
+    with working(debug):
+        result = dryfit.models(output=output)
+    show(result, lambda: models_document(result), json)
+
+
+@app.command()
+def hardware(json: Json = False, output: Output = None, debug: Debug = False) -> None:
+    """The GPUs and their prices."""
+    with working(debug):
+        result = dryfit.hardware(output=output)
+    show(result, lambda: hardware_document(result), json)
+
+
+def main() -> None:
+    app(prog_name="dryfit")

@@ -1,0 +1,190 @@
+"""A model of PyTorch's CUDA caching allocator, with its default settings or with expandable segments."""
+
+import math
+from bisect import bisect_left, insort
+from collections import defaultdict
+
+MIB = 2**20
+_GRAIN = 512
+_LARGEST_SMALL_REQUEST = MIB
+_SMALL_SEGMENT = 2 * MIB
+_MEDIUM_SEGMENT = 20 * MIB
+_SMALLEST_OWN_SEGMENT = 10 * MIB
+_ADDRESS_RANGE = 2**80  # of an expandable segment: more than any run can ask for
+
+
+class OutOfMemory(Exception):
+    pass
+
+
+class Pool:
+    """The free blocks of one size class on one stream, ordered by size and then by address."""
+
+    def __init__(self, is_small: bool) -> None:
+        self.is_small = is_small
+        self.free: list[tuple[int, int, Block]] = []
+
+    def add(self, block: "Block") -> None:
+        insort(self.free, (block.size, block.address, block))
+
+    def remove(self, block: "Block") -> None:
+        del self.free[bisect_left(self.free, (block.size, block.address))]
+
+    def take_best_fit(self, size: int) -> "Block | None":
+        position = bisect_left(self.free, (size,))
+        return self.free.pop(position)[2] if position < len(self.free) else None
+
+
+class Block:
+    """A stretch of one segment. Its neighbours are in the same segment."""
+
+    __slots__ = ("address", "following", "is_free", "pool", "preceding", "size")
+
+    def __init__(self, address: int, size: int, pool: Pool) -> None:
+        self.address = address
+        self.size = size
+        self.pool = pool
+        self.is_free = True
+        self.preceding: Block | None = None
+        self.following: Block | None = None
+
+    def split_off(self, size: int) -> "Block":
+        """Keeps `size` bytes and returns the rest."""
+        rest = Block(self.address + size, self.size - size, self.pool)
+        rest.preceding, rest.following = self, self.following
+        if self.following is not None:
+            self.following.preceding = rest
+        self.following, self.size = rest, size
+        return rest
+
+    def absorb(self, following: "Block") -> None:
+        self.size += following.size
+        self.following = following.following
+        if self.following is not None:
+            self.following.preceding = self
+
+
+class Allocator:
+    """Ties between equal blocks go to the oldest segment, because segments get rising addresses."""
+
+    def __init__(self, capacity_bytes: float = math.inf) -> None:
+        self.capacity_bytes = capacity_bytes
+        self.allocated_bytes = 0
+        self.reserved_bytes = 0
+        self.peak_reserved_bytes = 0
+        self.retries = 0
+        self._pools: dict[tuple[bool, int], Pool] = {}
+        self._next_address = 0
+
+    def allocate(self, nbytes: int, stream: int = 0) -> Block:
+        size = _round_up(nbytes, _GRAIN)
+        pool = self.pool(size <= _LARGEST_SMALL_REQUEST, stream)
+        block = pool.take_best_fit(size) or self._new_segment(pool, size)
+        if self._should_split(pool, block.size - size):  # a leftover that is not split off counts as allocated
+            pool.add(block.split_off(size))
+        block.is_free = False
+        self.allocated_bytes += block.size
+        return block
+
+    def free(self, block: Block) -> None:
+        self.allocated_bytes -= block.size
+        block.is_free = True
+        if block.following is not None and block.following.is_free:
+            block.pool.remove(block.following)
+            block.absorb(block.following)
+        if block.preceding is not None and block.preceding.is_free:
+            block.pool.remove(block.preceding)
+            block.preceding.absorb(block)
+            block = block.preceding
+        block.pool.add(block)
+
+    def pool(self, is_small: bool, stream: int = 0) -> Pool:
+        if (is_small, stream) not in self._pools:
+            self._pools[is_small, stream] = Pool(is_small)
+        return self._pools[is_small, stream]
+
+    def empty_cache(self) -> None:
+        """Returns the segments that are wholly free."""
+        for pool in self._pools.values():
+            self.reserved_bytes -= sum(size for size, _, block in pool.free if _is_whole_segment(block))
+            pool.free = [entry for entry in pool.free if not _is_whole_segment(entry[2])]
+
+    def _should_split(self, pool: Pool, leftover: int) -> bool:
+        return leftover >= _GRAIN if pool.is_small else leftover > _LARGEST_SMALL_REQUEST
+
+    def _new_segment(self, pool: Pool, size: int) -> Block:
+        if pool.is_small:
+            size = _SMALL_SEGMENT
+        else:
+            size = _MEDIUM_SEGMENT if size < _SMALLEST_OWN_SEGMENT else _round_up(size, 2 * MIB)
+        if self.reserved_bytes + size > self.capacity_bytes:
+            self._retry()
+        self._reserve(size)
+        return Block(self.place_segment(size), size, pool)
+
+    def place_segment(self, size: int) -> int:
+        self._next_address += size
+        return self._next_address - size
+
+    def _retry(self) -> None:
+        self.retries += 1
+        self.empty_cache()
+
+    def _reserve(self, size: int) -> None:
+        if self.reserved_bytes + size > self.capacity_bytes:
+            raise OutOfMemory
+        self.reserved_bytes += size
+        self.peak_reserved_bytes = max(self.peak_reserved_bytes, self.reserved_bytes)
+
+
+class ExpandableAllocator(Allocator):
+    """Each pool is one address range, backed by pages only where blocks have been."""
+
+    def __init__(self, capacity_bytes: float = math.inf) -> None:
+        super().__init__(capacity_bytes)
+        self._mapped: defaultdict[Pool, set[int]] = defaultdict(set)
+
+    def allocate(self, nbytes: int, stream: int = 0) -> Block:
+        block = super().allocate(nbytes, stream)
+        page_bytes, mapped = _page_bytes(block.pool), self._mapped[block.pool]
+        pages = range(block.address // page_bytes, _round_up(block.address + block.size, page_bytes) // page_bytes)
+        try:
+            if block.size > self.capacity_bytes:
+                raise OutOfMemory
+            missing = set(pages) - mapped
+            if self.reserved_bytes + len(missing) * page_bytes > self.capacity_bytes:
+                self._retry()
+            self._reserve(len(missing) * page_bytes)
+        except OutOfMemory:
+            self.free(block)
+            raise
+        mapped |= missing
+        return block
+
+    def empty_cache(self) -> None:
+        """Unmaps the pages that lie wholly inside a free block."""
+        for pool, mapped in self._mapped.items():
+            page_bytes, end = _page_bytes(pool), max(mapped, default=0) + 1
+            before = len(mapped)
+            for size, address, _ in pool.free:
+                first = _round_up(address, page_bytes) // page_bytes
+                mapped.difference_update(range(first, min((address + size) // page_bytes, end)))
+            self.reserved_bytes -= (before - len(mapped)) * page_bytes
+
+    def _should_split(self, pool: Pool, leftover: int) -> bool:
+        return leftover >= _GRAIN
+
+    def _new_segment(self, pool: Pool, size: int) -> Block:
+        return Block(0, _ADDRESS_RANGE, pool)
+
+
+def _page_bytes(pool: Pool) -> int:
+    return _SMALL_SEGMENT if pool.is_small else _MEDIUM_SEGMENT
+
+
+def _round_up(size: int, multiple: int) -> int:
+    return -(-size // multiple) * multiple
+
+
+def _is_whole_segment(block: Block) -> bool:
+    return block.preceding is None and block.following is None

@@ -1,0 +1,71 @@
+"""Device memory that no tensor of the trace shows: kernels' scratch, libraries' workspaces, the context."""
+
+import math
+
+from dryfit._estimate.allocator import MIB
+from dryfit._estimate.flops import factor_positions
+from dryfit._hardware.gpus import Gpu
+from dryfit._record.parallel import Mesh
+from dryfit._record.trace import Kernel, TensorSpec
+
+# Public out-of-memory messages show 0.42 to 0.58 GiB with lazy kernel loading, which is the default.
+_CONTEXT_BYTES = 512 * MIB
+_LARGE_CONTEXT_BYTES = 640 * MIB
+# One public report shows 1.45 GiB for a first communicator. Later ones share its kernels and add their buffers.
+_FIRST_COMMUNICATOR_BYTES = 1024 * MIB
+_LATER_COMMUNICATOR_BYTES = 512 * MIB
+
+
+def context_bytes(gpu: Gpu, mesh: Mesh, is_training: bool) -> int:
+    """What the process takes outside the allocator."""
+    groups = sum(degree > 1 for degree in (mesh.replicate if is_training else 1, mesh.shard, mesh.tensor))
+    nccl = _FIRST_COMMUNICATOR_BYTES + (groups - 1) * _LATER_COMMUNICATOR_BYTES if groups else 0
+    return (_LARGE_CONTEXT_BYTES if (gpu.capability or 90) >= 90 else _CONTEXT_BYTES) + nccl
+
+
+def cublas_workspace_bytes(gpu: Gpu) -> int:
+    """Each thread that multiplies matrices keeps one, so training has two."""
+    return 32 * MIB if (gpu.capability or 90) >= 90 else 8_519_680
+
+
+def scratch_bytes(kernel: Kernel) -> list[int]:
+    """What the CUDA kernel takes from the allocator after its outputs, and returns when it ends."""
+    name = kernel.name.removeprefix("aten.")
+    if name.endswith("attention_backward"):
+        return _attention_backward_scratch(kernel)
+    if name == "_softmax_backward_data":  # the product of the gradient and the output
+        return [kernel.inputs[0].numel * kernel.inputs[0].item_bytes]
+    if name in ("_softmax", "_log_softmax", "_log_softmax_backward_data", "native_layer_norm"):
+        return [_dense_bytes(spec) for spec in kernel.inputs[:1] if not is_contiguous(spec)]
+    if name == "native_layer_norm_backward":
+        return [_dense_bytes(spec) for spec in kernel.inputs[:2] if not is_contiguous(spec)]
+    if factors := factor_positions(kernel):
+        return [_dense_bytes(kernel.inputs[factor]) for factor in factors if not _suits_cublas(kernel.inputs[factor])]
+    return []
+
+
+def _attention_backward_scratch(kernel: Kernel) -> list[int]:
+    query, key = kernel.tensor("query"), kernel.tensor("key")
+    batch, heads, length, head_size = query.shape
+    rows = batch * heads * math.ceil(length / 128) * 128
+    scratch = [4 * rows, 4 * rows * math.ceil(head_size / 32) * 32]  # row sums, and the query's gradient in fp32
+    if "efficient" in kernel.name:
+        scratch.append(4 * query.numel)
+    if key.shape[1] != heads:  # grouped keys and values get a gradient for each query head, summed afterwards
+        scratch += [_dense_bytes(key) * heads // key.shape[1]] * 2
+    return scratch
+
+
+def _dense_bytes(spec: TensorSpec) -> int:
+    return spec.numel * spec.item_bytes
+
+
+def is_contiguous(spec: TensorSpec) -> bool:
+    """Row-major, going by the order of the strides, which stays true when a rewrite has cut an axis."""
+    strides = [stride for size, stride in zip(spec.shape, spec.strides, strict=True) if size > 1]
+    return not strides or (strides == sorted(strides, reverse=True) and strides[-1] == 1)
+
+
+def _suits_cublas(spec: TensorSpec) -> bool:
+    strides = [stride for size, stride in zip(spec.shape[-2:], spec.strides[-2:], strict=True) if size > 1]
+    return len(strides) < 2 or (1 in strides and 0 not in strides)

@@ -1,0 +1,1 @@
+"""GPUs and their prices, from data files that name their sources."""

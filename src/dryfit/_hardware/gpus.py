@@ -1,0 +1,90 @@
+"""The table of GPUs, and finding a card by the name that people use for it."""
+
+import re
+import tomllib
+from collections.abc import Mapping
+from functools import cache
+from importlib.resources import files
+
+from pydantic import BaseModel, ConfigDict, PositiveFloat, PositiveInt
+
+from dryfit._record.errors import WorkloadError, suggest
+from dryfit._record.workload import Workload
+
+GIB = 2**30
+# Cards in one family pick the same kernels. AMD's are traced as the A100's are.
+KERNEL_FAMILIES = {"sm60": 60, "sm70": 70, "sm80": 80, "sm86": 86, "sm90": 90, "sm100": 100, "sm120": 120}
+DEFAULT_GPU = "a100-sxm-80gb"
+
+_BRAND_WORDS = re.compile(r"nvidia|geforce|tesla|amd|radeon|instinct|generation")
+
+
+class Gpu(BaseModel):
+    """One card. The fields are explained at the top of data/gpus.toml."""
+
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+    id: str
+    name: str
+    aliases: tuple[str, ...] = ()
+    architecture: str = ""
+    capability: PositiveInt | None = None
+    memory_gib: PositiveFloat
+    usable_gib: PositiveFloat | None = None
+    bandwidth_gbs: PositiveFloat
+    sms: PositiveInt
+    boost_mhz: PositiveFloat
+    l2_mib: PositiveFloat
+    watts: PositiveFloat
+    fp32_tflops: PositiveFloat
+    tf32_tflops: PositiveFloat | None = None
+    fp16_tflops: PositiveFloat | None = None
+    bf16_tflops: PositiveFloat | None = None
+    fp8_tflops: PositiveFloat | None = None
+    pcie_generation: PositiveInt = 4
+    link_gbs: PositiveFloat | None = None
+    checked_against: str | None = None
+
+    @property
+    def usable_bytes(self) -> int:
+        return int((self.usable_gib or 0.98 * self.memory_gib) * GIB)
+
+    @property
+    def kernel_family(self) -> str:
+        capability = max(self.capability or 80, 60)
+        return [family for family, first in KERNEL_FAMILIES.items() if first <= capability][-1]
+
+    def check_supports(self, workload: Workload) -> None:
+        if workload.compute_dtype == "bfloat16" and not self.bf16_tflops:
+            instead = "amp-fp16" if workload.mode == "train" else "fp16"
+            raise WorkloadError(f"The {self.name} has no bf16 units. Use --precision {instead}, or a newer card.")
+        if workload.precision == "tf32" and not self.tf32_tflops:
+            raise WorkloadError(f"The {self.name} has no tf32 units. Use --precision fp32, or a newer card.")
+        if workload.quant == "fp8" and not self.fp8_tflops:
+            raise WorkloadError(f"The {self.name} has no fp8 units. Use --quant int8, or a newer card.")
+
+
+@cache
+def builtin_gpus() -> Mapping[str, Gpu]:
+    table = tomllib.loads((files(__package__) / "data/gpus.toml").read_text(encoding="utf-8"))
+    return {gpu_id: Gpu(id=gpu_id, **fields) for gpu_id, fields in table.items()}
+
+
+def find_gpu(name: str, gpus: Mapping[str, Gpu] | None = None) -> Gpu:
+    """The card with this id, alias or marketing name. A near miss is refused, never swapped for another card."""
+    gpus = gpus or builtin_gpus()
+    if name in gpus:
+        return gpus[name]
+    for gpu in gpus.values():
+        if _spelling(name) in map(_spelling, (gpu.id, gpu.name, *gpu.aliases)):
+            return gpu
+    nearest = suggest(re.sub(r"[\s_]+", "-", _BRAND_WORDS.sub("", name.lower()).strip()), gpus)
+    raise WorkloadError(f"There is no GPU {name!r}.{nearest} `dryfit hardware` lists them all.")
+
+
+def _spelling(name: str) -> tuple[str, ...]:
+    """What is left of a name without brand, case, punctuation and word order: "A100-SXM4-80GB" or "a100 80GB SXM"."""
+    text = re.sub(r"(\d+)\s*gi?b\b", r" \1gb ", _BRAND_WORDS.sub("", name.lower()))
+    text = re.sub(r"sxm[4-9]\b", "sxm", text)  # only the V100 came with two sockets
+    variant = re.compile(r"\d+gb|sxm\d?|pcie")
+    return (re.sub(r"rtx|gtx|[^a-z0-9]", "", variant.sub("", text)), *sorted(variant.findall(text)))

@@ -1,0 +1,31 @@
+"""What machines cost to rent."""
+
+import tomllib
+from functools import cache
+from importlib.resources import files
+
+from pydantic import BaseModel, ConfigDict
+
+
+class Offer(BaseModel):
+    """One kind of instance. The price is for the whole of it."""
+
+    model_config = ConfigDict(frozen=True)
+
+    provider: str
+    instance: str
+    gpu: str
+    gpus: int
+    usd_per_hour: float
+    source: str
+
+
+@cache
+def builtin_offers() -> tuple[Offer, ...]:
+    table = tomllib.loads((files(__package__) / "data/prices.toml").read_text(encoding="utf-8"))
+    return tuple(
+        Offer(provider=provider, gpu=gpu, source=table["sources"][provider], **instance)
+        for provider, cards in table["providers"].items()
+        for gpu, instances in cards.items()
+        for instance in instances
+    )

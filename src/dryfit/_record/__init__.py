@@ -1,0 +1,1 @@
+"""What every other package reads and writes: workloads, traces, results and errors."""

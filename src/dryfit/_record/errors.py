@@ -1,0 +1,40 @@
+"""The errors that users see. Each message names the offending value and the next step."""
+
+import difflib
+from collections.abc import Iterable
+
+from pydantic import ValidationError
+
+
+class DryfitError(Exception):
+    """Input that dryfit cannot work with. The command prints the message and exits with status 2."""
+
+
+class ModelError(DryfitError):
+    """The model could not be found, built or run."""
+
+
+class WorkloadError(DryfitError, ValueError):
+    """The options are invalid, or describe a set-up that cannot exist."""
+
+
+def suggest(name: str, known: Iterable[str]) -> str:
+    """A sentence, with a leading space, that offers the nearest known names; empty when none is near."""
+    by_lowercase = {candidate.lower(): candidate for candidate in known}
+    wanted = name.lower()
+    containing = sorted((candidate for candidate in by_lowercase if wanted and wanted in candidate), key=len)
+    nearest = list(dict.fromkeys(containing[:3] + difflib.get_close_matches(wanted, by_lowercase)))[:4]
+    return f" Did you mean {', '.join(by_lowercase[match] for match in nearest)}?" if nearest else ""
+
+
+def summarize(error: BaseException) -> str:
+    """Another library's exception on one line."""
+    text = " ".join(str(error).split())
+    return f"{type(error).__name__}: {text[:400]}{'...' if len(text) > 400 else ''}".rstrip(":. ")
+
+
+def first_problem(error: ValidationError) -> str:
+    """Where a file first departs from its format, and how."""
+    problem = error.errors()[0]
+    place = ".".join(str(part) for part in problem["loc"])
+    return f"{place}: {problem['msg']}" if place else problem["msg"]

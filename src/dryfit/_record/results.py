@@ -1,0 +1,37 @@
+"""What every result has. A result's attributes are the keys of its JSON."""
+
+from collections.abc import Iterable
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict
+
+from dryfit._record.workload import Workload
+
+RESULT_FORMAT_VERSION = 1
+
+Basis = Literal["counted", "predicted", "measured"]
+
+
+class Record(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid")
+
+    def to_dict(self) -> dict[str, Any]:
+        return self.model_dump(mode="json")
+
+    def to_json(self) -> str:
+        return self.model_dump_json(indent=2)
+
+
+class Result(Record):
+    format: str
+    format_version: int = RESULT_FORMAT_VERSION
+    workload: Workload
+    assumptions: list[str]
+    warnings: list[str]
+    basis: dict[str, Basis]
+
+
+def basis_of(*, counted: Iterable[str] = (), predicted: Iterable[str] = ()) -> dict[str, Basis]:
+    basis: dict[str, Basis] = dict.fromkeys(counted, "counted")
+    basis.update(dict.fromkeys(predicted, "predicted"))
+    return basis

@@ -1,0 +1,115 @@
+"""Saving and loading traces. The format is JSON, described in docs/formats.md."""
+
+import os
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+from pydantic import BaseModel, NonNegativeInt, ValidationError
+
+from dryfit._record import trace as record
+from dryfit._record.errors import DryfitError, first_problem
+from dryfit._record.files import write_atomically
+from dryfit._record.trace import Call, Kernel, KernelChoice, Module, Op, Parameter, Phase, Storage, Trace
+from dryfit._record.workload import Workload
+
+FORMAT = "dryfit-trace"
+FORMAT_VERSION = 1
+MAX_FILE_BYTES = 2**30
+
+_MARKERS = {kernel.name: kernel for kernel in (record.ENTER, record.EXIT, record.GRADIENT_READY, record.LIFETIME)}
+
+
+class _StoredOp(NamedTuple):
+    kernel: NonNegativeInt
+    phase: Phase
+    call: int
+    reads: tuple[int, ...]
+    writes: tuple[int, ...]
+    allocates: tuple[int, ...]
+    frees: tuple[int, ...]
+    node: int
+
+
+class _Header(BaseModel):
+    format: Literal["dryfit-trace"]
+    format_version: int
+
+
+class _StoredTrace(_Header):
+    versions: dict[str, str]
+    workload: Workload
+    assumptions: tuple[str, ...]
+    warnings: tuple[str, ...]
+    facts: dict[str, Any]
+    kernel_choice: KernelChoice
+    modules: list[Module]
+    parameters: list[Parameter]
+    calls: list[Call]
+    storages: list[Storage]
+    resident: tuple[int, ...]
+    kernels: list[Kernel]
+    ops: list[_StoredOp]
+
+
+_SHARED_FIELDS = [name for name in _StoredTrace.model_fields if name not in (*_Header.model_fields, "kernels", "ops")]
+
+
+def save_trace(trace: Trace, path: str | os.PathLike[str]) -> None:
+    numbers = {kernel: number for number, kernel in enumerate(dict.fromkeys(op.kernel for op in trace.ops))}
+    stored = _StoredTrace.model_construct(
+        format="dryfit-trace",
+        format_version=FORMAT_VERSION,
+        kernels=list(numbers),
+        ops=[
+            _StoredOp(numbers[op.kernel], op.phase, op.call, op.reads, op.writes, op.allocates, op.frees, op.node)
+            for op in trace.ops
+        ],
+        **{name: getattr(trace, name) for name in _SHARED_FIELDS},
+    )
+    write_atomically(path, stored.model_dump_json())
+
+
+def load_trace(path: Path, text: str) -> Trace:
+    try:
+        version = _Header.model_validate_json(text).format_version
+        if version > FORMAT_VERSION:
+            raise DryfitError(f"{path} has trace format {version}, newer than this dryfit reads. Upgrade dryfit.")
+        stored = _StoredTrace.model_validate_json(text)
+        _check_references(stored)
+    except ValueError as error:
+        reason = first_problem(error) if isinstance(error, ValidationError) else error
+        raise DryfitError(f"The trace {path} is damaged ({reason}). Make it again with `dryfit trace`.") from error
+    kernels = [_MARKERS.get(kernel.name, kernel) for kernel in stored.kernels]
+    ops = [Op(kernels[op.kernel], *op[1:]) for op in stored.ops]
+    return Trace(ops=ops, **{name: getattr(stored, name) for name in _SHARED_FIELDS})
+
+
+def _check_references(stored: _StoredTrace) -> None:
+    """Estimators index and replay without looking, so whatever they rely on is checked here."""
+
+    def require(condition: bool, fault: str) -> None:
+        if not condition:
+            raise ValueError(fault)
+
+    storages = range(len(stored.storages))
+    require(all(storage.nbytes >= 0 for storage in stored.storages), "a storage has a negative size")
+    require(bool(stored.modules) and stored.modules[0].parent == -1, "the root module is missing")
+    for index, module in enumerate(stored.modules):
+        require(index == 0 or 0 <= module.parent < index, f"module {index} has no parent")
+        require(all(0 <= held < len(stored.parameters) for held in module.parameters), "a parameter is missing")
+    require(all(0 <= call.module < len(stored.modules) for call in stored.calls), "a module is missing")
+    require(all(parameter.storage in storages for parameter in stored.parameters), "a weight has no storage")
+    specs = [spec for kernel in stored.kernels for spec in kernel.inputs + kernel.outputs]
+    for spec in specs + [parameter.spec for parameter in stored.parameters]:
+        is_sound = len(spec.shape) == len(spec.strides) and min(spec.shape, default=0) >= 0
+        require(is_sound and spec.dtype in record.ITEM_BYTES, "a tensor's layout is impossible")
+    alive = set(stored.resident)
+    require(all(storage in storages for storage in alive), "a resident storage is missing")
+    for index, op in enumerate(stored.ops):
+        require(op.kernel < len(stored.kernels) and -1 <= op.call < len(stored.calls), f"op {index} is unknown")
+        used = op.reads + op.writes
+        require(all(s in storages or s == record.HOST for s in used), f"op {index} uses a missing storage")
+        require(all(s in storages and s not in alive for s in op.allocates), f"op {index} allocates twice")
+        alive.update(op.allocates)
+        require(alive.issuperset(op.frees) and len(set(op.frees)) == len(op.frees), f"op {index} frees twice")
+        alive.difference_update(op.frees)

@@ -1,0 +1,72 @@
+"""A document in the terminal."""
+
+import re
+
+from rich import box
+from rich.console import Console
+from rich.table import Table as RichTable
+from rich.text import Text
+
+from dryfit._report.document import Document, Table
+
+_CONTROL_CHARACTERS = re.compile(r"[\x00-\x1f\x7f-\x9f]")
+_PIPED_WIDTH = 140
+
+
+def plain(text: str, style: str = "") -> Text:
+    """Text that is never read as markup or as an escape sequence."""
+    return Text(_CONTROL_CHARACTERS.sub(" ", text), style)
+
+
+def print_document(document: Document) -> None:
+    console = Console(highlight=False)
+    if not console.is_terminal:
+        console.width = _PIPED_WIDTH
+    console.print(plain(document.title, "bold"))
+    if document.subtitle:
+        console.print(plain(document.subtitle, "dim"), soft_wrap=True)
+    if document.headline:
+        console.print()
+        _print_pairs(console, [(plain(label, "bold"), plain(value)) for label, value in document.headline])
+    if document.sketch:
+        console.print()
+        for line in document.sketch(min(console.width, 100)):
+            console.print(plain(line), no_wrap=True)
+    for table in document.tables:
+        console.print()
+        _print_table(console, table)
+    notes = [(plain("Warning", "bold yellow"), plain(warning)) for warning in document.warnings]
+    notes += [(plain("Assumed", "dim"), plain(assumption, "dim")) for assumption in document.assumptions]
+    if notes:
+        console.print()
+        _print_pairs(console, notes)
+
+
+def _print_pairs(console: Console, pairs: list[tuple[Text, Text]]) -> None:
+    grid = RichTable.grid(padding=(0, 2))
+    grid.add_column(no_wrap=True)
+    grid.add_column(overflow="fold")
+    for pair in pairs:
+        grid.add_row(*pair)
+    console.print(grid)
+
+
+def _print_table(console: Console, table: Table) -> None:
+    if table.title:
+        console.print(plain(table.title, "bold"))
+    drawn = RichTable(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 1, 0, 0), header_style="none")
+    for index, column in enumerate(table.columns):
+        is_text = index in table.text_columns
+        widest = max((len(row[index]) for row in table.rows), default=0)
+        # Names may fold in a narrow terminal, but a figure is never cut.
+        drawn.add_column(
+            plain(column),
+            justify="left" if is_text else "right",
+            overflow="fold",
+            min_width=None if is_text else widest,
+        )
+    for row in table.rows:
+        drawn.add_row(*map(plain, row))
+    console.print(drawn)
+    if table.caption:
+        console.print(plain(table.caption, "dim"))

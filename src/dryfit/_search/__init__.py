@@ -1,0 +1,1 @@
+"""Searches over workloads. They are handed a function that traces one."""

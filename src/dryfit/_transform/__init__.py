@@ -1,0 +1,1 @@
+"""Rewrites of a trace: the optimizer, accumulation, quantization, parallelism, another batch."""

@@ -1,0 +1,69 @@
+"""Tools that the rewrites share. None changes the trace that it is given."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from typing import Any
+
+from dryfit._record.trace import GRADIENT_READY, Kernel, Op, Role, Storage, TensorSpec, Trace
+
+
+class Edit:
+    """New storages and new ops around a trace's own."""
+
+    def __init__(self, trace: Trace) -> None:
+        self.trace = trace
+        self.storages = list(trace.storages)
+        self.before: defaultdict[int, list[Op]] = defaultdict(list)
+        self.after: defaultdict[int, list[Op]] = defaultdict(list)
+
+    def new_storage(self, nbytes: int, role: Role, stream: int = 0) -> int:
+        self.storages.append(Storage(nbytes, role, stream))
+        return len(self.storages) - 1
+
+    def resize(self, storage: int, nbytes: int) -> None:
+        self.storages[storage] = self.storages[storage]._replace(nbytes=nbytes)
+
+    def spliced(self, ops: Iterable[Op]) -> list[Op]:
+        """`ops`, which stand where the trace's own do, with the new ones among them."""
+        result: list[Op] = []
+        for index, op in enumerate(ops):
+            if index in self.before:
+                result += self.before[index]
+            result.append(op)
+            if index in self.after:
+                result += self.after[index]
+        return result
+
+    def finish(self, ops: Iterable[Op], **changes: Any) -> Trace:
+        return replace(self.trace, ops=self.spliced(ops), storages=self.storages, **changes)
+
+
+def renamed(op: Op, names: Mapping[int, int]) -> Op:
+    if names.keys().isdisjoint(op.reads + op.writes + op.allocates + op.frees):
+        return op
+    groups = (tuple(names.get(s, s) for s in group) for group in (op.reads, op.writes, op.allocates, op.frees))
+    return Op(op.kernel, op.phase, op.call, *groups, op.node)  # type: ignore[arg-type,call-arg]
+
+
+def gradients_of(ops: list[Op]) -> dict[int, tuple[int, int]]:
+    """For each weight's storage, in the order that they are ready: the op that says so, and the gradient's storage."""
+    ready = {op.reads[0]: (index, op.writes[0]) for index, op in enumerate(ops) if op.kernel is GRADIENT_READY}
+    return dict(sorted(ready.items(), key=lambda item: item[1]))
+
+
+def copy_kernel(nbytes: int, tensors: int = 1) -> Kernel:
+    flat = TensorSpec.flat(nbytes)
+    return Kernel("dryfit.copy", (flat,), ("source",), (flat,), {"tensors": tensors})
+
+
+def collective(name: str, nbytes: int, ranks: int, stride: int, *, overlaps: bool = False) -> Kernel:
+    """`nbytes` is the whole tensor's size; `stride` is the distance between the group's ranks.
+
+    One that `overlaps` runs beside the compute stream until an op reads what it wrote.
+    """
+    return Kernel(f"dryfit.{name}", arguments={"bytes": nbytes, "ranks": ranks, "stride": stride, "overlaps": overlaps})
+
+
+def ceil_div(total: int, parts: int) -> int:
+    return -(-total // parts)

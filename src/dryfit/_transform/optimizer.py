@@ -1,0 +1,60 @@
+"""The optimizer's state, temporaries and passes over memory, as torch and bitsandbytes run it on CUDA."""
+
+from typing import NamedTuple
+
+from dryfit._record.trace import LIFETIME, Kernel, Op, TensorSpec
+from dryfit._record.workload import Workload
+from dryfit._transform.editing import Edit, ceil_div
+
+
+class _Rule(NamedTuple):
+    states: int  # tensors as large as the parameter
+    has_temporary: bool  # foreach Adam takes the root of every second moment at once
+    passes: int  # times that memory as large as the parameters is read or written
+    sweeps: int  # foreach calls
+
+
+_RULES = {
+    # decay 2, first moment 3, second moment 2 + 3, root 2, bias correction 2, epsilon 2, update 4
+    "adamw": _Rule(2, True, 20, 8),
+    "adam": _Rule(2, True, 18, 7),
+    "adamw-fused": _Rule(2, False, 7, 1),
+    "adamw-8bit": _Rule(2, False, 5, 1),
+    "sgd-momentum": _Rule(1, False, 8, 3),
+    "sgd": _Rule(0, False, 3, 1),
+}
+_MIN_8BIT_ELEMENTS = 4096
+_8BIT_BLOCK = 256
+
+
+def optimizer_ops(edit: Edit, trained: list[TensorSpec], workload: Workload) -> tuple[list[Op], list[Op]]:
+    """What only the first step runs, which is making the state, and what every step runs."""
+    if workload.optimizer == "none" or not trained:
+        return [], []
+    rule = _RULES[workload.optimizer]
+    sizes = [size for spec in trained for size in _state_sizes(spec, workload.optimizer, rule)]
+    state = tuple(edit.new_storage(size, "optimizer") for size in sizes)
+    temporaries = tuple(edit.new_storage(spec.nbytes, "temporary") for spec in trained if rule.has_temporary)
+    total_bytes = sum(spec.nbytes for spec in trained)
+
+    def sweep(name: str, passes: int, sweeps: int) -> Kernel:
+        arguments = {"tensors": len(trained), "sweeps": sweeps}
+        return Kernel(f"dryfit.{name}", (TensorSpec.flat(passes * total_bytes),), ("traffic",), (), arguments)
+
+    every_step = []
+    if workload.precision == "amp-fp16":  # GradScaler divides the gradients, and the host waits to hear of overflows
+        every_step += [Op(sweep("optimizer_unscale", 2, 1), "optimizer"), Op(_SYNC, "optimizer")]
+    update = sweep("optimizer_update", rule.passes, rule.sweeps)
+    every_step.append(Op(update, "optimizer", allocates=temporaries, frees=temporaries))
+    return [Op(LIFETIME, "optimizer", allocates=state)], every_step
+
+
+_SYNC = Kernel("aten._local_scalar_dense")
+
+
+def _state_sizes(spec: TensorSpec, optimizer: str, rule: _Rule) -> list[int]:
+    if optimizer == "adamw-8bit":
+        is_small = spec.numel < _MIN_8BIT_ELEMENTS
+        return [4 * spec.numel] * 2 if is_small else [spec.numel, 4 * ceil_div(spec.numel, _8BIT_BLOCK)] * 2
+    step_counter = [4] if optimizer == "adamw-fused" else []  # the others keep theirs on the host
+    return step_counter + [spec.nbytes] * rule.states

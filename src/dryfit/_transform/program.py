@@ -1,0 +1,82 @@
+"""Builds one rank's loop from a captured pass: zero_grad, forward and backward for each micro-batch, step."""
+
+from dataclasses import replace
+
+from dryfit._record.parallel import Mesh, mesh_of
+from dryfit._record.program import Part, Program
+from dryfit._record.trace import LIFETIME, Kernel, Op, TensorSpec, Trace
+from dryfit._transform.editing import Edit, collective, gradients_of, renamed
+from dryfit._transform.optimizer import optimizer_ops
+from dryfit._transform.quantize import quantize
+from dryfit._transform.replication import Buckets, data_parallel
+from dryfit._transform.sharding import shard, shard_numel
+from dryfit._transform.tensor_parallel import tensor_parallel
+
+
+def program_of(captured: Trace) -> Program:
+    mesh = mesh_of(captured.workload)
+    trace = quantize(captured)
+    if mesh.tensor > 1:
+        trace = tensor_parallel(trace, mesh.tensor)
+    if mesh.sharding in ("fsdp", "zero2"):
+        trace = shard(trace, mesh)
+    elif mesh.in_one_process:
+        trace = data_parallel(trace, mesh.replicate)
+    if trace.workload.mode != "train":
+        return Program(trace, mesh, [Part(trace.ops)], [Part(trace.ops)])
+    return _training_program(trace, mesh)
+
+
+def _training_program(trace: Trace, mesh: Mesh) -> Program:
+    workload, edit = trace.workload, Edit(trace)
+    ready = gradients_of(trace.ops)
+    gradients = tuple({gradient: None for _, gradient in ready.values()})
+    needs_accumulation = workload.accumulate > 1 or workload.keep_grads
+    accumulating = _accumulating(edit, ready) if needs_accumulation else trace.ops
+    uses_ddp = mesh.replicas > 1 and mesh.sharding in (None, "zero1") and not mesh.in_one_process
+    buckets = Buckets(edit, mesh) if uses_ddp else None
+
+    def micro_batches(first: list[Op]) -> list[Part]:
+        """DDP reduces only in the last, as it does under no_sync."""
+        last = first if workload.accumulate == 1 else accumulating
+        earlier = [Part(first), Part(accumulating, workload.accumulate - 2)] if workload.accumulate > 1 else []
+        return [*(part for part in earlier if part.repeats), Part(buckets.synchronized(last) if buckets else last)]
+
+    trained = [parameter.spec for parameter in trace.parameters if parameter.storage in ready]
+    shares_update = mesh.sharding in ("zero1", "zero2")
+    own = [TensorSpec.dense((shard_numel(s, mesh.shard),), s.dtype) for s in trained] if shares_update else trained
+    making_state, update = optimizer_ops(edit, own, workload)
+    if shares_update and update:
+        trained_bytes = sum(spec.nbytes for spec in trained)
+        update.append(Op(collective("all_gather", trained_bytes, mesh.shard, mesh.tensor), "optimizer"))
+
+    fresh = micro_batches(trace.ops)
+    if workload.keep_grads:
+        zeroed = TensorSpec.flat(sum(edit.storages[gradient].nbytes for gradient in gradients))
+        later = [Part([Op(Kernel("aten.zero_", outputs=(zeroed,)), "forward")]), *micro_batches(accumulating)]
+    else:
+        later = [Part([Op(LIFETIME, "forward", frees=gradients)]), *fresh]
+    resident = trace.resident + (buckets.storages if buckets else ())
+    return Program(
+        replace(trace, storages=edit.storages, resident=resident),
+        mesh,
+        first_step=[*fresh, Part(making_state + update)],
+        later_step=[*later, Part(update)],
+    )
+
+
+def _accumulating(edit: Edit, ready: dict[int, tuple[int, int]]) -> list[Op]:
+    """The pass when gradients exist already: each new one is added to the old, and freed."""
+    last_ready = {gradient: index for index, gradient in ready.values()}
+    fresh = {}
+    additions: dict[int, Kernel] = {}
+    for gradient, index in last_ready.items():
+        nbytes, _, stream = edit.storages[gradient]
+        fresh[gradient] = edit.new_storage(nbytes, "temporary", stream)
+        flat = TensorSpec.flat(nbytes)
+        add = additions.setdefault(
+            nbytes, Kernel("aten.add_", (flat, flat), ("self", "other"), (flat,), {}, "pointwise")
+        )
+        operands = (gradient, fresh[gradient])
+        edit.after[index].append(edit.trace.ops[index].beside(add, reads=operands, frees=operands[1:]))
+    return edit.spliced(renamed(op, fresh) for op in edit.trace.ops)

@@ -1,0 +1,152 @@
+"""Stores the linear layers' weights in fewer bits."""
+
+import math
+import re
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any, Literal, NamedTuple
+
+from dryfit._estimate.flops import product_of
+from dryfit._record.errors import WorkloadError
+from dryfit._record.trace import FORWARD_PHASES, LIFETIME, Kernel, Op, TensorSpec, Trace
+from dryfit._transform.editing import Edit, renamed
+from dryfit._transform.weight_products import WeightProduct, weight_uses
+
+
+class Scheme(NamedTuple):
+    """`method` is how a forward product runs. Backward always expands the weight first."""
+
+    name: str
+    bits: float  # for each weight, with its share of the scales
+    method: Literal["expand", "fused", "int8", "fp8"]
+    kept: tuple[str, ...] = ()  # modules that stay as they are
+
+
+SCHEMES = {
+    "nf4": Scheme("nf4", 4 + 32 / 64, "expand"),  # bitsandbytes' default: an fp32 scale for each 64 weights
+    "int8": Scheme("int8", 8, "int8"),
+    "fp8": Scheme("fp8", 8, "fp8"),
+}
+
+
+def scheme_of_checkpoint(config: Mapping[str, Any]) -> Scheme | None:
+    """The scheme that a transformers `quantization_config` describes; None for one that is not modelled."""
+    method = str(config.get("quant_method") or "bitsandbytes").lower()
+    scheme = None
+    if method == "bitsandbytes" and config.get("load_in_4bit"):
+        scale_bits = 8 / 64 + 32 / (64 * 256) if config.get("bnb_4bit_use_double_quant") else 32 / 64
+        scheme = Scheme("nf4", 4 + scale_bits, "expand")
+    elif method == "bitsandbytes" and config.get("load_in_8bit"):
+        scheme = SCHEMES["int8"]
+    elif method in ("fp8", "fbgemm_fp8"):
+        scheme = SCHEMES["fp8"]
+    elif method == "mxfp4":
+        scheme = Scheme(method, 4 + 8 / 32, "fused")
+    elif method in ("gptq", "awq", "compressed-tensors"):
+        groups = list((config.get("config_groups") or {}).values())
+        weights = groups[0].get("weights") or {} if groups else config
+        bits, group = weights.get("bits") or weights.get("num_bits"), weights.get("group_size") or -1
+        if isinstance(bits, int):  # each group has a 16-bit scale and a zero point
+            scheme = Scheme(method, bits + ((16 + bits) / group if group > 0 else 0), "fused")
+    kept = config.get("modules_to_not_convert") or config.get("llm_int8_skip_modules") or config.get("ignore") or ()
+    return scheme and scheme._replace(kept=tuple(map(str, kept)))
+
+
+def quantize(trace: Trace) -> Trace:
+    """Applies the workload's scheme, or else the checkpoint's own."""
+    workload, own = trace.workload, trace.facts.get("quantization")
+    sizes = [(parameter.spec.numel, parameter.spec.requires_grad) for parameter in trace.parameters]
+    has_adapters = 2 * sum(numel for numel, is_trained in sizes if is_trained) < sum(numel for numel, _ in sizes)
+    trains_all = workload.mode == "train" and not (has_adapters or workload.lora)
+    if workload.quant and trains_all:
+        raise WorkloadError(f"Weights in {workload.quant} cannot be trained. Add --lora RANK, or use --mode infer.")
+    if workload.quant:
+        return _quantized(trace, SCHEMES[workload.quant])
+    if not own:
+        return trace
+    if trains_all:
+        return trace.assuming("The checkpoint is quantized; full training is estimated on unquantized weights")
+    scheme = scheme_of_checkpoint(own)
+    if scheme is None:
+        warning = f"The checkpoint's quantization ({own.get('quant_method')}) is not modelled: weights are full size"
+        return replace(trace, warnings=(*trace.warnings, warning))
+    return _quantized(trace, scheme)
+
+
+def _is_kept(name: str, scheme: Scheme) -> bool:
+    patterns = (re.escape(kept.removeprefix("re:").replace(".*", "*").rstrip("$")) for kept in scheme.kept)
+    return any(re.search(rf"(^|\.){pattern.replace(re.escape('*'), '.*')}\.", name) for pattern in patterns)
+
+
+def _quantized(trace: Trace, scheme: Scheme) -> Trace:
+    uses, edit = weight_uses(trace), Edit(trace)
+    keeps_trainable = trace.workload.lora or trace.workload.mode == "train"
+    chosen = {
+        number
+        for number in {product.parameter for product in uses.products.values()} - uses.tables - uses.heads
+        if not (keeps_trainable and trace.parameters[number].spec.requires_grad)
+        and not _is_kept(trace.parameters[number].name, scheme)
+    }
+    if not chosen:
+        return replace(trace, warnings=(*trace.warnings, f"The model has no linear layer to store in {scheme.name}"))
+    for number in chosen:
+        parameter = trace.parameters[number]
+        row_scales = 4 * parameter.spec.shape[0] if scheme.method in ("int8", "fp8") else 0
+        edit.resize(parameter.storage, math.ceil(parameter.spec.numel * scheme.bits / 8) + row_scales)
+
+    # Autocast's copies of these weights never exist.
+    casts = {
+        op.allocates[0]: op.reads[0]
+        for op in trace.ops
+        if op.kernel.name == "aten._to_copy" and op.allocates and uses.copies.get(op.allocates[0]) in chosen
+    }
+    kernels: dict[tuple[Kernel, bool], tuple[Kernel | None, Kernel]] = {}
+    ops = []
+    for index, original in enumerate(trace.ops):
+        op = original
+        if casts:
+            op = op.copy()
+            op.frees = tuple(storage for storage in op.frees if storage not in casts)
+            if op.allocates and op.allocates[0] in casts:
+                op = op.beside(LIFETIME, frees=op.frees)
+            op = renamed(op, casts)
+        product = uses.products.get(index)
+        if product is not None and product.parameter in chosen:
+            key = (op.kernel, op.phase != "backward")
+            if key not in kernels:
+                kernels[key] = _kernels(op, product, scheme)
+            op = _with_preparation(edit, index, op, *kernels[key])
+        ops.append(op)
+    note = (
+        f"Linear layers take {scheme.bits:.3g} bits a weight ({scheme.name}); embeddings and the output head are whole"
+    )
+    return edit.finish(ops).assuming(note)
+
+
+def _kernels(op: Op, product: WeightProduct, scheme: Scheme) -> tuple[Kernel | None, Kernel]:
+    """What runs before the product, if anything, and the product itself."""
+    kernel = op.kernel
+    weight, activation = kernel.inputs[product.weight_position], kernel.inputs[product.activation_position]
+    is_forward = op.phase in (*FORWARD_PHASES, "recompute")
+    # bitsandbytes has a fused kernel for a single row that needs no gradient.
+    is_one_row = product_of(kernel).m == 1 and not activation.requires_grad
+    if not is_forward or (scheme.method == "expand" and not is_one_row):
+        packed = TensorSpec.flat(math.ceil(weight.numel * scheme.bits / 8))
+        return Kernel("dryfit.dequantize", (packed,), ("weight",), (weight,)), kernel
+    narrow = replace(kernel, arguments={**kernel.arguments, "weight_bits": scheme.bits, "method": scheme.method})
+    if scheme.method in ("fused", "expand"):
+        return None, narrow
+    scratch = [TensorSpec.dense(activation.shape, "int8")]
+    if scheme.method == "int8":  # the product comes out in 32-bit integers, and is then scaled
+        scratch.append(TensorSpec.dense(kernel.outputs[0].shape, "int32"))
+    return Kernel("dryfit.quantize", (activation,), ("activation",), tuple(scratch)), narrow
+
+
+def _with_preparation(edit: Edit, index: int, op: Op, preparation: Kernel | None, kernel: Kernel) -> Op:
+    op = op.copy()
+    op.kernel = kernel
+    if preparation is not None:
+        scratch = tuple(edit.new_storage(spec.nbytes, "temporary") for spec in preparation.outputs)
+        edit.before[index].append(op.beside(preparation, writes=scratch, allocates=scratch))
+        op.frees += scratch
+    return op

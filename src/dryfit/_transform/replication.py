@@ -1,0 +1,84 @@
+"""Data parallelism with whole copies of the model: DDP, and nn.DataParallel."""
+
+from collections.abc import Iterable
+
+from dryfit._record.parallel import Mesh
+from dryfit._record.trace import EXIT, GRADIENT_READY, LIFETIME, NO_CALL, Op, Trace
+from dryfit._transform.editing import Edit, collective, copy_kernel, gradients_of, renamed
+
+_FIRST_BUCKET_BYTES = 2**20
+_BUCKET_BYTES = 25 * 2**20
+_COALESCED_BYTES = 10 * 2**20
+
+
+class Buckets:
+    """DDP's second copy of the gradients, in buckets filled in the order that gradients are ready."""
+
+    def __init__(self, edit: Edit, mesh: Mesh) -> None:
+        self._mesh = mesh
+        self._sizes = {parameter.storage: parameter.spec.nbytes for parameter in edit.trace.parameters}
+        self._buckets: dict[int, tuple[int, int]] = {}  # by the weight that completes it: its storage and size
+        weights, filled = list(gradients_of(edit.trace.ops)), 0
+        for weight in weights:
+            filled += self._sizes[weight]
+            if filled >= (_BUCKET_BYTES if self._buckets else _FIRST_BUCKET_BYTES) or weight == weights[-1]:
+                self._buckets[weight] = (edit.new_storage(filled, "gradient"), filled)
+                filled = 0
+        self.storages = tuple(storage for storage, _ in self._buckets.values())
+
+    def synchronized(self, ops: list[Op]) -> list[Op]:
+        """The pass with each bucket reduced as soon as it is full, and the results copied back at its end."""
+        copies = {nbytes: copy_kernel(nbytes) for nbytes in set(self._sizes.values())}
+        ready = {index: weight for weight, (index, _) in gradients_of(ops).items()}
+        result = []
+        for index, op in enumerate(ops):
+            result.append(op)
+            if index in ready:
+                result.append(op.beside(copies[self._sizes[ready[index]]]))
+                if bucket := self._buckets.get(ready[index]):
+                    reduce = collective("all_reduce", bucket[1], self._mesh.replicas, self._mesh.tensor, overlaps=True)
+                    result.append(op.beside(reduce, writes=bucket[:1]))
+        return result + [
+            Op(copy_kernel(size), "backward", reads=(storage,)) for storage, size in self._buckets.values()
+        ]
+
+
+def _coalesced(sizes: Iterable[int]) -> list[int]:
+    """The flat buffers in which nn.DataParallel sends tensors of these sizes."""
+    buffers = [0]
+    for nbytes in sizes:
+        if buffers[-1] >= _COALESCED_BYTES:
+            buffers.append(0)
+        buffers[-1] += nbytes
+    return buffers
+
+
+def data_parallel(trace: Trace, gpus: int) -> Trace:
+    """Device 0 of nn.DataParallel. It holds every replica's inputs and outputs, the loss, and the summed gradients."""
+    edit, ops = Edit(trace), trace.ops
+    for nbytes in _coalesced(trace.storages[parameter.storage].nbytes for parameter in trace.parameters):
+        flat = (edit.new_storage(nbytes, "temporary"),)
+        edit.before[0].append(ops[0].beside(collective("broadcast", nbytes, gpus, 1), allocates=flat, frees=flat))
+    ready = gradients_of(ops)
+    local = {gradient: edit.new_storage(trace.storages[gradient].nbytes, "gradient") for _, gradient in ready.values()}
+    whole_batch = [storage for storage in trace.resident if trace.storages[storage].role == "input"]
+    whole_batch += [storage for op in ops if op.call == NO_CALL for storage in op.allocates if storage not in local]
+    for storage in whole_batch:
+        edit.resize(storage, trace.storages[storage].nbytes * gpus)
+
+    end = max(index for index, op in enumerate(ops) if op.kernel is EXIT and op.phase == "forward")
+    output_bytes = gpus * sum(trace.storages[storage].nbytes for storage in set(ops[end].reads) if storage >= 0)
+    gathered = (edit.new_storage(output_bytes, "activation"),)
+    edit.before[end].append(ops[end].beside(collective("all_gather", output_bytes, gpus, 1), allocates=gathered))
+    last_use = max(index for index, op in enumerate(ops) if op.phase == "forward")
+    edit.after[last_use].append(ops[last_use].beside(LIFETIME, frees=gathered))
+
+    if ready:  # no gradient is summed before all of them are there
+        reduce = collective("reduce", sum(trace.storages[gradient].nbytes for gradient in local), gpus, 1)
+        edit.after[len(ops) - 1] += [
+            Op(reduce, "backward", allocates=tuple(local), frees=tuple(local.values())),
+            *(Op(GRADIENT_READY, "backward", reads=(w,), writes=(gradient,)) for w, (_, gradient) in ready.items()),
+        ]
+    return edit.finish(
+        op.beside(LIFETIME, frees=op.frees) if op.kernel is GRADIENT_READY else renamed(op, local) for op in ops
+    ).assuming("The figures are for device 0, which nn.DataParallel fills the most")

@@ -1,0 +1,46 @@
+"""Finds the matrix products that multiply by a weight: the linear layers, whatever class holds them."""
+
+from typing import NamedTuple
+
+from dryfit._estimate.flops import factor_positions
+from dryfit._record.trace import Trace
+
+_COPIES = ("aten._to_copy", "aten.clone")
+
+
+class WeightProduct(NamedTuple):
+    parameter: int
+    weight_position: int  # among the op's inputs
+    activation_position: int
+
+
+class WeightUses(NamedTuple):
+    products: dict[int, WeightProduct]  # by op
+    copies: dict[int, int]  # storages that hold a cast of a parameter, or the experts picked from it
+    tables: set[int]  # parameters that are embedding tables
+    heads: set[int]  # parameters that map back onto a table's rows
+
+
+def weight_uses(trace: Trace) -> WeightUses:
+    own = {parameter.storage: number for number, parameter in enumerate(trace.parameters)}
+    uses = WeightUses({}, {}, set(), set())
+    for index, op in enumerate(trace.ops):
+        name = op.kernel.name
+        if op.reads and op.reads[0] in own:
+            parameter = own[op.reads[0]]
+            picks_experts = name == "aten.index" and len(op.kernel.inputs[0].shape) == 3
+            if op.allocates and (name in _COPIES or picks_experts):
+                uses.copies[op.allocates[0]] = parameter
+            elif name == "aten.embedding":
+                uses.tables.add(parameter)
+        if op.kernel.trait == "other" and (factors := factor_positions(op.kernel)):
+            for weight, activation in (factors[::-1], factors):
+                held = own.get(op.reads[weight], uses.copies.get(op.reads[weight]))
+                if held is not None and len(trace.parameters[held].spec.shape) > 1:
+                    uses.products[index] = WeightProduct(held, weight, activation)
+                    break
+    largest = max((trace.parameters[table].spec.shape for table in uses.tables), default=None)
+    uses.heads.update(
+        p.parameter for p in uses.products.values() if trace.parameters[p.parameter].spec.shape == largest
+    )
+    return uses
