@@ -1,6 +1,33 @@
-"""What a PyTorch model will cost before you rent the GPU."""
+"""What a PyTorch model will cost before you rent the GPU. Each command is a function here; each flag is a keyword."""
 
 from dryfit._api.catalog import hardware, models
+from dryfit._api.comparing import rank
 from dryfit._api.counting import profile, register_flops, trace
 from dryfit._api.fitting import DoesNotFit, memory
+from dryfit._api.planning import plan
+from dryfit._api.timing import speed
 from dryfit._record.errors import DryfitError
+from dryfit._record.memory_result import Memory
+from dryfit._record.plan_result import Plan
+from dryfit._record.profile_result import Profile
+from dryfit._record.rank_result import Ranking
+from dryfit._record.speed_result import Speed
+
+__all__ = [
+    "DoesNotFit",
+    "DryfitError",
+    "Memory",
+    "Plan",
+    "Profile",
+    "Ranking",
+    "Speed",
+    "hardware",
+    "memory",
+    "models",
+    "plan",
+    "profile",
+    "rank",
+    "register_flops",
+    "speed",
+    "trace",
+]

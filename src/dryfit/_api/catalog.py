@@ -1,8 +1,11 @@
 """models and hardware."""
 
+import os
+
 from dryfit._api.find_model import builtin_models
-from dryfit._hardware.gpus import GIB, builtin_gpus
-from dryfit._hardware.prices import builtin_offers
+from dryfit._formats.hardware_file import known_gpus
+from dryfit._formats.price_file import PriceFiles, known_prices
+from dryfit._hardware.gpus import GIB
 from dryfit._record.catalog_result import BuiltinModel, Card, Hardware, Models, Price
 from dryfit._report.catalog_report import hardware_document, models_document
 from dryfit._report.output import Destination, check_destination, write_output
@@ -21,19 +24,27 @@ def models(*, output: Destination = None) -> Models:
     return result
 
 
-def hardware(*, output: Destination = None) -> Hardware:
+def hardware(
+    *,
+    hardware: str | os.PathLike[str] | None = None,
+    prices: PriceFiles = None,
+    live_prices: bool = False,
+    output: Destination = None,
+) -> Hardware:
     """Lists the GPUs, with their prices."""
     check_destination(output)
+    gpus = known_gpus(None if hardware is None else os.fspath(hardware))
+    price_list = known_prices(prices, live_prices, gpus)
     cards = [
         Card(
             **gpu.model_dump(include={"id", "name", "bandwidth_gbs", "fp32_tflops", "fp16_tflops", "watts"}),
             memory_bytes=int(gpu.memory_gib * GIB),
             has_bf16=bool(gpu.bf16_tflops),
             is_verified=gpu.checked_against is not None,
-            prices=[Price(**offer.model_dump(exclude={"gpu"})) for offer in builtin_offers() if offer.gpu == gpu.id],
+            prices=[Price(**offer.model_dump(exclude={"gpu"})) for offer in price_list.offers if offer.gpu == gpu.id],
         )
-        for gpu in builtin_gpus().values()
+        for gpu in gpus.values()
     ]
-    result = Hardware(gpus=cards)
+    result = Hardware(gpus=cards, warnings=price_list.warnings)
     write_output(output, result, lambda: hardware_document(result))
     return result

@@ -8,6 +8,8 @@ from pydantic import BaseModel, NonNegativeInt
 from dryfit._api.subject import Loss, Subject
 from dryfit._estimate.flops import USER_RULES
 from dryfit._estimate.profile import profile_of
+from dryfit._estimate.timing.device import Device
+from dryfit._estimate.timing.kernel_time import fitted_constants, time_kernels
 from dryfit._record.errors import WorkloadError
 from dryfit._record.profile_result import Profile
 from dryfit._record.trace import Kernel, Trace
@@ -58,7 +60,15 @@ def profile(
     parse_options(_ProfileOptions, {"depth": depth, "by": by})
     check_destination(output)
     subject = Subject(model, args, kwargs, loss, workload, default_mode="infer")
-    result = profile_of(quantize(subject.trace(subject.workload)), depth)
+    recorded, seconds = quantize(subject.trace(subject.workload)), None
+    if subject.workload.gpu is not None:
+        device = Device.running(recorded.workload.replace(compile=False), subject.gpu(subject.workload))
+        times = time_kernels({op.kernel for op in recorded.ops}, device, fitted_constants())
+        seconds = {kernel: time.seconds for kernel, time in times.items()}
+        recorded = recorded.assuming(
+            "Times are predicted for each eager kernel on one GPU; `dryfit speed` gives a step"
+        )
+    result = profile_of(recorded, depth, seconds)
     write_output(output, result, lambda: profile_document(result, by, depth))
     return result
 

@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from dryfit._api.find_model import find_model
+from dryfit._formats.hardware_file import known_gpus
 from dryfit._hardware.gpus import DEFAULT_GPU, Gpu, find_gpu
 from dryfit._record.errors import WorkloadError
 from dryfit._record.parallel import gathers_in_16_bits, mesh_of
@@ -29,8 +30,9 @@ class Subject:
         given = {name: value for name, value in options.items() if value is not None}
         asked = parse_options(Workload, {"model": "", "mode": default_mode} | given)
         self.pinned = frozenset(given)
+        self.gpus = known_gpus(asked.hardware)
         if asked.gpu is not None:  # before any download
-            asked = asked.replace(gpu=find_gpu(asked.gpu).id)
+            asked = asked.replace(gpu=find_gpu(asked.gpu, self.gpus).id)
         self._spec = replace(find_model(model), args=args, kwargs=kwargs, loss=loss)
         self.saved: Trace | None = self._spec.content if self._spec.kind == "trace" else None
         self._traces: dict[tuple[Any, ...], list[Trace]] = {}
@@ -41,16 +43,18 @@ class Subject:
             if any(value is not None for value in (args, kwargs, loss)):
                 raise WorkloadError("A saved trace has its inputs and its loss. Drop args, kwargs and loss.")
             self.workload = self.saved.workload.replace(**{name: getattr(asked, name) for name in given})
+            self.gpus = known_gpus(self.workload.hardware)
             self.pinned |= frozenset(CAPTURE_FIELDS)
             if "parallel" in given and "gpus" not in given and "=" in str(asked.parallel):
                 self.workload = self.workload.replace(gpus=1)  # the degrees say how many
         self.workload.check_mode()
+        mesh_of(self.workload)
         if self.workload.gpu is not None:  # before the model is built
             self.gpu(self.workload).check_supports(self.workload)
 
     def gpu(self, workload: Workload) -> Gpu:
         """The workload's card, or the one whose kernels are traced when it names none."""
-        return find_gpu(workload.gpu or DEFAULT_GPU)
+        return find_gpu(workload.gpu or DEFAULT_GPU, self.gpus)
 
     def trace(self, workload: Workload) -> Trace:
         """The captured run, carrying the whole of `workload` with what the model decides filled in."""
@@ -65,6 +69,11 @@ class Subject:
         if workload.gpu is not None:
             gpu.check_supports(resolved)
         return replace(trace, workload=resolved)
+
+    def reference_trace(self) -> Trace:
+        """The workload as asked, for a search to vary. Its card is the search's to choose, so none is checked."""
+        trace = self.trace(self.workload.replace(gpu=None))
+        return replace(trace, workload=trace.workload.replace(gpu=self.workload.gpu, parallel=self.workload.parallel))
 
     def _capture(self, workload: Workload, gpu: Gpu) -> Trace:
         made = self._traces.setdefault(_capture_key(workload), [])

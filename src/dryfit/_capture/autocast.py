@@ -34,7 +34,7 @@ FLOAT32 = """
     triplet_margin_loss multi_margin_loss binary_cross_entropy_with_logits dist pdist cdist renorm logsumexp
     upsample_nearest1d _upsample_nearest_exact1d upsample_nearest2d _upsample_nearest_exact2d upsample_nearest3d
     _upsample_nearest_exact3d upsample_linear1d upsample_bilinear2d _upsample_bilinear2d_aa upsample_trilinear3d
-    upsample_bicubic2d _upsample_bicubic2d_aa norm.Scalar norm.ScalarOpt_dim
+    linalg_matrix_sqrth upsample_bicubic2d _upsample_bicubic2d_aa norm.Scalar norm.ScalarOpt_dim
 """
 FLOAT32_RESULT = """
     prod prod.dim_int softmax.int log_softmax.int cumprod cumsum linalg_vector_norm linalg_matrix_norm
@@ -99,8 +99,9 @@ for _names, _policy in (
 ):
     for _name in _names.split():
         _packet, _, _overload = _name.partition(".")
-        _op = getattr(getattr(torch.ops.aten, _packet), _overload or "default")
-        torch_private.AUTOCAST_LAYER.register(_op, partial(_apply, _policy, _op))
+        if hasattr(torch.ops.aten, _packet):  # older releases lack a few
+            _op = getattr(getattr(torch.ops.aten, _packet), _overload or "default")
+            torch_private.AUTOCAST_LAYER.register(_op, partial(_apply, _policy, _op))
 
 
 def _meta_as_cuda(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -9,6 +9,7 @@ _IN_PLACE_UNWATCHED = frozenset({"aten.add", "aten.index_put", "aten.scatter", "
 
 def restore_in_place_ops(log: Log) -> None:
     reused: dict[int, int] = {}
+    viewed: set[int] = set()  # a view's base is a second owner
     for op in log.ops:
         if op.phase not in BACKWARD_PHASES:
             continue
@@ -17,7 +18,11 @@ def restore_in_place_ops(log: Log) -> None:
                 tuple(reused.get(storage, storage) for storage in storages)
                 for storages in (op.reads, op.writes, op.frees)
             )
-        if op.phase == "backward" and op.kernel.name in _IN_PLACE_UNWATCHED and _could_reuse_operand(op, log):
+        if op.kernel.trait == "view":
+            viewed.update(op.writes)
+        elif op.phase == "backward" and op.kernel.name in _IN_PLACE_UNWATCHED and _could_reuse_operand(op, log):
+            if op.kernel.name == "aten.add" and op.reads[0] in viewed:
+                continue
             output, operand = op.writes[0], op.reads[0]
             reused[output] = operand
             op.frees = tuple(operand if storage == output else storage for storage in op.frees if storage != operand)

@@ -118,13 +118,15 @@ def _assume(
     elif is_inexact(output):
         return
     elif output.dtype == torch.bool:
-        answer, assumed = assumed_truth(name, unknown_is_first)
+        is_nan_test = named.get("other") is source and name in ("eq", "ne")
+        answer, assumed = (name == "eq", Assumed.FINITE) if is_nan_test else assumed_truth(name, unknown_is_first)
         define(output, lambda _: answer, assumed=frozenset({assumed}))
     elif name in CHOOSERS:
         axis = named.get("dim", -1)
         options = source.numel() if axis is None or not source.dim() else source.shape[axis]
         picks_along = axis if output.dim() == source.dim() else None
-        define(output, lambda _: even_choice(shape, picks_along, options), assumed=frozenset({Assumed.ROUTING}))
+        guessed = frozenset({Assumed.ROUTING} if options > 1 else ())
+        define(output, lambda _: even_choice(shape, picks_along, options), assumed=guessed)
     else:
         lowest = int(cell_of(source).floor) if source.is_meta else 0
         define(output, lambda _: lowest, assumed=frozenset({Assumed.INDEX}))

@@ -8,11 +8,14 @@ from typing import Annotated, Any
 import typer
 
 import dryfit
-from dryfit._cli.options import Debug, Json, Model, Output, with_workload
+from dryfit._cli.options import Debug, Json, LivePrices, Model, Output, Prices, with_workload
 from dryfit._cli.running import FAILED_CHECK, show, working
 from dryfit._report.catalog_report import hardware_document, models_document
 from dryfit._report.memory_report import memory_document
+from dryfit._report.plan_report import plan_document
 from dryfit._report.profile_report import profile_document
+from dryfit._report.rank_report import rank_document
+from dryfit._report.speed_report import speed_document
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 
@@ -28,6 +31,39 @@ def _root(
     _: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
 ) -> None:
     """What a PyTorch model will cost, before you rent the GPU."""
+
+
+@app.command()
+@with_workload
+def plan(
+    model: Model,
+    tokens: Annotated[float | None, typer.Option(help="The job's size in tokens, such as 1e9.")] = None,
+    samples: Annotated[float | None, typer.Option(help="The job's size in samples.")] = None,
+    epochs: Annotated[float | None, typer.Option(help="Passes over them. Default: 1.")] = None,
+    global_batch: Annotated[
+        int | None, typer.Option(help="Samples in an optimizer step. Default: about 2^19 tokens, else 256.")
+    ] = None,
+    prices: Prices = None,
+    live_prices: LivePrices = False,
+    json: Json = False,
+    output: Output = None,
+    debug: Debug = False,
+    **workload: Any,
+) -> None:
+    """The set-ups that fit, with hours and dollars, cheapest first."""
+    with working(debug):
+        result = dryfit.plan(
+            model,
+            tokens=tokens,
+            samples=samples,
+            epochs=epochs,
+            global_batch=global_batch,
+            prices=prices,
+            live_prices=live_prices,
+            output=output,
+            **workload,
+        )
+    show(result, lambda: plan_document(result), json)
 
 
 @app.command()
@@ -92,6 +128,62 @@ def memory(
 
 @app.command()
 @with_workload
+def speed(
+    model: Model,
+    perfetto: Annotated[Path | None, typer.Option(metavar="FILE", help="Write the step as a Chrome trace.")] = None,
+    json: Json = False,
+    output: Output = None,
+    debug: Debug = False,
+    **workload: Any,
+) -> None:
+    """One set-up's step time, with its range and what bounds it."""
+    with working(debug):
+        result = dryfit.speed(model, perfetto=perfetto, output=output, **workload)
+    show(result, lambda: speed_document(result), json)
+
+
+@app.command()
+@with_workload
+def rank(
+    models: Annotated[list[str] | None, typer.Argument(metavar="[MODEL]...", show_default=False)] = None,
+    table: Annotated[Path | None, typer.Option(metavar="FILE", help="Rank measured systems instead.")] = None,
+    by: Annotated[str, typer.Option(help="throughput, per-dollar or per-watt.")] = "throughput",
+    baseline: Annotated[str | None, typer.Option(help="The system to compare with. Default: the slowest.")] = None,
+    max_gpus: Annotated[int | None, typer.Option(help="Leave out larger systems.")] = None,
+    max_watts: Annotated[float | None, typer.Option(help="Leave out hungrier systems.")] = None,
+    max_price: Annotated[float | None, typer.Option(help="Dollars an hour, or for a table to buy.")] = None,
+    pareto: Annotated[bool, typer.Option("--pareto", help="Keep only the Pareto front.")] = False,
+    prices: Prices = None,
+    live_prices: LivePrices = False,
+    export_table: Annotated[Path | None, typer.Option(metavar="FILE", help="Write what --table reads.")] = None,
+    json: Json = False,
+    output: Output = None,
+    debug: Debug = False,
+    **workload: Any,
+) -> None:
+    """Systems of 1 to 8 GPUs by speed, price and power. --gpu a,b keeps only those cards."""
+    order: Any = by
+    with working(debug):
+        result = dryfit.rank(
+            *models or (),
+            table=table,
+            by=order,
+            baseline=baseline,
+            max_gpus=max_gpus,
+            max_watts=max_watts,
+            max_price=max_price,
+            pareto=pareto,
+            prices=prices,
+            live_prices=live_prices,
+            export_table=export_table,
+            output=output,
+            **workload,
+        )
+    show(result, lambda: rank_document(result), json)
+
+
+@app.command()
+@with_workload
 def trace(
     model: Model,
     output: Annotated[Path, typer.Option("--output", "-o", metavar="FILE", help="Where to save it.")],
@@ -113,10 +205,17 @@ def models(json: Json = False, output: Output = None, debug: Debug = False) -> N
 
 
 @app.command()
-def hardware(json: Json = False, output: Output = None, debug: Debug = False) -> None:
+def hardware(
+    hardware: Annotated[Path | None, typer.Option(metavar="FILE", help="Cards of your own.")] = None,
+    prices: Prices = None,
+    live_prices: LivePrices = False,
+    json: Json = False,
+    output: Output = None,
+    debug: Debug = False,
+) -> None:
     """The GPUs and their prices."""
     with working(debug):
-        result = dryfit.hardware(output=output)
+        result = dryfit.hardware(hardware=hardware, prices=prices, live_prices=live_prices, output=output)
     show(result, lambda: hardware_document(result), json)
 
 

@@ -24,6 +24,10 @@ Output = Annotated[
     Path | None,
     typer.Option("--output", "-o", metavar="FILE", help="Also write .json, .csv, .md, .html, .svg or .png."),
 ]
+Prices = Annotated[
+    list[Path] | None, typer.Option(metavar="FILE", help="Your prices, or a SkyPilot catalog. It may be repeated.")
+]
+LivePrices = Annotated[bool, typer.Option("--live-prices", help="Fetch today's prices with gpuhunt.")]
 Debug = Annotated[bool, typer.Option("--debug", help="Show the traceback of an error.")]
 
 
@@ -33,7 +37,7 @@ def _one_of(choices: Any) -> str:
 
 # Values are checked by Workload, so that the command and the library word a fault alike.
 _WORKLOAD_FLAGS: dict[str, tuple[Any, str]] = {
-    "mode": (str, f"{_one_of(Mode)}. Default: train; for profile, infer."),
+    "mode": (str, f"{_one_of(Mode)}. Default: train, or for profile infer."),
     "batch": (int, "The micro-batch of one replica. Default: 1."),
     "seq": (int, "Tokens. Default: the model's context, 2048 at most."),
     "image": (int, "The image's side. Default: the model's own."),
@@ -42,6 +46,7 @@ _WORKLOAD_FLAGS: dict[str, tuple[Any, str]] = {
     "precision": (str, f"{_one_of(Precision)}. Default: the model's own."),
     "optimizer": (str, f"{_one_of(Optimizer)}. Default: adamw."),
     "gpu": (str, "An id from `dryfit hardware`, or a name such as 'RTX 4090'."),
+    "hardware": (str, "A CSV, JSON or TOML file with cards of your own."),
     "gpus": (int, "How many GPUs. Default: 1."),
     "gpus_per_node": (int, "GPUs in one machine. Default: 8."),
     "parallel": (str, "dataparallel, ddp, zero1, zero2, fsdp, tensor, or a product such as fsdp=8,tensor=4."),

@@ -68,7 +68,8 @@ def _convolution_pass(image: TensorSpec, weight: TensorSpec, output: TensorSpec,
 
 
 def _convolution(kernel: Kernel) -> int:
-    return _convolution_pass(*kernel.inputs[:2], kernel.outputs[0], kernel.arguments.get("transposed", False))  # type: ignore[call-arg]
+    image, weight = kernel.inputs[:2]
+    return _convolution_pass(image, weight, kernel.outputs[0], kernel.arguments.get("transposed", False))
 
 
 def _convolution_backward(kernel: Kernel) -> int:

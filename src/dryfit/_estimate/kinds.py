@@ -56,7 +56,7 @@ _PATTERNS: dict[Kind, str] = {
     "elementwise": r"native_dropout(_backward)?|masked_fill|where|floor_divide|polar|complex|linalg_cross|_prelu_kernel"
     r"(_backward)?|_thnn_fused_\w+|\w+_loss_backward|binary_cross_entropy_backward|_foreach_\w+|__i?(and|or|xor)_"
     r"|(hardswish|hardsigmoid|hardtanh|leaky_relu|elu|celu|gelu|glu|mish|silu|softplus|threshold|log_sigmoid|rrelu_with"
-    r"_noise|hardshrink|softshrink|relu|abs|eq|ne|gt|ge|lt|le)(_forward|_backward)?|fake_quantize\w+",
+    r"_noise|hardshrink|softshrink|relu|abs|eq|ne|gt|ge|lt|le)(_forward|_backward)?|fake_quantize\w+|fused",
     "optimizer": r"optimizer_\w+",
     "communication": r"all_reduce|all_gather|reduce_scatter|broadcast|reduce|send",
 }

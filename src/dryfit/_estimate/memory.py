@@ -88,6 +88,7 @@ def memory_of(program: Program, gpu: Gpu, steps: int | None = None, *, expandabl
             context=gpu.usable_bytes - capacity_of(program, gpu),
         ),
         largest_tensors=watcher.largest_tensors,
+        remedies=[],
         timeline=watcher.timeline,
     )
 

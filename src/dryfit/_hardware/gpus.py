@@ -37,12 +37,14 @@ class Gpu(BaseModel):
     l2_mib: PositiveFloat
     watts: PositiveFloat
     fp32_tflops: PositiveFloat
+    fp32_matrix_tflops: PositiveFloat | None = None
     tf32_tflops: PositiveFloat | None = None
     fp16_tflops: PositiveFloat | None = None
     bf16_tflops: PositiveFloat | None = None
     fp8_tflops: PositiveFloat | None = None
     pcie_generation: PositiveInt = 4
     link_gbs: PositiveFloat | None = None
+    purchase_usd: PositiveFloat | None = None
     checked_against: str | None = None
 
     @property
@@ -75,14 +77,15 @@ def find_gpu(name: str, gpus: Mapping[str, Gpu] | None = None) -> Gpu:
     gpus = gpus or builtin_gpus()
     if name in gpus:
         return gpus[name]
-    for gpu in gpus.values():
-        if _spelling(name) in map(_spelling, (gpu.id, gpu.name, *gpu.aliases)):
+    for gpu in reversed(list(gpus.values())):  # the user's cards come last, and win
+        if spelling(name) in map(spelling, (gpu.id, gpu.name, *gpu.aliases)):
             return gpu
     nearest = suggest(re.sub(r"[\s_]+", "-", _BRAND_WORDS.sub("", name.lower()).strip()), gpus)
     raise WorkloadError(f"There is no GPU {name!r}.{nearest} `dryfit hardware` lists them all.")
 
 
-def _spelling(name: str) -> tuple[str, ...]:
+@cache
+def spelling(name: str) -> tuple[str, ...]:
     """What is left of a name without brand, case, punctuation and word order: "A100-SXM4-80GB" or "a100 80GB SXM"."""
     text = re.sub(r"(\d+)\s*gi?b\b", r" \1gb ", _BRAND_WORDS.sub("", name.lower()))
     text = re.sub(r"sxm[4-9]\b", "sxm", text)  # only the V100 came with two sockets

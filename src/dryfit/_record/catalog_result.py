@@ -43,4 +43,5 @@ class Card(Record):
 class Hardware(Record):
     format: Literal["dryfit-hardware"] = "dryfit-hardware"
     format_version: int = RESULT_FORMAT_VERSION
+    warnings: list[str]
     gpus: list[Card]

@@ -1,7 +1,11 @@
 """Writing output files."""
 
+import csv
+import io
+import json
 import os
 from pathlib import Path
+from typing import Any
 
 from dryfit._record.errors import DryfitError
 
@@ -18,3 +22,19 @@ def write_atomically(path: str | os.PathLike[str], content: str | bytes) -> None
             partial.unlink(missing_ok=True)
     except OSError as error:
         raise DryfitError(f"Cannot write {target}: {error.strerror}. Choose another path.") from error
+
+
+def csv_text(records: list[dict[str, Any]]) -> str:
+    columns = list({name: None for record in records for name in record})
+    text = io.StringIO()
+    writer = csv.writer(text, lineterminator="\n")
+    writer.writerow(map(_cell, columns))
+    writer.writerows([_cell(record.get(name)) for name in columns] for record in records)
+    return text.getvalue()
+
+
+def _cell(value: Any) -> Any:
+    if isinstance(value, list):
+        return json.dumps(value)
+    # A spreadsheet would run a name that starts like a formula.
+    return f"'{value}" if isinstance(value, str) and value.startswith(("=", "+", "-", "@", "\t", "\r")) else value

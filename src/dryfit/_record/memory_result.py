@@ -75,5 +75,5 @@ class Memory(Result):
     expandable_segments: bool
     breakdown: Breakdown
     largest_tensors: list[LiveTensor]
-    remedies: list[Remedy] = []
+    remedies: list[Remedy]
     timeline: list[TimelinePoint]

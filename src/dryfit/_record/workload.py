@@ -1,5 +1,6 @@
 """What is run, and how: the options that every command shares."""
 
+import os
 from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, Literal, Self, TypedDict, TypeVar
 
@@ -50,6 +51,7 @@ class WorkloadOptions(TypedDict, total=False):
     precision: Precision | None
     optimizer: Optimizer | None
     gpu: str | None
+    hardware: str | os.PathLike[str] | None
     gpus: int | None
     gpus_per_node: int | None
     parallel: str | None
@@ -80,6 +82,7 @@ class Workload(BaseModel):
     precision: Precision | None = None
     optimizer: Optimizer = "adamw"
     gpu: str | None = None
+    hardware: str | None = None
     gpus: int = Field(default=1, ge=1, le=MAX_GPUS)
     gpus_per_node: int = Field(default=8, ge=1, le=MAX_GPUS)
     parallel: str | None = None
@@ -93,6 +96,11 @@ class Workload(BaseModel):
     quant: Quant | None = None
     chunked_loss: bool = False
     keep_grads: bool = False
+
+    @field_validator("hardware", mode="before")
+    @classmethod
+    def _path_as_text(cls, value: object) -> object:
+        return os.fspath(value) if isinstance(value, os.PathLike) else value
 
     @field_validator("input", mode="before")
     @classmethod

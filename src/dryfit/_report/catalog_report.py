@@ -39,4 +39,6 @@ def hardware_document(hardware: Hardware) -> Document:
     caption = f"* Its tensor rate is unverified. Prices are the lowest on demand, and indicative: {'; '.join(sources)}."
     columns = ["GPU", "GiB", "GB/s", "fp32 TFLOP/s", "fp16 TFLOP/s", "bf16", "Watts", "GPU-hour", "At"]
     records = [card.model_dump(exclude={"prices"}) for card in hardware.gpus]
-    return Document("GPUs", tables=[Table("", columns, rows, (0, 8), caption)], records=records)
+    return Document(
+        "GPUs", tables=[Table("", columns, rows, (0, 8), caption)], warnings=hardware.warnings, records=records
+    )

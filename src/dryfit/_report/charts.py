@@ -3,7 +3,7 @@
 import io
 from typing import Literal
 
-from dryfit._report.document import Document
+from dryfit._report.document import Document, printable
 
 INK = "#1c2430"
 # Okabe and Ito's colours, which stay apart for colour-blind readers.
@@ -27,7 +27,7 @@ def draw(document: Document, kind: Literal["svg", "png"], *, for_page: bool = Fa
         figure = Figure(figsize=(9, 4.6), layout="constrained")
         document.chart(figure.add_subplot())
         if not for_page:
-            figure.suptitle(document.title, x=0.01, ha="left", fontweight="bold")
+            figure.suptitle(printable(document.title), x=0.01, ha="left", fontweight="bold")
         image = io.BytesIO()
         figure.savefig(
             image, format=kind, dpi=150, transparent=for_page, metadata={"Date": None} if kind == "svg" else {}

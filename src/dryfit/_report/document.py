@@ -1,5 +1,6 @@
 """A result laid out for reading, apart from the medium. All of its strings are plain text."""
 
+import re
 import shlex
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -31,6 +32,11 @@ class Document:
     records: list[dict[str, Any]] = field(default_factory=list)  # the rows of a CSV file, as plain numbers
     chart: Callable[["Axes"], None] | None = None
     sketch: Callable[[int], list[str]] | None = None  # the chart in characters, given the terminal's width
+
+
+def printable(text: str) -> str:
+    """Without control characters, which a terminal would obey and XML forbids."""
+    return re.sub(r"[\x00-\x1f\x7f-\x9f]", " ", text)
 
 
 def document_for(result: Result, topic: str) -> Document:

@@ -1,6 +1,6 @@
 """The layout of a memory estimate."""
 
-from itertools import groupby
+from itertools import groupby, pairwise
 from typing import TYPE_CHECKING
 
 from dryfit._record.memory_result import Contents, Memory, TimelinePoint
@@ -89,9 +89,7 @@ def _sketch(memory: Memory, width: int) -> list[str]:
     top = units.size(memory.peak_allocated_bytes)
     points, columns = _widened(memory), max(width - len(top) - 2, 10)
     starts = [column * len(points) // columns for column in range(columns + 1)]
-    fullest = [
-        max(p.allocated_bytes for p in points[a : max(b, a + 1)]) for a, b in zip(starts, starts[1:], strict=False)
-    ]
+    fullest = [max(p.allocated_bytes for p in points[a : max(b, a + 1)]) for a, b in pairwise(starts)]
     heights = [round(8 * _SKETCH_ROWS * nbytes / (memory.peak_allocated_bytes or 1)) for nbytes in fullest]
     lines = []
     for row in reversed(range(_SKETCH_ROWS)):

@@ -1,21 +1,18 @@
 """A document in the terminal."""
 
-import re
-
 from rich import box
 from rich.console import Console
 from rich.table import Table as RichTable
 from rich.text import Text
 
-from dryfit._report.document import Document, Table
+from dryfit._report.document import Document, Table, printable
 
-_CONTROL_CHARACTERS = re.compile(r"[\x00-\x1f\x7f-\x9f]")
 _PIPED_WIDTH = 140
 
 
 def plain(text: str, style: str = "") -> Text:
     """Text that is never read as markup or as an escape sequence."""
-    return Text(_CONTROL_CHARACTERS.sub(" ", text), style)
+    return Text(printable(text), style)
 
 
 def print_document(document: Document) -> None:

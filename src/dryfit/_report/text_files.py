@@ -1,20 +1,17 @@
 """A document as Markdown or CSV."""
 
-import csv
-import io
-import json
 import re
 from typing import Any
 
-from dryfit._report.document import Document
+from dryfit._record.files import csv_text
+from dryfit._report.document import Document, printable
 
 _MARKDOWN_SYNTAX = re.compile(r"[\\`*_\[\]<>|&~$#]")
-_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
 
 def _escaped(text: str) -> str:
     indent = len(text) - len(text.lstrip(" "))
-    return "&nbsp;" * indent + _MARKDOWN_SYNTAX.sub(r"\\\g<0>", " ".join(text.split()))
+    return "&nbsp;" * indent + _MARKDOWN_SYNTAX.sub(r"\\\g<0>", " ".join(printable(text).split()))
 
 
 def to_markdown(document: Document) -> str:
@@ -34,13 +31,6 @@ def to_markdown(document: Document) -> str:
     return "\n\n".join(filter(None, blocks)) + "\n"
 
 
-def _cell(value: Any) -> Any:
-    if isinstance(value, list):
-        return json.dumps(value)
-    # A spreadsheet would run a name that starts like a formula.
-    return f"'{value}" if isinstance(value, str) and value.startswith(_FORMULA_STARTS) else value
-
-
 def _flattened(record: dict[str, Any]) -> dict[str, Any]:
     flat: dict[str, Any] = {}
     for name, value in record.items():
@@ -49,10 +39,4 @@ def _flattened(record: dict[str, Any]) -> dict[str, Any]:
 
 
 def to_csv(document: Document) -> str:
-    records = list(map(_flattened, document.records))
-    columns = list({name: None for record in records for name in record})
-    text = io.StringIO()
-    writer = csv.writer(text, lineterminator="\n")
-    writer.writerow(columns)
-    writer.writerows([_cell(record.get(name)) for name in columns] for record in records)
-    return text.getvalue()
+    return csv_text(list(map(_flattened, document.records)))

@@ -71,7 +71,7 @@ def _changes(memory: Memory, gpu: Gpu) -> Iterator[_Change]:
     workload = memory.workload
     is_training, batch = workload.mode == "train", workload.micro_batch
 
-    def setting(changes_result: bool = False, **fields: Any) -> _Change:
+    def setting(changes_result: bool = False, /, **fields: Any) -> _Change:
         return _together([_Change("", fields, changes_result)])
 
     if batch > 1:

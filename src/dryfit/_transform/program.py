@@ -6,6 +6,7 @@ from dryfit._record.parallel import Mesh, mesh_of
 from dryfit._record.program import Part, Program
 from dryfit._record.trace import LIFETIME, Kernel, Op, TensorSpec, Trace
 from dryfit._transform.editing import Edit, collective, gradients_of, renamed
+from dryfit._transform.fusion import fuse
 from dryfit._transform.optimizer import optimizer_ops
 from dryfit._transform.quantize import quantize
 from dryfit._transform.replication import Buckets, data_parallel
@@ -13,7 +14,8 @@ from dryfit._transform.sharding import shard, shard_numel
 from dryfit._transform.tensor_parallel import tensor_parallel
 
 
-def program_of(captured: Trace) -> Program:
+def program_of(captured: Trace, *, fusing: bool = False) -> Program:
+    """`fusing` applies --compile, which only the time model can use."""
     mesh = mesh_of(captured.workload)
     trace = quantize(captured)
     if mesh.tensor > 1:
@@ -22,6 +24,8 @@ def program_of(captured: Trace) -> Program:
         trace = shard(trace, mesh)
     elif mesh.in_one_process:
         trace = data_parallel(trace, mesh.replicate)
+    if fusing and trace.workload.compile:
+        trace = fuse(trace)
     if trace.workload.mode != "train":
         return Program(trace, mesh, [Part(trace.ops)], [Part(trace.ops)])
     return _training_program(trace, mesh)

@@ -4,6 +4,7 @@ Within a block, products that widen the hidden state are split by columns, the p
 by rows, and everything between them works on a slice. Embeddings, the output head and the loss are split by vocabulary.
 """
 
+import math
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -59,7 +60,8 @@ def _check_heads(trace: Trace, degree: int) -> None:
     counts = {name: trace.facts[name] for name in ("attention_heads", "key_value_heads") if name in trace.facts}
     if not counts:
         fused = (op.kernel for op in trace.ops if kind_of(op.kernel) == "attention")
-        counts = {"attention_heads": kernel.tensor("key").shape[1] for kernel in fused}
+        common = math.gcd(*{kernel.tensor("key").shape[1] for kernel in fused})
+        counts = {"attention_heads": common} if common else {}
     for name, heads in counts.items():
         if heads % degree:
             possible = ", ".join(str(n) for n in range(1, heads + 1) if all(c % n == 0 for c in counts.values()))

@@ -89,7 +89,7 @@ def given(args: Any, kwargs: dict[str, Any] | None) -> Callable[[Workload], Exam
             return Example(*call, resolved=resolved)
         resized = copy_with_tensors(call, lambda tensor: _with_batch(tensor, own_batch, batch), {})
         note = f"The inputs' first axis, of size {own_batch}, is taken as the batch and resized to {batch}"
-        return Example(*resized, resolved=resolved, assumptions=[note])
+        return Example(resized[0], resized[1], resolved=resolved, assumptions=[note])
 
     return example
 

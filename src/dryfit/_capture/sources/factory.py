@@ -30,7 +30,8 @@ def run_factory(spec: str) -> tuple[Built, list[str]]:
         if not hasattr(module, name):
             public = [known for known in vars(module) if not known.startswith("_")]
             raise ModelError(f"{place} has no {name!r}.{suggest(name, public)} Name a function that returns the model.")
-        factory, assumptions = getattr(module, name), []
+        factory = getattr(module, name)
+        assumptions: list[str] = []
         if isinstance(factory, nn.Module):
             return Built(factory), assumptions
         try:

@@ -1,0 +1,157 @@
+"""The measured whole-model runs, each with the workload that reproduces it."""
+
+import csv
+import json
+from collections import defaultdict
+from collections.abc import Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+import timm
+
+from dryfit._hardware.gpus import builtin_gpus
+
+MODELS_PER_FAMILY = 16
+
+
+class Run(NamedTuple):
+    table: str
+    group: str  # runs of one group are left out together: a timm family, a model, a size
+    model: str | dict  # a name, or a transformers config
+    options: dict
+    seconds: float
+    row: dict
+
+
+def read(measurements: Path, table: str) -> list[dict[str, str]]:
+    return list(csv.DictReader((measurements / f"speed/{table}.csv").open()))
+
+
+def all_runs(measurements: Path) -> list[Run]:
+    readers = (timm_runs, neusight_runs, llm_training_runs, hugging_face_runs, lambda_runs)
+    return [run for reader in readers for run in reader(measurements)]
+
+
+def timm_runs(measurements: Path) -> Iterator[Run]:
+    """Large families are thinned evenly, so that none outweighs the rest."""
+    family_of = {name: family for family in timm.list_modules() for name in timm.list_models(module=family)}
+    tables = {table: read(measurements, table) for table in ("timm_train", "timm_infer_eager", "timm_infer_compiled")}
+    for table, rows in tables.items():
+        families = defaultdict(list)
+        for name in sorted({row["model"] for row in rows} & family_of.keys()):
+            families[family_of[name]].append(name)
+        kept = {
+            names[index * len(names) // min(len(names), MODELS_PER_FAMILY)]
+            for names in families.values()
+            for index in range(min(len(names), MODELS_PER_FAMILY))
+        }
+        for row in rows:
+            if row["model"] not in kept or row["precision"] == "amp_bf16":  # which repeats amp_fp16
+                continue
+            options = {
+                "mode": row["mode"],
+                "gpu": row["gpu"],
+                "batch": int(row["batch_size"]),
+                "image": int(row["input_size"]),
+                "precision": row["precision"].replace("_", "-"),
+                "channels_last": row["layout"] == "nhwc",
+                "compile": row["compiled"] == "1",
+            }
+            if row["mode"] == "train":
+                options |= {"optimizer": "sgd-momentum", "attention": "eager"}
+            seconds = options["batch"] / float(row["samples_per_s"])
+            yield Run(table, family_of[row["model"]], f"timm:{row['model']}", options, seconds, row)
+
+
+def neusight_runs(measurements: Path) -> Iterator[Run]:
+    configs = json.loads((measurements / "speed/neusight_model_configs.json").read_text())
+    for row in read(measurements, "neusight_models"):
+        if row["parallel"].startswith("pp"):
+            continue
+        config = configs[row["model"]]
+        if config["model_type"] == "bert":
+            task = "BertForPreTraining" if row["mode"] == "train" else "BertForSequenceClassification"
+            config = config | {"architectures": [task]}
+        options = {
+            "mode": row["mode"],
+            "gpu": row["gpu"].replace("mi250", "mi210"),  # they used one of its two dies, which is an MI210
+            "batch": int(row["batch_size"]),
+            "seq": int(row["input_size"]),
+            "precision": "fp32",
+            "attention": "eager",
+            "optimizer": "none",
+        }
+        if row["parallel"]:
+            options |= {"gpus": 4, "parallel": "ddp" if row["parallel"] == "dp4" else "tensor"}
+            options["batch"] //= 4 if row["parallel"] == "dp4" else 1
+        yield Run("neusight", row["model"], config, options, float(row["step_ms"]) / 1000, row)
+
+
+def llm_training_runs(measurements: Path) -> Iterator[Run]:
+    """MPT is GPT-2 with an exact GELU and no dropout. Rows in fp8, or on a card with no specification, are skipped."""
+    for row in read(measurements, "llm_train"):
+        if row["source"] != "llm_foundry" or "fp8" in row["precision"]:
+            continue
+        config = {
+            "model_type": "gpt2",
+            "architectures": ["GPT2LMHeadModel"],
+            "n_embd": int(row["d_model"]),
+            "n_head": int(row["heads"]),
+            "n_layer": int(row["layers"]),
+            "n_positions": int(row["input_size"]),
+            "vocab_size": int(row["vocab"]),
+            "activation_function": "gelu",
+            "use_cache": False,
+            **dict.fromkeys(("attn_pdrop", "embd_pdrop", "resid_pdrop"), 0.0),
+        }
+        options = {
+            "gpu": row["gpu"],
+            "gpus": int(row["num_gpus"]),
+            "parallel": "fsdp",
+            "batch": int(row["batch_size"]),
+            "accumulate": int(row["grad_accum"]),
+            "seq": int(row["input_size"]),
+            "precision": "amp-bf16",
+            "checkpointing": row["checkpointing"] == "full",
+        }
+        samples = options["batch"] * options["accumulate"] * options["gpus"]
+        yield Run("llm_train", row["model"], config, options, samples / float(row["samples_per_s"]), row)
+
+
+def hugging_face_runs(measurements: Path) -> Iterator[Run]:
+    for table in ("hf_finetune", "hf_generate"):
+        for row in read(measurements, table):
+            model = row["model"].split("/")[1].lower().removesuffix("-hf")
+            options = {"gpu": row["gpu"], "batch": int(row["batch"]), "attention": "eager"}
+            if table == "hf_generate":
+                options |= {"mode": "generate", "seq": int(row["prompt"]), "new_tokens": int(row["new_tokens"])}
+                options["attention"] = "eager" if row["attention"] == "eager" else "sdpa"
+                seconds = float(row["generate_s"])
+            else:
+                options |= {"seq": int(row["seq"]), "quant": "nf4" if "4bit" in row["method"] else None}
+                options["lora"] = int(float(row["lora_r"])) if row["lora_r"] else None
+                seconds = options["batch"] / float(row["samples_per_s"])
+            yield Run(table, model, model, options, seconds, row)
+
+
+def lambda_runs(measurements: Path) -> Iterator[Run]:
+    """NVIDIA's tuned examples are not the stock models, but they show how many more cards compare with each other."""
+    for row in read(measurements, "lambda_pytorch_train"):
+        major, minor = map(int, row["torch"][1:].split(".")[:2])
+        gpu = builtin_gpus().get(row["gpu"])
+        if gpu is None or row["num_gpus"] != "1" or (major, minor) < (1, 13):
+            continue
+        is_half = "fp16" in row["precision"]
+        options = {"gpu": gpu.id, "batch": int(row["batch_size"]), "precision": "tf32" if gpu.tf32_tflops else "fp32"}
+        if row["model"] == "resnet50":
+            model = "torchvision:resnet50"
+            options |= {"optimizer": "sgd-momentum"} | ({"precision": "amp-fp16"} if is_half else {})
+        else:
+            model = {"model_type": "bert", "architectures": ["BertForQuestionAnswering"]}
+            if "large" in row["model"]:
+                model |= {"hidden_size": 1024, "intermediate_size": 4096, "num_attention_heads": 16}
+                model["num_hidden_layers"] = 24
+            options |= {"seq": int(row["input_size"]), "attention": "eager", "optimizer": "adamw-fused"}
+            options |= {"precision": "fp16"} if is_half else {}
+        group = f"{row['model']} {row['precision']}"
+        yield Run("lambda", group, model, options, options["batch"] / float(row["samples_per_s"]), row)

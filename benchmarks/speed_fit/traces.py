@@ -1,0 +1,80 @@
+"""Traces the measured runs, keeping the traces in a folder so that a second fit is quick."""
+
+import hashlib
+import json
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+
+from dryfit import DryfitError
+from dryfit._api.subject import Subject
+from dryfit._record.trace import Kernel, Trace
+from dryfit._record.trace_file import load_trace, save_trace
+from speed_fit.runs import Run
+
+# An image model is traced once at this batch. No width is a multiple of it, so whatever is, scales with the batch.
+_PRIME_BATCH = 1009
+
+
+def _digest(value: object) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()[:16]
+
+
+def traced(runs: list[Run], folder: Path) -> Iterator[tuple[Run, Trace]]:
+    """`runs` share one model. Those whose model has changed since, or that no longer run, are dropped."""
+    model = runs[0].model
+    if isinstance(model, dict):
+        (path := folder / f"config-{_digest(model)}.json").write_text(json.dumps(model))
+        model = path
+    subjects: dict[int | None, Subject] = {}
+    loaded: dict[Path, Trace | None] = {}
+    for run in runs:
+        options = run.options
+        is_image = str(model).startswith(("timm:", "torchvision:"))
+        if is_image:
+            options = options | {"batch": _PRIME_BATCH, "gpu": None, "compile": False}
+        path = folder / f"{_digest([run.model, options])}.json"
+        if path not in loaded:
+            if not path.exists():
+                asked = Subject(model, None, None, None, options)
+                try:
+                    save_trace(subjects.setdefault(options.get("image"), asked).trace(asked.workload), path)
+                except DryfitError as error:
+                    print(f"dropped: {error}"[:200], flush=True)
+                    path.write_text("")
+            loaded[path] = load_trace(path, text) if (text := path.read_text()) else None
+        trace = loaded[path]
+        if trace is None or not _is_the_measured_model(trace, run):
+            continue
+        if is_image:
+            trace = replace(_with_batch(trace, run.options["batch"]), workload=trace.workload.replace(**run.options))
+        yield run, trace
+
+
+def _is_the_measured_model(trace: Trace, run: Run) -> bool:
+    millions = sum(parameter.spec.numel for parameter in trace.parameters) / 1e6
+    return "params_m" not in run.row or abs(millions - float(run.row["params_m"])) <= 0.01 + 0.01 * millions
+
+
+def _with_batch(trace: Trace, batch: int) -> Trace:
+    def scaled(size: int) -> int:
+        return size // _PRIME_BATCH * batch if size % _PRIME_BATCH == 0 else size
+
+    def rescaled(kernel: Kernel) -> Kernel:
+        if kernel.trait in ("marker", "view"):
+            return kernel
+        inputs, outputs = (
+            tuple(
+                spec._replace(shape=tuple(map(scaled, spec.shape)), strides=tuple(map(scaled, spec.strides)))
+                for spec in specs
+            )
+            for specs in (kernel.inputs, kernel.outputs)
+        )
+        return replace(kernel, inputs=inputs, outputs=outputs)
+
+    kernels = {kernel: rescaled(kernel) for kernel in {op.kernel for op in trace.ops}}
+    ops = [op.copy() for op in trace.ops]
+    for op in ops:
+        op.kernel = kernels[op.kernel]
+    storages = [storage._replace(nbytes=scaled(storage.nbytes)) for storage in trace.storages]
+    return replace(trace, ops=ops, storages=storages)

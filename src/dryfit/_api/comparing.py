@@ -1,0 +1,163 @@
+"""rank."""
+
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any, Unpack
+
+from pydantic import BaseModel, ConfigDict, PositiveFloat, PositiveInt
+
+from dryfit._api.subject import Loss, Subject
+from dryfit._formats.price_file import PriceFiles, known_prices
+from dryfit._formats.throughput_table import check_table_destination, read_systems, write_systems
+from dryfit._hardware.gpus import find_gpu
+from dryfit._record.errors import DryfitError, WorkloadError, suggest
+from dryfit._record.rank_result import Order, Ranking, System, overall
+from dryfit._record.workload import WorkloadOptions, flag, parse_options
+from dryfit._report.output import Destination, check_destination, write_output
+from dryfit._report.rank_report import rank_document
+from dryfit._search import ranking
+from dryfit._search.evaluator import Evaluator
+from dryfit._search.systems import Contender, predicted_system
+
+_COUNTS = (1, 2, 4, 8)
+_FIGURES = ("throughput", "per_dollar", "per_watt")
+
+
+class _Options(BaseModel):
+    model_config = ConfigDict(allow_inf_nan=False)
+
+    by: Order = "throughput"
+    max_gpus: PositiveInt | None = None
+    max_watts: PositiveFloat | None = None
+    max_price: PositiveFloat | None = None
+
+    def admits(self, system: System, by_purchase: bool) -> bool:
+        """A system whose figure is unknown cannot be shown to be within a limit."""
+        figures = (system.gpus, system.watts, ranking.cost_of(system, by_purchase))
+        limits = (self.max_gpus, self.max_watts, self.max_price)
+        return all(limit is None or (x is not None and x <= limit) for x, limit in zip(figures, limits, strict=True))
+
+
+def rank(
+    *models: object,
+    args: Any = None,
+    kwargs: dict[str, Any] | None = None,
+    loss: Loss | None = None,
+    table: str | os.PathLike[str] | None = None,
+    by: Order = "throughput",
+    baseline: str | None = None,
+    max_gpus: int | None = None,
+    max_watts: float | None = None,
+    max_price: float | None = None,
+    pareto: bool = False,
+    prices: PriceFiles = None,
+    live_prices: bool = False,
+    export_table: Destination = None,
+    output: Destination = None,
+    **workload: Unpack[WorkloadOptions],
+) -> Ranking:
+    """Ranks systems of 1 to 8 GPUs for these models, or ranks a `table` of measured systems.
+
+    `gpu` takes several cards with commas. With a table, the models name the columns to keep.
+    """
+    limits = {"by": by.replace("-", "_"), "max_gpus": max_gpus, "max_watts": max_watts, "max_price": max_price}
+    options = parse_options(_Options, limits)
+    check_destination(output)
+    check_table_destination(export_table)
+    names = [m for model in models for m in (model if isinstance(model, list | tuple) else [model])]
+    given = {name: value for name, value in workload.items() if value is not None}
+    if table is not None:
+        if given or prices or live_prices:
+            raise WorkloadError(f"A table is measured already, so {flag(next(iter(given), 'prices'))} cannot apply.")
+        result = _measured(table, list(map(str, names)), options)
+    elif names:
+        result = _predicted(names, (args, kwargs, loss), given, options, baseline, prices, live_prices)
+    else:
+        raise WorkloadError("There is nothing to rank. Name a model, or give --table FILE.")
+
+    by_purchase = table is not None
+    chosen = baseline if by_purchase else result.baseline
+    reference = ranking.find_system(chosen, result.systems) if chosen else _slowest(result.systems)
+    systems = ranking.with_ratios(result.systems, reference, by_purchase)
+    if not by_purchase:  # single cards and the baseline were predicted only to compare with
+        systems = [system for system in systems if system.gpus == given.get("gpus", system.gpus)]
+    systems = ranking.ranked((s for s in systems if options.admits(s, by_purchase)), options.by, by_purchase)
+    result = result.model_copy(
+        update={
+            "systems": [system for system in systems if system.pareto or not pareto],
+            "baseline": reference.name if reference else None,
+            "warnings": result.warnings + (ranking.slower_than_fewer(result.systems) if by_purchase else []),
+        }
+    )
+    write_output(output, result, lambda: rank_document(result))
+    if export_table is not None:
+        write_systems(export_table, result.systems)
+    return result
+
+
+def _slowest(systems: list[System]) -> System | None:
+    complete = [system for system in systems if overall(system.throughput)]
+    return min(complete, key=lambda system: overall(system.throughput), default=None)
+
+
+def _measured(table: str | os.PathLike[str], models: list[str], options: _Options) -> Ranking:
+    systems = read_systems(table)
+    columns = list(systems[0].throughput)
+    for model in models:
+        if model not in columns:
+            raise DryfitError(f"{table} has no column {model!r}.{suggest(model, columns)} It has {', '.join(columns)}.")
+    models = models or columns
+    return Ranking(
+        workload=None,
+        assumptions=["Figures for a dollar go by the purchase price"],
+        warnings=[],
+        basis=dict.fromkeys(_FIGURES, "measured"),
+        models=models,
+        by=options.by,
+        baseline=None,
+        systems=[s.model_copy(update={"throughput": {m: s.throughput[m] for m in models}}) for s in systems],
+    )
+
+
+def _predicted(
+    models: Sequence[object],
+    call: tuple[Any, Any, Any],
+    given: Mapping[str, Any],
+    options: _Options,
+    baseline: str | None,
+    prices: PriceFiles,
+    live_prices: bool,
+) -> Ranking:
+    subjects = [Subject(model, *call, {**given, "gpu": None}) for model in models]
+    known = subjects[0].gpus
+    cards = [find_gpu(name.strip(), known) for name in given["gpu"].split(",")] if "gpu" in given else known.values()
+    price_list = known_prices(prices, live_prices, known)
+    contenders: dict[str, Contender] = {}
+    for subject in subjects:
+        name = subject.workload.model
+        name += f" ({len(contenders) + 1})" if name in contenders else ""
+        contenders[name] = Contender(subject.reference_trace(), subject.pinned, Evaluator(subject.trace, known))
+
+    counts = {1, given["gpus"]} if "gpus" in given else {n for n in _COUNTS if n <= (options.max_gpus or n)}
+    wanted = {(gpu.id, count): None for gpu in cards for count in sorted(counts)}
+    if baseline:
+        count, _, card = baseline.partition("x ") if baseline.partition("x ")[0].isdecimal() else ("1", "", baseline)
+        gpu_id = find_gpu(card.strip(), known).id
+        wanted[gpu_id, max(int(count), 1)] = None
+        baseline = gpu_id if int(count) <= 1 else f"{int(count)}x {gpu_id}"
+    references = [contender.reference for contender in contenders.values()]
+    chosen = [] if "batch" in subjects[0].pinned else ["Each system runs the largest power-of-two batch that suits it"]
+    return Ranking(
+        workload=references[0].workload,
+        assumptions=[
+            *{note: None for trace in references for note in trace.assumptions},
+            *chosen,
+            "Rental prices are on demand, and the built-in ones undated; purchase prices are from about 2021",
+        ],
+        warnings=[*{note: None for trace in references for note in trace.warnings}, *price_list.warnings],
+        basis=dict.fromkeys(_FIGURES, "predicted"),
+        models=list(contenders),
+        by=options.by,
+        baseline=baseline,
+        systems=[predicted_system(known[gpu], count, contenders, price_list.offers) for gpu, count in wanted],
+    )

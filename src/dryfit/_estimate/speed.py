@@ -1,0 +1,99 @@
+"""A step's time, what bounds it, and what it yields."""
+
+from collections import defaultdict
+from collections.abc import Callable
+
+from dryfit._estimate.profile import uncounted_warnings
+from dryfit._estimate.timing.collectives import network_gbs_per_node
+from dryfit._estimate.timing.device import Device
+from dryfit._estimate.timing.kernel_time import Constants, fitted_constants
+from dryfit._estimate.timing.schedule import Cost, Schedule, Span, costs_of
+from dryfit._estimate.timing.uncertainty import range_of
+from dryfit._hardware.gpus import Gpu
+from dryfit._record.errors import ModelError
+from dryfit._record.program import Program
+from dryfit._record.results import basis_of
+from dryfit._record.speed_result import Bound, Speed
+from dryfit._record.trace import Kernel
+
+# Shares of the card's power limit. They are usual figures, and were not measured.
+_POWER: dict[Bound, float] = {"compute": 0.95, "memory": 0.75, "communication": 0.4, "host": 0.3}
+_PHASE_NAMES = {"first_decode": "decode", "last_decode": "decode"}
+
+
+def speed_of(
+    program: Program, gpu: Gpu, constants: Constants | None = None, on_span: Callable[[Span], None] | None = None
+) -> Speed:
+    trace, constants = program.trace, constants or fitted_constants()
+    workload, costs = trace.workload, costs_of(program, gpu, constants)
+    schedule = Schedule(program, costs, constants, on_span)
+    seconds = schedule.seconds
+    if not seconds:
+        raise ModelError(f"{workload.model} runs nothing on the GPU, so it has no speed. Check its inputs.")
+    waits = {"host": schedule.host_wait_seconds, "communication": schedule.link_wait_seconds}
+    by_kind: defaultdict[str, float] = defaultdict(float, waits)
+    by_bound: dict[Bound, float] = {"compute": 0.0, "memory": 0.0, **waits}  # type: ignore[dict-item]
+    for kernel, spent in schedule.by_kernel.items():
+        by_kind[costs[kernel].time.work.kind] += spent
+        by_bound["compute" if costs[kernel].time.is_compute_bound else "memory"] += spent
+    by_phase: defaultdict[str, float] = defaultdict(float)
+    for phase, spent in schedule.by_phase.items():
+        by_phase[_PHASE_NAMES.get(phase, phase)] += spent
+
+    spread, doubts = range_of(program, gpu, costs, schedule, constants)
+    samples = workload.micro_batch * program.mesh.replicas * workload.accumulate
+    tokens = workload.new_tokens or workload.seq
+    later_tokens = (workload.new_tokens or 1) - 1
+    joules = gpu.watts * program.mesh.gpus * sum(_POWER[bound] * spent for bound, spent in by_bound.items())
+    unknown = {kernel.name for kernel, cost in costs.items() if cost.time.work.kind == "unknown"}
+    figures = {
+        "step_seconds": seconds,
+        "step_seconds_low": seconds / spread,
+        "step_seconds_high": seconds * spread,
+        "samples_per_second": samples / seconds,
+        "tokens_per_second": tokens and tokens * samples / seconds,
+        "first_token_seconds": by_phase.get("prefill"),
+        "next_token_seconds": by_phase["decode"] / later_tokens if later_tokens else None,
+        "bound": max(by_bound, key=by_bound.__getitem__),
+        "mfu": _useful_seconds_at_peak(program, gpu, costs) / seconds,
+        "joules_per_sample": joules / samples,
+        "seconds_by_phase": dict(by_phase),
+        "seconds_by_kind": {kind: spent for kind, spent in sorted(by_kind.items(), key=lambda item: -item[1]) if spent},
+        "seconds_by_bound": by_bound,
+    }
+    return Speed(
+        workload=workload,
+        assumptions=[*trace.assumptions, *_assumptions(program, gpu)],
+        warnings=[*trace.warnings, *uncounted_warnings(list(unknown)), *doubts],
+        basis=basis_of(predicted=figures),
+        **figures,  # type: ignore[arg-type]
+    )
+
+
+def _useful_seconds_at_peak(program: Program, gpu: Gpu, costs: dict[Kernel, Cost]) -> float:
+    """The time that forward and backward would take at the peak rate for their dtype. Recomputation is not useful."""
+    trace, device = program.trace, Device.running(program.trace.workload, gpu)
+    flops: defaultdict[Kernel, float] = defaultdict(float)
+    for op in trace.ops:
+        if op.phase != "recompute" and (work := costs[op.kernel].time.work).flops:
+            flops[op.kernel] += work.flops * trace.repeats(op.phase)
+    seconds = 0.0
+    for kernel, total in flops.items():
+        allows_tf32 = device.tf32_matmul or costs[kernel].time.work.kind != "matmul"
+        dtype = kernel.inputs[0].dtype if kernel.inputs else "float32"
+        dtype = {"fp8": "float8", "int8": "int8"}.get(kernel.arguments.get("method", ""), dtype)
+        seconds += total / device.matrix_rate(dtype, allows_tf32=allows_tf32)[0]
+    return seconds * trace.workload.accumulate
+
+
+def _assumptions(program: Program, gpu: Gpu) -> list[str]:
+    workload, mesh = program.trace.workload, program.mesh
+    notes = ["Data is on the GPU in time; energy is the GPUs' alone, from their power limit"]
+    if mesh.gpus > 1 and gpu.link_gbs:
+        notes.append(
+            f"Cards in a node are linked at {gpu.link_gbs:g} GB/s each way, a figure that is mostly unverified"
+        )
+    if mesh.gpus > workload.gpus_per_node:
+        gigabits = 8 * network_gbs_per_node(gpu, workload.gpus_per_node)
+        notes.append(f"Each node of {workload.gpus_per_node} has {gigabits:,.0f} Gb/s to the others")
+    return notes

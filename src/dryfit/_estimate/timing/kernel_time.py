@@ -1,0 +1,96 @@
+"""Seconds that kernels take: ideal times from their shapes and the card, scaled by a small learned correction."""
+
+import json
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from functools import cache
+from importlib.resources import files
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from dryfit._estimate.timing import products
+from dryfit._estimate.timing.device import Device
+from dryfit._estimate.timing.launch import Family, Launch
+from dryfit._estimate.timing.streaming import streaming_launches
+from dryfit._estimate.work import Work, work_of
+from dryfit._record.trace import Kernel
+
+Constants = Mapping[str, Any]
+
+_LATENCY_SECONDS = 2e-6
+_BLEND = 2.5  # how sharply the longer of compute and memory hides the other
+# No correction makes a kernel faster than this share of its ideal compute time. Winograd's method saves work in a
+# convolution, and the ideal time of a kernel that only streams is no more than a unit.
+_COMPUTE_FLOORS = {"matmul": 0.9, "attention": 0.8, "convolution": 0.4, "depthwise": 0.3, "streaming": 0, "fused": 0}
+_MEMORY_FLOOR = 0.8
+
+
+@cache
+def fitted_constants() -> Constants:
+    """Written by benchmarks/speed_fit."""
+    constants: Constants = json.loads((files(__package__) / "constants.json").read_text(encoding="utf-8"))
+    return constants
+
+
+def launches_of(kernel: Kernel, work: Work, device: Device) -> list[Launch]:
+    if work.kind in ("free", "sync", "communication") or not work.bytes_moved:
+        return []
+    match work.kind:
+        case "matmul":
+            return products.matmul_launches(kernel, work, device)
+        case "convolution" if kernel.name != "aten.conv_tbc":
+            return products.convolution_launches(kernel, device)
+        case "attention":
+            return products.attention_launches(kernel, work, device)
+        case "rnn":
+            return products.rnn_launches(kernel, device)
+    return streaming_launches(kernel, work, device)
+
+
+def corrected_seconds(arrays: Any, family: Family, net: Mapping[str, Any], ideal: Any, shape: Any, card: Any) -> Any:
+    """The model itself. `arrays` is numpy here, and torch when it is fitted.
+
+    Compute and memory overlap, and a further share of the memory time does not: layout conversions, split sums.
+    """
+    shape = arrays.clip(shape, net["lowest"], net["highest"])  # hold the correction still beyond what was measured
+    hidden = arrays.tanh(shape @ net["hidden"] + net["hidden_bias"])
+    factors = arrays.exp(hidden @ net["output"] + shape @ net["direct"] + card @ net["card"] + net["bias"])
+    microseconds = ideal * 1e6 + 1e-6  # keeps the powers below within float32's range
+    compute = microseconds[:, 0] * (_COMPUTE_FLOORS[family] + factors[:, 0])
+    memory = microseconds[:, 1] * (_MEMORY_FLOOR + factors[:, 1])
+    overlapped = (compute**_BLEND + memory**_BLEND) ** (1 / _BLEND) / 1e6
+    return overlapped + ideal[:, 1] * factors[:, 2] + _LATENCY_SECONDS * (0.5 + factors[:, 3])
+
+
+def as_arrays(launches: list[Launch]) -> tuple[Any, Any, Any]:
+    return (
+        np.array([(launch.compute_seconds, launch.memory_seconds) for launch in launches], dtype=float),
+        np.array([launch.shape_features for launch in launches], dtype=float),
+        np.array([launch.card_features for launch in launches], dtype=float),
+    )
+
+
+class KernelTime(NamedTuple):
+    work: Work
+    seconds: float
+    launches: float
+    is_compute_bound: bool
+
+
+def time_kernels(kernels: Iterable[Kernel], device: Device, constants: Constants) -> dict[Kernel, KernelTime]:
+    work = {kernel: work_of(kernel) for kernel in kernels}
+    by_family: defaultdict[Family, list[tuple[Kernel, Launch]]] = defaultdict(list)
+    for kernel in work:
+        for launch in launches_of(kernel, work[kernel], device):
+            by_family[launch.family].append((kernel, launch))
+    times = {kernel: KernelTime(work[kernel], 0.0, 0, False) for kernel in work}
+    for family, pairs in by_family.items():
+        net = {name: np.asarray(values) for name, values in constants["kernels"][family].items()}
+        seconds = corrected_seconds(np, family, net, *as_arrays([launch for _, launch in pairs])).tolist()
+        for (kernel, launch), each in zip(pairs, seconds, strict=True):
+            so_far = times[kernel]
+            computes = bool(so_far.work.flops) and launch.compute_seconds > launch.memory_seconds
+            total, count = so_far.seconds + each * launch.copies, so_far.launches + launch.copies
+            times[kernel] = KernelTime(so_far.work, total, count, so_far.is_compute_bound or computes)
+    return times

@@ -1,0 +1,237 @@
+"""Launches of matrix work: products, convolutions, attention and RNNs."""
+
+import math
+from functools import lru_cache
+
+from dryfit._estimate.flops import Product, factor_positions, product_of, rnn_matrices
+from dryfit._estimate.timing.device import Device
+from dryfit._estimate.timing.launch import Launch, scale
+from dryfit._estimate.timing.streaming import is_channels_last, streaming_launch
+from dryfit._estimate.work import Work
+from dryfit._record.trace import Kernel, TensorSpec
+
+# Output tiles that a library can pick from, with the share of the peak rate that each one's reuse of data allows.
+_TILES = ((128, 128, 1.0), (128, 64, 0.92), (64, 64, 0.8), (128, 32, 0.7), (64, 32, 0.55), (64, 16, 0.4))
+_K_STEP = 32
+_LEAST_K_PER_SPLIT = 256
+# FlashAttention-2 and the efficient kernel predate these cards' matrix instructions (Shah et al., FlashAttention-3).
+_OLD_KERNEL_RATE = {90: 0.6, 100: 0.3}
+_CACHE_SAVING = 0.6
+
+
+@lru_cache(maxsize=2**16)
+def _tiled(product: Product, sms: int) -> tuple[float, float]:
+    """With the best tile: the FLOPs that the card is busy for, padding and the last wave included, and the waves."""
+    count, k = product.count, max(product.k, 1)
+    long, short = max(product.m, product.n, 1), max(min(product.m, product.n), 1)
+    options = []
+    for rows, columns, efficiency in _TILES:
+        tiles = max(count, 1) * math.ceil(long / rows) * math.ceil(short / columns)
+        splits = max(1, min(sms // tiles, k // _LEAST_K_PER_SPLIT))
+        depth = math.ceil(k / splits / _K_STEP) * _K_STEP
+        busy_flops = math.ceil(tiles * splits / sms) * sms * 2 * rows * columns * depth / efficiency
+        options.append((busy_flops, tiles / sms))
+    return min(options)
+
+
+def _misalignment(size: int, item_bytes: int) -> tuple[float, float]:
+    """Rows that are no multiple of 16 bytes rule out the widest loads, and those of 4 bytes all vector loads."""
+    return float(size * item_bytes % 16 != 0), float(size * item_bytes % 4 != 0)
+
+
+def _row_length(spec: TensorSpec) -> int:
+    return spec.shape[-2] if len(spec.shape) > 1 and spec.strides[-1] != 1 else spec.shape[-1]
+
+
+def _product_launch(
+    device: Device, product: Product, dtype: str, nbytes: float, traits: tuple[float, ...] = (0,) * 5, copies: float = 1
+) -> Launch:
+    rate, on_tensor_cores = device.matrix_rate(dtype, allows_tf32=device.tf32_matmul)
+    busy_flops, waves = _tiled(product, device.gpu.sms)
+    cached = device.cached_share(nbytes) * device.operands_cached
+    compute, memory = product.flops / rate, nbytes * (1 - _CACHE_SAVING * cached) / device.bytes_per_second
+    features = (
+        scale(busy_flops / rate, memory),
+        scale(waves, 4),
+        scale(busy_flops, max(product.flops, 1)),
+        scale(min(product.m, product.n), 256),
+        scale(max(product.m, product.n), 4096),
+        scale(product.k, 512),
+        scale(compute + memory, 1e-4) / 2,
+        product.count > 1,
+        on_tensor_cores,
+        dtype == "float32",
+        dtype.startswith(("float8", "int8")),
+        cached,
+        *traits,
+    )
+    return Launch("matmul", busy_flops / rate, memory, features, device.features(rate, on_tensor_cores), copies)
+
+
+def has_grouped_kernel(kernel: Kernel, device: Device) -> bool:
+    """Elsewhere torch reads the offsets on the host and loops over the groups."""
+    return kernel.inputs[0].dtype == "bfloat16" and (device.gpu.capability or 0) // 10 in (9, 10)
+
+
+def matmul_launches(kernel: Kernel, work: Work, device: Device) -> list[Launch]:
+    factors = factor_positions(kernel)
+    if factors is None:  # only its FLOPs are known, so it is taken as a cube
+        side = max(round((work.flops / 2) ** (1 / 3)), 1)
+        dtype = kernel.inputs[0].dtype if kernel.inputs else "float32"
+        return [_product_launch(device, Product(1, side, side, side), dtype, work.bytes_moved)]
+    left, right = (kernel.inputs[position] for position in factors)
+    product, dtype, nbytes = product_of(kernel), left.dtype, float(work.bytes_moved)
+    if bits := kernel.arguments.get("weight_bits"):
+        weight_bytes = min(right.nbytes, product.count * product.k * product.n * right.item_bytes)
+        nbytes -= weight_bytes * (1 - bits / 8 / right.item_bytes)
+        dtype = {"fp8": "float8_e4m3fn", "int8": "int8"}.get(kernel.arguments["method"], dtype)
+    rows = (_row_length(left), _row_length(right), product.n)
+    traits = (
+        *map(max, *(_misalignment(size, left.item_bytes) for size in rows)),
+        left.strides[-1] != 1,
+        right.strides[-1] != 1,
+        len(kernel.inputs) > 2,
+    )
+    if "offs" in kernel.input_names and not has_grouped_kernel(kernel, device):
+        return [
+            _product_launch(device, product._replace(count=1), dtype, nbytes / product.count, traits, product.count)
+        ]
+    return [_product_launch(device, product, dtype, nbytes, traits)]
+
+
+def convolution_launches(kernel: Kernel, device: Device) -> list[Launch]:
+    """cuDNN adds the bias, and sums its gradient, in kernels of their own."""
+    arguments = kernel.arguments
+    if kernel.name.endswith("backward"):
+        output, image, weight = kernel.inputs[:3]
+        *wanted, has_bias = arguments.get("output_mask", (True, True, False))
+        passes = [name for name, is_wanted in zip(("input", "weight"), wanted, strict=True) if is_wanted]
+        bias = streaming_launch("reduce", output, output.nbytes, device)
+    else:
+        (image, weight), output = kernel.inputs[:2], kernel.outputs[0]
+        passes, has_bias = ["forward"], "bias" in kernel.input_names
+        bias = streaming_launch("strided", output, 2 * output.nbytes, device)
+    if arguments.get("transposed"):  # which is an ordinary convolution's input gradient
+        image, output = output, image
+        passes = [{"forward": "input", "input": "forward"}.get(name, name) for name in passes]
+    launches = [_convolution_launch(name, image, weight, output, kernel, device) for name in passes]
+    return launches + [bias] * (has_bias and not device.is_compiled)
+
+
+def _convolution_launch(
+    direction: str, image: TensorSpec, weight: TensorSpec, output: TensorSpec, kernel: Kernel, device: Device
+) -> Launch:
+    groups, window = kernel.arguments.get("groups", 1), math.prod(weight.shape[2:])
+    stride = math.prod(kernel.arguments.get("stride", (1,)))
+    inward, outward = weight.shape[1], weight.shape[0] // groups  # channels of one group
+    area = math.prod(output.shape[2:])
+    positions = output.shape[0] * area
+    nbytes = image.nbytes + weight.nbytes + output.nbytes
+    memory = nbytes / device.bytes_per_second
+    channels = (image.shape[1], output.shape[1])
+    features: tuple[float, ...] = (
+        direction == "input",
+        direction == "weight",
+        is_channels_last(image) or is_channels_last(weight),
+        device.is_compiled,
+        image.dtype == "float32",
+        scale(window, 9),
+        window == 1,
+        scale(stride, 1),
+        max(kernel.arguments.get("dilation", (1,))) > 1,
+        scale(area, 400),
+        scale(positions, 1e5) / 2,
+        device.cached_share(nbytes),
+        *(flag for count in channels for flag in _misalignment(count, image.item_bytes)),
+    )
+    if inward == 1 and groups > 1:
+        rate = device.gpu.fp32_tflops * 1e12
+        compute = 2 * positions * weight.numel / rate
+        features += (scale(groups, 256), outward > 1, groups % 32 != 0, window in (9, 25), window == 49)
+        features += (len(set(weight.shape[2:])) > 1,)
+        return Launch("depthwise", compute, memory, features, device.features(rate, False))
+
+    product = {
+        "forward": Product(groups, positions, outward, inward * window),
+        "input": Product(groups, positions * stride, inward, math.ceil(outward * window / stride)),
+        "weight": Product(groups, outward, inward * window, positions),
+    }[direction]
+    rate, on_tensor_cores = device.matrix_rate(image.dtype, allows_tf32=device.tf32_convolution)
+    busy_flops, waves = _tiled(product, device.gpu.sms)
+    features += (
+        scale(busy_flops / rate, memory),
+        scale(waves, 16),
+        scale(busy_flops, max(product.flops, 1)),
+        scale(inward, 128),
+        scale(outward, 128),
+        groups > 1,
+        groups > 1 and inward in (4, 8, 16, 32),  # the widths that cuDNN has grouped kernels for
+        inward % 8 != 0,
+        inward % 32 != 0,
+        outward % 32 != 0,
+        on_tensor_cores,
+    )
+    # Grouped kernels put several groups in one tile, so the padding of a single group overstates their work.
+    compute = (math.sqrt(busy_flops * product.flops) if groups > 1 else busy_flops) / rate
+    return Launch("convolution", compute, memory, features, device.features(rate, on_tensor_cores))
+
+
+def attention_launches(kernel: Kernel, work: Work, device: Device) -> list[Launch]:
+    query, key = kernel.tensor("query"), kernel.tensor("key")
+    (batch, heads, rows, head_size), keys = query.shape, key.shape[2]
+    is_causal, is_decoding = bool(kernel.arguments.get("is_causal")), rows == 1
+    # The efficient kernel builds an fp32 product from three TF32 ones.
+    rate, on_tensor_cores = device.matrix_rate(query.dtype, allows_tf32=True)
+    rate = max(rate / 3, device.gpu.fp32_tflops * 1e12) if query.dtype == "float32" else rate
+    if "cudnn" not in kernel.name:
+        rate *= _OLD_KERNEL_RATE.get(device.gpu.capability or 0, 1)
+    padded_rows = 16 * key.shape[1] / heads if is_decoding else math.ceil(rows / 64) * 64
+    padded_keys = math.ceil(keys / 64) * 64
+    visited = min(1.0, (padded_keys + 128) / (2 * padded_keys)) if is_causal else 1.0  # masked blocks are skipped
+    padding = padded_rows * padded_keys * math.ceil(head_size / 32) * 32 / max(rows * keys * head_size, 1)
+    waves = batch * heads * math.ceil(rows / 128) / device.gpu.sms
+    cached = device.cached_share(work.bytes_moved) * device.operands_cached
+    compute = work.flops * visited * padding / rate
+    memory = work.bytes_moved * (1 - _CACHE_SAVING * cached) / device.bytes_per_second
+    features = (
+        scale(compute, memory),
+        scale(waves, 4),
+        scale(rows, 512),
+        scale(keys, 512),
+        scale(head_size, 64),
+        scale(heads, key.shape[1]),
+        is_decoding,
+        is_causal,
+        kernel.name.endswith("backward"),
+        "efficient" in kernel.name,
+        "attn_bias" in kernel.input_names,
+        cached,
+    )
+    return [Launch("attention", compute, memory, features, device.features(rate, on_tensor_cores))]
+
+
+def rnn_launches(kernel: Kernel, device: Device) -> list[Launch]:
+    """Input weights meet all steps at once. Recurrent weights meet one step at a time, each followed by its gates."""
+    sequence, arguments = kernel.tensor("input"), kernel.arguments
+    tokens = math.prod(sequence.shape[:-1])
+    steps = len(arguments["batch_sizes"]) or sequence.shape[arguments["batch_first"]]
+    batch, is_backward = math.ceil(tokens / steps), kernel.name.endswith("backward")
+    device = device._replace(tf32_matmul=device.tf32_convolution)  # cuDNN has one switch for both
+
+    def product(m: int, n: int, k: int, copies: int) -> Launch:
+        nbytes = (m * k + k * n + m * n) * sequence.item_bytes
+        used = device._replace(operands_cached=copies > 2)
+        return _product_launch(used, Product(1, m, n, k), sequence.dtype, nbytes, copies=copies)
+
+    launches, matrices = [], rnn_matrices(kernel)
+    per_layer = 3 if arguments["proj_size"] else 2
+    for index, (gates, width) in enumerate(matrix.shape for matrix in matrices):
+        if index % per_layer == 0:
+            launches.append(product(tokens, gates, width, 1))
+        else:
+            state = TensorSpec.dense((batch, gates), sequence.dtype)
+            launches.append(product(batch, gates, width, steps))
+            launches.append(streaming_launch("vectorized", state, 3 * state.nbytes, device)._replace(copies=steps))
+        if is_backward:
+            launches.append(product(gates, width, tokens, 1))
+    return launches

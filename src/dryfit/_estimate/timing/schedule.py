@@ -1,0 +1,140 @@
+"""Plays one step on three clocks: the host that launches, the compute stream, and the communication stream."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable
+from typing import NamedTuple
+
+from dryfit._estimate.timing.collectives import collective_seconds
+from dryfit._estimate.timing.device import Device
+from dryfit._estimate.timing.kernel_time import Constants, KernelTime, time_kernels
+from dryfit._estimate.timing.products import has_grouped_kernel
+from dryfit._hardware.gpus import Gpu
+from dryfit._record.program import Program
+from dryfit._record.trace import ENTER, Kernel, Op
+
+# What the host spends, in units of one ordinary eager op. The unit itself is fitted.
+_VIEW_COST = 0.25
+_MODULE_COST = 0.6
+_LIBRARY_COSTS = {"matmul": 1.6, "convolution": 3.0, "attention": 3.0, "communication": 4.0, "norm": 1.5}
+_FURTHER_LAUNCH_COST = 0.35  # from inside one op, with no Python in between
+_AUTOGRAD_COST = 1.3  # as a factor, for an op that is recorded or run by the engine
+_QUANTIZATION_COST = 6.0  # bitsandbytes prepares each product in Python
+_FOREACH_COST = 0.15  # for each tensor in each sweep
+_COMPILED_COST = 0.7  # as a factor
+_WAITS_FOR_DEVICE = ("aten.nonzero", "aten.masked_select", "aten.bincount", "aten._unique2", "torchvision.nms")
+
+
+class Cost(NamedTuple):
+    time: KernelTime
+    host_seconds: float
+    blocks_host: bool
+    collective_seconds: float
+
+
+class Span(NamedTuple):
+    op: Op
+    lane: str
+    start: float
+    seconds: float
+
+
+def host_units(kernel: Kernel, time: KernelTime, device: Device) -> float:
+    if time.work.kind == "free":
+        eager = _MODULE_COST if kernel is ENTER else 0 if kernel.trait == "marker" else _VIEW_COST
+        return 0 if device.is_compiled else eager
+    if "sweeps" in kernel.arguments:
+        return float(kernel.arguments["sweeps"] * (2 + _FOREACH_COST * kernel.arguments["tensors"]))
+    if kernel.name in ("dryfit.dequantize", "dryfit.quantize") or kernel.arguments.get("method") == "expand":
+        return _QUANTIZATION_COST
+    units = _LIBRARY_COSTS.get(time.work.kind, 1.0) + _FURTHER_LAUNCH_COST * max(time.launches - 1, 0)
+    return units * (_COMPILED_COST if device.is_compiled else 1)
+
+
+def costs_of(program: Program, gpu: Gpu, constants: Constants) -> dict[Kernel, Cost]:
+    workload = program.trace.workload
+    device = Device.running(workload, gpu)
+    unit_seconds = constants["host"]["op_seconds"] * (_AUTOGRAD_COST if workload.mode == "train" else 1)
+    if program.mesh.in_one_process:  # the replicas' threads take turns at the interpreter, in forward at least
+        unit_seconds *= (1 + program.mesh.replicate) / 2
+    kernels = {op.kernel for part in program.later_step for op in part.ops}
+    costs = {}
+    for kernel, time in time_kernels(kernels, device, constants).items():
+        loops_on_host = "offs" in kernel.input_names and not has_grouped_kernel(kernel, device)
+        blocks = time.work.kind == "sync" or kernel.name in _WAITS_FOR_DEVICE or loops_on_host
+        on_link = 0.0
+        if time.work.kind == "communication":
+            on_link = collective_seconds(kernel, gpu, workload.gpus_per_node, constants["collectives"])
+        costs[kernel] = Cost(time, unit_seconds * host_units(kernel, time, device), blocks, on_link)
+    return costs
+
+
+class Schedule:
+    """Every second of the compute stream is booked once: to a kernel, to a collective that it waits for, or to the host.
+
+    The step starts with both streams idle, as it does in a loop that reads its loss.
+    """
+
+    def __init__(
+        self,
+        program: Program,
+        costs: dict[Kernel, Cost],
+        constants: Constants,
+        on_span: Callable[[Span], None] | None = None,
+    ) -> None:
+        self.by_phase: defaultdict[str, float] = defaultdict(float)
+        self.by_kernel: defaultdict[Kernel, float] = defaultdict(float)
+        self.host_wait_seconds = 0.0
+        self.link_wait_seconds = 0.0
+        self.link_seconds: defaultdict[Kernel, float] = defaultdict(float)
+        self._costs = costs
+        self._contention = constants["collectives"]["contention"]
+        self._on_span = on_span
+        self._host = self._compute = self._link = 0.0
+        self._arrivals: dict[int, float] = {}
+        for part in program.later_step:
+            for op in part.ops:
+                self._play(op, part.repeats * program.trace.repeats(op.phase))
+
+    @property
+    def seconds(self) -> float:
+        return math.fsum(self.by_phase.values())
+
+    def _play(self, op: Op, weight: float) -> None:
+        time, host_seconds, blocks_host, on_link = self._costs[op.kernel]
+        began = self._compute
+        if self._arrivals and op.reads:
+            self._wait_for_link(max(self._arrivals.pop(storage, 0.0) for storage in op.reads), weight)
+        if blocks_host:
+            self._host = max(self._host, self._compute)
+        self._host += host_seconds
+        if (time.seconds or on_link or blocks_host) and self._host > self._compute:
+            self.host_wait_seconds += (self._host - self._compute) * weight
+            self._compute = self._host
+        if on_link:
+            self._communicate(op, on_link, weight)
+        elif time.seconds:
+            if self._on_span:
+                self._on_span(Span(op, "compute", self._compute, time.seconds))
+            self._compute += time.seconds
+            self.by_kernel[op.kernel] += time.seconds * weight
+        if self._compute > began:
+            self.by_phase[op.phase] += (self._compute - began) * weight
+
+    def _communicate(self, op: Op, seconds: float, weight: float) -> None:
+        overlaps = op.kernel.arguments["overlaps"]
+        # One that the next op waits for belongs to another group, with links of its own, and does not queue.
+        start = max(self._link, self._compute) if overlaps else self._compute
+        if self._on_span:
+            self._on_span(Span(op, "communication" if overlaps else "compute", start, seconds))
+        self.link_seconds[op.kernel] += seconds * weight
+        if overlaps:
+            self._link = start + seconds
+            self._arrivals.update(dict.fromkeys(op.writes, self._link))
+        # Even beside other work, a collective takes some of the SMs and of the bandwidth.
+        self._wait_for_link(self._compute + seconds * (self._contention if overlaps else 1), weight)
+
+    def _wait_for_link(self, until: float, weight: float) -> None:
+        if until > self._compute:
+            self.link_wait_seconds += (until - self._compute) * weight
+            self._compute = until

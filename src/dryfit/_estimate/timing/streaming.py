@@ -1,0 +1,152 @@
+"""Launches that mostly move memory: elementwise ops, norms, reductions, copies, and what a compiler fuses of them."""
+
+import math
+import re
+from functools import cache
+
+from dryfit._estimate.timing.device import Device
+from dryfit._estimate.timing.launch import Launch, scale
+from dryfit._estimate.work import Work
+from dryfit._record.trace import Kernel, TensorSpec
+
+# Kinds of kernel that CUDA implements differently, each with the passes it makes over its input beyond the first.
+_REREADS = {
+    **dict.fromkeys(("vectorized", "strided", "cast", "transpose", "cat", "fill", "dropout", "reduce"), 0),
+    **dict.fromkeys(("batch_norm_eval", "layer_norm", "softmax", "max_pool", "average_pool", "gather", "scatter"), 0),
+    **dict.fromkeys(("batch_norm", "group_norm", "layer_norm_backward", "softmax_backward", "pool_backward"), 1),
+    "batch_norm_backward": 2,
+    "sort": 6,
+}
+_STYLES_BY_NAME = {
+    r".*(batch|group)_norm_backward": "batch_norm_backward",
+    r".*batch_norm.*": "batch_norm",
+    r".*group_norm": "group_norm",
+    r".*_norm.*backward": "layer_norm_backward",
+    r".*(layer|rms|weight)_norm.*": "layer_norm",
+    r".*softmax_backward.*": "softmax_backward",
+    r".*softmax": "softmax",
+    r".*(pool|upsample|sampler|roi_align|unfold).*backward": "pool_backward",
+    r".*max_pool.*": "max_pool",
+    r".*native_dropout": "dropout",
+    r"aten\.(cat|stack|roll)": "cat",
+}
+_STYLES_BY_KIND = {"pooling": "average_pool", "reduction": "reduce", "softmax": "softmax", "norm": "layer_norm"}
+_COSTLY_MATH = re.compile(r"gelu|silu|mish|tanh$|sigmoid|exp|erf|log|pow|sin|cos|softplus|elu")
+_ELEMENTS_PER_SM_CYCLE = 8
+_CACHE_SAVING = 0.5
+
+
+def is_channels_last(spec: TensorSpec) -> bool:
+    return len(spec.shape) > 3 and spec.strides[1] == 1 and spec.shape[1] > 1 and math.prod(spec.shape[2:]) > 1
+
+
+def _innermost_axis(spec: TensorSpec) -> int:
+    axes = [axis for axis, size in enumerate(spec.shape) if size > 1 and spec.strides[axis]]
+    return min(axes, key=spec.strides.__getitem__, default=len(spec.shape) - 1) - len(spec.shape)
+
+
+def _axis_order(spec: TensorSpec) -> list[int]:
+    return sorted((axis for axis, size in enumerate(spec.shape) if size > 1), key=spec.strides.__getitem__)
+
+
+def _is_dense(spec: TensorSpec) -> bool:
+    expected = 1
+    for axis in _axis_order(spec):
+        if spec.strides[axis] != expected:
+            return False
+        expected *= spec.shape[axis]
+    return True
+
+
+@cache
+def _style_by_name(name: str) -> str | None:
+    return next((style for pattern, style in _STYLES_BY_NAME.items() if re.fullmatch(pattern, name)), None)
+
+
+def _style(kernel: Kernel, work: Work, largest: TensorSpec) -> str:
+    style = _style_by_name(kernel.name)
+    if style == "batch_norm" and not kernel.arguments.get("training"):
+        return "batch_norm_eval"
+    style = style or _STYLES_BY_KIND.get(work.kind) or (work.kind if work.kind in _REREADS else None)
+    if style or kernel.name.startswith("dryfit."):
+        return style or "vectorized"
+    # Elementwise kernels use wide loads only when all operands are laid out alike, and compute offsets otherwise.
+    operands = [spec for spec in kernel.inputs + kernel.outputs if spec.numel > 1]
+    whole = [spec for spec in operands if spec.nbytes == largest.numel * spec.item_bytes]
+    if len({_innermost_axis(spec) for spec in whole}) > 1:
+        return "transpose"
+    order = _axis_order(largest)
+    if len(whole) < len(operands) or not all(_is_dense(spec) and _axis_order(spec) == order for spec in whole):
+        return "strided"
+    return "cast" if len({spec.dtype for spec in operands}) > 1 else "vectorized"
+
+
+def _row_length(style: str, kernel: Kernel, largest: TensorSpec) -> float:
+    """How many elements share one statistic, or lie side by side."""
+    if style == "reduce" and kernel.outputs:
+        return largest.numel / max(kernel.outputs[0].numel, 1)
+    if "layer_norm" in style:
+        return int(math.prod(kernel.arguments.get("normalized_shape", largest.shape[-1:])))
+    if "softmax" in style and largest.shape:
+        return largest.shape[kernel.arguments.get("dim", -1)]
+    if "norm" in style:
+        return math.prod(largest.shape[2:])
+    return largest.shape[_innermost_axis(largest)] if largest.shape else 1
+
+
+def streaming_launches(kernel: Kernel, work: Work, device: Device) -> list[Launch]:
+    if kernel.name == "dryfit.fused":
+        return [_fused_launch(kernel, work, device)]
+    candidates = kernel.outputs if work.kind in ("gather", "fill") else kernel.inputs + kernel.outputs
+    largest = max(candidates, key=lambda spec: spec.numel, default=TensorSpec.flat(1))
+    if work.kind == "scatter" or largest.dtype == "uint8" and kernel.name.startswith("dryfit."):  # noqa: RUF021
+        largest = TensorSpec.dense((work.bytes_moved // 8 + 1,), "float32")
+    style = _style(kernel, work, largest)
+    nbytes = work.bytes_moved + _REREADS[style] * largest.nbytes
+    window = math.prod(kernel.arguments.get("kernel_size", (1,))) / math.prod(kernel.arguments.get("stride") or (1,))
+    traits = (bool(_COSTLY_MATH.search(kernel.name)), scale(max(window, 1), 1), _row_length(style, kernel, largest))
+    return [streaming_launch(style, largest, nbytes, device, *traits)]
+
+
+def streaming_launch(
+    style: str,
+    largest: TensorSpec,
+    nbytes: float,
+    device: Device,
+    has_costly_math: bool = False,
+    overlap: float = 0,
+    row_length: float = 256,
+) -> Launch:
+    compute, memory, cached = _ideal_times(largest.numel, nbytes, device)
+    is_image = len(largest.shape) > 3 and style not in ("vectorized", "cast", "fill", "dropout")
+    features = (
+        *(style == known for known in _REREADS),
+        is_image and is_channels_last(largest),
+        largest.item_bytes < 4,
+        has_costly_math,
+        overlap,
+        0 if style in ("vectorized", "cast", "fill", "dropout") else scale(row_length, 256),
+        row_length % 4 != 0 and ("norm" in style or "softmax" in style),
+        scale(largest.shape[1], device.gpu.sms) if "batch_norm" in style else 0,  # a block for each channel
+        cached,
+    )
+    return Launch("streaming", compute, memory, features, device.features(1, False))
+
+
+def _ideal_times(elements: float, nbytes: float, device: Device) -> tuple[float, float, float]:
+    """The op before has often left its output in the cache."""
+    cached = device.cached_share(nbytes)
+    compute = elements / (_ELEMENTS_PER_SM_CYCLE * device.sm_cycles_per_second)
+    return compute, nbytes * (1 - _CACHE_SAVING * cached) / device.bytes_per_second, cached
+
+
+def _fused_launch(kernel: Kernel, work: Work, device: Device) -> Launch:
+    parts = kernel.arguments
+    compute, memory, cached = _ideal_times(parts["elements"] / 4, work.bytes_moved, device)
+    features = (
+        scale(parts["ops"], 3),
+        scale(parts["unfused_bytes"], max(work.bytes_moved, 1)),
+        *(min(parts[kind], 3) / 2 for kind in ("reduction", "norm", "softmax", "pooling", "copy", "gather")),
+        cached,
+    )
+    return Launch("fused", compute, memory, features, device.features(1, False))

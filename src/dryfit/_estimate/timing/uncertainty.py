@@ -1,0 +1,82 @@
+"""How wide the range around a predicted time is, and why it is wider than usual."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator
+
+from dryfit._estimate.timing.collectives import link_of
+from dryfit._estimate.timing.kernel_time import Constants
+from dryfit._estimate.timing.schedule import Cost, Schedule
+from dryfit._hardware.gpus import Gpu
+from dryfit._record.program import Program
+from dryfit._record.trace import Kernel
+
+# Widths are natural logarithms: 0.4 is about half as much again. These are judgements, since there is nothing to fit
+# them to; each applies to its share of the step's time.
+_DOUBTS = {
+    "host": (0.35, "The step waits for the host, whose speed depends on its CPU"),
+    "pcie": (1.0, "The cards talk over PCIe, where measured hosts differ more than tenfold"),
+    "network": (0.45, "The step waits for the network, which differs from cluster to cluster"),
+    "nvlink": (0.25, ""),
+    "kernels": (0.5, "Much of the time is in kinds of kernel that no measurement covers"),
+}
+_WARNED_WIDTH = 0.08
+_COMPILED_TRAINING_WIDTH = 0.2
+_UNCHECKED_CARD_WIDTH = 0.06
+_AMD_WIDTH = 0.25
+
+
+def regime_of(kernel: Kernel, kind: str) -> str | None:
+    """The sort of matrix work, by which cards count as measured or not."""
+    if kind not in ("matmul", "convolution") or not kernel.inputs:
+        return None
+    return f"{kind} {'fp32' if kernel.inputs[0].dtype == 'float32' else '16-bit'}"
+
+
+def _is_unmeasured(kernel: Kernel, kind: str) -> bool:
+    is_planar = kind != "convolution" or (len(kernel.inputs[1].shape) == 4 and not kernel.arguments.get("transposed"))
+    is_special = "offs" in kernel.input_names or "weight_bits" in kernel.arguments
+    is_double = any(spec.dtype == "float64" for spec in kernel.inputs)
+    return kind in ("rnn", "sort", "scatter", "unknown") or not is_planar or is_special or is_double
+
+
+def _widths(
+    program: Program, gpu: Gpu, costs: dict[Kernel, Cost], schedule: Schedule, constants: Constants
+) -> Iterator[tuple[float, str]]:
+    workload, ranges = program.trace.workload, constants["range"]
+    doubtful: defaultdict[str, float] = defaultdict(float, host=schedule.host_wait_seconds)
+    regimes: defaultdict[str, float] = defaultdict(float)
+    for kernel, seconds in schedule.by_kernel.items():
+        kind = costs[kernel].time.work.kind
+        doubtful["kernels"] += seconds * _is_unmeasured(kernel, kind)
+        if regime := regime_of(kernel, kind):
+            regimes[regime] += seconds
+    on_links = sum(schedule.link_seconds.values())
+    for kernel, seconds in schedule.link_seconds.items():
+        # A collective that is hidden here would show on a slower link.
+        at_risk = max(schedule.link_wait_seconds, 0.3 * min(on_links, schedule.seconds))
+        doubtful[link_of(kernel, gpu, workload.gpus_per_node)] += at_risk * seconds / on_links
+    for name, seconds in doubtful.items():
+        width, reason = _DOUBTS[name]
+        share = seconds / schedule.seconds
+        yield width * share, reason if width * share > _WARNED_WIDTH else ""
+
+    main = max(regimes, key=regimes.__getitem__, default=None)
+    if gpu.id in ranges["measured"].get(main, ()) and workload.hardware is None:
+        yield ranges["measured_card"], ""
+        return
+    yield ranges["other_card"], f"No model like this one was measured on the {gpu.name}, so the range is wider"
+    if gpu.capability is None:
+        yield _AMD_WIDTH, "AMD cards are traced with CUDA's kernels, and were measured only in fp32"
+    elif gpu.checked_against is None:
+        yield _UNCHECKED_CARD_WIDTH, f"The {gpu.name}'s peak rates are unverified"
+
+
+def range_of(
+    program: Program, gpu: Gpu, costs: dict[Kernel, Cost], schedule: Schedule, constants: Constants
+) -> tuple[float, list[str]]:
+    """The factor between the prediction and either end of its range, and warnings that explain a large one."""
+    widths = list(_widths(program, gpu, costs, schedule, constants))
+    if program.trace.workload.compile and program.trace.workload.mode != "infer":
+        widths.append((_COMPILED_TRAINING_WIDTH, "torch.compile was measured only in inference"))
+    return math.exp(math.hypot(*(width for width, _ in widths))), [reason for _, reason in widths if reason]

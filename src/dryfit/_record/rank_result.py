@@ -1,0 +1,56 @@
+"""The answer of `rank`."""
+
+from statistics import geometric_mean
+from typing import Literal
+
+from dryfit._record.results import RESULT_FORMAT_VERSION, Basis, Record
+from dryfit._record.workload import Workload
+
+ByModel = dict[str, float | None]
+Order = Literal["throughput", "per_dollar", "per_watt"]
+
+
+def overall(values: ByModel) -> float:
+    """One figure for several models: their geometric mean, or 0 if any has none."""
+    known = [value for value in values.values() if value]
+    return geometric_mean(known) if known and len(known) == len(values) else 0.0
+
+
+class System(Record):
+    """Throughput is in samples a second. A figure is None where it is unknown or the model does not run; see `notes`.
+
+    `per_dollar` is samples for a rented dollar. For a measured table it is throughput for a dollar of purchase price.
+    """
+
+    name: str
+    gpu: str
+    gpus: int
+    watts: float | None
+    purchase_usd: float | None
+    usd_per_hour: float | None = None
+    price_source: str | None = None
+    throughput: ByModel
+    throughput_low: ByModel = {}
+    throughput_high: ByModel = {}
+    per_dollar: ByModel = {}
+    per_watt: ByModel = {}
+    scaling_efficiency: ByModel = {}
+    relative_speed: ByModel = {}
+    pareto: bool = False
+    flags: dict[str, list[str]] = {}
+    notes: dict[str, str] = {}
+
+
+class Ranking(Record):
+    """`workload` is the first model's, and None for a measured table."""
+
+    format: Literal["dryfit-rank"] = "dryfit-rank"
+    format_version: int = RESULT_FORMAT_VERSION
+    workload: Workload | None
+    assumptions: list[str]
+    warnings: list[str]
+    basis: dict[str, Basis]
+    models: list[str]
+    by: Order
+    baseline: str | None
+    systems: list[System]

@@ -1,0 +1,65 @@
+"""Compares systems, whether their throughput was measured or predicted."""
+
+import math
+from collections.abc import Iterable
+
+from dryfit._record.errors import WorkloadError, suggest
+from dryfit._record.rank_result import ByModel, Order, System, overall
+
+
+def _each(values: ByModel, divisors: ByModel | float | None) -> ByModel:
+    by_model = divisors if isinstance(divisors, dict) else dict.fromkeys(values, divisors)
+    return {model: value / d if value and (d := by_model.get(model)) else None for model, value in values.items()}
+
+
+def cost_of(system: System, by_purchase: bool) -> float | None:
+    return system.purchase_usd if by_purchase else system.usd_per_hour
+
+
+def find_system(name: str, systems: list[System]) -> System:
+    for matches in (str.__eq__, lambda a, b: a.lower().split() == b.lower().split()):
+        if found := next((system for system in systems if matches(system.name, name)), None):
+            return found
+    raise WorkloadError(f"--baseline: there is no system {name!r}.{suggest(name, (s.name for s in systems))}")
+
+
+def with_ratios(systems: list[System], baseline: System | None, by_purchase: bool) -> list[System]:
+    singles = {system.gpu: system.throughput for system in reversed(systems) if system.gpus == 1}
+
+    def ratios(system: System) -> dict[str, ByModel]:
+        speed, cost = system.throughput, cost_of(system, by_purchase)
+        return {
+            "per_dollar": _each(speed, cost if by_purchase else cost and cost / 3600),
+            "per_watt": _each(speed, system.watts),
+            "scaling_efficiency": _each(_each(speed, singles.get(system.gpu)), system.gpus),
+            "relative_speed": _each(speed, baseline.throughput if baseline else None),
+        }
+
+    return [system.model_copy(update=ratios(system)) for system in systems]
+
+
+def ranked(systems: Iterable[System], by: Order, by_purchase: bool) -> list[System]:
+    """Best first. A system is on the Pareto front when no other is as fast and as cheap, and better in one."""
+    points = [(system, overall(system.throughput), cost_of(system, by_purchase) or math.inf) for system in systems]
+    front, fastest = set(), 0.0
+    for _, speed, cost in sorted(points, key=lambda point: (point[2], -point[1])):
+        if speed > fastest and math.isfinite(cost):
+            front.add((speed, cost))
+            fastest = speed
+    marked = [system.model_copy(update={"pareto": (speed, cost) in front}) for system, speed, cost in points]
+    return sorted(marked, key=lambda system: (-overall(getattr(system, by)), -overall(system.throughput)))
+
+
+def slower_than_fewer(systems: list[System]) -> list[str]:
+    warnings = []
+    for system in systems:
+        fewer = [other for other in systems if other.gpu == system.gpu and other.gpus < system.gpus]
+        beaten: dict[str, list[str]] = {}
+        for model, speed in system.throughput.items():
+            best = max(fewer, key=lambda other: other.throughput.get(model) or 0, default=None)
+            if speed and best and speed < (best.throughput.get(model) or 0):
+                beaten.setdefault(best.name, []).append(model)
+        if beaten:
+            comparisons = "; ".join(f"than {name} on {', '.join(models)}" for name, models in beaten.items())
+            warnings.append(f"{system.name} is slower {comparisons}")
+    return warnings

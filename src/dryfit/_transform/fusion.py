@@ -1,0 +1,71 @@
+"""torch.compile as fusion: a run of ops between two matrix kernels becomes one, whose intermediates never reach memory."""
+
+from collections import Counter
+from dataclasses import replace
+from typing import Any
+
+from dryfit._estimate.work import Work, work_by_kernel
+from dryfit._record.trace import HOST, Kernel, Op, TensorSpec, Trace
+
+_COUNTED_KINDS = ("reduction", "norm", "softmax", "pooling", "copy", "gather")
+_FUSABLE_KINDS = (*_COUNTED_KINDS, "elementwise", "fill")
+
+
+def fuse(trace: Trace) -> Trace:
+    """The result is for timing only: it no longer says when storages are born and die."""
+    work = work_by_kernel(trace)
+    # What counts is the last use and not the end of life: eager variables hold on to what a compiled graph drops.
+    last_read = {s: index for index, op in enumerate(trace.ops) if work[op.kernel].kind != "free" for s in op.reads}
+    kernels: dict[tuple[Any, ...], Kernel] = {}
+    ops: list[Op] = []
+    run: list[Op] = []
+
+    def end_run(index: int) -> None:
+        if run:
+            nbytes, arguments = _traffic(run, work, last_read, index), _description(run, work)
+            key = (nbytes, *arguments.values())
+            if key not in kernels:
+                kernels[key] = Kernel("dryfit.fused", (TensorSpec.flat(nbytes),), ("traffic",), (), arguments)
+            ops.append(run[-1].beside(kernels[key]))
+            run.clear()
+
+    for index, op in enumerate(trace.ops):
+        kind = work[op.kernel].kind
+        is_fusable = kind in _FUSABLE_KINDS and not op.kernel.name.startswith("dryfit.")
+        if (kind != "free" and not is_fusable) or (run and op.phase != run[-1].phase):
+            end_run(index)
+        if is_fusable:
+            run.append(op)
+        elif op.kernel.trait != "view":
+            ops.append(op)
+    end_run(len(trace.ops))
+    return replace(trace, ops=ops)
+
+
+def _traffic(run: list[Op], work: dict[Kernel, Work], last_read: dict[int, int], end: int) -> int:
+    """What the run reads from outside, and writes for later. A statistic over a batch or an image needs a second pass."""
+    read: dict[int, int] = {}
+    written: dict[int, int] = {}
+    reread = 0
+    for op in run:
+        kind, moved = work[op.kernel].kind, work[op.kernel].bytes_moved
+        for storage, spec in zip(op.reads, op.kernel.inputs if kind != "fill" else (), strict=False):
+            if storage != HOST and storage not in written:
+                read[storage] = max(read.get(storage, 0), min(spec.nbytes, moved))
+        written.update(zip(op.writes, (spec.nbytes for spec in op.kernel.outputs), strict=False))
+        normalizes_batch = "batch_norm" in op.kernel.name and op.kernel.arguments.get("training", True)
+        if normalizes_batch or "group_norm" in op.kernel.name:
+            reread += op.kernel.inputs[0].nbytes
+    kept = (nbytes for storage, nbytes in written.items() if last_read.get(storage, -1) >= end)
+    return sum(read.values()) + (sum(kept) or next(reversed(written.values()), 0)) + reread
+
+
+def _description(run: list[Op], work: dict[Kernel, Work]) -> dict[str, int]:
+    sizable = max(work[op.kernel].bytes_moved for op in run) / 16  # ops on a few parameters do not shape the kernel
+    main = [work[op.kernel] for op in run if work[op.kernel].bytes_moved >= sizable]
+    kinds: Counter[str] = Counter(part.kind for part in main)
+    return {
+        "ops": len(main),
+        "elements": sum(part.elementwise_flops for part in main),
+        "unfused_bytes": sum(part.bytes_moved for part in main),
+    } | {kind: kinds[kind] for kind in _COUNTED_KINDS}

@@ -1,0 +1,25 @@
+import json
+
+import pytest
+from hypothesis import settings
+from typer.testing import CliRunner
+
+from dryfit._cli.main import app
+
+settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture
+def cli():
+    """Runs the command in this process. An exception that would have been a traceback fails the test."""
+    return lambda *arguments: CliRunner().invoke(app, [str(part) for part in arguments], catch_exceptions=False)
+
+
+@pytest.fixture
+def config_file(tmp_path):
+    def write(settings, name="config.json"):
+        (tmp_path / name).write_text(json.dumps(settings))
+        return str(tmp_path / name)
+
+    return write

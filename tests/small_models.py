@@ -1,0 +1,58 @@
+"""Models and configs that several test files use."""
+
+import torch
+from torch import nn
+
+LLAMA = {
+    "model_type": "llama",
+    "architectures": ["LlamaForCausalLM"],
+    "hidden_size": 256,
+    "intermediate_size": 704,
+    "num_hidden_layers": 3,
+    "num_attention_heads": 8,
+    "num_key_value_heads": 4,
+    "vocab_size": 1024,
+    "max_position_embeddings": 512,
+}
+MIXTRAL = LLAMA | {
+    "model_type": "mixtral",
+    "architectures": ["MixtralForCausalLM"],
+    "num_local_experts": 8,
+    "num_experts_per_tok": 2,
+}
+LLAMA_LINEAR_PARAMS = 3 * (2 * 256 * 256 + 2 * 256 * 128 + 3 * 256 * 704)
+LLAMA_NORM_PARAMS = 7 * 256
+LLAMA_PARAMS = LLAMA_LINEAR_PARAMS + 2 * 1024 * 256 + LLAMA_NORM_PARAMS
+
+
+class Net(nn.Module):
+    """A module from a function of (self, inputs) and its parts."""
+
+    def __init__(self, function, **parts):
+        super().__init__()
+        self.function = function
+        for name, part in parts.items():
+            setattr(self, name, part)
+
+    def forward(self, *args, **kwargs):
+        return self.function(self, *args, **kwargs)
+
+
+def linear(inward, outward):
+    return nn.Linear(inward, outward, bias=False)
+
+
+def blocks(count=4, width=256):
+    """Residual-free MLP blocks: enough structure to checkpoint, shard and split."""
+    return nn.Sequential(
+        *(nn.Sequential(linear(width, 4 * width), nn.GELU(), linear(4 * width, width)) for _ in range(count))
+    )
+
+
+def meta_blocks(count=4, width=256):
+    with torch.device("meta"):
+        return blocks(count, width)
+
+
+def op_names(trace):
+    return [op.kernel.name for op in trace.ops if op.kernel.trait not in ("marker", "view")]

@@ -1,0 +1,121 @@
+import sys
+import time
+from types import SimpleNamespace
+
+import pytest
+from small_models import meta_blocks
+
+import dryfit
+from dryfit._formats import price_file
+from dryfit._hardware.gpus import builtin_gpus, find_gpu
+
+
+@pytest.mark.parametrize(
+    ("spelled", "gpu_id"),
+    [
+        ("RTX 4090", "rtx-4090"),
+        ("4090", "rtx-4090"),
+        ("NVIDIA GeForce RTX 2080 Ti", "rtx-2080-ti"),
+        ("NVIDIA A100-SXM4-40GB", "a100-sxm-40gb"),
+        ("A100 80GB PCIe", "a100-pcie-80gb"),
+        ("NVIDIA H100 80GB HBM3", "h100-sxm"),
+        ("Tesla V100-SXM2-32GB", "v100-sxm2-32gb"),
+        ("A6000", "rtx-a6000"),
+        ("AMD Instinct MI300X", "mi300x"),
+    ],
+)
+def test_cards_by_the_names_that_people_and_drivers_use(spelled, gpu_id):
+    assert find_gpu(spelled).id == gpu_id
+
+
+def test_every_name_leads_back_to_its_own_card_and_a_near_miss_to_none():
+    for gpu in builtin_gpus().values():
+        assert {find_gpu(name).id for name in (gpu.id.upper(), gpu.name, *gpu.aliases)} == {gpu.id}
+    for name in ("A10G", "L40", "RTX 4090 Ti", "H100 NVL", ""):
+        with pytest.raises(dryfit.DryfitError, match="There is no GPU"):
+            find_gpu(name)
+
+
+@pytest.mark.parametrize(
+    ("name", "text"),
+    [
+        ("cards.toml", '[twin]\nlike = "l4"\nbandwidth_gbs = 600.2\n'),
+        ("cards.json", '[{"id": "twin", "like": "L4", "bandwidth_gbs": 600.2}]'),
+        (
+            "cards.csv",
+            "gpu,cuda_cc,memory_gb,bandwidth_gbs,sms,boost_mhz,l2_mb,tdp_w,fp32_tflops,fp16_fp32acc_tflops,host_bus\n"
+            "twin,8.9,24,600.2,58,2040,48,72,30.29,121.16,PCIe 4.0 x16\n",
+        ),
+    ],
+)
+def test_a_card_of_ones_own_is_predicted_from_its_figures(tmp_path, name, text):
+    (tmp_path / name).write_text(text)
+    options = {"input": "4096", "mode": "infer", "precision": "fp16", "hardware": tmp_path / name}
+    slow, fast = (dryfit.speed(meta_blocks(4, 4096), gpu=gpu, **options) for gpu in ("l4", "twin"))
+    assert 1.5 < slow.step_seconds / fast.step_seconds < 2.2  # one row of input: all the time is reading weights
+    assert fast.warnings
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("gpu,memory_gb\nnew,24\n", "line 2: bandwidth_gbs"),
+        ("gpu,like,bandwith_gbs\nnew,l4,1\n", "Did you mean bandwidth_gbs"),
+    ],
+)
+def test_a_card_with_a_missing_or_misspelt_figure_is_refused(tmp_path, text, message):
+    (tmp_path / "cards.csv").write_text(text)
+    with pytest.raises(dryfit.DryfitError, match=message):
+        dryfit.hardware(hardware=tmp_path / "cards.csv")
+
+
+def own_prices(listing, source):
+    return {(c.id, p.gpus): p.usd_per_hour for c in listing.gpus for p in c.prices if p.source == source}
+
+
+def test_ones_own_prices_replace_a_cards_built_in_ones_and_no_price_is_not_free(tmp_path):
+    path = tmp_path / "ours.csv"
+    path.write_text("gpu,gpus,usd_per_hour\nRTX 4090,,9.5\nrtx-3070,2,0\nl4,1,\n")
+    listing = dryfit.hardware(prices=path)
+    assert own_prices(listing, "ours.csv") == {("rtx-4090", 1): 9.5}
+    assert "have no price" in listing.warnings[0]
+    (plan,) = dryfit.plan(meta_blocks(), input="256", gpu="rtx-4090", prices=path).plans
+    assert (plan.usd_per_hour, plan.price_source) == (9.5, "ours.csv")
+    path.write_text("gpu,usd_per_hour\nRTX 4091,1\n")
+    with pytest.raises(dryfit.DryfitError, match="line 2: There is no GPU"):
+        dryfit.hardware(prices=path)
+
+
+def test_a_skypilot_catalog(tmp_path):
+    def info(name, size):
+        return f"\"{{'Gpus': [{{'Name': '{name}', 'MemoryInfo': {{'SizeInMiB': {size}}}}}]}}\""
+
+    rows = [
+        "Region,Price,InstanceType,AcceleratorName,AcceleratorCount,GpuInfo",
+        "east,0.2,cpu,,,",
+        f"east,3.0,one,H100,1.0,{info('H100 PCIe', 80)}",
+        f"west,2.5,one,H100,1.0,{info('H100 PCIe', 80)}",
+        f"east,30,gpu-h100-sxm_8,H100,8,{info('H100', 0)}",
+        f"east,16,big,A100,8.0,{info('A100', 40960)}",
+        f"east,0.7,old,RTX6000,1,{info('RTX6000', 24576)}",
+        f"east,1.8,which,RTX6000,1,{info('RTX6000', 0)}",
+        f"east,0.1,slice,L4,0.125,{info('L4', 2861)}",
+        f"east,0,free,T4,1,{info('T4', 16384)}",
+        f"east,1.0,near,A10G,1,{info('A10G', 22888)}",
+    ]
+    (tmp_path / "cloud.csv").write_text("\n".join(rows))
+    listing = dryfit.hardware(prices=tmp_path / "cloud.csv")
+    expected = {("h100-pcie", 1): 2.5, ("h100-sxm", 8): 30, ("a100-sxm-40gb", 8): 16, ("quadro-rtx-6000", 1): 0.7}
+    assert own_prices(listing, "cloud.csv") == expected
+    assert any(warning.endswith("A10G, RTX6000") for warning in listing.warnings)
+
+
+def test_live_prices_and_their_time_out(monkeypatch):
+    listing = {"provider": "cloud", "instance_name": "x", "gpu_name": "RTX4090", "gpu_memory": 24.0, "gpu_count": 2}
+    service = SimpleNamespace(query=lambda **_: [SimpleNamespace(**listing, price=0.8)])
+    monkeypatch.setitem(sys.modules, "gpuhunt", service)
+    assert own_prices(dryfit.hardware(live_prices=True), "gpuhunt, live") == {("rtx-4090", 2): 0.8}
+    service.query = lambda **_: time.sleep(5)
+    monkeypatch.setattr(price_file, "LIVE_TIMEOUT_SECONDS", 0.01)
+    with pytest.raises(dryfit.DryfitError, match="no answer"):
+        dryfit.hardware(live_prices=True)

@@ -1,0 +1,83 @@
+import json
+
+import pytest
+import torch
+from small_models import LLAMA, meta_blocks
+
+import dryfit
+
+
+@pytest.fixture(scope="module")
+def gpt2_plan():
+    return dryfit.plan("gpt2", tokens=1e9)
+
+
+def test_every_priced_card_gets_its_best_set_up_cheapest_first(gpt2_plan):
+    cards = {card.id: card for card in dryfit.hardware().gpus if card.prices}
+    assert sorted(plan.gpu for plan in gpt2_plan.plans) == sorted(cards)
+    assert [plan.usd for plan in gpt2_plan.plans] == sorted(plan.usd for plan in gpt2_plan.plans)
+    for plan in gpt2_plan.plans:
+        assert plan.batch * plan.accumulate * plan.gpus * 1024 == 2**19
+        assert plan.hours == pytest.approx(1e9 / 1024 / plan.samples_per_second / 3600)
+        assert plan.usd == pytest.approx(plan.hours * plan.usd_per_hour)
+        assert plan.usd_low < plan.usd < plan.usd_high
+        assert plan.peak_reserved_bytes <= 0.95 * cards[plan.gpu].memory_bytes
+        assert plan.precision == ("amp-bf16" if cards[plan.gpu].has_bf16 else "amp-fp16")
+
+
+@pytest.mark.parametrize("position", [0, 7, -1])
+def test_a_plans_flags_reproduce_it(gpt2_plan, cli, position):
+    plan = gpt2_plan.plans[position]
+    memory, speed = (json.loads(cli(name, "gpt2", *plan.flags, "--json").stdout) for name in ("memory", "speed"))
+    assert "--seq" in plan.flags
+    assert (memory["fits"], memory["peak_reserved_bytes"]) == (True, plan.peak_reserved_bytes)
+    assert speed["samples_per_second"] == pytest.approx(plan.samples_per_second)
+
+
+def test_given_flags_are_pinned(config_file):
+    pinned = {"batch": 3, "gpus": 2, "precision": "bf16", "checkpointing": True, "parallel": "fsdp"}
+    result = dryfit.plan(config_file(LLAMA), samples=600, epochs=2, global_batch=24, optimizer="sgd", **pinned)
+    assert result.samples == 1200
+    for plan in result.plans:
+        assert plan.to_dict().items() >= (pinned | {"accumulate": 4}).items()
+        assert "sgd" in plan.flags
+    reasons = {card.gpu: card.reason for card in result.ruled_out}
+    assert "no bf16" in reasons["t4"]
+    assert result.plans
+
+
+def test_without_a_size_it_sorts_by_cost_per_sample():
+    result = dryfit.plan(meta_blocks(), args=(torch.ones(4, 256),))
+    costs = [plan.usd_per_hour / plan.samples_per_second for plan in result.plans]
+    assert costs == sorted(costs)
+    assert {(plan.hours, plan.usd) for plan in result.plans} == {(None, None)}
+    assert result.global_batch == 256
+
+
+def test_a_model_too_large_for_one_card_is_sharded_or_ruled_out():
+    (plan,) = dryfit.plan("llama-3-8b", gpu="a100", seq=512, tokens=1e8).plans
+    assert (plan.gpus > 1, plan.parallel) == (True, "fsdp")
+    nothing = dryfit.plan("llama-3-8b", gpu="t4", seq=512)
+    assert (nothing.plans, nothing.ruled_out[0].reason) == ([], "It does not fit on up to 1 of them")
+
+
+def test_generation_is_priced_by_the_tokens_that_it_makes(config_file):
+    (plan,) = dryfit.plan(config_file(LLAMA), mode="generate", seq=16, new_tokens=50, tokens=1e6, gpu="l4").plans
+    assert plan.hours == pytest.approx(1e6 / 50 / plan.samples_per_second / 3600)
+    assert (plan.precision, plan.accumulate) == ("bf16", 1)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"tokens": 1e9}, "takes no tokens"),
+        ({"samples": float("nan")}, "--samples cannot be"),
+        ({"tokens": 1, "samples": 1}, "Keep one"),
+        ({"epochs": 3}, "size of one epoch"),
+        ({"global_batch": 10, "batch": 4}, "no multiple of 4"),
+        ({"gpu": "rtx-3070"}, "no known price"),
+    ],
+)
+def test_jobs_that_make_no_sense_are_refused(options, message):
+    with pytest.raises(dryfit.DryfitError, match=message):
+        dryfit.plan(meta_blocks(), input="256", **options)
