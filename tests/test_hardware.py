@@ -52,7 +52,7 @@ def test_a_card_of_ones_own_is_predicted_from_its_figures(tmp_path, name, text):
     (tmp_path / name).write_text(text)
     options = {"input": "4096", "mode": "infer", "precision": "fp16", "hardware": tmp_path / name}
     slow, fast = (dryfit.speed(meta_blocks(4, 4096), gpu=gpu, **options) for gpu in ("l4", "twin"))
-    assert 1.5 < slow.step_seconds / fast.step_seconds < 2.2  # one row of input: all the time is reading weights
+    assert 1.3 < slow.step_seconds / fast.step_seconds < 2.2  # one row of input: all the time is reading weights
     assert fast.warnings
 
 

@@ -215,3 +215,26 @@ def test_the_mib_file_has_a_line_for_each_leaf_each_way(tmp_path):
     samples = [float(line) for line in (tmp_path / "m.csv").read_text().splitlines()]
     assert len(samples) == 2 * (12 + 8)
     assert [samples[1] - samples[0], samples[2] - samples[1]] == [1, 0.25]  # GELU's output, then the block's
+
+
+@pytest.mark.parametrize("device", ["cpu", "meta"])
+def test_a_losses_parameters_cost_what_they_would_in_the_model(device):
+    with torch.device(device):
+        body, head = torch.nn.Linear(256, 256), torch.nn.Linear(256, 5000)
+    apart = dryfit.memory(body, args=X, loss=lambda output: head(output).sum())
+    assert head.weight.grad is None
+    assert last(apart) == last(dryfit.memory(torch.nn.Sequential(body, head), args=X))
+
+
+def test_a_layer_shaped_like_the_embedding_is_not_taken_for_its_head():
+    def weights(vocabulary):
+        model = torch.nn.Sequential(torch.nn.Embedding(vocabulary, 64), torch.nn.Linear(64, 64), torch.nn.Linear(64, 8))
+        return dryfit.memory(model, seq=4, mode="infer", quant="int8").breakdown.weights
+
+    assert weights(64) - weights(63) == 4 * 64
+
+
+def test_no_length_fits_when_new_tokens_fill_the_context(config_file):
+    result = dryfit.memory(config_file(LLAMA), mode="generate", seq=4, new_tokens=512, gpu="t4", find_max_seq=True)
+    assert result.max_seq == 0
+    assert "context" in result.warnings[0]

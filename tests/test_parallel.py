@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from small_models import LLAMA, LLAMA_NORM_PARAMS, LLAMA_PARAMS, MIXTRAL, meta_blocks
+from small_models import LLAMA, LLAMA_NORM_PARAMS, LLAMA_PARAMS, MIXTRAL, Net, linear, meta_blocks
 from uneven_ranks import RANKS, uneven_model
 
 import dryfit
@@ -124,3 +124,10 @@ def test_meshes(options, mesh):
 def test_set_ups_that_cannot_exist_are_refused(config_file, options, message):
     with pytest.raises(dryfit.DryfitError, match=message):
         dryfit.memory(config_file(LLAMA), seq=8, **options)
+
+
+def test_ddp_has_buckets_for_parameters_that_get_no_gradient():
+    model = Net(lambda m, x: m.used(x), used=linear(256, 4), idle=linear(256, 100))
+    result = dryfit.memory(model, args=X, gpus=2)
+    assert state(result)["gradients"] == 4 * 256 * (2 * 4 + 100)
+    assert "find_unused_parameters" in result.warnings[0]

@@ -58,7 +58,7 @@ def test_a_model_too_large_for_one_card_is_sharded_or_ruled_out():
     (plan,) = dryfit.plan("llama-3-8b", gpu="a100", seq=512, tokens=1e8).plans
     assert (plan.gpus > 1, plan.parallel) == (True, "fsdp")
     nothing = dryfit.plan("llama-3-8b", gpu="t4", seq=512)
-    assert (nothing.plans, nothing.ruled_out[0].reason) == ([], "It does not fit on up to 1 of them")
+    assert (nothing.plans, nothing.ruled_out[0].reason) == ([], "It does not fit on 1, the most that were tried")
 
 
 def test_generation_is_priced_by_the_tokens_that_it_makes(config_file):
@@ -81,3 +81,18 @@ def test_generation_is_priced_by_the_tokens_that_it_makes(config_file):
 def test_jobs_that_make_no_sense_are_refused(options, message):
     with pytest.raises(dryfit.DryfitError, match=message):
         dryfit.plan(meta_blocks(), input="256", **options)
+
+
+def test_searches_pass_over_a_batch_that_the_model_cannot_run():
+    model, options = torch.nn.Sequential(torch.nn.Linear(4096, 4096), torch.nn.BatchNorm1d(4096)), {"gpu": "t4"}
+    options["args"] = (torch.ones(8, 4096),)
+    assert dryfit.plan(model, **options).plans[0].batch == 256
+    assert dryfit.rank(model, max_gpus=1, **options).systems[0].throughput["Sequential"] > 0
+    assert dryfit.memory(model, find_max_batch=True, **options).max_batch > 10_000
+
+
+def test_flags_override_what_a_saved_trace_brings(config_file, tmp_path, cli):
+    dryfit.trace(config_file(LLAMA), seq=64, batch=4, parallel="fsdp=2,tensor=2", accumulate=3, output=tmp_path / "t")
+    (plan,) = dryfit.plan(tmp_path / "t", gpu="l4", global_batch=4).plans
+    speed = json.loads(cli("speed", tmp_path / "t", *plan.flags, "--json").stdout)
+    assert (plan.gpus, plan.accumulate, speed["samples_per_second"]) == (1, 1, plan.samples_per_second)

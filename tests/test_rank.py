@@ -64,6 +64,7 @@ CSV = "name_gpu,num_gpu,watt,price,net\nA,1,200,1500,412.5\n2x A,2,400,3000,800\
         "Results of May\n\n" + CSV.replace("name_gpu,num_gpu", "Name GPU, NUM_GPU") + ",,,,\n",
         CSV.replace(",", ";").replace(".", ",").replace("1500", "1.500"),
         CSV.replace(",", "\t"),
+        f"```csv\n{CSV}Total,3,600,4500,1212.5\n```\nMeasured in May\n",
         CSV.replace("1500", '"$1,500"'),
         'throughput.json\n\n[{"name_gpu": "A", "watt": 200, "price": 1500, "net": 412.5},\n'
         '{"name_gpu": "2x A", "watt": "400", "price": 3000, "net": 800}]',

@@ -279,3 +279,34 @@ def test_a_hub_id_fetches_only_the_config(hub):
 def test_hub_refusals_say_what_to_do(hub, name, message):
     with pytest.raises(dryfit.DryfitError, match=message):
         dryfit.profile(name)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"args": (torch.eye(4).to_sparse(),)}, "sparse or nested"),
+        ({"input": "999999999999x999999999999x4"}, "could not be prepared"),
+        ({"input": "7x4", "seq": 9}, "no axis of 9 tokens"),
+        ({"input": "7x4", "seq": 7, "gpu": "t4", "find_max_seq": True}, "fixed shapes"),
+        ({"input": "4", "loss": "ce"}, "takes a function"),
+        ({"input": "4", "loss": nn.MSELoss()}, "The loss raised"),
+    ],
+)
+def test_inputs_and_losses_that_cannot_be_used(options, message):
+    with pytest.raises(dryfit.DryfitError, match=message):
+        dryfit.memory(linear(4, 4), **options)
+
+
+@pytest.mark.parametrize(
+    ("build", "mode", "note"),
+    [
+        (lambda: nn.Embedding(9, 4, sparse=True), "train", "counted as dense"),
+        (lambda: nn.EmbeddingBag(9, 4, sparse=True), "train", "counted as dense"),
+        (lambda: torch.compile(nn.Embedding(9, 4)), "infer", "estimated as eager"),
+        (lambda: torch.export.export(nn.Embedding(9, 4), (torch.ones(1, 3, dtype=torch.int64),)).module(), "infer", ""),
+    ],
+)
+def test_sparse_compiled_and_exported_modules(build, mode, note):
+    profile = dryfit.profile(build(), seq=3, mode=mode)
+    assert (profile.params, profile.uncounted_ops) == (36, {})
+    assert note in " ".join(profile.assumptions)

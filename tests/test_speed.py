@@ -41,8 +41,8 @@ def test_a_large_product_reaches_the_rate_that_the_card_is_known_for(name, low, 
 
 
 def test_misaligned_rows_are_slower():
-    gpu = find_gpu("rtx-3090")
-    assert product_seconds(gpu, 8192, 4095, 1023) > 1.1 * product_seconds(gpu, 8192, 4096, 1024)
+    gpu = find_gpu("a100")
+    assert product_seconds(gpu, 8192, 4095, 1023) > 1.5 * product_seconds(gpu, 8192, 4096, 1024)
 
 
 def test_causal_attention_skips_about_half():

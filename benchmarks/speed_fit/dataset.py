@@ -12,6 +12,7 @@ import numpy as np
 from dryfit._estimate.timing.device import Device
 from dryfit._estimate.timing.kernel_time import KernelTime, as_arrays, launches_of
 from dryfit._estimate.timing.schedule import host_units
+from dryfit._estimate.timing.uncertainty import regime_of
 from dryfit._estimate.work import work_of
 from dryfit._hardware.gpus import find_gpu
 from dryfit._record.program import Program
@@ -34,6 +35,7 @@ class Sample:
     host_units: float = 0.0
     run: Run | None = None
     program: Program | None = None
+    regime: str = ""
 
 
 def _packed(counts: Counter, device: Device) -> tuple[dict, float]:
@@ -60,6 +62,7 @@ def _samples_of_model(runs: list[Run], folder: Path) -> list[Sample]:
                 counts[kernel] += count * part.repeats * trace.repeats(phase)
         launches, units = _packed(counts, Device.running(trace.workload, find_gpu(run.options["gpu"])))
         samples.append(Sample(run.table, run.group, run.options["gpu"], run.seconds, launches, units, run))
+        samples[-1].regime = regime_of(program)
     return samples
 
 

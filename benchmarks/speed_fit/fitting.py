@@ -33,8 +33,10 @@ TABLES = {
     "ops_conv_fp32": (256, 0.15),
     "ops_vector_fp32": (128, 0.15),
 }
-RIDGE = {"hidden": 3e-5, "output": 2e-4, "direct": 2e-4, "card": 1.5e-3}
-STEPS = 2500
+RIDGE = {"hidden": 2.5e-4, "output": 1.5e-3, "direct": 1.3e-3, "card": 6e-3}
+SHARED_RIDGE = 1e-3
+MATRIX_FAMILIES = ("matmul", "convolution", "attention")
+STEPS = 2400
 SMOOTH_ERROR = 0.04  # below this the loss is quadratic, and above it linear
 
 
@@ -76,6 +78,7 @@ class _Nets:
     def __init__(self, samples: list[Sample]) -> None:
         generator = torch.Generator().manual_seed(0)
         self.nets = {}
+        self.shared_card: dict[bool, torch.Tensor] = {}
         for family, units in HIDDEN_UNITS.items():
             held = [sample.launches[family] for sample in samples if family in sample.launches]
             shapes, cards = np.concatenate([arrays[1] for arrays in held]), held[0][2].shape[1]
@@ -87,12 +90,24 @@ class _Nets:
                 "card": torch.zeros(cards, 4),
                 "bias": torch.tensor([-1.0, -1.0, -2.5, 0.0]),
             }
+            self.shared_card.setdefault(family in MATRIX_FAMILIES, torch.zeros(cards, 4, requires_grad=True))
             self.nets[family] = {name: tensor.requires_grad_() for name, tensor in net.items()}
             self.nets[family] |= {"lowest": torch.tensor(shapes.min(0)), "highest": torch.tensor(shapes.max(0))}
 
+    def whole(self) -> dict[str, dict[str, torch.Tensor]]:
+        """A family measured on few cards borrows how cards differ from the families that are like it."""
+        return {
+            family: net | {"card": net["card"] + self.shared_card[family in MATRIX_FAMILIES]}
+            for family, net in self.nets.items()
+        }
+
+    def trained(self) -> list[torch.Tensor]:
+        own = [tensor for net in self.nets.values() for tensor in net.values() if tensor.requires_grad]
+        return own + list(self.shared_card.values())
+
     def kernel_seconds(self, samples: list[Sample]) -> torch.Tensor:
         total = torch.zeros(len(samples))
-        for family, net in self.nets.items():
+        for family, net in self.whole().items():
             held = [
                 (index, sample.launches[family]) for index, sample in enumerate(samples) if family in sample.launches
             ]
@@ -105,12 +120,13 @@ class _Nets:
         return total
 
     def penalty(self) -> torch.Tensor:
-        return sum(weight * net[name].square().sum() for net in self.nets.values() for name, weight in RIDGE.items())
+        own = sum(weight * net[name].square().sum() for net in self.nets.values() for name, weight in RIDGE.items())
+        return own + SHARED_RIDGE * sum(weights.square().sum() for weights in self.shared_card.values())
 
     def as_lists(self) -> dict:
         return {
             family: {name: tensor.detach().double().numpy().round(4).tolist() for name, tensor in net.items()}
-            for family, net in self.nets.items()
+            for family, net in self.whole().items()
         }
 
 
@@ -129,7 +145,7 @@ def fit(samples: list[Sample], collectives: dict[str, float]) -> dict:
         chances[table] = np.cumsum(weights / weights.sum())
     # Lambda ran tuned implementations, whose overall speed is no evidence about stock models.
     tuning = {sample.group: torch.zeros((), requires_grad=True) for sample in tables["lambda"]}
-    trained = [tensor for net in nets.nets.values() for tensor in net.values() if tensor.requires_grad]
+    trained = nets.trained()
     optimizer = torch.optim.Adam([*trained, *tuning.values()], lr=0.02, betas=(0.9, 0.99))
     learning_rate = torch.optim.lr_scheduler.OneCycleLR(optimizer, 0.02, total_steps=STEPS, pct_start=0.1)
     waiting: dict[int, float] = {}
@@ -157,9 +173,7 @@ def fit(samples: list[Sample], collectives: dict[str, float]) -> dict:
         torch.nn.utils.clip_grad_norm_(trained, 1.0)
         optimizer.step()
         learning_rate.step()
-    constants["kernels"] = nets.as_lists()
-    _fit_system(constants, tables)
-    return constants
+    return constants | {"kernels": nets.as_lists()}
 
 
 def _fit_system(constants: dict, tables: dict[str, list[Sample]]) -> None:
@@ -172,13 +186,3 @@ def _with_waiting(kernel_seconds: torch.Tensor, samples: list[Sample], waiting: 
     host = torch.tensor([0.0 if s.program else s.host_units * constants["host"]["op_seconds"] for s in samples])
     blended = kernel_seconds * (1 + (host / kernel_seconds) ** 6) ** (1 / 6)
     return blended + torch.tensor([waiting.get(id(sample), 0.0) for sample in samples])
-
-
-def quick_predictions(samples: list[Sample], constants: dict) -> np.ndarray:
-    """Schedules are played only for the samples that hold one."""
-    nets = _Nets.__new__(_Nets)
-    nets.nets = {f: {name: torch.tensor(v) for name, v in net.items()} for f, net in constants["kernels"].items()}
-    seconds = _with_waiting(nets.kernel_seconds(samples), samples, {}, constants).numpy()
-    return np.array(
-        [scheduled_seconds(s, constants)[0] if s.program else t for s, t in zip(samples, seconds, strict=True)]
-    )

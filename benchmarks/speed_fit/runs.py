@@ -134,12 +134,12 @@ def hugging_face_runs(measurements: Path) -> Iterator[Run]:
             yield Run(table, model, model, options, seconds, row)
 
 
-def lambda_runs(measurements: Path) -> Iterator[Run]:
+def lambda_runs(measurements: Path, several_gpus: bool = False) -> Iterator[Run]:
     """NVIDIA's tuned examples are not the stock models, but they show how many more cards compare with each other."""
     for row in read(measurements, "lambda_pytorch_train"):
         major, minor = map(int, row["torch"][1:].split(".")[:2])
         gpu = builtin_gpus().get(row["gpu"])
-        if gpu is None or row["num_gpus"] != "1" or (major, minor) < (1, 13):
+        if gpu is None or (row["num_gpus"] != "1" and not several_gpus) or (major, minor) < (1, 13):
             continue
         is_half = "fp16" in row["precision"]
         options = {"gpu": gpu.id, "batch": int(row["batch_size"]), "precision": "tf32" if gpu.tf32_tflops else "fp32"}
@@ -154,4 +154,6 @@ def lambda_runs(measurements: Path) -> Iterator[Run]:
             options |= {"seq": int(row["input_size"]), "attention": "eager", "optimizer": "adamw-fused"}
             options |= {"precision": "fp16"} if is_half else {}
         group = f"{row['model']} {row['precision']}"
-        yield Run("lambda", group, model, options, options["batch"] / float(row["samples_per_s"]), row)
+        yield Run(
+            "lambda", group, model, options, options["batch"] * int(row["num_gpus"]) / float(row["samples_per_s"]), row
+        )

@@ -63,7 +63,7 @@ def profile(
     recorded, seconds = quantize(subject.trace(subject.workload)), None
     if subject.workload.gpu is not None:
         device = Device.running(recorded.workload.replace(compile=False), subject.gpu(subject.workload))
-        times = time_kernels({op.kernel for op in recorded.ops}, device, fitted_constants())
+        times = time_kernels(dict.fromkeys(op.kernel for op in recorded.ops), device, fitted_constants())
         seconds = {kernel: time.seconds for kernel, time in times.items()}
         recorded = recorded.assuming(
             "Times are predicted for each eager kernel on one GPU; `dryfit speed` gives a step"

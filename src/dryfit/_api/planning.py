@@ -70,8 +70,8 @@ def plan(
         workload=asked,
         assumptions=[
             *reference.assumptions,
-            f"Each plan leaves {SPARE_MEMORY:.0%} of the card spare. Data loading, evaluation and idle time are not included",
-            "Prices are for on-demand instances; the built-in ones are undated and only indicative (--prices gives yours)",
+            f"Each plan leaves {SPARE_MEMORY:.0%} of the card spare. Data loading and idle time are not included",
+            "Prices are on demand; the built-in ones are undated and only indicative (--prices gives yours)",
         ],
         warnings=[*reference.warnings, *price_list.warnings],
         basis=basis_of(predicted=("peak_reserved_bytes", "samples_per_second", "hours", "usd")),

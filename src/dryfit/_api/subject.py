@@ -27,6 +27,8 @@ class Subject:
         options: Mapping[str, Any],
         default_mode: Mode = "train",
     ) -> None:
+        if not (loss is None or callable(loss)) or not isinstance(kwargs, Mapping | None):
+            raise WorkloadError("loss= takes a function of the model's output, and kwargs= a dict. Pass them so.")
         given = {name: value for name, value in options.items() if value is not None}
         asked = parse_options(Workload, {"model": "", "mode": default_mode} | given)
         self.pinned = frozenset(given)
@@ -44,7 +46,9 @@ class Subject:
                 raise WorkloadError("A saved trace has its inputs and its loss. Drop args, kwargs and loss.")
             self.workload = self.saved.workload.replace(**{name: getattr(asked, name) for name in given})
             self.gpus = known_gpus(self.workload.hardware)
-            self.pinned |= frozenset(CAPTURE_FIELDS)
+            self.pinned |= {*CAPTURE_FIELDS, *("gpus", "parallel") * gathers_in_16_bits(self.saved.workload)}
+            if "gpus" in given and "parallel" not in given and "=" in str(self.workload.parallel):
+                self.workload = self.workload.replace(parallel=None)  # its degrees were for another count
             if "parallel" in given and "gpus" not in given and "=" in str(asked.parallel):
                 self.workload = self.workload.replace(gpus=1)  # the degrees say how many
         self.workload.check_mode()
@@ -68,12 +72,14 @@ class Subject:
         resolved = workload.replace(**decided, gpus=mesh.gpus, parallel=mesh.spelled())
         if workload.gpu is not None:
             gpu.check_supports(resolved)
-        return replace(trace, workload=resolved)
+        return replace(trace, workload=resolved, warnings=trace.warnings + (gpu.caveat,) * bool(gpu.caveat))
 
     def reference_trace(self) -> Trace:
-        """The workload as asked, for a search to vary. Its card is the search's to choose, so none is checked."""
-        trace = self.trace(self.workload.replace(gpu=None))
-        return replace(trace, workload=trace.workload.replace(gpu=self.workload.gpu, parallel=self.workload.parallel))
+        """The workload as asked, for a search to vary. What the search chooses is not taken from a saved trace."""
+        chosen = {"gpus", "parallel", "accumulate"} - self.pinned
+        workload = self.workload.replace(**{name: Workload.model_fields[name].default for name in chosen})
+        trace = self.trace(workload.replace(gpu=None))
+        return replace(trace, workload=trace.workload.replace(gpu=workload.gpu, parallel=workload.parallel))
 
     def _capture(self, workload: Workload, gpu: Gpu) -> Trace:
         made = self._traces.setdefault(_capture_key(workload), [])

@@ -1,5 +1,6 @@
 """Applies a workload's options to the stand-in model, the way its own library would."""
 
+from contextlib import suppress
 from functools import partial, wraps
 from typing import Any
 
@@ -18,10 +19,11 @@ from dryfit._record.workload import Workload
 def adapt(model: Any, workload: Workload, dtype: torch.dtype | None) -> list[str]:
     """Returns what was assumed."""
     assumptions = []
-    if workload.mode != "train":
-        model.eval()
-    elif not model.training:  # a model that is training already may have parts that are frozen on purpose
-        model.train()
+    with suppress(NotImplementedError):  # an exported module has its mode built in
+        if workload.mode != "train":
+            model.eval()
+        elif not model.training:  # a model that is training already may have parts that are frozen on purpose
+            model.train()
     for part in filter(is_transformers_model, model.modules()):
         part.config.dtype = dtype or part.config.dtype
     if workload.attention:

@@ -21,6 +21,8 @@ class Assumed(Enum):
     LOOP = "A loop that the weights end stops after 100 rounds"
     NOT_CUDA = "The model asks whether a tensor is on CUDA; the path traced is the one for other devices"
     RNN_RESERVE = "cuDNN does not publish what an RNN keeps for backward; it is taken as every gate at every step"
+    OUTSIDE_WEIGHTS = "Parameters that the model does not own, such as the loss's, are trained along with it"
+    DENSE_GRADIENT = "A sparse embedding's gradient is counted as dense, which is an upper bound"
     MOVED = "Tensors that the model moves to the CPU are still counted on the GPU"
 
 

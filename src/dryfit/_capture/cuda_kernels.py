@@ -12,6 +12,7 @@ from dryfit._capture.assumptions import Assumed
 from dryfit._capture.attention import scaled_dot_product_attention
 from dryfit._capture.autocast import cast_for_matmul
 from dryfit._capture.card import CARD
+from dryfit._capture.operators import by_name
 from dryfit._capture.shape_rules import channels_last_format, is_channels_last
 from dryfit._capture.torch_private import OpOverload
 
@@ -101,6 +102,16 @@ def _cell(
     return results[:2] if is_lstm else results[0]
 
 
+def _with_dense_gradient(op: OpOverload, *args: Any) -> Any:
+    """Not CUDA's way, but sparse tensors cannot be traced."""
+    named = by_name(op, args, {})
+    if not named["sparse"]:
+        return NotImplemented
+    if torch.is_grad_enabled():
+        CARD.get().log.assume(Assumed.DENSE_GRADIENT)
+    return op(**named | {"sparse": False})
+
+
 def _register(op: OpOverload, on_cuda: Callable[..., Any]) -> None:
     """`on_cuda` returns NotImplemented for the calls that CUDA runs just as the meta device does."""
 
@@ -119,6 +130,8 @@ _register(aten.batch_norm.default, _batch_norm)
 _register(aten.rms_norm.default, _rms_norm)
 _register(aten.lstm_cell.default, partial(_cell, aten._thnn_fused_lstm_cell.default))
 _register(aten.gru_cell.default, partial(_cell, aten._thnn_fused_gru_cell.default))
+for _op in (aten.embedding.default, aten.embedding_bag.default, aten.embedding_bag.padding_idx):
+    _register(_op, partial(_with_dense_gradient, _op))
 for _kind in _CUDNN_RNN_MODES:
     _register(getattr(aten, _kind).input, partial(_rnn, _kind))
     _register(getattr(aten, _kind).data, partial(_packed_rnn, _kind))

@@ -1,5 +1,6 @@
 """Words an exception from the model's own code for the user."""
 
+import re
 import sysconfig
 import traceback
 from pathlib import Path
@@ -31,7 +32,25 @@ def build_failure(name: str, error: BaseException) -> ModelError:
     )
 
 
-def run_failure(name: str, example: Example, module: str, error: Exception) -> ForwardError:
+def _unsupported(name: str, error: Exception) -> str | None:
+    if re.search(r"Cannot access storage of (Sparse|Batched|Nested)|NestedInt", str(error)):
+        return (
+            f"{name} uses sparse or nested tensors, or vmap, which dryfit cannot trace. "
+            "Trace a version with dense, padded tensors; --debug shows where."
+        )
+    return None
+
+
+def preparation_failure(name: str, error: Exception) -> ModelError:
+    return ModelError(
+        _unsupported(name, error)
+        or f"{name} could not be prepared: {summarize(error)}. Check its inputs; --debug shows the traceback."
+    )
+
+
+def run_failure(name: str, example: Example, module: str, error: Exception) -> ModelError:
+    if reason := _unsupported(name, error):
+        return ModelError(reason)
     inputs = split_tensors((example.args, example.kwargs))[0]
     shapes = ", ".join(f"{'x'.join(map(str, x.shape)) or 'scalar'}:{dtype_name(x.dtype)}" for x in inputs[:4])
     hint = "".join(f"{warning}. " for warning in example.warnings)

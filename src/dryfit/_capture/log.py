@@ -8,9 +8,24 @@ import torch
 
 from dryfit._capture import torch_private
 from dryfit._capture.assumptions import Assumed
-from dryfit._capture.values import Cell, cell_of
+from dryfit._capture.operators import spec_of
+from dryfit._capture.values import Cell, cell_of, existing_cell
 from dryfit._record.errors import ModelError
-from dryfit._record.trace import ENTER, EXIT, HOST, LIFETIME, NO_CALL, NO_NODE, Call, Kernel, Op, Phase, Role
+from dryfit._record.trace import (
+    ENTER,
+    EXIT,
+    GRADIENT_READY,
+    HOST,
+    LIFETIME,
+    NO_CALL,
+    NO_NODE,
+    Call,
+    Kernel,
+    Op,
+    Parameter,
+    Phase,
+    Role,
+)
 
 MAX_OPS = 3_000_000
 
@@ -22,6 +37,7 @@ class Log:
         self.storage_bytes: list[int] = []
         self.roles: dict[int, Role] = {}
         self.resident: list[int] = []
+        self.parameters: list[Parameter] = []
         self.calls: list[Call] = []
         self.open_calls: list[int] = []
         self.assumed: dict[Assumed, int] = {}  # with the call that first relied on it
@@ -53,6 +69,21 @@ class Log:
         if role is not None:
             self.roles.setdefault(cell.storage, role)
         return cell.storage
+
+    def has(self, tensor: torch.Tensor) -> bool:
+        cell = existing_cell(tensor)
+        return cell is not None and cell.owner is self
+
+    def add_parameter(self, name: str, parameter: torch.Tensor) -> None:
+        self.parameters.append(Parameter(name, spec_of(parameter), self.storage_of(parameter, "weight")))
+        if parameter.requires_grad:
+            parameter.register_post_accumulate_grad_hook(self._gradient_ready)
+
+    def _gradient_ready(self, parameter: torch.Tensor) -> None:
+        with torch_private.without_function_modes():
+            if parameter.grad is not None:
+                self.roles[self.storage_of(parameter.grad)] = "gradient"
+                self.append(GRADIENT_READY, (self.storage_of(parameter),), [parameter.grad])
 
     def append(self, kernel: Kernel, reads: tuple[int, ...], outputs: Iterable[torch.Tensor] = ()) -> None:
         writes, allocates = [], []

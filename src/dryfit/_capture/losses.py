@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 from dryfit._capture.nested import split_tensors
 from dryfit._capture.sources.source import Example
-from dryfit._record.errors import ModelError, WorkloadError
+from dryfit._record.errors import ModelError, WorkloadError, summarize
 
 LOSS_CHUNK_TOKENS = 1024
 SUMMED_OUTPUTS = "The loss is the sum of the model's outputs; a real loss may need more memory (loss= gives one)"
@@ -19,7 +19,12 @@ SUMMED_OUTPUTS = "The loss is the sum of the model's outputs; a real loss may ne
 
 def loss_of(output: Any, example: Example, custom: Callable[[Any], Tensor] | None) -> Tensor:
     if custom is not None:
-        loss = custom(output)
+        try:
+            loss = custom(output)
+        except Exception as error:
+            raise ModelError(
+                f"The loss raised {summarize(error)}. It is called with the model's output alone, at any batch."
+            ) from error
         if not isinstance(loss, Tensor) or loss.numel() != 1:
             got = f"shape {tuple(loss.shape)}" if isinstance(loss, Tensor) else f"a {type(loss).__name__}"
             raise ModelError(f"The loss must return one number as a tensor, and it returned {got}. Add .mean().")

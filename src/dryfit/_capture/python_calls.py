@@ -11,7 +11,7 @@ from torch.overrides import TorchFunctionMode
 
 from dryfit._capture.assumptions import Assumed
 from dryfit._capture.log import Log
-from dryfit._capture.torch_private import tree_map_only
+from dryfit._capture.torch_private import tree_map_only, unrecorded
 from dryfit._capture.values import cell_of, meta_like
 
 _META = torch.device("meta")
@@ -30,9 +30,10 @@ def _to_host(tensor: Tensor) -> Tensor:
 
 
 class PythonCalls(TorchFunctionMode):
-    def __init__(self, log: Log) -> None:
+    def __init__(self, log: Log, *, is_building: bool = False) -> None:
         super().__init__()
         self._log = log
+        self._is_building = is_building
         self._outside_weights: dict[Tensor, Tensor] = {}
         reads = (Tensor.tolist, Tensor.numpy, Tensor.__array__, Tensor.__format__)
         self._handlers: dict[Any, _Handler] = {
@@ -55,21 +56,28 @@ class PythonCalls(TorchFunctionMode):
             kwargs["device"] = _on_meta(kwargs["device"])
         if len(args) > 1:
             for argument in args:
-                if isinstance(argument, Tensor) and not argument.is_meta and argument.requires_grad:
+                if isinstance(argument, Tensor) and argument.requires_grad and self._is_foreign(argument):
                     args = tree_map_only(Tensor, self._trainable_on_device, args)
                     break
         handler = self._handlers.get(func)
         return func(*args, **kwargs) if handler is None else handler(func, args, kwargs)
 
+    def _is_foreign(self, tensor: Tensor) -> bool:
+        if not tensor.is_meta:
+            return tensor.requires_grad
+        return isinstance(tensor, torch.nn.Parameter) and tensor.requires_grad and not self._log.has(tensor)
+
     def _trainable_on_device(self, tensor: Tensor) -> Tensor:
-        """Keeps backward away from real tensors that the module does not own, such as a loss's parameters."""
-        if tensor.is_meta or not tensor.requires_grad or not torch.is_grad_enabled():
+        """Stands in for weights that the module does not own, such as a loss's, and keeps backward away from them."""
+        if self._is_building or not self._is_foreign(tensor) or not torch.is_grad_enabled():
             return tensor
         if not tensor.is_leaf:
             return tensor.to(_META)
         if tensor not in self._outside_weights:
-            self._outside_weights[tensor] = meta_like(tensor).requires_grad_()
-            cell_of(self._outside_weights[tensor]).value = None  # an empty tensor would otherwise read as zeros
+            with unrecorded():
+                self._outside_weights[tensor] = meta_like(tensor).requires_grad_()
+            self._log.add_parameter(f"(outside the model).{len(self._outside_weights)}", self._outside_weights[tensor])
+            self._log.assume(Assumed.OUTSIDE_WEIGHTS)
         return self._outside_weights[tensor]
 
     def _read(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:

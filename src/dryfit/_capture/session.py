@@ -59,7 +59,7 @@ def weightless() -> Iterator[None]:
     """For building a model: tensors are made on the meta device, and those that it reads still have values."""
     log = Log()
     try:
-        with torch.device("meta"), PythonCalls(log), Recorder(log):
+        with torch.device("meta"), PythonCalls(log, is_building=True), Recorder(log):
             yield
     finally:
         log.is_open = False

@@ -12,7 +12,7 @@ from dryfit._capture.log import Log
 from dryfit._capture.losses import chunked_loss, loss_of
 from dryfit._capture.sources.source import Example
 from dryfit._record.errors import ModelError, WorkloadError
-from dryfit._record.trace import GRADIENT_READY, LIFETIME, Op, Phase
+from dryfit._record.trace import LIFETIME, Op, Phase
 from dryfit._record.workload import AUTOCAST_DTYPES, Workload
 
 
@@ -24,15 +24,6 @@ def _autocast(workload: Workload) -> AbstractContextManager[Any]:
 def train(
     model: nn.Module, example: Example, workload: Workload, log: Log, custom_loss: Callable[[Any], Tensor] | None
 ) -> None:
-    def gradient_ready(parameter: Tensor) -> None:
-        with torch_private.without_function_modes():
-            if parameter.grad is not None:
-                log.roles[log.storage_of(parameter.grad)] = "gradient"
-                log.append(GRADIENT_READY, (log.storage_of(parameter),), [parameter.grad])
-
-    for parameter in model.parameters():
-        if parameter.requires_grad:
-            parameter.register_post_accumulate_grad_hook(gradient_ready)
     with torch.enable_grad(), _autocast(workload):
         if workload.chunked_loss:
             loss = chunked_loss(model, example)

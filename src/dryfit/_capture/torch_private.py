@@ -9,7 +9,7 @@ import torch
 import torch.fx.experimental.proxy_tensor  # torch.autocast looks this up whenever a function mode is active
 from torch._ops import OpOverload
 from torch.autograd.graph import _engine_run_backward
-from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 __all__ = ["OpOverload", "tree_leaves", "tree_map_only"]
@@ -17,6 +17,7 @@ __all__ = ["OpOverload", "tree_leaves", "tree_map_only"]
 _C: Any = torch._C
 
 without_function_modes: Callable[[], AbstractContextManager[None]] = _C.DisableTorchFunction
+unrecorded: Callable[[], AbstractContextManager[Any]] = _disable_current_modes
 below_autograd: Callable[[], AbstractContextManager[None]] = _C._AutoDispatchBelowAutograd
 
 

@@ -12,21 +12,21 @@ from dryfit._capture import steps, transformers_support
 from dryfit._capture.adapt import adapt
 from dryfit._capture.autocast import cuda_autocast_on_meta
 from dryfit._capture.card import Card
-from dryfit._capture.failures import ForwardError, build_failure, run_failure
+from dryfit._capture.failures import ForwardError, build_failure, preparation_failure, run_failure
 from dryfit._capture.finish import restore_in_place_ops, storages_of
 from dryfit._capture.log import Log
 from dryfit._capture.module_calls import CallTracker, ModelTree
 from dryfit._capture.nested import copy_with_tensors, split_tensors
-from dryfit._capture.operators import dtype_name, spec_of
+from dryfit._capture.operators import dtype_name
 from dryfit._capture.session import isolated, recording
 from dryfit._capture.sources.examples import parse_input
 from dryfit._capture.sources.load import is_transformers_model, load_source
 from dryfit._capture.sources.source import Example, Source
 from dryfit._capture.stand_in import Twins, main_dtype, standing_in
 from dryfit._hardware.gpus import Gpu
-from dryfit._record.errors import DryfitError
+from dryfit._record.errors import DryfitError, WorkloadError
 from dryfit._record.model_spec import ModelSpec
-from dryfit._record.trace import NO_CALL, Parameter, Trace
+from dryfit._record.trace import NO_CALL, Trace
 from dryfit._record.workload import WEIGHT_DTYPES, Workload
 
 _LIBRARIES = ("torch", "transformers", "timm", "torchvision", "peft")
@@ -48,6 +48,10 @@ class Tracer:
                     with suppress(ForwardError):
                         return _trace(other_source, other_workload, gpu).assuming(note)
                 raise
+            except DryfitError:
+                raise
+            except Exception as error:
+                raise preparation_failure(self._spec.name, error) from error
 
     def _load(self, workload: Workload) -> Source:
         if self._source is None:
@@ -84,6 +88,7 @@ def _trace(source: Source, workload: Workload, gpu: Gpu) -> Trace:
     new_dtype = None if dtype == own_dtype else dtype  # a model that mixes dtypes on purpose keeps them
     twins = Twins(new_dtype, workload.channels_last)
     example = source.example(workload)
+    _check_length_is_used(workload, example)
     precision = workload.precision or _PRECISION_OF.get(dtype_name(dtype), "fp32")
     workload = workload.replace(**{"batch": workload.micro_batch, "precision": precision} | example.resolved)
     card = Card(gpu, log, fused_attention=workload.attention != "eager")
@@ -94,7 +99,8 @@ def _trace(source: Source, workload: Workload, gpu: Gpu) -> Trace:
             (example.args, example.kwargs, example.classes), twins, {}
         )
         tree = ModelTree(model)
-        parameters = [Parameter(name, spec_of(p), log.storage_of(p, "weight")) for name, p in tree.parameters]
+        for name, parameter in tree.parameters:
+            log.add_parameter(name, parameter)
         for buffer in model.buffers():
             log.storage_of(buffer, "buffer")
         for tensor in split_tensors((example.args, example.kwargs, example.classes))[0]:
@@ -117,13 +123,14 @@ def _trace(source: Source, workload: Workload, gpu: Gpu) -> Trace:
     if dtype == torch.float64:
         example.warnings.append("The model is in float64. Its sizes are right, but it is timed at fp32's matrix rate")
     restore_in_place_ops(log)
+    (root, *others), outside = tree.modules, tuple(range(len(tree.parameters), len(log.parameters)))
     return Trace(
         workload=workload,
         ops=log.ops[0 if log.ops[0].frees else 1 :],
         storages=storages_of(log),
         resident=tuple(log.resident),
-        parameters=parameters,
-        modules=tree.modules,
+        parameters=log.parameters,
+        modules=[root._replace(parameters=root.parameters + outside), *others],
         calls=log.calls,
         kernel_choice=card.kernel_choice(),
         facts=facts,
@@ -131,6 +138,15 @@ def _trace(source: Source, workload: Workload, gpu: Gpu) -> Trace:
         warnings=tuple(example.warnings),
         versions={name: str(sys.modules[name].__version__) for name in _LIBRARIES if name in sys.modules},
     )
+
+
+def _check_length_is_used(workload: Workload, example: Example) -> None:
+    """With inputs of a fixed shape, --seq can only say which axis counts the tokens."""
+    shapes = [tensor.shape for tensor in split_tensors((example.args, example.kwargs))[0]]
+    if workload.seq and not any(workload.seq in shape[1:] for shape in shapes):
+        raise WorkloadError(
+            f"The inputs have fixed shapes, and no axis of {workload.seq} tokens. Change them instead of --seq."
+        )
 
 
 def _run(source: Source, example: Example, workload: Workload, card: Card) -> None:

@@ -34,6 +34,11 @@ class Cell:
             self.owner.freed(self.storage)
 
 
+def existing_cell(tensor: torch.Tensor) -> Cell | None:
+    """Unlike `cell_of`, this leaves no mark on a tensor of the caller's."""
+    return tensor.untyped_storage().__dict__.get(_CELL)
+
+
 def cell_of(tensor: torch.Tensor) -> Cell:
     # torch keeps a storage's Python object, and so its attributes, for as long as the storage lives.
     attributes = tensor.untyped_storage().__dict__
@@ -100,7 +105,7 @@ class View(NamedTuple):
 def view_of(tensor: torch.Tensor, *, snapshot: bool = True) -> View | None:
     """None when the content is unknown. A real tensor is copied unless it is sure not to change."""
     if tensor.is_meta:
-        cell = tensor.untyped_storage().__dict__.get(_CELL)
+        cell = existing_cell(tensor)
         return None if cell is None or cell.value is None else View(cell.value, Layout.of(tensor))
     kept = tensor.detach().clone() if snapshot else tensor.detach()
     return View(Value(lambda _: kept.untyped_storage().cpu()), Layout.of(kept))

@@ -220,4 +220,5 @@ def hardware(
 
 
 def main() -> None:
+    sys.stdout.reconfigure(errors="replace")  # type: ignore[union-attr]
     app(prog_name="dryfit")

@@ -52,7 +52,8 @@ _PATTERNS: dict[Kind, str] = {
     r"(_backward)?|embedding_(dense_backward|renorm)|_embedding_bag_(dense_)?backward|bincount|histc",
     "sort": r"sort|topk|kthvalue|median|mode|multinomial|_?unique\w*|nonzero(_static)?|isin|nms",
     "reduction": r"cum(sum|prod|max|min)|logcumsumexp|trace|\w+_loss(_forward)?|binary_cross_entropy(_with_logits)?"
-    r"|_fft_\w+|_cdist_(forward|backward)|_pdist_(forward|backward)|renorm|count_nonzero|max|min|_is_(all|any)_true",
+    r"|_fft_\w+|_cdist_(forward|backward)|_pdist_(forward|backward)|renorm|count_nonzero|max|min|_is_(all|any)_true"
+    r"|_nested_tensor_from_mask_left_aligned",
     "elementwise": r"native_dropout(_backward)?|masked_fill|where|floor_divide|polar|complex|linalg_cross|_prelu_kernel"
     r"(_backward)?|_thnn_fused_\w+|\w+_loss_backward|binary_cross_entropy_backward|_foreach_\w+|__i?(and|or|xor)_"
     r"|(hardswish|hardsigmoid|hardtanh|leaky_relu|elu|celu|gelu|glu|mish|silu|softplus|threshold|log_sigmoid|rrelu_with"

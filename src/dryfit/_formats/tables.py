@@ -19,6 +19,7 @@ _GROUPED = {
     ".": re.compile(r"[+-]?[1-9]\d{0,2}(,\d{3})+(\.\d*)?"),
     ",": re.compile(r"[+-]?[1-9]\d{0,2}(\.\d{3})+(,\d*)?"),
 }
+_SUMMARY_ROW = re.compile(r"((grand )?totals?|sum|average|mean):?", re.IGNORECASE)
 
 
 def column_key(name: str) -> str:
@@ -77,9 +78,10 @@ def read_text(path: str | os.PathLike[str]) -> str:
 
 def read_table(path: str | os.PathLike[str], name_columns: Collection[str]) -> list[Row]:
     """The header is the first row that has one of `name_columns` among others."""
-    text = read_text(path)
+    text = re.sub(r"^```.*", "", read_text(path), flags=re.MULTILINE)  # as copied from a chat or a README
     start = re.search(r"^\s*(\[\s*[{\]]|\{\s*\")", text, re.MULTILINE)
     rows = _json_rows(path, text[start.start(1) :]) if start else _csv_rows(path, text, name_columns)
+    rows = [row for row in rows if not _SUMMARY_ROW.fullmatch(next(filter(None, map(row.text, row.cells)), ""))]
     if not rows:
         raise DryfitError(f"{path} has no rows under a header with the column {' or '.join(name_columns)}. Add them.")
     return rows
@@ -110,7 +112,8 @@ def _csv_rows(path: object, text: str, name_columns: Collection[str]) -> list[Ro
         keys = [column_key(name) for name in names if name]
         if repeated := next((key for key in keys if keys.count(key) > 1), None):
             raise DryfitError(f"{path} has two columns named {repeated}. Remove or rename one.")
-        lines = [(number, cells) for number, cells in lines if not cells[0].lstrip().startswith("#")]
+        # A line without a delimiter is a remark, as is one that starts with "#".
+        lines = [(number, cells) for number, cells in lines if len(cells) > 1 and not cells[0].startswith("#")]
         mark = _decimal_mark([cell.strip() for _, cells in lines for cell in cells], delimiter)
         rows = []
         for number, cells in lines:

@@ -45,6 +45,7 @@ class Gpu(BaseModel):
     pcie_generation: PositiveInt = 4
     link_gbs: PositiveFloat | None = None
     purchase_usd: PositiveFloat | None = None
+    caveat: str = ""
     checked_against: str | None = None
 
     @property

@@ -3,6 +3,8 @@
 from statistics import geometric_mean
 from typing import Literal
 
+from pydantic import Field
+
 from dryfit._record.results import RESULT_FORMAT_VERSION, Basis, Record
 from dryfit._record.workload import Workload
 
@@ -30,15 +32,15 @@ class System(Record):
     usd_per_hour: float | None = None
     price_source: str | None = None
     throughput: ByModel
-    throughput_low: ByModel = {}
-    throughput_high: ByModel = {}
-    per_dollar: ByModel = {}
-    per_watt: ByModel = {}
-    scaling_efficiency: ByModel = {}
-    relative_speed: ByModel = {}
+    throughput_low: ByModel = Field(default_factory=dict)
+    throughput_high: ByModel = Field(default_factory=dict)
+    per_dollar: ByModel = Field(default_factory=dict)
+    per_watt: ByModel = Field(default_factory=dict)
+    scaling_efficiency: ByModel = Field(default_factory=dict)
+    relative_speed: ByModel = Field(default_factory=dict)
     pareto: bool = False
-    flags: dict[str, list[str]] = {}
-    notes: dict[str, str] = {}
+    flags: dict[str, list[str]] = Field(default_factory=dict)
+    notes: dict[str, str] = Field(default_factory=dict)
 
 
 class Ranking(Record):

@@ -1,5 +1,6 @@
 """What every result has. A result's attributes are the keys of its JSON."""
 
+import json
 from collections.abc import Iterable
 from typing import Any, Literal
 
@@ -19,7 +20,7 @@ class Record(BaseModel):
         return self.model_dump(mode="json")
 
     def to_json(self) -> str:
-        return self.model_dump_json(indent=2)
+        return json.dumps(self.to_dict(), indent=2)
 
 
 class Result(Record):

@@ -1,7 +1,7 @@
 """What is run, and how: the options that every command shares."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Annotated, Any, Literal, Self, TypedDict, TypeVar
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
@@ -124,12 +124,12 @@ class Workload(BaseModel):
         """The dtype that matrix products run in."""
         return (WEIGHT_DTYPES | AUTOCAST_DTYPES).get(self.precision or "", "float32")
 
-    def flags(self) -> list[str]:
-        """The command-line flags that reproduce this workload."""
+    def flags(self, always: Collection[str] = ()) -> list[str]:
+        """The command-line flags that reproduce this workload. Those in `always` appear even at their default."""
         flags: list[str] = []
         for name, field in type(self).model_fields.items():
             value = getattr(self, name)
-            if name == "model" or value == field.default:
+            if name == "model" or (value == field.default and name not in always):
                 continue
             if value is True:
                 flags.append(flag(name))

@@ -19,6 +19,12 @@ def print_document(document: Document) -> None:
     console = Console(highlight=False)
     if not console.is_terminal:
         console.width = _PIPED_WIDTH
+    with console.capture() as captured:
+        _lay_out(console, document)
+    print("\n".join(line.rstrip() for line in captured.get().splitlines()))  # rich pads every line of a table
+
+
+def _lay_out(console: Console, document: Document) -> None:
     console.print(plain(document.title, "bold"))
     if document.subtitle:
         console.print(plain(document.subtitle, "dim"), soft_wrap=True)

@@ -10,6 +10,7 @@ from dryfit._estimate.replay import Replay, default_steps
 from dryfit._estimate.scratch import cublas_workspace_bytes
 from dryfit._estimate.speed import speed_of
 from dryfit._hardware.gpus import Gpu
+from dryfit._record.errors import ModelError
 from dryfit._record.program import Program
 from dryfit._record.speed_result import Speed
 from dryfit._record.trace import Trace
@@ -17,6 +18,7 @@ from dryfit._record.workload import Workload
 from dryfit._transform.program import program_of
 
 SPARE_MEMORY = 0.05
+SEARCHED_COUNTS = ("gpus", "accumulate")  # always spelled out, since a saved trace brings its own
 
 
 class Evaluator:
@@ -53,11 +55,16 @@ class Evaluator:
 
     def largest_batch(self, candidates: list[Workload], spare: float) -> Workload | None:
         """The last of these, in rising order of batch, that fits. It climbs, so no far too large batch is traced."""
-        fitting = None
+        fitting, failure = None, None
         for workload in candidates:
-            if not self.footprint(workload, spare).fits:
-                break
-            fitting = workload
+            try:
+                if not self.footprint(workload, spare).fits:
+                    return fitting
+                fitting = workload
+            except ModelError as error:  # batch norm, for one, cannot train on a single sample
+                failure = failure or error
+        if fitting is None and failure is not None:
+            raise failure
         return fitting
 
     def weights_overflow(self, workload: Workload, trace: Trace, sharing_gpus: int) -> bool:

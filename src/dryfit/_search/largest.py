@@ -3,6 +3,7 @@
 from collections.abc import Callable
 
 from dryfit._estimate.memory import Footprint
+from dryfit._record.errors import ModelError
 
 
 def largest_fitting(footprint_at: Callable[[int], Footprint], limit: int) -> int:
@@ -11,10 +12,13 @@ def largest_fitting(footprint_at: Callable[[int], Footprint], limit: int) -> int
     Each size is really traced. Memory is close to linear in it, so a guess from two known sizes needs few rounds;
     halving the interval in between bounds the rounds where it is not.
     """
-    known = {1: footprint_at(1)}
-    if not known[1].fits:
+    try:
+        known = {1: footprint_at(1)}
+    except ModelError:  # batch norm, for one, cannot train on a single sample
+        known = {2: footprint_at(2)}
+    fitting, too_large = min(known), limit + 1
+    if fitting > limit or not known[fitting].fits:
         return 0
-    fitting, too_large = 1, limit + 1
     misses = 0
     while too_large - fitting > 1:
         width = too_large - fitting
@@ -29,7 +33,7 @@ def _guess(known: dict[int, Footprint], fitting: int, too_large: int, *, bisect:
     is_bracketed = too_large in known
     if is_bracketed and bisect:
         return (fitting + too_large) // 2
-    other = too_large if is_bracketed else 1
+    other = too_large if is_bracketed else min(known)
     low, high = known[fitting], known[other]
     slope = (high.peak_reserved_bytes - low.peak_reserved_bytes) / (other - fitting) if other != fitting else 0
     farthest = too_large if is_bracketed else 16 * fitting  # weights can hide the slope at first

@@ -12,7 +12,7 @@ from dryfit._record.plan_result import RuledOut, SetUp
 from dryfit._record.speed_result import Speed
 from dryfit._record.trace import Trace
 from dryfit._record.workload import Workload
-from dryfit._search.evaluator import SPARE_MEMORY, Evaluator, suited_precision
+from dryfit._search.evaluator import SEARCHED_COUNTS, SPARE_MEMORY, Evaluator, suited_precision
 
 MAX_GPUS = 1024
 _MAX_INFERENCE_BATCH = 256
@@ -46,13 +46,14 @@ class Planner:
     def __init__(self, job: Job, evaluator: Evaluator) -> None:
         self._job = job
         self._evaluator = evaluator
+        self._reason = ""  # why the card in hand has no set-up, should it have none
 
     def best_for(self, gpu_id: str, offers: list[Offer]) -> SetUp | RuledOut:
         asked, gpu = self._job.reference.workload, self._evaluator.gpus[gpu_id]
         precision = asked.precision if "precision" in self._job.pinned else suited_precision(asked, gpu)
         workload = asked.replace(gpu=gpu_id, precision=precision)
         machines = self._machines(offers)
-        self._reason = f"It does not fit on up to {machines[-1].gpus} of them" if machines else ""
+        self._reason = f"It does not fit on {machines[-1].gpus}, the most that were tried" if machines else ""
         try:
             gpu.check_supports(workload)
         except WorkloadError as error:
@@ -152,6 +153,6 @@ class Planner:
             instance=machine.offer.instance,
             instances=machine.instances,
             price_source=machine.offer.source,
-            flags=workload.flags(),
+            flags=workload.flags(SEARCHED_COUNTS),
             warnings=speed.warnings,
         )

@@ -9,7 +9,7 @@ from dryfit._record.parallel import mesh_of
 from dryfit._record.rank_result import System
 from dryfit._record.speed_result import Speed
 from dryfit._record.trace import Trace
-from dryfit._search.evaluator import SPARE_MEMORY, Evaluator, suited_precision
+from dryfit._search.evaluator import SEARCHED_COUNTS, SPARE_MEMORY, Evaluator, suited_precision
 
 _MAX_BATCH = 256
 _MAX_TOKENS = 2**14  # in a micro-batch; more makes no card faster
@@ -44,13 +44,13 @@ def predicted_system(gpu: Gpu, count: int, contenders: dict[str, Contender], off
         throughput=throughput("step_seconds"),
         throughput_low=throughput("step_seconds_high"),
         throughput_high=throughput("step_seconds_low"),
-        flags={name: speed.workload.flags() for name, speed in speeds.items()},
+        flags={name: speed.workload.flags(SEARCHED_COUNTS) for name, speed in speeds.items()},
         notes={name: outcome for name, outcome in outcomes.items() if isinstance(outcome, str)},
     )
 
 
 def _best_speed(contender: Contender, gpu: Gpu, count: int) -> Speed | str:
-    """At the largest power of two that fits; replicated if the model allows it, and else sharded. Or why it cannot run."""
+    """At the largest power of two that fits, replicated or else sharded. A string says why it cannot run."""
     reference, pinned, evaluator = contender
     workload = reference.workload.replace(gpu=gpu.id, gpus=count)
     if "precision" not in pinned:

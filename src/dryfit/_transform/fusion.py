@@ -1,4 +1,4 @@
-"""torch.compile as fusion: a run of ops between two matrix kernels becomes one, whose intermediates never reach memory."""
+"""torch.compile as fusion: a run of ops between two matrix kernels becomes one, with no intermediates."""
 
 from collections import Counter
 from dataclasses import replace
@@ -43,7 +43,7 @@ def fuse(trace: Trace) -> Trace:
 
 
 def _traffic(run: list[Op], work: dict[Kernel, Work], last_read: dict[int, int], end: int) -> int:
-    """What the run reads from outside, and writes for later. A statistic over a batch or an image needs a second pass."""
+    """What the run reads from outside, and writes for later. Batch and group statistics need a second pass."""
     read: dict[int, int] = {}
     written: dict[int, int] = {}
     reread = 0

@@ -60,9 +60,10 @@ def _training_program(trace: Trace, mesh: Mesh) -> Program:
         later = [Part([Op(Kernel("aten.zero_", outputs=(zeroed,)), "forward")]), *micro_batches(accumulating)]
     else:
         later = [Part([Op(LIFETIME, "forward", frees=gradients)]), *fresh]
+    warnings = trace.warnings + (buckets.warnings if buckets else ())
     resident = trace.resident + (buckets.storages if buckets else ())
     return Program(
-        replace(trace, storages=edit.storages, resident=resident),
+        replace(trace, storages=edit.storages, resident=resident, warnings=warnings),
         mesh,
         first_step=[*fresh, Part(making_state + update)],
         later_step=[*later, Part(update)],

@@ -117,9 +117,7 @@ def _quantized(trace: Trace, scheme: Scheme) -> Trace:
                 kernels[key] = _kernels(op, product, scheme)
             op = _with_preparation(edit, index, op, *kernels[key])
         ops.append(op)
-    note = (
-        f"Linear layers take {scheme.bits:.3g} bits a weight ({scheme.name}); embeddings and the output head are whole"
-    )
+    note = f"Linear layers take {scheme.bits:.3g} bits a weight ({scheme.name}); embeddings and their head do not"
     return edit.finish(ops).assuming(note)
 
 

@@ -24,7 +24,12 @@ class Buckets:
             if filled >= (_BUCKET_BYTES if self._buckets else _FIRST_BUCKET_BYTES) or weight == weights[-1]:
                 self._buckets[weight] = (edit.new_storage(filled, "gradient"), filled)
                 filled = 0
-        self.storages = tuple(storage for storage, _ in self._buckets.values())
+        used = set(weights)
+        unused = [p for p in edit.trace.parameters if p.spec.requires_grad and p.storage not in used]
+        idle = edit.new_storage(sum(parameter.spec.nbytes for parameter in unused), "gradient")
+        self.storages = (idle, *(storage for storage, _ in self._buckets.values()))
+        advice = "gets no gradient, so DDP needs find_unused_parameters=True, or that parameter frozen"
+        self.warnings = tuple(f"{parameter.name} {advice}" for parameter in unused[:1])
 
     def synchronized(self, ops: list[Op]) -> list[Op]:
         """The pass with each bucket reduced as soon as it is full, and the results copied back at its end."""

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from dryfit._estimate.flops import factor_positions
-from dryfit._record.trace import Trace
+from dryfit._record.trace import FORWARD_PHASES, Trace
 
 _COPIES = ("aten._to_copy", "aten.clone")
 
@@ -39,8 +39,10 @@ def weight_uses(trace: Trace) -> WeightUses:
                 if held is not None and len(trace.parameters[held].spec.shape) > 1:
                     uses.products[index] = WeightProduct(held, weight, activation)
                     break
-    largest = max((trace.parameters[table].spec.shape for table in uses.tables), default=None)
-    uses.heads.update(
-        p.parameter for p in uses.products.values() if trace.parameters[p.parameter].spec.shape == largest
-    )
+    used = [product.parameter for index, product in uses.products.items() if trace.ops[index].phase in FORWARD_PHASES]
+    uses.heads.update(uses.tables.intersection(used))
+    if used and any(
+        trace.parameters[table].spec.shape == trace.parameters[used[-1]].spec.shape for table in uses.tables
+    ):
+        uses.heads.add(used[-1])
     return uses

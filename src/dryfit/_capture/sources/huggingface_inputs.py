@@ -50,6 +50,8 @@ def example_for(model: Any, workload: Workload, *, with_labels: bool) -> Example
     example = Example()
     if workload.mode == "generate":
         example.resolved["new_tokens"] = workload.new_tokens or DEFAULT_NEW_TOKENS
+        if (context := context_length(model)) and example.resolved["new_tokens"] >= context:
+            example.warnings.append(f"The new tokens alone fill the model's context of {context}")
     if workload.input:
         names = [main, *(name for name in accepted if name != main)]
         example.kwargs = dict(zip(names, from_input_flags(workload, model.dtype), strict=False))

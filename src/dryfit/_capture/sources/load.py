@@ -51,12 +51,18 @@ def _load(spec: ModelSpec, image: int | None) -> Source:
 def _from_module(built: Built, assumptions: list[str]) -> Source:
     model: Any = getattr(built.model, "_orig_mod", built.model)  # the eager model inside torch.compile's wrapper
     described = model.get_base_model() if hasattr(model, "get_base_model") else model  # and the one inside peft's
+    if model is not built.model:
+        assumptions.append("The model is under torch.compile, and is estimated as eager unless --compile is given")
+    if any(getattr(module, "batch_first", True) is False for module in model.modules()):
+        assumptions.append("Some layers have batch_first=False, but the inputs' first axis is taken as the batch")
     if built.args is not None or built.kwargs is not None:
         example = examples.given(built.args, built.kwargs)
     elif is_transformers_model(described):
         from dryfit._capture.sources.huggingface_inputs import example_for
 
-        return Source(model, lambda workload: example_for(described, workload, with_labels=False), built.loss)
+        return Source(
+            model, lambda workload: example_for(described, workload, with_labels=False), built.loss, assumptions
+        )
     else:
         example = examples.from_flags(model, main_dtype(model))
     return Source(model, example, built.loss, assumptions)

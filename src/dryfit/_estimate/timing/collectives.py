@@ -37,8 +37,9 @@ def collective_seconds(kernel: Kernel, gpu: Gpu, gpus_per_node: int, constants: 
 
     if gpu.link_gbs:
         gbs = gpu.link_gbs * constants["nvlink_efficiency"] * (in_node / 8) ** constants["nvlink_growth"]
-    else:  # beyond two cards, traffic shares the host's bridges
-        efficiency = constants["pcie_pair_efficiency" if in_node * stride <= 2 else "pcie_shared_efficiency"]
+    else:  # two cards talk directly; more, and GeForce cards, go through the host
+        is_direct = in_node * stride <= 2 and "GeForce" not in gpu.name
+        efficiency = constants["pcie_pair_efficiency" if is_direct else "pcie_shared_efficiency"]
         gbs = _PCIE_3_GBS * 2 ** (gpu.pcie_generation - 3) * efficiency
     if link_of(kernel, gpu, gpus_per_node) == "network":
         ports = network_gbs_per_node(gpu, gpus_per_node) * in_node / gpus_per_node

@@ -22,7 +22,7 @@ _LATENCY_SECONDS = 2e-6
 _BLEND = 2.5  # how sharply the longer of compute and memory hides the other
 # No correction makes a kernel faster than this share of its ideal compute time. Winograd's method saves work in a
 # convolution, and the ideal time of a kernel that only streams is no more than a unit.
-_COMPUTE_FLOORS = {"matmul": 0.9, "attention": 0.8, "convolution": 0.4, "depthwise": 0.3, "streaming": 0, "fused": 0}
+_COMPUTE_FLOORS = {"matmul": 0.9, "attention": 1, "convolution": 0.4, "depthwise": 0.3, "streaming": 0, "fused": 0}
 _MEMORY_FLOOR = 0.8
 
 

@@ -16,6 +16,9 @@ _K_STEP = 32
 _LEAST_K_PER_SPLIT = 256
 # FlashAttention-2 and the efficient kernel predate these cards' matrix instructions (Shah et al., FlashAttention-3).
 _OLD_KERNEL_RATE = {90: 0.6, 100: 0.3}
+# Narrow loads cannot feed fast tensor cores: with 4-byte loads, and with 2-byte ones. No measurement covers large
+# misaligned products, so these are set to give the quarter of a step that padding GPT-2's vocabulary saves on an A100.
+_MISALIGNED_FLOPS_PER_SM_CYCLE = (1200, 700)
 _CACHE_SAVING = 0.6
 
 
@@ -47,6 +50,9 @@ def _product_launch(
     device: Device, product: Product, dtype: str, nbytes: float, traits: tuple[float, ...] = (0,) * 5, copies: float = 1
 ) -> Launch:
     rate, on_tensor_cores = device.matrix_rate(dtype, allows_tf32=device.tf32_matmul)
+    peak_rate = rate
+    if on_tensor_cores and traits[0]:
+        rate = min(rate, _MISALIGNED_FLOPS_PER_SM_CYCLE[bool(traits[1])] * device.sm_cycles_per_second)
     busy_flops, waves = _tiled(product, device.gpu.sms)
     cached = device.cached_share(nbytes) * device.operands_cached
     compute, memory = product.flops / rate, nbytes * (1 - _CACHE_SAVING * cached) / device.bytes_per_second
@@ -65,7 +71,7 @@ def _product_launch(
         cached,
         *traits,
     )
-    return Launch("matmul", busy_flops / rate, memory, features, device.features(rate, on_tensor_cores), copies)
+    return Launch("matmul", busy_flops / rate, memory, features, device.features(peak_rate, on_tensor_cores), copies)
 
 
 def has_grouped_kernel(kernel: Kernel, device: Device) -> bool:
@@ -201,7 +207,6 @@ def attention_launches(kernel: Kernel, work: Work, device: Device) -> list[Launc
         scale(head_size, 64),
         scale(heads, key.shape[1]),
         is_decoding,
-        is_causal,
         kernel.name.endswith("backward"),
         "efficient" in kernel.name,
         "attn_bias" in kernel.input_names,

@@ -57,7 +57,7 @@ def costs_of(program: Program, gpu: Gpu, constants: Constants) -> dict[Kernel, C
     unit_seconds = constants["host"]["op_seconds"] * (_AUTOGRAD_COST if workload.mode == "train" else 1)
     if program.mesh.in_one_process:  # the replicas' threads take turns at the interpreter, in forward at least
         unit_seconds *= (1 + program.mesh.replicate) / 2
-    kernels = {op.kernel for part in program.later_step for op in part.ops}
+    kernels = dict.fromkeys(op.kernel for part in program.later_step for op in part.ops)
     costs = {}
     for kernel, time in time_kernels(kernels, device, constants).items():
         loops_on_host = "offs" in kernel.input_names and not has_grouped_kernel(kernel, device)
@@ -70,7 +70,7 @@ def costs_of(program: Program, gpu: Gpu, constants: Constants) -> dict[Kernel, C
 
 
 class Schedule:
-    """Every second of the compute stream is booked once: to a kernel, to a collective that it waits for, or to the host.
+    """Every second of the compute stream is booked once: to a kernel, or to waiting for a link or the host.
 
     The step starts with both streams idle, as it does in a loop that reads its loss.
     """

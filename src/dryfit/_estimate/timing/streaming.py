@@ -15,6 +15,7 @@ _REREADS = {
     **dict.fromkeys(("batch_norm_eval", "layer_norm", "softmax", "max_pool", "average_pool", "gather", "scatter"), 0),
     **dict.fromkeys(("batch_norm", "group_norm", "layer_norm_backward", "softmax_backward", "pool_backward"), 1),
     "batch_norm_backward": 2,
+    "interpolate": 0,
     "sort": 6,
 }
 _STYLES_BY_NAME = {
@@ -26,6 +27,7 @@ _STYLES_BY_NAME = {
     r".*softmax_backward.*": "softmax_backward",
     r".*softmax": "softmax",
     r".*(pool|upsample|sampler|roi_align|unfold).*backward": "pool_backward",
+    r".*upsample_(bi|tri)?(linear|cubic).*": "interpolate",
     r".*max_pool.*": "max_pool",
     r".*native_dropout": "dropout",
     r"aten\.(cat|stack|roll)": "cat",
@@ -33,6 +35,8 @@ _STYLES_BY_NAME = {
 _STYLES_BY_KIND = {"pooling": "average_pool", "reduction": "reduce", "softmax": "softmax", "norm": "layer_norm"}
 _COSTLY_MATH = re.compile(r"gelu|silu|mish|tanh$|sigmoid|exp|erf|log|pow|sin|cos|softplus|elu")
 _ELEMENTS_PER_SM_CYCLE = 8
+_THREADS_PER_SM = 1024
+_SERIAL_STEP_SECONDS = 2e-7
 _CACHE_SAVING = 0.5
 
 
@@ -88,7 +92,7 @@ def _row_length(style: str, kernel: Kernel, largest: TensorSpec) -> float:
     if "layer_norm" in style:
         return int(math.prod(kernel.arguments.get("normalized_shape", largest.shape[-1:])))
     if "softmax" in style and largest.shape:
-        return largest.shape[kernel.arguments.get("dim", -1)]
+        return largest.shape[int(kernel.arguments.get("dim", -1))]
     if "norm" in style:
         return math.prod(largest.shape[2:])
     return largest.shape[_innermost_axis(largest)] if largest.shape else 1
@@ -118,14 +122,20 @@ def streaming_launch(
     row_length: float = 256,
 ) -> Launch:
     compute, memory, cached = _ideal_times(largest.numel, nbytes, device)
-    is_image = len(largest.shape) > 3 and style not in ("vectorized", "cast", "fill", "dropout")
+    if style == "interpolate" and not is_channels_last(largest):
+        # This kernel has a thread for each pixel, and each walks through all samples and channels.
+        threads = min(math.prod(largest.shape[2:]), _THREADS_PER_SM * device.gpu.sms)
+        compute = max(compute, largest.numel / threads * _SERIAL_STEP_SECONDS)
+    is_laid_out = style not in ("vectorized", "cast", "fill", "dropout")
+    has_channels_inside = is_channels_last(largest) or ("batch_norm" in style and len(largest.shape) == 2)
     features = (
         *(style == known for known in _REREADS),
-        is_image and is_channels_last(largest),
+        is_laid_out and has_channels_inside,
         largest.item_bytes < 4,
         has_costly_math,
         overlap,
-        0 if style in ("vectorized", "cast", "fill", "dropout") else scale(row_length, 256),
+        scale(row_length, 256) if is_laid_out and not has_channels_inside else 0,
+        scale(largest.shape[1], 256) if is_laid_out and has_channels_inside else 0,
         row_length % 4 != 0 and ("norm" in style or "softmax" in style),
         scale(largest.shape[1], device.gpu.sms) if "batch_norm" in style else 0,  # a block for each channel
         cached,

@@ -1,13 +1,15 @@
 """How wide the range around a predicted time is, and why it is wider than usual."""
 
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 
+from dryfit._estimate.flops import matrix_flops
+from dryfit._estimate.kinds import kind_of
 from dryfit._estimate.timing.collectives import link_of
 from dryfit._estimate.timing.kernel_time import Constants
 from dryfit._estimate.timing.schedule import Cost, Schedule
-from dryfit._hardware.gpus import Gpu
+from dryfit._hardware.gpus import Gpu, builtin_gpus
 from dryfit._record.program import Program
 from dryfit._record.trace import Kernel
 
@@ -26,11 +28,15 @@ _UNCHECKED_CARD_WIDTH = 0.06
 _AMD_WIDTH = 0.25
 
 
-def regime_of(kernel: Kernel, kind: str) -> str | None:
-    """The sort of matrix work, by which cards count as measured or not."""
-    if kind not in ("matmul", "convolution") or not kernel.inputs:
-        return None
-    return f"{kind} {'fp32' if kernel.inputs[0].dtype == 'float32' else '16-bit'}"
+def regime_of(program: Program) -> str:
+    """What sort of run this is, by its main matrix work. A card counts as measured for some sorts and not others."""
+    flops: defaultdict[str, int] = defaultdict(int)
+    for kernel, count in Counter(op.kernel for op in program.trace.ops).items():
+        if (kind := kind_of(kernel)) in ("matmul", "convolution") and kernel.inputs:
+            width = "fp32" if kernel.inputs[0].dtype == "float32" else "16-bit"
+            flops[f"{kind} {width}"] += count * (matrix_flops(kernel) or 0)
+    direction = "training" if program.trace.workload.mode == "train" else "inference"
+    return f"{max(flops, key=flops.__getitem__, default='other')} {direction}"
 
 
 def _is_unmeasured(kernel: Kernel, kind: str) -> bool:
@@ -45,12 +51,8 @@ def _widths(
 ) -> Iterator[tuple[float, str]]:
     workload, ranges = program.trace.workload, constants["range"]
     doubtful: defaultdict[str, float] = defaultdict(float, host=schedule.host_wait_seconds)
-    regimes: defaultdict[str, float] = defaultdict(float)
     for kernel, seconds in schedule.by_kernel.items():
-        kind = costs[kernel].time.work.kind
-        doubtful["kernels"] += seconds * _is_unmeasured(kernel, kind)
-        if regime := regime_of(kernel, kind):
-            regimes[regime] += seconds
+        doubtful["kernels"] += seconds * _is_unmeasured(kernel, costs[kernel].time.work.kind)
     on_links = sum(schedule.link_seconds.values())
     for kernel, seconds in schedule.link_seconds.items():
         # A collective that is hidden here would show on a slower link.
@@ -61,8 +63,7 @@ def _widths(
         share = seconds / schedule.seconds
         yield width * share, reason if width * share > _WARNED_WIDTH else ""
 
-    main = max(regimes, key=regimes.__getitem__, default=None)
-    if gpu.id in ranges["measured"].get(main, ()) and workload.hardware is None:
+    if gpu.id in ranges["measured"].get(regime_of(program), ()) and gpu == builtin_gpus()[gpu.id]:
         yield ranges["measured_card"], ""
         return
     yield ranges["other_card"], f"No model like this one was measured on the {gpu.name}, so the range is wider"

@@ -1,0 +1,60 @@
+"""Fits the time model, writes its constants into the package, and reports its errors on left-out runs.
+
+    ./run python benchmarks/fit_speed.py MEASUREMENTS --traces FOLDER
+
+It fits nine times: five without a fifth of the model families, three without a third of the cards, and once with
+everything, which is what ships. Tracing takes about 15 minutes on two cores, once; the rest about 20.
+"""
+
+import argparse
+import gc
+import json
+import multiprocessing
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
+from pathlib import Path
+
+import torch
+from speed_fit import evaluation, summary
+from speed_fit.dataset import Sample, by_model, load_samples
+from speed_fit.fitting import fit, fit_collectives
+from speed_fit.folds import Fold, folds_of
+
+ROOT = Path(__file__).parents[1]
+SAMPLES: list[Sample] = []  # workers inherit them, which spares copying gigabytes
+
+
+def fit_without(fold: Fold, collectives: dict[str, float]) -> dict:
+    kept = [sample for sample in SAMPLES if not fold.leaves_out(sample.group, sample.gpu)]
+    return fit(kept, collectives) | {"range": evaluation.unfitted_ranges(kept)}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("measurements", type=Path)
+    parser.add_argument("--traces", type=Path, default=ROOT / "build/traces", help="where traces are kept")
+    parser.add_argument("--jobs", type=int, default=2)
+    options = parser.parse_args()
+    options.traces.mkdir(parents=True, exist_ok=True)
+    torch.set_num_threads(1)
+    gc.set_threshold(200_000, 50, 100)  # millions of small objects would keep the collector busy
+
+    SAMPLES.extend(load_samples(options.measurements, options.traces, options.jobs))
+    folds = folds_of(SAMPLES)
+    runs = [sample.run for sample in SAMPLES if sample.run and sample.table != "lambda"]
+    with ProcessPoolExecutor(options.jobs, multiprocessing.get_context("fork")) as pool:
+        fitter = partial(fit_without, collectives=fit_collectives(options.measurements))
+        shipped, *trials = pool.map(fitter, [Fold("group", frozenset()), *folds])
+        predictor = partial(evaluation.predict, folder=options.traces, fits=list(zip(folds, trials, strict=True)))
+        predictions = [p for group in pool.map(predictor, by_model(runs), chunksize=8) for p in group]
+
+    shipped["range"] |= evaluation.fitted_widths(predictions)
+    sections = ",\n".join(f"{json.dumps(name)}: {json.dumps(section)}" for name, section in sorted(shipped.items()))
+    (ROOT / "src/dryfit/_estimate/timing/constants.json").write_text(f"{{\n{sections}\n}}\n")
+    scaling = evaluation.ddp_scaling_errors(options.measurements, options.traces, shipped)
+    summary.write_table(ROOT / "benchmarks/results/speed.csv", predictions, shipped["range"], scaling)
+    summary.write_plot(ROOT / "docs/speed-accuracy.png", predictions)
+
+
+if __name__ == "__main__":
+    main()
