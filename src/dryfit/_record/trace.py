@@ -154,7 +154,7 @@ class KernelChoice(NamedTuple):
     bandwidth_gbs: float | None = None  # set when a choice depended on the card's memory bandwidth
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, repr=False)
 class Trace:
     workload: Workload
     ops: list[Op]
@@ -168,6 +168,9 @@ class Trace:
     assumptions: tuple[str, ...]
     warnings: tuple[str, ...]
     versions: Mapping[str, str]
+
+    def __repr__(self) -> str:
+        return f"<Trace of {self.workload.model}: {len(self.ops):,} ops>"
 
     def module_of(self, op: Op) -> int:
         """The module that ran the op; the root for work outside the model."""

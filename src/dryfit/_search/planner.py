@@ -68,7 +68,7 @@ class Planner:
                 sizes_that_fit += bool(set_ups)
                 found += set_ups
         if not found:
-            return RuledOut(gpu=gpu_id, reason=self._reason or f"No instance with {asked.gpus} of them has a price")
+            return RuledOut(gpu=gpu_id, reason=self._reason or "No instance with that many of them has a price")
         return min(found, key=lambda plan: plan.usd_per_million_samples)
 
     def _machines(self, offers: list[Offer]) -> list[_Machine]:
@@ -81,7 +81,7 @@ class Planner:
             return [_Machine(whole[-1], asked.gpus // whole[-1].gpus)] if whole else []
         if node.gpus >= _NODE_GPUS:
             machines += [_Machine(node, 2**power) for power in range(1, int(math.log2(MAX_GPUS / node.gpus)) + 1)]
-        return machines
+        return [machine for machine in machines if machine.gpus > 1 or "parallel" not in self._job.pinned]
 
     def _set_ups(self, workload: Workload, machine: _Machine) -> Iterator[SetUp]:
         workload = workload.replace(gpus=machine.gpus)
