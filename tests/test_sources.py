@@ -84,6 +84,7 @@ SEQ2SEQ = {
     [
         ("BertForQuestionAnswering", SMALL),
         ("RobertaForMaskedLM", SMALL | {"max_position_embeddings": 66}),
+        ("BigBirdForMaskedLM", SMALL | {"max_position_embeddings": 64}),  # it rebuilds its attention in forward
         ("LlamaForSequenceClassification", SMALL),
         ("ViTForImageClassification", SMALL),
         ("Wav2Vec2ForCTC", SMALL),
@@ -310,3 +311,12 @@ def test_sparse_compiled_and_exported_modules(build, mode, note):
     profile = dryfit.profile(build(), seq=3, mode=mode)
     assert (profile.params, profile.uncounted_ops) == (36, {})
     assert note in " ".join(profile.assumptions)
+
+
+def test_importing_a_model_file_fetches_no_kernel(config_file, monkeypatch):
+    """GPT-Neo's file looks for flash attention on the Hub as it is imported."""
+    kernels, asked = pytest.importorskip("kernels"), []
+    monkeypatch.setattr(kernels, "get_kernel", lambda name, **_: asked.append(name))
+    settings = {"model_type": "gpt_neo", "hidden_size": 32, "num_layers": 2, "attention_types": [[["global"], 2]]}
+    assert dryfit.profile(config_file(settings), seq=4).forward_flops > 0
+    assert asked == []

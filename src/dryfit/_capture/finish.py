@@ -1,5 +1,6 @@
 """Turns a log into a trace's ops and storages."""
 
+from dryfit._capture.assumptions import Assumed
 from dryfit._capture.log import Log
 from dryfit._record.trace import BACKWARD_PHASES, Op, Role, Storage
 
@@ -37,6 +38,18 @@ def _could_reuse_operand(op: Op, log: Log) -> bool:
     operand, output = op.kernel.inputs[0], op.kernel.outputs[0]
     is_whole = operand.nbytes == log.storage_bytes[op.reads[0]] == log.storage_bytes[op.writes[0]]
     return is_whole and operand.shape == output.shape and operand.dtype == output.dtype
+
+
+def drop_unused_parameters(log: Log, first: int) -> None:
+    """From `first` on, parameters were met during the run. One that was only handled, never used, is no weight."""
+    met = log.parameters[first:]
+    used = {storage for op in log.ops if op.kernel.trait != "view" for storage in op.reads} if met else set()
+    unused = {parameter.storage for parameter in met} - used
+    log.parameters[first:] = [parameter for parameter in met if parameter.storage not in unused]
+    for storage in unused:
+        log.storage_bytes[storage] = 0
+    if len(log.parameters) == first:
+        log.assumed.pop(Assumed.OUTSIDE_WEIGHTS, None)
 
 
 def storages_of(log: Log) -> list[Storage]:

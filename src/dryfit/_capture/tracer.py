@@ -13,7 +13,7 @@ from dryfit._capture.adapt import adapt
 from dryfit._capture.autocast import cuda_autocast_on_meta
 from dryfit._capture.card import Card
 from dryfit._capture.failures import ForwardError, build_failure, preparation_failure, run_failure
-from dryfit._capture.finish import restore_in_place_ops, storages_of
+from dryfit._capture.finish import drop_unused_parameters, restore_in_place_ops, storages_of
 from dryfit._capture.log import Log
 from dryfit._capture.module_calls import CallTracker, ModelTree
 from dryfit._capture.nested import copy_with_tensors, split_tensors
@@ -117,6 +117,7 @@ def _trace(source: Source, workload: Workload, gpu: Gpu) -> Trace:
         facts: dict[str, Any] = {} if described is None else transformers_support.facts_of(described)
         assumptions += example.assumptions + transformers_support.optional_kernel_notes(model)
 
+    drop_unused_parameters(log, len(tree.parameters))
     for assumed, call in log.assumed.items():
         place = _module_name(tree, log, call)
         assumptions.append(assumed.value + (f" (first in {place})" if place else ""))

@@ -1,8 +1,11 @@
 """Builds a transformers model from its config. No weights are fetched, and no code from a repository is run."""
 
+import importlib.util
 import re
 from collections.abc import Mapping
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
+from unittest.mock import patch
 
 import transformers
 from transformers.models.auto import modeling_auto
@@ -41,7 +44,8 @@ def load_huggingface(name: str, settings: Mapping[str, Any]) -> Source:
             "Upgrade with: pip install --upgrade transformers"
         )
     config = transformers.CONFIG_MAPPING[model_type].from_dict(_without_kernel_names(settings))
-    model_class, assumptions = _model_class(config), []
+    with _no_kernel_downloads():
+        model_class, assumptions = _model_class(config), []
     if model_class.__name__.endswith("SequenceClassification") and setting(config, "pad_token_id") is None:
         config.pad_token_id = config.get_text_config().pad_token_id = 0  # a batch is refused without one
     with weightless():
@@ -49,6 +53,13 @@ def load_huggingface(name: str, settings: Mapping[str, Any]) -> Source:
     if not set(config.architectures or ()) & {type(model).__name__}:
         assumptions.append(f"The config names no class that transformers has, so {type(model).__name__} was built")
     return Source(model, lambda workload: example_for(model, workload, with_labels=True), assumptions=assumptions)
+
+
+def _no_kernel_downloads() -> AbstractContextManager[object]:
+    """Some model files, as they are imported, fetch and run flash attention from the Hub to see whether it works."""
+    if importlib.util.find_spec("kernels") is None:
+        return nullcontext()
+    return patch("kernels.get_kernel", side_effect=ImportError("dryfit downloads no kernels"))
 
 
 def _without_kernel_names(value: Any) -> Any:

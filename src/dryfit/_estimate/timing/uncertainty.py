@@ -39,10 +39,17 @@ def regime_of(program: Program) -> str:
     return f"{max(flops, key=flops.__getitem__, default='other')} {direction}"
 
 
+def _is_large_and_misaligned(kernel: Kernel) -> bool:
+    specs = kernel.inputs + kernel.outputs
+    is_large = min(size for spec in specs for size in spec.shape) >= 512
+    return is_large and specs[0].item_bytes == 2 and any(max(spec.strides) % 8 for spec in specs)
+
+
 def _is_unmeasured(kernel: Kernel, kind: str) -> bool:
     is_planar = kind != "convolution" or (len(kernel.inputs[1].shape) == 4 and not kernel.arguments.get("transposed"))
     is_special = "offs" in kernel.input_names or "weight_bits" in kernel.arguments
     is_double = any(spec.dtype == "float64" for spec in kernel.inputs)
+    is_special |= kernel.name == "aten.mm" and _is_large_and_misaligned(kernel)
     return kind in ("rnn", "sort", "scatter", "unknown") or not is_planar or is_special or is_double
 
 
