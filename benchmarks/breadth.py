@@ -1,6 +1,6 @@
 """Traces forward and backward of many stock models, and checks each one's parameter count and FLOP rules.
 
-    ./run python benchmarks/breadth.py [--only PATTERN] [--jobs 2]
+    HF_HUB_OFFLINE=1 ./run python benchmarks/breadth.py [--only PATTERN] [--jobs 2]
 
 A model passes when it traces, counts as many parameters as torch does for the same model, has forward and backward
 FLOPs, and has no uncounted op. A transformers model that cannot be built from its default config is not counted.

@@ -96,3 +96,9 @@ def test_flags_override_what_a_saved_trace_brings(config_file, tmp_path, cli):
     (plan,) = dryfit.plan(tmp_path / "t", gpu="l4", global_batch=4).plans
     speed = json.loads(cli("speed", tmp_path / "t", *plan.flags, "--json").stdout)
     assert (plan.gpus, plan.accumulate, speed["samples_per_second"]) == (1, 1, plan.samples_per_second)
+
+
+def test_one_cards_caveat_stays_with_that_card(tmp_path):
+    (tmp_path / "prices.csv").write_text("gpu,usd_per_hour\nmi250,1\n")
+    plans = dryfit.plan(meta_blocks(), input="256", prices=tmp_path / "prices.csv").plans
+    assert [plan.gpu for plan in plans if any("two devices" in warning for warning in plan.warnings)] == ["mi250"]

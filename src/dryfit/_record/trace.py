@@ -16,7 +16,7 @@ from typing import Any, Literal, NamedTuple
 from dryfit._record.workload import Workload
 
 Phase = Literal["forward", "recompute", "backward", "optimizer", "prefill", "first_decode", "last_decode"]
-Role = Literal["weight", "buffer", "input", "activation", "gradient", "optimizer", "cache", "temporary", "workspace"]
+Role = Literal["weight", "buffer", "input", "activation", "gradient", "optimizer", "cache", "temporary"]
 # What torch itself says of an operator. A marker is a point in time and does no work.
 Trait = Literal["marker", "view", "pointwise", "reduction", "other"]
 

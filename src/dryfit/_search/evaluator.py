@@ -30,7 +30,8 @@ class Evaluator:
 
     def _program(self, workload: Workload, *, fusing: bool) -> tuple[Any, Program]:
         trace = self.trace(workload)
-        key = (id(trace.ops), trace.workload.replace(gpu=None, gpus_per_node=1), fusing and workload.compile)
+        on_any_card = trace.workload.replace(gpu=None, gpus_per_node=1)
+        key = (id(trace.ops), on_any_card, trace.warnings, fusing and workload.compile)
         if key not in self._programs:
             self._programs[key] = program_of(trace, fusing=fusing)
         program = self._programs[key]

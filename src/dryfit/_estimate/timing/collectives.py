@@ -30,7 +30,7 @@ def link_of(kernel: Kernel, gpu: Gpu, gpus_per_node: int) -> Link:
 def collective_seconds(kernel: Kernel, gpu: Gpu, gpus_per_node: int, constants: Mapping[str, float]) -> float:
     ranks, stride, nbytes = (kernel.arguments[name] for name in ("ranks", "stride", "bytes"))
     rounds = 2 if kernel.name == "dryfit.all_reduce" else 1
-    is_one_to_all = kernel.name in ("dryfit.broadcast", "dryfit.reduce", "dryfit.send")
+    is_one_to_all = kernel.name in ("dryfit.broadcast", "dryfit.reduce")
     traffic = nbytes if is_one_to_all else rounds * nbytes * (ranks - 1) / ranks
     in_node = min(ranks, max(gpus_per_node // stride, 1))
     latency = constants["latency_seconds"] + rounds * in_node * constants["hop_seconds"]

@@ -60,7 +60,8 @@ def corrected_seconds(arrays: Any, family: Family, net: Mapping[str, Any], ideal
     compute = microseconds[:, 0] * (_COMPUTE_FLOORS[family] + factors[:, 0])
     memory = microseconds[:, 1] * (_MEMORY_FLOOR + factors[:, 1])
     overlapped = (compute**_BLEND + memory**_BLEND) ** (1 / _BLEND) / 1e6
-    return overlapped + ideal[:, 1] * factors[:, 2] + _LATENCY_SECONDS * (0.5 + factors[:, 3])
+    busy = arrays.maximum(overlapped + ideal[:, 1] * factors[:, 2], ideal[:, 1])  # nothing outruns the memory bus
+    return busy + _LATENCY_SECONDS * (0.5 + factors[:, 3])
 
 
 def as_arrays(launches: list[Launch]) -> tuple[Any, Any, Any]:
