@@ -59,7 +59,7 @@ def test_lora_checkpointing_and_attention_leave_no_mark():
     assert (repr(model), model.config.to_dict(), model.config._attn_implementation) == before[:3]
     assert torch.equal(model(tokens).logits, before[3])
     assert all(parameter.requires_grad for parameter in model.parameters())
-    assert not model.is_gradient_checkpointing
+    assert not model.is_activation_checkpointing
 
 
 def test_a_losses_own_parameters_get_no_gradient():

@@ -190,7 +190,7 @@ def test_lifetimes_equal_a_real_run_of_llama(checkpointing, seq):
     model, tokens = transformers.LlamaForCausalLM(config), torch.full((2, seq), 5)
     trace = dryfit.trace(model, kwargs={"input_ids": tokens, "labels": tokens}, checkpointing=checkpointing)
     if checkpointing:
-        model.gradient_checkpointing_enable({"use_reentrant": False})
+        model.activation_checkpointing_enable({"use_reentrant": False})
     real = real_peak_bytes(lambda: model(tokens, labels=tokens).loss.backward())
     assert traced_peak_bytes(trace) == pytest.approx(real, rel=0.005)
 

@@ -110,7 +110,8 @@ def test_each_option_moves_the_time_the_right_way():
 def test_a_fused_chain_moves_its_input_and_output_only():
     model, x = Net(lambda m, x: (x * 2 + 1).tanh().relu() * x), torch.empty(2**28, device="meta")
     eager, compiled = (dryfit.speed(model, args=(x,), mode="infer", gpu="rtx-4090", compile=c) for c in (False, True))
-    assert 1 < compiled.step_seconds / (2 * x.nbytes / 1010e9) < 1.6
+    uncached_bytes = 2 * x.nbytes - 72 * 2**20  # the L2 cache may hold the rest
+    assert 1 < compiled.step_seconds / (uncached_bytes / 1010e9) < 1.6
     assert eager.step_seconds > 4 * compiled.step_seconds
 
 

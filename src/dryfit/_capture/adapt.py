@@ -67,7 +67,7 @@ def _add_lora(model: Any, workload: Workload) -> str:
 
 def _checkpoint_blocks(model: Any, workload: Workload) -> None:
     if getattr(model, "supports_gradient_checkpointing", False):
-        model.gradient_checkpointing_enable({"use_reentrant": False})
+        model.activation_checkpointing_enable({"use_reentrant": False})
         return
     tree = ModelTree(model)
     blocks: set[nn.Module] = {tree.instances[block] for block in repeated_blocks(tree.modules)}
