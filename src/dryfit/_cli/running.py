@@ -18,9 +18,10 @@ BAD_INPUT = 2
 
 
 @contextlib.contextmanager
-def working(debug: bool) -> Iterator[None]:
+def working(debug: bool, *, spinner: bool = True) -> Iterator[None]:
+    """Work that draws a progress bar of its own turns the spinner off."""
     console = Console(stderr=True, highlight=False)
-    progress = console.status("Working") if console.is_terminal else contextlib.nullcontext()
+    progress = console.status("Working") if spinner and console.is_terminal else contextlib.nullcontext()
     try:
         with progress, contextlib.redirect_stdout(sys.stderr):  # a model may print
             yield

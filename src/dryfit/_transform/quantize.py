@@ -2,15 +2,17 @@
 
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from dataclasses import replace
 from typing import Any, Literal, NamedTuple
 
 from dryfit._estimate.flops import product_of
 from dryfit._record.errors import WorkloadError
 from dryfit._record.trace import FORWARD_PHASES, LIFETIME, Kernel, Op, TensorSpec, Trace
+from dryfit._record.weight_schemes import CACHE_SCHEMES, CacheScheme, check_cache_workload
 from dryfit._transform.editing import Edit, renamed
-from dryfit._transform.weight_products import WeightProduct, weight_uses
+from dryfit._transform.weight_cache import cached_bytes
+from dryfit._transform.weight_products import WeightProduct, WeightUses, weight_uses
 
 
 class Scheme(NamedTuple):
@@ -55,6 +57,9 @@ def scheme_of_checkpoint(config: Mapping[str, Any]) -> Scheme | None:
 def quantize(trace: Trace) -> Trace:
     """Applies the workload's scheme, or else the checkpoint's own."""
     workload, own = trace.workload, trace.facts.get("quantization")
+    if workload.quant in CACHE_SCHEMES:
+        check_cache_workload(workload)
+        return _as_cache(trace, CACHE_SCHEMES[workload.quant])
     sizes = [(parameter.spec.numel, parameter.spec.requires_grad) for parameter in trace.parameters]
     has_adapters = 2 * sum(numel for numel, is_trained in sizes if is_trained) < sum(numel for numel, _ in sizes)
     trains_all = workload.mode == "train" and not (has_adapters or workload.lora)
@@ -93,7 +98,27 @@ def _quantized(trace: Trace, scheme: Scheme) -> Trace:
         parameter = trace.parameters[number]
         row_scales = 4 * parameter.spec.shape[0] if scheme.method in ("int8", "fp8") else 0
         edit.resize(parameter.storage, math.ceil(parameter.spec.numel * scheme.bits / 8) + row_scales)
+    note = f"Linear layers take {scheme.bits:.3g} bits a weight ({scheme.name}); embeddings and their head do not"
+    return edit.finish(_narrowed_ops(edit, uses, chosen, scheme)).assuming(note)
 
+
+def _as_cache(trace: Trace, cache: CacheScheme) -> Trace:
+    uses, edit = weight_uses(trace), Edit(trace)
+    sizes = cached_bytes(trace, uses, cache)
+    for number, nbytes in sizes.items():
+        edit.resize(trace.parameters[number].storage, nbytes)
+    runtime = "The ops and the key-value cache are PyTorch's; MLC's own kernels and paged cache will differ"
+    if not cache.bits:
+        return edit.finish(trace.ops).assuming(runtime)
+    if not sizes:
+        return replace(trace, warnings=(*trace.warnings, f"The model has no linear layer to store in {cache.name}"))
+    scheme = Scheme(cache.name, cache.bits_per_weight, "fused")
+    note = f"Linear layers, embeddings and the head take {scheme.bits:.3g} bits a weight ({scheme.name})"
+    return edit.finish(_narrowed_ops(edit, uses, sizes.keys(), scheme)).assuming(note, runtime)
+
+
+def _narrowed_ops(edit: Edit, uses: WeightUses, chosen: Container[int], scheme: Scheme) -> list[Op]:
+    trace = edit.trace
     # Autocast's copies of these weights never exist.
     casts = {
         op.allocates[0]: op.reads[0]
@@ -117,8 +142,7 @@ def _quantized(trace: Trace, scheme: Scheme) -> Trace:
                 kernels[key] = _kernels(op, product, scheme)
             op = _with_preparation(edit, index, op, *kernels[key])
         ops.append(op)
-    note = f"Linear layers take {scheme.bits:.3g} bits a weight ({scheme.name}); embeddings and their head do not"
-    return edit.finish(ops).assuming(note)
+    return ops
 
 
 def _kernels(op: Op, product: WeightProduct, scheme: Scheme) -> tuple[Kernel | None, Kernel]:

@@ -1,0 +1,60 @@
+"""Finds the config and the safetensors that MODEL stands for in the `weights` commands."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from dryfit._api.find_model import builtin_models, find_model
+from dryfit._formats.weight_configs import COMPANION_FILES, TOKENIZER_FILES
+from dryfit._record.errors import DryfitError, ModelError, summarize
+
+if TYPE_CHECKING:
+    from dryfit._weights.source import Source
+
+Place = str | os.PathLike[str]
+
+
+def local_path(place: Place) -> Path:
+    return Path(os.path.expanduser(place))  # noqa: PTH111  (Path.expanduser raises for an unknown user)
+
+
+def find_config(model: Place) -> Mapping[str, Any]:
+    spec = find_model(model)
+    if spec.kind != "config":
+        raise ModelError(
+            f"{spec.name} is no transformers model. Give a Hugging Face id, or a folder with a config.json in it."
+        )
+    return spec.content  # type: ignore[no-any-return]
+
+
+def find_source(model: Place, *, keep_names: bool) -> "Source":
+    """Nothing large is fetched for a model that its config rules out."""
+    from dryfit._weights.source import check_packable, open_source
+
+    is_builtin = isinstance(model, str) and model.lower() in builtin_models()
+    if isinstance(model, str | os.PathLike) and not is_builtin and os.path.exists(path := local_path(model)):  # noqa: PTH110
+        place = path.parent if path.suffix == ".json" and path.is_file() else path
+        config_path = (
+            path if place != path else path / "config.json" if path.is_dir() else path.with_name("config.json")
+        )
+        config = {} if keep_names and not config_path.exists() else find_config(config_path)
+        return open_source(os.fspath(model), place, config, keep_names=keep_names)
+    check_packable(str(model), find_config(model), keep_names=keep_names)
+    folder = _fetch(builtin_models()[str(model).lower()]["source"] if is_builtin else str(model))
+    return open_source(str(model), folder, find_config(folder), keep_names=keep_names)
+
+
+def _fetch(repository: str) -> Path:
+    import huggingface_hub
+    from huggingface_hub import errors
+
+    wanted = ["config.json", "model*.safetensors", "model.safetensors.index.json", *TOKENIZER_FILES, *COMPANION_FILES]
+    try:
+        return Path(huggingface_hub.snapshot_download(repository, allow_patterns=wanted, ignore_patterns="*/*"))
+    except errors.GatedRepoError as error:
+        raise ModelError(f"{repository} is gated. Accept its terms on Hugging Face and run `hf auth login`.") from error
+    except Exception as error:  # the client's own network errors have no common base
+        raise DryfitError(
+            f"The weights of {repository} could not be fetched ({summarize(error)}). Try again, or give a folder."
+        ) from error

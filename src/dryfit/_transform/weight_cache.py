@@ -1,0 +1,24 @@
+"""The bytes that a trace's matrices take once they are loaded from an MLC weight cache."""
+
+from dryfit._estimate.flops import product_of
+from dryfit._record.trace import Trace
+from dryfit._record.weight_families import FAMILIES, ROUTER
+from dryfit._record.weight_schemes import CacheScheme
+from dryfit._transform.weight_products import WeightUses
+
+
+def cached_bytes(trace: Trace, uses: WeightUses, scheme: CacheScheme) -> dict[int, int]:
+    """By parameter. Groups run along the axis that a product sums over, whichever way the module holds it."""
+    columns = {number: trace.parameters[number].spec.shape[-1] for number in uses.tables}
+    for index, product in uses.products.items():
+        if product.parameter not in columns and not ROUTER.search(trace.parameters[product.parameter].name):
+            columns[product.parameter] = product_of(trace.ops[index].kernel).k
+    classes = {module.kind for module in trace.modules}
+    copies_head = any(family.copies_tied_head and family.class_name in classes for family in FAMILIES.values())
+    sizes = {}
+    for number, width in columns.items():
+        spec = trace.parameters[number].spec
+        arrays = scheme.arrays(spec.numel // max(width, 1), width) if scheme.bits else (spec,)
+        is_stored_twice = copies_head and number in uses.tables & uses.heads
+        sizes[number] = sum(array.nbytes for array in arrays) * (1 + is_stored_twice)
+    return sizes

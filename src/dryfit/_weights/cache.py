@@ -1,0 +1,108 @@
+"""A cache on disk, dryfit's or anyone's, and the layout that its config calls for."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from dryfit._formats.weight_configs import CHAT_CONFIG_NAME, ORIGIN_NAME, ChatConfig, Origin
+from dryfit._formats.weight_manifest import MANIFEST_NAMES, Manifest, read_as, read_manifest
+from dryfit._record.errors import DryfitError, ModelError
+from dryfit._record.weight_families import FAMILIES
+from dryfit._record.weight_schemes import CACHE_SCHEMES, Array, find_scheme
+from dryfit._weights.architecture import Weight, architecture_of
+from dryfit._weights.chat_config import transformers_config_of
+from dryfit._weights.checkpoint import SavedTensor
+from dryfit._weights.layout import Layout, lay_out
+from dryfit._weights.source import plain_weights
+
+
+class UnknownLayout(ModelError):
+    """Nothing says which tensors the cache should hold. It may still be sound."""
+
+
+@dataclass(frozen=True)
+class Cache:
+    manifest_path: Path
+    manifest: Manifest
+    chat: ChatConfig
+    origin: Origin | None
+    given_config: Mapping[str, Any] | None  # from --model
+
+    @property
+    def folder(self) -> Path:
+        return self.manifest_path.parent
+
+    @property
+    def quant(self) -> str | None:
+        return self.chat.quant or (self.origin.quant if self.origin else None)
+
+    @property
+    def is_plain(self) -> bool:
+        return self.origin is not None and self.origin.plain_tensors is not None
+
+    @property
+    def is_legacy(self) -> bool:
+        return any(record.name == "param_0" for record in self.manifest.records) and not self.is_plain
+
+    @property
+    def config(self) -> Mapping[str, Any]:
+        """The fullest that there is, for transformers."""
+        return self.given_config or (self.origin.config if self.origin else transformers_config_of(self.chat))
+
+    @property
+    def arrays(self) -> dict[str, Array]:
+        """A record of bfloat16 stands for float32, whichever way it is labelled."""
+        records = self.manifest.records
+        return {r.name: Array(r.shape, "float32" if r.dtype == "bfloat16" else r.dtype) for r in records}
+
+    def tensors(self) -> dict[str, SavedTensor]:
+        return {
+            record.name: SavedTensor(
+                record.name, self.folder / shard.path, record.offset, record.shape, record.stored_dtype
+            )
+            for shard in self.manifest.shards
+            for record in shard.records
+        }
+
+    def expected_layout(self) -> Layout:
+        """If nothing names the scheme, it is the one whose shapes agree best."""
+        if self.chat.quantization not in (None, *CACHE_SCHEMES):
+            raise UnknownLayout(f"dryfit does not know the scheme {self.chat.quantization}")
+        weights, held = self._expected_weights(), self.arrays.items()
+        names = [self.quant] if self.quant in CACHE_SCHEMES else list(CACHE_SCHEMES)
+        layouts = (lay_out(weights, find_scheme(name, legacy=self.is_legacy)) for name in names)
+        return max(layouts, key=lambda layout: len(layout.arrays.items() & held))
+
+    def _expected_weights(self) -> list[Weight]:
+        if self.origin is not None and self.origin.plain_tensors is not None:
+            return plain_weights(self.origin.plain_tensors)
+        # The chat config goes before the note of origin, since it is what the library is compiled from.
+        config = self.given_config or (transformers_config_of(self.chat) if self.chat.settings else self.config)
+        model_type = config.get("model_type")
+        if model_type is None:
+            raise UnknownLayout("no config in the folder gives the model's sizes; --model MODEL can")
+        if str(model_type) not in FAMILIES:
+            raise UnknownLayout(f"dryfit knows the tensors of {', '.join(FAMILIES)}, and not of {model_type}")
+        try:
+            return architecture_of("the model", config).weights(legacy=self.is_legacy)
+        except ModelError as error:
+            raise UnknownLayout(str(error).partition(". ")[0]) from error
+
+
+def open_cache(place: Path, config: Mapping[str, Any] | None = None) -> Cache:
+    """`place` is the folder, or a manifest in it."""
+    path = place
+    if place.is_dir():
+        found = [place / name for name in MANIFEST_NAMES if (place / name).exists()]
+        if not found:
+            raise DryfitError(f"{place} has no {' or '.join(MANIFEST_NAMES)}. Name a cache's folder, or its manifest.")
+        path = found[0]
+    chat, origin = path.with_name(CHAT_CONFIG_NAME), path.with_name(ORIGIN_NAME)
+    return Cache(
+        path,
+        read_manifest(path),
+        read_as(ChatConfig, chat) if chat.exists() else ChatConfig(),
+        read_as(Origin, origin) if origin.exists() else None,
+        config,
+    )

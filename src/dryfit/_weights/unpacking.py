@@ -1,0 +1,93 @@
+"""Restores a cache as a folder that transformers loads."""
+
+import json
+import re
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors.numpy
+from numpy.typing import NDArray
+
+from dryfit._formats.weight_configs import COMPANION_FILES, TOKENIZER_FILES
+from dryfit._record.results import basis_of
+from dryfit._record.weight_families import FAMILIES, HEAD
+from dryfit._record.weight_results import Unpacked
+from dryfit._record.weight_schemes import Array
+from dryfit._report.weight_progress import progress
+from dryfit._weights.cache import Cache
+from dryfit._weights.checkpoint import INDEX_NAME, SINGLE_NAME
+from dryfit._weights.decoding import decode
+from dryfit._weights.layout import Layout, StoredWeight, fill_shards
+from dryfit._weights.packing import copy_tokenizer
+from dryfit._weights.planning import workload_of
+from dryfit._weights.staging import staged
+
+FILE_CAP_BYTES = 2**29  # a file is built in memory
+_OWN_FILES = {"config.json", SINGLE_NAME, INDEX_NAME, *TOKENIZER_FILES, *COMPANION_FILES}
+
+
+def is_model_file(name: str) -> bool:
+    return name in _OWN_FILES or bool(re.fullmatch(r"model-\d{5}-of-\d{5}\.safetensors", name))
+
+
+def untied(layout: Layout) -> Iterator[StoredWeight]:
+    """A stored head is a tensor of its own, even where it was copied from the table: the two no longer agree."""
+    for stored in layout.stored:
+        if stored.weight.name == HEAD:
+            parts = (stored.weight.parts[0]._replace(name=HEAD),)
+            yield stored._replace(weight=replace(stored.weight, parts=parts))
+        else:
+            yield stored
+
+
+def unpack_cache(cache: Cache, layout: Layout, target: Path, *, force: bool = False) -> Unpacked:
+    scheme, records = layout.scheme, cache.tensors()
+    weights = {stored.weight.name: stored for stored in untied(layout)}
+    sizes = {name: Array(s.weight.shape, s.weight.dtype or scheme.dtype).nbytes for name, s in weights.items()}
+    files = list(fill_shards(sizes, FILE_CAP_BYTES))
+    config = {key: value for key, value in cache.config.items() if key != "torch_dtype"} | {"dtype": scheme.dtype}
+    assumptions = [f"The values are those that {scheme.name} decodes to, and not the source's"]
+    if not cache.is_plain:
+        family = FAMILIES[config["model_type"]]
+        config.pop("auto_map", None)  # its code is not copied
+        config["architectures"] = [family.class_name]
+        config["tie_word_embeddings"] = HEAD not in weights
+        if family.rewrites_head and scheme.bits and cache.origin and cache.origin.method == "refined":
+            assumptions.append("The head is untied, centred and scaled as it was packed, with the final norm to match")
+
+    total_bytes, weight_map = sum(sizes.values()), {}
+    with staged(target, total_bytes, force, is_model_file) as folder, progress("Unpacking", total_bytes) as advance:
+        for number, names in enumerate(files, start=1):
+            file = SINGLE_NAME if len(files) == 1 else f"model-{number:05}-of-{len(files):05}.safetensors"
+            tensors = {}
+            for name in names:
+                tensors |= decode(weights[name], records, scheme)
+                advance(sizes[name])
+            _save(tensors, folder / file)
+            weight_map |= dict.fromkeys(tensors, file)
+        if len(files) > 1:
+            index = {"metadata": {"total_size": total_bytes}, "weight_map": weight_map}
+            (folder / INDEX_NAME).write_text(json.dumps(index, indent=2), encoding="utf-8")
+        copy_tokenizer(cache.folder, folder)
+        if cache.config:
+            (folder / "config.json").write_text(json.dumps(config, indent=2), encoding="utf-8")
+        written = sorted(path.name for path in folder.iterdir())
+    return Unpacked(
+        workload=workload_of(str(cache.folder), scheme.name),
+        assumptions=assumptions,
+        warnings=[],
+        basis=basis_of(counted=("nbytes", "tensor_count")),
+        directory=str(target),
+        dtype=scheme.dtype,
+        nbytes=total_bytes,
+        tensor_count=len(weight_map),
+        files=written,
+    )
+
+
+def _save(tensors: dict[str, NDArray[Any]], path: Path) -> None:
+    contiguous = {name: np.require(values, requirements="C") for name, values in tensors.items()}
+    path.write_bytes(safetensors.numpy.save(contiguous, {"format": "pt"}))

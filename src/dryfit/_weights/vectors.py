@@ -1,0 +1,148 @@
+"""Just enough over llvmlite to write a SIMD kernel as arithmetic, and to compile it for this processor.
+
+The kernels use only plain float32 and integer instructions, so every processor gives the same bits. They are called
+through ctypes, which lets go of the GIL.
+"""
+
+import ctypes
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from llvmlite import binding, ir
+
+LANES = 8
+INT8, INT16, INT32, INT64, FLOAT = ir.IntType(8), ir.IntType(16), ir.IntType(32), ir.IntType(64), ir.FloatType()
+ITEM_TYPES = {"float32": FLOAT, "uint32": INT32, "uint16": INT16, "float16": INT16, "bfloat16": INT16}
+
+
+def _operator(on_integers: str | None, on_floats: str | None = None) -> Callable[["Value", Any], "Value"]:
+    def apply(self: "Value", other: Any) -> "Value":
+        instruction = getattr(self.builder, str(on_floats if self.item == FLOAT else on_integers))
+        return self._new(instruction(self.ir, self.like(other).ir))
+
+    return apply
+
+
+class Value:
+    """A vector of LANES numbers, or one number. Integers are unsigned."""
+
+    def __init__(self, builder: Any, value: Any) -> None:
+        self.builder, self.ir = builder, value
+        self.item = getattr(value.type, "element", value.type)
+
+    def _new(self, value: Any) -> "Value":
+        return Value(self.builder, value)
+
+    def like(self, other: Any) -> "Value":
+        if isinstance(other, Value):
+            return other
+        return self._new(self.ir.type([other] * LANES if isinstance(self.ir.type, ir.VectorType) else other))
+
+    __add__, __sub__, __mul__ = _operator("add", "fadd"), _operator("sub", "fsub"), _operator("mul", "fmul")
+    __truediv__, __lshift__, __rshift__ = _operator(None, "fdiv"), _operator("shl"), _operator("lshr")
+    __and__, __or__ = _operator("and_"), _operator("or_")
+
+    def _compare(self, relation: str, other: Any) -> "Value":
+        compare = self.builder.fcmp_ordered if self.item == FLOAT else self.builder.icmp_unsigned
+        return self._new(compare(relation, self.ir, self.like(other).ir))
+
+    def __gt__(self, other: Any) -> "Value":
+        return self._compare(">", other)
+
+    def __lt__(self, other: Any) -> "Value":
+        return self._compare("<", other)
+
+    def where(self, condition: "Value", otherwise: Any) -> "Value":
+        return self._new(self.builder.select(condition.ir, self.ir, self.like(otherwise).ir))
+
+    def at_least(self, floor: Any) -> "Value":
+        """NaN becomes the floor."""
+        return self.where(self > floor, floor)
+
+    def at_most(self, ceiling: Any) -> "Value":
+        return self.where(self < ceiling, ceiling)
+
+    def convert(self, instruction: str, item: Any) -> "Value":
+        return self._new(getattr(self.builder, instruction)(self.ir, ir.VectorType(item, LANES)))
+
+    @property
+    def bits(self) -> "Value":
+        return self.convert("bitcast", INT32)
+
+    @property
+    def floats(self) -> "Value":
+        return self.convert("bitcast", FLOAT)
+
+    def lane(self, index: int) -> "Value":
+        return self._new(self.builder.extract_element(self.ir, INT32(index)))
+
+    def shuffle(self, other: "Value", lanes: Sequence[int]) -> "Value":
+        return self._new(self.builder.shuffle_vector(self.ir, other.ir, ir.VectorType(INT32, LANES)(list(lanes))))
+
+
+def transpose(rows: list[Value]) -> list[Value]:
+    """Of 8 by 8, by the three rounds of shuffles that processors have single instructions for."""
+    rounds = (
+        (1, (0, 8, 1, 9, 4, 12, 5, 13), (2, 10, 3, 11, 6, 14, 7, 15)),
+        (2, (0, 1, 8, 9, 4, 5, 12, 13), (2, 3, 10, 11, 6, 7, 14, 15)),
+        (4, (0, 1, 2, 3, 8, 9, 10, 11), (4, 5, 6, 7, 12, 13, 14, 15)),
+    )
+    for step, *halves in rounds:
+        rows = [rows[i & ~step].shuffle(rows[i | step], halves[bool(i & step)]) for i in range(LANES)]
+    return [rows[i] for i in (0, 2, 1, 3, 4, 6, 5, 7)]
+
+
+class Kernel:
+    """A function under construction. Its arguments are 64-bit integers: addresses, strides in bytes, and counts."""
+
+    def __init__(self, argument_count: int) -> None:
+        self._module = ir.Module()
+        function = ir.Function(self._module, ir.FunctionType(ir.VoidType(), [INT64] * argument_count), "kernel")
+        self._builder = ir.IRBuilder(function.append_basic_block())
+        self.arguments = [Value(self._builder, argument) for argument in function.args]
+
+    def floats(self, value: float) -> Value:
+        return Value(self._builder, ir.VectorType(FLOAT, LANES)([value] * LANES))
+
+    def scratch(self, nbytes: int) -> Value:
+        """The address of room on the stack. Ask before any loop."""
+        room = self._builder.alloca(INT8, nbytes)
+        room.align = 64
+        return Value(self._builder, self._builder.ptrtoint(room, INT64))
+
+    def load(self, address: Value, dtype: str = "float32") -> Value:
+        pointer = self._builder.inttoptr(address.ir, ir.VectorType(ITEM_TYPES[dtype], LANES).as_pointer())
+        return Value(self._builder, self._builder.load(pointer, align=1))
+
+    def store(self, address: Value, value: Value) -> None:
+        self._builder.store(value.ir, self._builder.inttoptr(address.ir, value.ir.type.as_pointer()), align=1)
+
+    @contextmanager
+    def repeat(self, count: Value | int) -> Iterator[Value]:
+        """A loop that runs at least once."""
+        builder, before = self._builder, self._builder.block
+        body = builder.append_basic_block()
+        builder.branch(body)
+        builder.position_at_end(body)
+        index = Value(builder, builder.phi(INT64))
+        index.ir.add_incoming(INT64(0), before)
+        yield index
+        following, after = index + 1, builder.append_basic_block()
+        index.ir.add_incoming(following.ir, builder.block)
+        builder.cbranch((following < count).ir, body, after)
+        builder.position_at_end(after)
+
+    def compile(self) -> Callable[..., None]:
+        self._builder.ret_void()
+        binding.initialize_native_target()
+        binding.initialize_native_asmprinter()
+        machine = binding.Target.from_triple(binding.get_process_triple()).create_target_machine(
+            cpu=binding.get_host_cpu_name(), features=binding.get_host_cpu_features().flatten(), jit=True
+        )
+        engine = binding.create_mcjit_compiler(binding.parse_assembly(str(self._module)), machine)
+        engine.finalize_object()
+        signature = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * len(self.arguments))
+        function: Any = signature(engine.get_function_address("kernel"))
+        function.engine = engine  # which owns the machine code
+        return function  # type: ignore[no-any-return]

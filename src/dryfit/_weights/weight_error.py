@@ -1,0 +1,50 @@
+"""How far each decoded weight lies from the source's."""
+
+import math
+from collections.abc import Mapping
+
+import numpy as np
+
+from dryfit._record.errors import ModelError
+from dryfit._record.weight_results import TensorError
+from dryfit._weights.cache import Cache
+from dryfit._weights.decoding import decode
+from dryfit._weights.encoding import Adjustment
+from dryfit._weights.floats import as_float32
+from dryfit._weights.layout import Layout
+from dryfit._weights.source import Source
+
+
+def check_same_model(source: Source, cache: Cache, layout: Layout) -> None:
+    for weight in (stored.weight for stored in layout.stored):
+        for part in weight.parts:
+            tensor = source.tensors.get(part.name)
+            if tensor is None or tensor.shape != part.shape[:: -1 if weight.transposed_parts else 1]:
+                raise ModelError(f"{cache.folder} was not packed from {source.name}: they differ in {part.name}.")
+
+
+def weight_errors(
+    source: Source, cache: Cache, layout: Layout, adjustments: Mapping[str, Adjustment]
+) -> tuple[float, list[TensorError]]:
+    """The relative error of all weights together, and each one's, worst first. A rewritten head counts as rewritten."""
+    records, errors, all_squares = cache.tensors(), [], np.zeros(2)
+    for stored in layout.stored:
+        if stored.weight.dtype is not None:
+            continue
+        adjust, squares, largest = adjustments.get(stored.weight.name), np.zeros(2), 0.0
+        for name, decoded in decode(stored, records, layout.scheme).items():
+            tensor = source.tensors[name].as_matrix()
+            for first, rows in tensor.windows():
+                exact = as_float32(rows, tensor.dtype)
+                exact = adjust(exact) if adjust else exact
+                difference = decoded.reshape(tensor.shape)[first : first + len(rows)] - exact
+                squares += [np.square(values).sum(dtype=np.float64) for values in (difference, exact)]
+                largest = max(largest, float(np.abs(difference).max()))
+        errors.append(TensorError(name=stored.weight.name, relative_rmse=_ratio(*squares), max_error=largest))
+        all_squares += squares
+    return _ratio(*all_squares), sorted(errors, key=lambda error: -error.relative_rmse)
+
+
+def _ratio(error_squares: float, weight_squares: float) -> float:
+    """Against zeros, any error is a total one."""
+    return math.sqrt(error_squares / weight_squares) if weight_squares else float(error_squares > 0)

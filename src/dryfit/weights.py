@@ -1,0 +1,152 @@
+"""Quantized weight caches for MLC and WebLLM. Each `dryfit weights` command is a function here."""
+
+import functools
+from collections.abc import Sequence
+
+from dryfit._api.weight_options import WeightOptions, check_chartless_destination, listed
+from dryfit._api.weight_source import Place, find_config, find_source, local_path
+from dryfit._record.errors import WorkloadError
+from dryfit._record.files import write_atomically
+from dryfit._record.weight_results import Evaluation, Method, Packed, Unpacked, Verified, WeightPlan
+from dryfit._record.weight_schemes import find_scheme
+from dryfit._record.workload import parse_options
+from dryfit._report import weight_report
+from dryfit._report.output import Destination, check_destination, write_output
+
+__all__ = ["Evaluation", "Packed", "Unpacked", "Verified", "WeightPlan", "eval", "pack", "plan", "unpack", "verify"]
+
+# Each function imports its own work, so that no other command waits for it.
+
+
+def plan(
+    model: Place,
+    *,
+    quant: str | None = None,
+    legacy: bool = False,
+    manifest: Destination = None,
+    output: Destination = None,
+) -> WeightPlan:
+    """Every tensor and shard of a cache, from the config alone. Without `quant` it compares all schemes."""
+    from dryfit._weights.planning import plan_cache
+
+    check_destination(output)
+    if manifest is not None and quant is None:
+        raise WorkloadError("--manifest describes one scheme. Add --quant, such as --quant q4f16_1.")
+    scheme = None if quant is None else find_scheme(quant, legacy=legacy)
+    result, planned = plan_cache(str(model), find_config(model), scheme, legacy)
+    if manifest is not None and planned is not None:
+        write_atomically(manifest, planned.to_json())
+    write_output(output, result, lambda: weight_report.plan_document(result))
+    return result
+
+
+def pack(
+    model: Place,
+    directory: Place,
+    *,
+    quant: str,
+    method: Method = "refined",
+    legacy: bool = False,
+    keep_names: bool = False,
+    conv_template: str | None = None,
+    threads: int | None = None,
+    force: bool = False,
+    output: Destination = None,
+) -> Packed:
+    """Writes a cache, which appears whole or not at all. `method="mlc"` gives the bits of MLC's own converter."""
+    from dryfit._weights.conversations import check_conversation
+    from dryfit._weights.packing import is_cache_file, pack_cache
+    from dryfit._weights.staging import check_target
+
+    check_chartless_destination(output)
+    options = parse_options(WeightOptions, {"method": method, "threads": threads})
+    scheme, target = find_scheme(quant, legacy=legacy), local_path(directory)
+    if keep_names and (legacy or conv_template):
+        raise WorkloadError(
+            f"--keep-names makes a plain cache. Drop it, or {'--legacy' if legacy else '--conv-template'}."
+        )
+    check_conversation(conv_template)
+    check_target(target, force, is_cache_file)  # before any download
+    source = find_source(model, keep_names=keep_names)
+    result = pack_cache(
+        source, target, scheme, options.method, options.threads, conversation=conv_template, force=force
+    )
+    write_output(output, result, lambda: weight_report.pack_document(result))
+    return result
+
+
+def verify(
+    directory: Place, *, model: Place | None = None, threads: int | None = None, output: Destination = None
+) -> Verified:
+    """Every problem of a cache, given its folder or its manifest. `model` stands in for a config that it lacks."""
+    from dryfit._weights.cache import open_cache
+    from dryfit._weights.verifying import verify_cache
+
+    check_chartless_destination(output)
+    options = parse_options(WeightOptions, {"threads": threads})
+    cache = open_cache(local_path(directory), None if model is None else find_config(model))
+    result = verify_cache(cache, options.threads)
+    write_output(output, result, lambda: weight_report.verify_document(result))
+    return result
+
+
+def unpack(
+    directory: Place, destination: Place, *, model: Place | None = None, force: bool = False, output: Destination = None
+) -> Unpacked:
+    """Writes the values that a cache decodes to as a folder that transformers loads."""
+    from dryfit._weights.cache import open_cache
+    from dryfit._weights.unpacking import unpack_cache
+    from dryfit._weights.verifying import sound_layout
+
+    check_chartless_destination(output)
+    cache = open_cache(local_path(directory), None if model is None else find_config(model))
+    result = unpack_cache(cache, sound_layout(cache, WeightOptions().threads), local_path(destination), force=force)
+    write_output(output, result, lambda: weight_report.unpack_document(result))
+    return result
+
+
+def eval(
+    model: Place,
+    *directories: Place,
+    text: Place | None = None,
+    quant: str | Sequence[str] | None = None,
+    method: str | Sequence[str] | None = None,
+    legacy: bool = False,
+    keep_names: bool = False,
+    tokens: int | None = None,
+    window: int | None = None,
+    output: Destination = None,
+) -> Evaluation:
+    """What caches lose against `model`: those in `directories`, and one for each `quant` and `method`.
+
+    `text` is the path of a file to measure perplexity and KL on. Without it, only the weights are compared.
+    """
+    from dryfit._weights.cache import open_cache
+    from dryfit._weights.evaluating import evaluate, read_sample
+
+    check_destination(output)
+    options = parse_options(WeightOptions, {"tokens": tokens, "window": window})
+    methods = [parse_options(WeightOptions, {"method": name}).method for name in listed(method) or [options.method]]
+    trials = [(find_scheme(name, legacy=legacy), each) for name in listed(quant) for each in methods]
+    if not trials and not directories:
+        raise WorkloadError("There is nothing to judge. Name a cache after MODEL, or add --quant q4f16_1,q3f16_1.")
+    if not trials and (method or legacy or keep_names):
+        raise WorkloadError("--method, --legacy and --keep-names say how to pack. Add --quant, or drop them.")
+    if legacy and keep_names:
+        raise WorkloadError("--keep-names makes a plain cache. Drop it, or --legacy.")
+    if text is None and (tokens or window):
+        raise WorkloadError("--tokens and --window apply to a text. Add --text FILE.")
+    sample = None if text is None else read_sample(local_path(text))
+    caches = [open_cache(local_path(directory)) for directory in directories]
+    result = evaluate(
+        functools.cache(lambda is_plain: find_source(model, keep_names=is_plain)),
+        caches,
+        trials,
+        keep_names=keep_names,
+        text=sample,
+        tokens=options.tokens,
+        window=options.window,
+        threads=options.threads,
+    )
+    write_output(output, result, lambda: weight_report.eval_document(result))
+    return result
