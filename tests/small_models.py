@@ -56,3 +56,27 @@ def meta_blocks(count=4, width=256):
 
 def op_names(trace):
     return [op.kernel.name for op in trace.ops if op.kernel.trait not in ("marker", "view")]
+
+
+GPT2 = {
+    "model_type": "gpt2",
+    "architectures": ["GPT2LMHeadModel"],
+    "n_embd": 32,
+    "n_layer": 3,
+    "n_head": 2,
+    "n_positions": 64,
+    "vocab_size": 96,
+    "bos_token_id": 0,
+    "eos_token_id": 0,
+    **dict.fromkeys(("resid_pdrop", "embd_pdrop", "attn_pdrop"), 0.0),
+}
+TINY_LLAMA = LLAMA | {"hidden_size": 32, "intermediate_size": 48, "vocab_size": 96, "num_hidden_layers": 2}
+
+
+def from_config(settings, **options):
+    """A real transformers model with seeded weights."""
+    import transformers
+
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(**settings)
+    return getattr(transformers, settings["architectures"][0])._from_config(config, **options)

@@ -1,10 +1,12 @@
 """What a PyTorch model will cost before you rent the GPU. Each command is a function here; each flag is a keyword."""
 
+from dryfit import weights
 from dryfit._api.catalog import hardware, models
 from dryfit._api.comparing import rank
 from dryfit._api.counting import profile, register_flops, trace
 from dryfit._api.fitting import DoesNotFit, memory
 from dryfit._api.planning import plan
+from dryfit._api.splitting import pipeline_schedule, split
 from dryfit._api.timing import speed
 from dryfit._record.errors import DryfitError
 from dryfit._record.memory_result import Memory
@@ -12,6 +14,7 @@ from dryfit._record.plan_result import Plan
 from dryfit._record.profile_result import Profile
 from dryfit._record.rank_result import Ranking
 from dryfit._record.speed_result import Speed
+from dryfit._record.split_result import Split
 
 __all__ = [
     "DoesNotFit",
@@ -21,13 +24,17 @@ __all__ = [
     "Profile",
     "Ranking",
     "Speed",
+    "Split",
     "hardware",
     "memory",
     "models",
+    "pipeline_schedule",
     "plan",
     "profile",
     "rank",
     "register_flops",
     "speed",
+    "split",
     "trace",
+    "weights",
 ]

@@ -5,11 +5,14 @@ import os
 import re
 import tomllib
 from collections.abc import Mapping
+from dataclasses import replace
 from functools import cache
 from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
+from dryfit._formats.info_file import looks_like_parts_info, parse_parts_info
+from dryfit._formats.tables import MAX_TABLE_BYTES
 from dryfit._record import trace_file
 from dryfit._record.errors import DryfitError, ModelError, suggest, summarize
 from dryfit._record.model_spec import ModelSpec
@@ -25,6 +28,8 @@ def builtin_models() -> Mapping[str, Mapping[str, Any]]:
 
 
 def find_model(model: object) -> ModelSpec:
+    if isinstance(model, ModelSpec):
+        return model
     if isinstance(model, Trace):
         return ModelSpec(model.workload.model, "trace", model)
     if not isinstance(model, str | os.PathLike):
@@ -32,11 +37,18 @@ def find_model(model: object) -> ModelSpec:
     name = os.fspath(model)
     # A folder named after a built-in model is often only a run's output, so the name wins; ./gpt2 is the folder.
     if isinstance(model, str) and name.lower() in builtin_models():
-        config = builtin_models()[name.lower()].get("config")
-        return ModelSpec(name, "config" if config else "uniskip", config)
+        entry = builtin_models()[name.lower()]
+        return (
+            ModelSpec(name, "config", entry["config"], entry["source"])
+            if "config" in entry
+            else ModelSpec(name, "uniskip")
+        )
     path = Path(os.path.expanduser(name))  # noqa: PTH111  (Path.expanduser raises for an unknown user)
     if name and os.path.exists(path):  # noqa: PTH110  (Path.exists raises for a very long name)
-        return _from_file(name, path / "config.json" if path.is_dir() else path)
+        folder = path if path.is_dir() else path.parent
+        has_weights = (path.is_dir() or path.name == "config.json") and any(folder.glob("*.safetensors"))
+        spec = _from_file(name, path / "config.json" if path.is_dir() else path)
+        return replace(spec, checkpoint=str(folder) if has_weights else None)
     library, _, rest = name.partition(":")
     if library == "timm":
         return ModelSpec(name, "timm", rest)
@@ -45,7 +57,7 @@ def find_model(model: object) -> ModelSpec:
     if rest:
         return ModelSpec(name, "factory", name)
     if isinstance(model, str) and _HUB_ID.fullmatch(name) and not name.endswith(_FILE_SUFFIXES):
-        return _from_file(name, _fetch_config(name))
+        return replace(_from_file(name, _fetch_config(name)), checkpoint=name)
     raise ModelError(f"There is no file or folder {name!r}. Check the path, or see `dryfit models` for other forms.")
 
 
@@ -56,6 +68,8 @@ def _from_file(name: str, path: Path) -> ModelSpec:
         if path.stat().st_size > trace_file.MAX_FILE_BYTES:
             raise ModelError(f"{path} is over 1 GiB, so it is no config or trace. Pass the model's config.json.")
         text = path.read_text(encoding="utf-8-sig")
+        if len(text) <= MAX_TABLE_BYTES and looks_like_parts_info(text) and '"model_type"' not in text:
+            return ModelSpec(name, "parts", parse_parts_info(path, text))
         content = json.loads(text, object_hook=_special_float)
     except OSError as error:
         raise ModelError(f"Cannot read {path}: {error.strerror}. Pass a config.json or a saved trace.") from error

@@ -5,7 +5,7 @@ from typing import Any, Unpack
 from pydantic import BaseModel, Field
 
 from dryfit._api.subject import Loss, Subject
-from dryfit._estimate.memory import Footprint, footprint_of, memory_of
+from dryfit._estimate.memory import Footprint, memory_of
 from dryfit._record.errors import WorkloadError
 from dryfit._record.files import write_atomically
 from dryfit._record.memory_result import Memory
@@ -14,7 +14,7 @@ from dryfit._report.memory_report import memory_document
 from dryfit._report.output import Destination, check_destination, write_output
 from dryfit._search.largest import largest_fitting
 from dryfit._search.remedies import remedies_for
-from dryfit._transform.program import program_of
+from dryfit._search.stepping import Step
 
 
 class _Options(BaseModel):
@@ -48,10 +48,10 @@ def memory(
         raise WorkloadError("What fits depends on the card. Add --gpu; `dryfit hardware` lists them.")
     gpu = subject.gpu(subject.workload)
     trace = subject.trace(subject.workload)
-    result = memory_of(program_of(trace), gpu, steps, expandable=expandable_segments)
+    result = memory_of(Step(trace, gpu).fullest_program, gpu, steps, expandable=expandable_segments)
 
     def estimate(changed: Workload, expandable: bool = expandable_segments) -> Footprint:
-        return footprint_of(program_of(subject.trace(changed)), gpu, steps, expandable=expandable)
+        return Step(subject.trace(changed), gpu).footprint(steps, expandable=expandable)
 
     found: dict[str, Any] = {}
     if find_max_batch:

@@ -8,8 +8,9 @@ from dryfit._api.find_model import find_model
 from dryfit._formats.hardware_file import known_gpus
 from dryfit._hardware.gpus import DEFAULT_GPU, Gpu, find_gpu
 from dryfit._record.errors import WorkloadError
-from dryfit._record.parallel import gathers_in_16_bits, mesh_of
+from dryfit._record.parallel import check_pipeline_options, gathers_in_16_bits, mesh_of, resolved
 from dryfit._record.trace import Trace
+from dryfit._record.weight_schemes import with_cache_precision
 from dryfit._record.workload import CAPTURE_FIELDS, Mode, Workload, flag, parse_options
 
 Loss = Callable[[Any], Any]
@@ -29,29 +30,31 @@ class Subject:
     ) -> None:
         if not (loss is None or callable(loss)) or not isinstance(kwargs, Mapping | None):
             raise WorkloadError("loss= takes a function of the model's output, and kwargs= a dict. Pass them so.")
-        given = {name: value for name, value in options.items() if value is not None}
+        given = with_cache_precision({name: value for name, value in options.items() if value is not None})
         asked = parse_options(Workload, {"model": "", "mode": default_mode} | given)
-        self.pinned = frozenset(given)
+        if asked.microbatches and asked.microbatches != given.get("accumulate", asked.microbatches):
+            raise WorkloadError("In a pipeline, the --microbatches are what accumulates. Drop --accumulate.")
+        self.pinned = frozenset(given) | ({"accumulate"} if asked.microbatches else set())
         self.gpus = known_gpus(asked.hardware)
         if asked.gpu is not None:  # before any download
             asked = asked.replace(gpu=find_gpu(asked.gpu, self.gpus).id)
-        self._spec = replace(find_model(model), args=args, kwargs=kwargs, loss=loss)
-        self.saved: Trace | None = self._spec.content if self._spec.kind == "trace" else None
+        self.spec = replace(find_model(model), args=args, kwargs=kwargs, loss=loss)
+        if self.spec.kind == "parts":
+            raise WorkloadError(f"{self.spec.name} is an info.json, which only `dryfit split` takes. Pass the model.")
+        self.saved: Trace | None = self.spec.content if self.spec.kind == "trace" else None
         self._traces: dict[tuple[Any, ...], list[Trace]] = {}
         self._tracer: Callable[[Workload, Gpu], Trace] | None = None
         if self.saved is None:
-            self.workload = asked.replace(model=self._spec.name)
+            self.workload = asked.replace(model=self.spec.name)
         else:
             if any(value is not None for value in (args, kwargs, loss)):
                 raise WorkloadError("A saved trace has its inputs and its loss. Drop args, kwargs and loss.")
-            self.workload = self.saved.workload.replace(**{name: getattr(asked, name) for name in given})
-            self.gpus = known_gpus(self.workload.hardware)
+            self.workload = _overridden(self.saved.workload, {name: getattr(asked, name) for name in given})
+            if "hardware" not in given:
+                self.gpus = known_gpus(self.workload.hardware)
             self.pinned |= {*CAPTURE_FIELDS, *("gpus", "parallel") * gathers_in_16_bits(self.saved.workload)}
-            if "gpus" in given and "parallel" not in given and "=" in str(self.workload.parallel):
-                self.workload = self.workload.replace(parallel=None)  # its degrees were for another count
-            if "parallel" in given and "gpus" not in given and "=" in str(asked.parallel):
-                self.workload = self.workload.replace(gpus=1)  # the degrees say how many
         self.workload.check_mode()
+        check_pipeline_options(self.workload)
         mesh_of(self.workload)
         if self.workload.gpu is not None:  # before the model is built
             self.gpu(self.workload).check_supports(self.workload)
@@ -62,24 +65,25 @@ class Subject:
 
     def trace(self, workload: Workload) -> Trace:
         """The captured run, carrying the whole of `workload` with what the model decides filled in."""
-        gpu, mesh = self.gpu(workload), mesh_of(workload)
+        gpu, workload = self.gpu(workload), resolved(workload)
         if self.saved is None:
             trace = self._capture(_as_captured(workload), gpu)
         else:
             trace = _checked_saved_trace(self.saved, workload, gpu)
         decided = {name: getattr(trace.workload, name) for name in CAPTURE_FIELDS}
         decided["precision"] = workload.precision or decided["precision"]
-        resolved = workload.replace(**decided, gpus=mesh.gpus, parallel=mesh.spelled())
+        workload = workload.replace(**decided)
         if workload.gpu is not None:
-            gpu.check_supports(resolved)
-        return replace(trace, workload=resolved, warnings=trace.warnings + (gpu.caveat,) * bool(gpu.caveat))
+            gpu.check_supports(workload)
+        return replace(trace, workload=workload, warnings=trace.warnings + (gpu.caveat,) * bool(gpu.caveat))
 
     def reference_trace(self) -> Trace:
         """The workload as asked, for a search to vary. What the search chooses is not taken from a saved trace."""
         chosen = {"gpus", "parallel", "accumulate"} - self.pinned
         workload = self.workload.replace(**{name: Workload.model_fields[name].default for name in chosen})
         trace = self.trace(workload.replace(gpu=None))
-        return replace(trace, workload=trace.workload.replace(gpu=workload.gpu, parallel=workload.parallel))
+        kept = workload.model_dump(include={"gpu", "parallel", "microbatches", "schedule", "chunks", "at"})
+        return replace(trace, workload=trace.workload.replace(**kept))
 
     def _capture(self, workload: Workload, gpu: Gpu) -> Trace:
         made = self._traces.setdefault(_capture_key(workload), [])
@@ -89,11 +93,24 @@ class Subject:
         if self._tracer is None:
             from dryfit._capture.tracer import Tracer
 
-            self._tracer = Tracer(self._spec)
+            self._tracer = Tracer(self.spec)
         trace = self._tracer(workload, gpu)
         made.append(trace)
         self._traces.setdefault(_capture_key(trace.workload), []).append(trace)
         return trace
+
+
+def _overridden(saved: Workload, given: dict[str, Any]) -> Workload:
+    """A saved trace's workload under new flags. How it was spread gives way to whatever they say of that."""
+    if "gpus" in given and "parallel" not in given and "=" in str(saved.parallel):
+        given = given | {"parallel": None}  # its degrees were for another count
+    if "gpus" not in given and "=" in str(given.get("parallel")):
+        given = given | {"gpus": 1}  # the degrees say how many
+    if given.keys() & {"gpus", "parallel", "schedule"}:
+        saved = saved.replace(at=(), chunks=None)
+    if "pipeline" not in str(given.get("parallel", saved.parallel)):
+        saved = saved.replace(microbatches=None, schedule=None)
+    return saved.replace(**given)
 
 
 def _as_captured(workload: Workload) -> Workload:

@@ -1,19 +1,19 @@
 """speed."""
 
+import math
 from typing import Any, Unpack
 
 from dryfit._api.subject import Loss, Subject
-from dryfit._estimate.memory import footprint_of
-from dryfit._estimate.speed import speed_of
+from dryfit._estimate.pipeline.timetable import slots_of
 from dryfit._estimate.timing.schedule import Span
-from dryfit._formats.chrome_trace import chrome_trace
+from dryfit._formats.chrome_trace import chrome_timetable, chrome_trace
 from dryfit._record.errors import WorkloadError
 from dryfit._record.files import write_atomically
 from dryfit._record.speed_result import Speed
 from dryfit._record.workload import WorkloadOptions
 from dryfit._report.output import Destination, check_destination, write_output
 from dryfit._report.speed_report import speed_document
-from dryfit._transform.program import program_of
+from dryfit._search.stepping import Step
 
 
 def speed(
@@ -32,15 +32,18 @@ def speed(
     if subject.workload.gpu is None:
         raise WorkloadError("Speed depends on the card. Add --gpu, or compare them all with `dryfit rank`.")
     gpu, trace = subject.gpu(subject.workload), subject.trace(subject.workload)
-    program = program_of(trace, fusing=True)
+    step = Step(trace, gpu)
     spans: list[Span] = []
-    result = speed_of(program, gpu, on_span=None if perfetto is None else spans.append)
-    fits = footprint_of(program_of(trace) if trace.workload.compile else program, gpu).fits
+    result = step.speed(None if perfetto is None else spans.append)
+    fits = step.footprint().fits
     warnings = result.warnings if fits else ["It does not fit; `dryfit memory` says what would help", *result.warnings]
     result = result.model_copy(
         update={"fits": fits, "warnings": warnings, "basis": result.basis | {"fits": "predicted"}}
     )
     write_output(output, result, lambda: speed_document(result))
-    if perfetto is not None:
-        write_atomically(perfetto, chrome_trace(program.trace, spans))
+    if perfetto is not None and step.pipeline:
+        slots = slots_of(step.pipeline.chain.order, step.pipeline.turn_ends, step.pipeline.seconds, limit=math.inf)
+        write_atomically(perfetto, chrome_timetable(trace, slots))
+    elif perfetto is not None:
+        write_atomically(perfetto, chrome_trace(trace, spans))
     return result

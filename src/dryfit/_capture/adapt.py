@@ -16,7 +16,7 @@ from dryfit._record.module_tree import repeated_blocks
 from dryfit._record.workload import Workload
 
 
-def adapt(model: Any, workload: Workload, dtype: torch.dtype | None) -> list[str]:
+def adapt(model: Any, workload: Workload, dtype: torch.dtype | None, device: torch.device) -> list[str]:
     """Returns what was assumed."""
     assumptions = []
     with suppress(NotImplementedError):  # an exported module has its mode built in
@@ -29,7 +29,7 @@ def adapt(model: Any, workload: Workload, dtype: torch.dtype | None) -> list[str
     if workload.attention:
         _set_attention(model, workload)
     if workload.lora:
-        assumptions.append(_add_lora(model, workload))
+        assumptions.append(_add_lora(model, workload, device))
     if workload.checkpointing:
         _checkpoint_blocks(model, workload)
     return assumptions
@@ -45,7 +45,7 @@ def _set_attention(model: Any, workload: Workload) -> None:
             module.set_attn_implementation(workload.attention)
 
 
-def _add_lora(model: Any, workload: Workload) -> str:
+def _add_lora(model: Any, workload: Workload, device: torch.device) -> str:
     peft = import_extra("peft", "lora")
     model_type = getattr(getattr(model, "config", None), "model_type", None)
     targets: Any = list(workload.lora_targets) or (
@@ -58,7 +58,7 @@ def _add_lora(model: Any, workload: Workload) -> str:
             raise WorkloadError(f"--lora-targets: the model has no module {target!r}.{nearest}")
     config = peft.LoraConfig(r=workload.lora, target_modules="all-linear" if "all-linear" in targets else targets)
     try:
-        with torch.device("meta"):
+        with device:
             peft.get_peft_model(model, config)  # it edits the model in place; its wrapper would only rename modules
     except ValueError as error:
         raise WorkloadError(f"peft cannot add LoRA here ({summarize(error)}). Try other --lora-targets.") from error

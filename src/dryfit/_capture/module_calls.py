@@ -22,11 +22,12 @@ class ModelTree:
         self._add(model, "", -1, ())
 
     def _add(self, module: nn.Module, name: str, parent: int, ancestors: tuple[int, ...]) -> None:
-        parameters, _, children = torch_private.own_tables(module)
+        parameters, buffers, children = torch_private.own_tables(module)
         prefix = f"{name}." if name else ""
         own = tuple(self._number(prefix + key, value) for key, value in parameters.items() if value is not None)
         index = len(self.modules)
-        self.modules.append(Module(name, type(module).__name__, parent, own))
+        tensor_names = tuple(key for key, value in (parameters | buffers).items() if value is not None)
+        self.modules.append(Module(name, type(module).__name__, parent, own, tensor_names))
         self.instances.append(module)
         ancestors += (id(module),)
         for key, child in children.items():

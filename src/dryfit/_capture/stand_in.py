@@ -1,7 +1,7 @@
 """Puts meta tensors in place of a model's own for the length of a trace, and then puts everything back."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -58,7 +58,7 @@ class Twins:
 
 
 @contextmanager
-def standing_in(model: nn.Module, twins: Twins) -> Iterator[None]:
+def standing_in(model: nn.Module, twins: Callable[[Tensor], Tensor]) -> Iterator[None]:
     """Inside, each module works on a copy of its attributes.
 
     The modules themselves are not copied: a closure or hook that refers to one must reach the meta weights too.
@@ -82,7 +82,7 @@ def standing_in(model: nn.Module, twins: Twins) -> Iterator[None]:
             object.__setattr__(module, "__dict__", attributes)
 
 
-def _copy_attribute(name: str, value: Any, twins: Twins, memo: dict[int, Any]) -> Any:
+def _copy_attribute(name: str, value: Any, twins: Callable[[Tensor], Tensor], memo: dict[int, Any]) -> Any:
     if type(value) in PLAIN_TYPES:
         return value
     if name in ("_parameters", "_buffers"):

@@ -75,6 +75,10 @@ def schema_of(op: OpOverload) -> Any:
     return op._schema
 
 
+def mutates(target: object) -> bool:
+    return isinstance(target, OpOverload) and schema_of(target).is_mutable
+
+
 def op_name(op: OpOverload) -> str:
     """The name without its overload: "aten.mm"."""
     return str(schema_of(op).name.replace("::", "."))

@@ -12,7 +12,7 @@ from dryfit._capture import steps, transformers_support
 from dryfit._capture.adapt import adapt
 from dryfit._capture.autocast import cuda_autocast_on_meta
 from dryfit._capture.card import Card
-from dryfit._capture.failures import ForwardError, build_failure, preparation_failure, run_failure
+from dryfit._capture.failures import ForwardError, preparation_failure, run_failure
 from dryfit._capture.finish import drop_unused_parameters, restore_in_place_ops, storages_of
 from dryfit._capture.log import Log
 from dryfit._capture.module_calls import CallTracker, ModelTree
@@ -55,12 +55,7 @@ class Tracer:
 
     def _load(self, workload: Workload) -> Source:
         if self._source is None:
-            try:
-                self._source = load_source(self._spec, workload.image)
-            except DryfitError:
-                raise
-            except (Exception, SystemExit) as error:  # a script may parse its arguments as it is imported
-                raise build_failure(self._spec.name, error) from error
+            self._source = load_source(self._spec, workload.image)
         return self._source
 
 
@@ -94,7 +89,7 @@ def _trace(source: Source, workload: Workload, gpu: Gpu) -> Trace:
     card = Card(gpu, log, fused_attention=workload.attention != "eager")
 
     with standing_in(model, twins):
-        assumptions = [*source.assumptions, *adapt(model, workload, new_dtype)]
+        assumptions = [*source.assumptions, *adapt(model, workload, new_dtype, torch.device("meta"))]
         example.args, example.kwargs, example.classes = copy_with_tensors(
             (example.args, example.kwargs, example.classes), twins, {}
         )

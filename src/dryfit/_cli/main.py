@@ -8,6 +8,7 @@ from typing import Annotated, Any
 import typer
 
 import dryfit
+from dryfit._cli import weights
 from dryfit._cli.options import Debug, Json, LivePrices, Model, Output, Prices, with_workload
 from dryfit._cli.running import FAILED_CHECK, show, working
 from dryfit._report.catalog_report import hardware_document, models_document
@@ -16,8 +17,10 @@ from dryfit._report.plan_report import plan_document
 from dryfit._report.profile_report import profile_document
 from dryfit._report.rank_report import rank_document
 from dryfit._report.speed_report import speed_document
+from dryfit._report.split_report import split_document
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+app.add_typer(weights.app, name="weights")
 
 
 def _print_version(wanted: bool) -> None:
@@ -180,6 +183,40 @@ def rank(
             **workload,
         )
     show(result, lambda: rank_document(result), json)
+
+
+@app.command()
+@with_workload
+def split(
+    model: Model,
+    parts: Annotated[int | None, typer.Option(help="How many stages.")] = None,
+    by: Annotated[str | None, typer.Option(help="flops, time or memory. Default: time with --gpu, else flops.")] = None,
+    whole_blocks: Annotated[bool, typer.Option("--whole-blocks", help="Never cut inside a repeated block.")] = False,
+    export: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="Write 0.pt2, 1.pt2, ... and info.json, with real weights.")
+    ] = None,
+    device_map: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Write a map for from_pretrained. Blocks then stay whole.")
+    ] = None,
+    json: Json = False,
+    output: Output = None,
+    debug: Debug = False,
+    **workload: Any,
+) -> None:
+    """The best cut into pipeline stages. --gpu a,b names a card for each. MODEL may also be an info.json."""
+    measure: Any = by
+    with working(debug):
+        result = dryfit.split(
+            model,
+            parts=parts,
+            by=measure,
+            whole_blocks=whole_blocks,
+            export=export,
+            device_map=device_map,
+            output=output,
+            **workload,
+        )
+    show(result, lambda: split_document(result), json)
 
 
 @app.command()

@@ -8,7 +8,7 @@ from typing import Annotated, Any, get_args
 
 import typer
 
-from dryfit._record.workload import Attention, Mode, Optimizer, Precision, Quant, flag
+from dryfit._record.workload import Attention, Mode, Optimizer, Precision, Quant, ScheduleName, flag
 
 Model = Annotated[
     str,
@@ -37,7 +37,7 @@ def _one_of(choices: Any) -> str:
 
 # Values are checked by Workload, so that the command and the library word a fault alike.
 _WORKLOAD_FLAGS: dict[str, tuple[Any, str]] = {
-    "mode": (str, f"{_one_of(Mode)}. Default: train, or for profile infer."),
+    "mode": (str, f"{_one_of(Mode)}. Default: train, or for profile and split infer."),
     "batch": (int, "The micro-batch of one replica. Default: 1."),
     "seq": (int, "Tokens. Default: the model's context, 2048 at most."),
     "image": (int, "The image's side. Default: the model's own."),
@@ -49,7 +49,11 @@ _WORKLOAD_FLAGS: dict[str, tuple[Any, str]] = {
     "hardware": (str, "A CSV, JSON or TOML file with cards of your own."),
     "gpus": (int, "How many GPUs. Default: 1."),
     "gpus_per_node": (int, "GPUs in one machine. Default: 8."),
-    "parallel": (str, "dataparallel, ddp, zero1, zero2, fsdp, tensor, or a product such as fsdp=8,tensor=4."),
+    "parallel": (str, "dataparallel, ddp, zero1, zero2, fsdp, tensor, pipeline, or a product such as fsdp=8,tensor=4."),
+    "microbatches": (int, "Micro-batches, each of --batch, that go through a pipeline in a step. Default: 1."),
+    "schedule": (str, f"A pipeline's order of work: {_one_of(ScheduleName)}. Default: 1f1b."),
+    "chunks": (int, "Chunks of the model on each GPU, for --schedule interleaved. Default: 2."),
+    "at": (str, "Cut a pipeline before these modules, named with commas. Default: the best cut."),
     "attention": (str, f"{_one_of(Attention)}. Default: the model's own."),
     "checkpointing": (bool, "Recompute each block's activations in backward."),
     "accumulate": (int, "Micro-batches for each optimizer step. Default: 1."),

@@ -27,6 +27,10 @@ class Footprint(NamedTuple):
     fits: bool
     capacity_bytes: int
 
+    def sparing(self, nbytes: float) -> "Footprint":
+        """With so much of the card never even reserved."""
+        return self._replace(fits=self.peak_reserved_bytes <= self.capacity_bytes - nbytes) if nbytes else self
+
 
 def capacity_of(program: Program, gpu: Gpu) -> int:
     return gpu.usable_bytes - context_bytes(gpu, program.mesh, program.trace.workload.mode == "train")

@@ -18,7 +18,8 @@ _LATER_COMMUNICATOR_BYTES = 512 * MIB
 
 def context_bytes(gpu: Gpu, mesh: Mesh, is_training: bool) -> int:
     """What the process takes outside the allocator."""
-    groups = sum(degree > 1 for degree in (mesh.replicate if is_training else 1, mesh.shard, mesh.tensor))
+    degrees = (mesh.replicate if is_training else 1, mesh.shard, mesh.tensor, mesh.pipeline)
+    groups = sum(degree > 1 for degree in degrees)
     nccl = _FIRST_COMMUNICATOR_BYTES + (groups - 1) * _LATER_COMMUNICATOR_BYTES if groups else 0
     return (_LARGE_CONTEXT_BYTES if (gpu.capability or 90) >= 90 else _CONTEXT_BYTES) + nccl
 

@@ -24,10 +24,18 @@ _PHASE_NAMES = {"first_decode": "decode", "last_decode": "decode"}
 def speed_of(
     program: Program, gpu: Gpu, constants: Constants | None = None, on_span: Callable[[Span], None] | None = None
 ) -> Speed:
-    trace, constants = program.trace, constants or fitted_constants()
-    workload, costs = trace.workload, costs_of(program, gpu, constants)
-    schedule = Schedule(program, costs, constants, on_span)
-    seconds = schedule.seconds
+    constants = constants or fitted_constants()
+    schedule = Schedule(program, costs_of(program, gpu, constants), constants, on_span)
+    return speed_from(schedule, program, gpu, constants)
+
+
+def joules_of(gpu: Gpu, seconds_by_bound: dict[Bound, float]) -> float:
+    return gpu.watts * sum(_POWER[bound] * seconds for bound, seconds in seconds_by_bound.items())
+
+
+def speed_from(schedule: Schedule, program: Program, gpu: Gpu, constants: Constants) -> Speed:
+    trace, costs, seconds = program.trace, schedule.costs, schedule.seconds
+    workload = trace.workload
     if not seconds:
         raise ModelError(f"{workload.model} runs nothing on the GPU, so it has no speed. Check its inputs.")
     waits = {"host": schedule.host_wait_seconds, "communication": schedule.link_wait_seconds}
@@ -44,7 +52,6 @@ def speed_of(
     samples = workload.micro_batch * program.mesh.replicas * workload.accumulate
     tokens = workload.new_tokens or workload.seq
     later_tokens = (workload.new_tokens or 1) - 1
-    joules = gpu.watts * program.mesh.gpus * sum(_POWER[bound] * spent for bound, spent in by_bound.items())
     unknown = {kernel.name for kernel, cost in costs.items() if cost.time.work.kind == "unknown"}
     figures = {
         "step_seconds": seconds,
@@ -56,7 +63,7 @@ def speed_of(
         "next_token_seconds": by_phase["decode"] / later_tokens if later_tokens else None,
         "bound": max(by_bound, key=by_bound.__getitem__),
         "mfu": _useful_seconds_at_peak(program, gpu, costs) / seconds,
-        "joules_per_sample": joules / samples,
+        "joules_per_sample": program.mesh.gpus * joules_of(gpu, by_bound) / samples,
         "seconds_by_phase": dict(by_phase),
         "seconds_by_kind": {kind: spent for kind, spent in sorted(by_kind.items(), key=lambda item: -item[1]) if spent},
         "seconds_by_bound": by_bound,

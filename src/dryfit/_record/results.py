@@ -32,7 +32,10 @@ class Result(Record):
     basis: dict[str, Basis]
 
 
-def basis_of(*, counted: Iterable[str] = (), predicted: Iterable[str] = ()) -> dict[str, Basis]:
+def basis_of(
+    *, counted: Iterable[str] = (), predicted: Iterable[str] = (), measured: Iterable[str] = ()
+) -> dict[str, Basis]:
     basis: dict[str, Basis] = dict.fromkeys(counted, "counted")
     basis.update(dict.fromkeys(predicted, "predicted"))
+    basis.update(dict.fromkeys(measured, "measured"))
     return basis

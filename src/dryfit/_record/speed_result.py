@@ -22,6 +22,7 @@ class Speed(Result):
     mfu: float
     joules_per_sample: float
     fits: bool | None = None
+    bubble: float | None = None  # of a pipeline: the share of its GPUs' time that they wait for each other
     seconds_by_phase: dict[str, float]
     seconds_by_kind: dict[str, float]
     seconds_by_bound: dict[Bound, float]

@@ -6,6 +6,12 @@ Vocabulary:
     storage  one allocation on the device; tensors are views of storages
     module   a place in the model's tree; a reused module has one entry for each place
     call     one call of a module
+
+And for pipelines:
+    cut      a place where the forward pass may be divided: the start of a module's call
+    piece    the ops between two neighbouring cuts that are on offer, with their backward ops
+    chunk    the run of pieces between two cuts that were chosen
+    stage    what one GPU runs: one chunk, or several under the interleaved schedule
 """
 
 import math
@@ -137,6 +143,7 @@ class Module(NamedTuple):
     kind: str
     parent: int
     parameters: tuple[int, ...]
+    tensor_names: tuple[str, ...] = ()  # of its own parameters, in their order, and then of its buffers
 
 
 class Call(NamedTuple):

@@ -12,11 +12,13 @@ Mode = Literal["train", "infer", "generate"]
 Precision = Literal["fp32", "tf32", "amp-fp16", "amp-bf16", "fp16", "bf16"]
 Optimizer = Literal["adamw", "adamw-fused", "adamw-8bit", "adam", "sgd", "sgd-momentum", "none"]
 Attention = Literal["eager", "sdpa"]
-Quant = Literal["nf4", "int8", "fp8"]
+ScheduleName = Literal["gpipe", "1f1b", "interleaved"]
+Quant = Literal["nf4", "int8", "fp8", "q0f16", "q0f32", "q3f16_0", "q3f16_1", "q4f16_0", "q4f16_1", "q4f32_1"]
 
 MAX_BATCH = 2**24
 MAX_SEQ = 2**24
 MAX_GPUS = 2**16
+MAX_MICROBATCHES = 4096
 
 WEIGHT_DTYPES: dict[str, str] = {"fp16": "float16", "bf16": "bfloat16"}
 AUTOCAST_DTYPES: dict[str, str] = {"amp-fp16": "float16", "amp-bf16": "bfloat16"}
@@ -55,6 +57,10 @@ class WorkloadOptions(TypedDict, total=False):
     gpus: int | None
     gpus_per_node: int | None
     parallel: str | None
+    microbatches: int | None
+    schedule: ScheduleName | None
+    chunks: int | None
+    at: str | Sequence[str] | None
     attention: Attention | None
     checkpointing: bool | None
     accumulate: int | None
@@ -86,6 +92,10 @@ class Workload(BaseModel):
     gpus: int = Field(default=1, ge=1, le=MAX_GPUS)
     gpus_per_node: int = Field(default=8, ge=1, le=MAX_GPUS)
     parallel: str | None = None
+    microbatches: Annotated[int, Field(ge=1, le=MAX_MICROBATCHES)] | None = None
+    schedule: ScheduleName | None = None
+    chunks: Annotated[int, Field(ge=2, le=64)] | None = None
+    at: tuple[str, ...] = ()
     attention: Attention | None = None
     checkpointing: bool = False
     accumulate: int = Field(default=1, ge=1, le=2**24)
@@ -107,17 +117,26 @@ class Workload(BaseModel):
     def _one_or_many(cls, value: object) -> object:
         return (value,) if isinstance(value, str) else value
 
-    @field_validator("lora_targets", mode="before")
+    @field_validator("lora_targets", "at", mode="before")
     @classmethod
     def _comma_separated(cls, value: object) -> object:
         return tuple(part.strip() for part in value.split(",") if part.strip()) if isinstance(value, str) else value
 
     def replace(self, **changes: Any) -> Self:
-        return self.model_copy(update=changes)
+        """In training, a pipeline's micro-batches are what accumulates, so the two counts move together."""
+        changed = self.model_copy(update=changes)
+        if changed.mode != "train" or changed.microbatches in (None, changed.accumulate):
+            return changed
+        count = changes.get("microbatches") or changes.get("accumulate") or changed.microbatches
+        return changed.model_copy(update={"microbatches": count, "accumulate": count})
 
     @property
     def micro_batch(self) -> int:
         return self.batch or 1
+
+    @property
+    def micro_batches_per_step(self) -> int:
+        return self.microbatches or self.accumulate
 
     @property
     def compute_dtype(self) -> str:

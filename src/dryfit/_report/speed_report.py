@@ -16,7 +16,11 @@ _BOUNDS = {
     "host": "the host launching kernels; a larger batch or --compile helps",
     "communication": "communication; a larger batch or --accumulate may help",
 }
-_WAITS = {"host": "waiting for the host", "communication": "waiting for other GPUs"}
+_WAITS = {
+    "host": "waiting for the host",
+    "communication": "waiting for other GPUs",
+    "pipeline": "waiting for other stages",
+}
 
 
 def speed_document(speed: Speed) -> Document:
@@ -32,6 +36,8 @@ def speed_document(speed: Speed) -> Document:
     for label, seconds in (("First token", speed.first_token_seconds), ("Each later one", speed.next_token_seconds)):
         if seconds is not None:
             document.headline.append((label, units.duration(seconds)))
+    if speed.bubble is not None:
+        document.headline.append(("Bubble", f"{speed.bubble:.1%} of the GPUs' time; `dryfit split` draws it"))
     document.headline += [
         ("Bound by", _BOUNDS[speed.bound]),
         ("MFU", f"{speed.mfu:.1%}"),

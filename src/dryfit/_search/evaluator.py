@@ -11,10 +11,12 @@ from dryfit._estimate.scratch import cublas_workspace_bytes
 from dryfit._estimate.speed import speed_of
 from dryfit._hardware.gpus import Gpu
 from dryfit._record.errors import ModelError
+from dryfit._record.parallel import mesh_of
 from dryfit._record.program import Program
 from dryfit._record.speed_result import Speed
 from dryfit._record.trace import Trace
 from dryfit._record.workload import Workload
+from dryfit._search.stepping import Step
 from dryfit._transform.program import program_of
 
 SPARE_MEMORY = 0.05
@@ -26,6 +28,7 @@ class Evaluator:
         self.trace = trace
         self.gpus = gpus
         self._programs: dict[Any, Program] = {}
+        self._pipelines: dict[Workload, Step] = {}
         self._peaks: dict[Any, tuple[int, int]] = {}
 
     def _program(self, workload: Workload, *, fusing: bool) -> tuple[Any, Program]:
@@ -37,10 +40,17 @@ class Evaluator:
         program = self._programs[key]
         return key, replace(program, trace=replace(program.trace, workload=trace.workload))
 
+    def _pipelined(self, workload: Workload) -> Step:
+        if workload not in self._pipelines:
+            self._pipelines[workload] = Step(self.trace(workload), self.gpus[workload.gpu or ""])
+        return self._pipelines[workload]
+
     def footprint(self, workload: Workload, spare: float = 0.0) -> Footprint:
         """With `spare`, it fits only if that share of the card is never even reserved."""
-        key, program = self._program(workload, fusing=False)
         gpu = self.gpus[workload.gpu or ""]
+        if mesh_of(workload).pipeline > 1:
+            return self._pipelined(workload).footprint().sparing(spare * gpu.usable_bytes)
+        key, program = self._program(workload, fusing=False)
         key = (key, cublas_workspace_bytes(gpu))
         if key not in self._peaks:
             replay = Replay(program, gpu, math.inf)
@@ -52,6 +62,8 @@ class Evaluator:
         return Footprint(allocated, reserved, reserved <= capacity - spare * gpu.usable_bytes, capacity)
 
     def speed(self, workload: Workload) -> Speed:
+        if mesh_of(workload).pipeline > 1:
+            return self._pipelined(workload).speed()
         return speed_of(self._program(workload, fusing=True)[1], self.gpus[workload.gpu or ""])
 
     def largest_batch(self, candidates: list[Workload], spare: float) -> Workload | None:

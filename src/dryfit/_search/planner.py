@@ -106,7 +106,7 @@ class Planner:
 
     def _largest(self, workload: Workload) -> Workload | None:
         mesh = mesh_of(workload)
-        if self._evaluator.weights_overflow(workload, self._job.reference, mesh.shard * mesh.tensor):
+        if self._evaluator.weights_overflow(workload, self._job.reference, mesh.gpus // mesh.replicate):
             return None
         return self._evaluator.largest_batch(self._batchings(workload, mesh.replicas), SPARE_MEMORY)
 

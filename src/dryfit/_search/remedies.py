@@ -100,7 +100,12 @@ def _changes(memory: Memory, gpu: Gpu) -> Iterator[_Change]:
     if workload.seq and workload.seq > 1:
         yield setting(True, seq=workload.seq // 2)
     mesh = mesh_of(workload)
-    if mesh.tensor == 1:
+    if mesh.pipeline > 1:
+        if workload.schedule != "1f1b" and is_training:
+            yield _Change("--schedule 1f1b", {"schedule": "1f1b", "chunks": None, "at": ()})
+        longer = mesh._replace(pipeline=2 * mesh.pipeline)
+        yield setting(gpus=longer.gpus, parallel=longer.spelled(), at=())
+    elif mesh.tensor == 1:
         gpus = mesh.gpus if mesh.gpus > 1 and mesh.sharding != "fsdp" else max(2 * mesh.gpus, workload.gpus_per_node)
         yield setting(gpus=gpus, parallel="fsdp" if is_training else "tensor")
     if not memory.expandable_segments:

@@ -63,7 +63,7 @@ def _best_speed(contender: Contender, gpu: Gpu, count: int) -> Speed | str:
         try:
             gpu.check_supports(workload)
             mesh = mesh_of(candidates[0])
-            if evaluator.weights_overflow(workload, reference, mesh.shard * mesh.tensor):
+            if evaluator.weights_overflow(workload, reference, mesh.gpus // mesh.replicate):
                 continue
             best = evaluator.largest_batch(candidates, 0.0 if "batch" in pinned else SPARE_MEMORY)
         except WorkloadError as error:

@@ -2,11 +2,13 @@
 
 from dataclasses import replace
 
+from dryfit._estimate.pipeline.timetable import Order
 from dryfit._record.parallel import Mesh, mesh_of
 from dryfit._record.program import Part, Program
 from dryfit._record.trace import LIFETIME, Kernel, Op, TensorSpec, Trace
 from dryfit._transform.editing import Edit, collective, gradients_of, renamed
 from dryfit._transform.fusion import fuse
+from dryfit._transform.in_flight import scheduled_passes
 from dryfit._transform.optimizer import optimizer_ops
 from dryfit._transform.quantize import quantize
 from dryfit._transform.replication import Buckets, data_parallel
@@ -15,11 +17,19 @@ from dryfit._transform.tensor_parallel import tensor_parallel
 
 
 def program_of(captured: Trace, *, fusing: bool = False) -> Program:
-    """`fusing` applies --compile, which only the time model can use."""
-    mesh = mesh_of(captured.workload)
-    trace = quantize(captured)
-    if mesh.tensor > 1:
-        trace = tensor_parallel(trace, mesh.tensor)
+    """The whole model's, even in a pipeline. `fusing` applies --compile, which only the time model can use."""
+    return loop_of(as_stored(captured), fusing=fusing)
+
+
+def as_stored(captured: Trace) -> Trace:
+    """After the rewrites that work within layers, and so come before any cut into stages."""
+    trace, degree = quantize(captured), mesh_of(captured.workload).tensor
+    return tensor_parallel(trace, degree) if degree > 1 else trace
+
+
+def loop_of(trace: Trace, *, fusing: bool = False, stage: int | None = None) -> Program:
+    """With `stage`, the trace is that stage's, and its micro-batches follow the pipeline's schedule."""
+    mesh = mesh_of(trace.workload)
     if mesh.sharding in ("fsdp", "zero2"):
         trace = shard(trace, mesh)
     elif mesh.in_one_process:
@@ -28,10 +38,10 @@ def program_of(captured: Trace, *, fusing: bool = False) -> Program:
         trace = fuse(trace)
     if trace.workload.mode != "train":
         return Program(trace, mesh, [Part(trace.ops)], [Part(trace.ops)])
-    return _training_program(trace, mesh)
+    return _training_program(trace, mesh, stage)
 
 
-def _training_program(trace: Trace, mesh: Mesh) -> Program:
+def _training_program(trace: Trace, mesh: Mesh, stage: int | None) -> Program:
     workload, edit = trace.workload, Edit(trace)
     ready = gradients_of(trace.ops)
     gradients = tuple({gradient: None for _, gradient in ready.values()})
@@ -42,6 +52,8 @@ def _training_program(trace: Trace, mesh: Mesh) -> Program:
 
     def micro_batches(first: list[Op]) -> list[Part]:
         """DDP reduces only in the last, as it does under no_sync."""
+        if stage is not None:
+            return scheduled_passes(edit, first, accumulating, Order.of(workload), stage)
         last = first if workload.accumulate == 1 else accumulating
         earlier = [Part(first), Part(accumulating, workload.accumulate - 2)] if workload.accumulate > 1 else []
         return [*(part for part in earlier if part.repeats), Part(buckets.synchronized(last) if buckets else last)]

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from torch import nn
 
 from dryfit._capture.session import weightless
+from dryfit._capture.sources.source import Building
 from dryfit._record.errors import ModelError, suggest, summarize
 
 
@@ -22,7 +23,7 @@ class Built(NamedTuple):
     loss: Any = None
 
 
-def run_factory(spec: str) -> tuple[Built, list[str]]:
+def run_factory(spec: str, building: Building) -> tuple[Built, list[str]]:
     """What the factory returns, and any assumptions."""
     place, _, name = spec.rpartition(":")
     with _importable_from(Path(place).resolve().parent if place.endswith(".py") else Path.cwd()):
@@ -35,9 +36,11 @@ def run_factory(spec: str) -> tuple[Built, list[str]]:
         if isinstance(factory, nn.Module):
             return Built(factory), assumptions
         try:
-            with weightless():
+            with building():
                 returned = factory()
         except Exception as error:  # for one, transformers refuses to load weights onto the meta device
+            if building is not weightless:
+                raise
             returned = factory()
             assumptions.append(f"The factory was run with real tensors, as it fails without ({summarize(error)})")
 

@@ -1,4 +1,4 @@
-"""Builds a transformers model from its config. No weights are fetched, and no code from a repository is run."""
+"""Builds a transformers model from its config. No code from a repository is run."""
 
 import importlib.util
 import re
@@ -10,10 +10,9 @@ from unittest.mock import patch
 import transformers
 from transformers.models.auto import modeling_auto
 
-from dryfit._capture.session import weightless
 from dryfit._capture.sources.huggingface_inputs import example_for, setting
-from dryfit._capture.sources.source import Source
-from dryfit._record.errors import ModelError
+from dryfit._capture.sources.source import Building, Source
+from dryfit._record.errors import ModelError, summarize
 
 # Tried in order when a config names no class that transformers has.
 _TASKS = (
@@ -28,7 +27,7 @@ _TASKS = (
 _KERNEL_SETTING = re.compile(r"_?(attn|experts)_implementation(_internal)?")
 
 
-def load_huggingface(name: str, settings: Mapping[str, Any]) -> Source:
+def load_huggingface(name: str, settings: Mapping[str, Any], building: Building, checkpoint: str | None) -> Source:
     model_type = settings.get("model_type")
     if not isinstance(model_type, str):
         advice = "Pass its base model with --lora RANK" if "peft_type" in settings else "Use file.py:factory"
@@ -48,11 +47,29 @@ def load_huggingface(name: str, settings: Mapping[str, Any]) -> Source:
         model_class, assumptions = _model_class(config), []
     if model_class.__name__.endswith("SequenceClassification") and setting(config, "pad_token_id") is None:
         config.pad_token_id = config.get_text_config().pad_token_id = 0  # a batch is refused without one
-    with weightless():
-        model = model_class._from_config(config)
+    if checkpoint is None:
+        with building():
+            model = model_class._from_config(config)
+    else:
+        model, missing = _pretrained(model_class, config, checkpoint)
+        assumptions += [f"The checkpoint has no {', '.join(missing[:3])}, so those weights are random"] * bool(missing)
     if not set(config.architectures or ()) & {type(model).__name__}:
         assumptions.append(f"The config names no class that transformers has, so {type(model).__name__} was built")
     return Source(model, lambda workload: example_for(model, workload, with_labels=True), assumptions=assumptions)
+
+
+def _pretrained(model_class: Any, config: Any, checkpoint: str) -> tuple[Any, list[str]]:
+    """The model, and the weights that the checkpoint lacks. Only safetensors are read, since a pickle can run code."""
+    try:
+        model, report = model_class.from_pretrained(
+            checkpoint, config=config, use_safetensors=True, output_loading_info=True
+        )
+    except OSError as error:
+        raise ModelError(
+            f"The weights of {checkpoint} could not be had as safetensors ({summarize(error)}). "
+            "Download them, and pass their folder."
+        ) from error
+    return model, sorted(report["missing_keys"])
 
 
 def _no_kernel_downloads() -> AbstractContextManager[object]:

@@ -1,18 +1,23 @@
 """Turns MODEL into a Source."""
 
 import sys
-from typing import Any
+from contextlib import nullcontext
+from typing import Any, Literal
 
 from torch import nn
 
+from dryfit._capture.failures import build_failure
+from dryfit._capture.session import weightless
 from dryfit._capture.sources import examples
 from dryfit._capture.sources.factory import Built, run_factory
-from dryfit._capture.sources.source import Source
+from dryfit._capture.sources.source import Building, Source
 from dryfit._capture.sources.uniskip import load_uniskip
 from dryfit._capture.sources.vision import load_timm, load_torchvision
 from dryfit._capture.stand_in import main_dtype
-from dryfit._record.errors import ModelError
+from dryfit._record.errors import DryfitError, ModelError
 from dryfit._record.model_spec import ModelSpec
+
+Weights = Literal["none", "random", "own"]
 
 
 def is_transformers_model(model: nn.Module) -> bool:
@@ -21,28 +26,35 @@ def is_transformers_model(model: nn.Module) -> bool:
     return library is not None and isinstance(model, library.PreTrainedModel)
 
 
-def load_source(spec: ModelSpec, image: int | None) -> Source:
-    source = _load(spec, image)
+def load_source(spec: ModelSpec, image: int | None, weights: Weights = "none") -> Source:
+    """A module of the caller's, and one that a factory loads itself, come as they are."""
+    try:
+        source = _load(spec, image, weights)
+    except DryfitError:
+        raise
+    except (Exception, SystemExit) as error:  # a script may parse its arguments as it is imported
+        raise build_failure(spec.name, error) from error
     if spec.args is not None or spec.kwargs is not None:
         source.example = examples.given(spec.args, spec.kwargs)
     source.loss = spec.loss or source.loss
     return source
 
 
-def _load(spec: ModelSpec, image: int | None) -> Source:
+def _load(spec: ModelSpec, image: int | None, weights: Weights) -> Source:
+    building: Building = weightless if weights == "none" else nullcontext
     match spec.kind:
         case "config":
             from dryfit._capture.sources.huggingface import load_huggingface
 
-            return load_huggingface(spec.name, spec.content)
+            return load_huggingface(spec.name, spec.content, building, spec.checkpoint if weights == "own" else None)
         case "timm":
-            return load_timm(spec.content, image)
+            return load_timm(spec.content, image, building)
         case "torchvision":
-            return load_torchvision(spec.content, image)
+            return load_torchvision(spec.content, image, building)
         case "uniskip":
-            return load_uniskip()
+            return load_uniskip(building)
         case "factory":
-            return _from_module(*run_factory(spec.content))
+            return _from_module(*run_factory(spec.content, building))
     if not isinstance(spec.content, nn.Module):
         raise ModelError(f"The model must be a name, a path or an nn.Module, not a {type(spec.content).__name__}.")
     return _from_module(Built(spec.content), [])

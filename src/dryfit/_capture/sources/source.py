@@ -2,6 +2,7 @@
 
 import importlib
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from types import ModuleType
 from typing import Any
@@ -10,6 +11,8 @@ from torch import Tensor, nn
 
 from dryfit._record.errors import ModelError
 from dryfit._record.workload import Workload
+
+Building = Callable[[], AbstractContextManager[Any]]  # what a model is built under: without weights, or for real
 
 
 @dataclass

@@ -2,9 +2,8 @@
 
 from torch import Tensor, nn
 
-from dryfit._capture.session import weightless
 from dryfit._capture.sources.examples import filled
-from dryfit._capture.sources.source import Example, Source
+from dryfit._capture.sources.source import Building, Example, Source
 from dryfit._record.workload import Workload
 
 DEFAULT_LENGTH = 20
@@ -21,10 +20,10 @@ class UniSkip(nn.Module):
         return last_state[0]
 
 
-def load_uniskip() -> Source:
+def load_uniskip(building: Building) -> Source:
     def example(workload: Workload) -> Example:
         length = workload.seq or DEFAULT_LENGTH
         return Example((filled((workload.micro_batch, length), 1),), resolved={"seq": length})
 
-    with weightless():
+    with building():
         return Source(UniSkip(), example)

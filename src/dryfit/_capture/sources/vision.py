@@ -5,9 +5,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from dryfit._capture.session import weightless
 from dryfit._capture.sources.examples import DEFAULT_IMAGE_SIDE, filled, from_input_flags, unknown
-from dryfit._capture.sources.source import Example, Source, import_extra
+from dryfit._capture.sources.source import Building, Example, Source, import_extra
 from dryfit._record.errors import ModelError, WorkloadError, suggest
 from dryfit._record.workload import Workload
 
@@ -31,11 +30,11 @@ def _images(workload: Workload, leading: tuple[int, ...], own_size: tuple[int, .
     return Example((unknown(workload.micro_batch, *leading, *size),), classes=classes, resolved=resolved)
 
 
-def load_timm(name: str, image: int | None) -> Source:
+def load_timm(name: str, image: int | None, building: Building) -> Source:
     timm = import_extra("timm", "vision")
     if not timm.is_model(name):
         raise ModelError(f"timm has no model {name!r}.{suggest(name, timm.list_models())}")
-    with weightless():
+    with building():
         model = timm.create_model(name, pretrained=False)
         config = model.pretrained_cfg
         channels, *own_size = config.get("input_size", (3, DEFAULT_IMAGE_SIDE, DEFAULT_IMAGE_SIDE))
@@ -44,7 +43,7 @@ def load_timm(name: str, image: int | None) -> Source:
     return Source(model, lambda workload: _images(workload, (channels,), tuple(own_size)))
 
 
-def load_torchvision(name: str, image: int | None) -> Source:
+def load_torchvision(name: str, image: int | None, building: Building) -> Source:
     models = import_extra("torchvision", "vision").models
     if name.lower() not in models.list_models():
         raise ModelError(f"torchvision has no model {name!r}.{suggest(name, models.list_models())}")
@@ -55,7 +54,7 @@ def load_torchvision(name: str, image: int | None) -> Source:
     options: dict[str, Any] = {"weights_backbone": None} if task in ("detection", "segmentation") else {}
     if task == "vision_transformer":  # its position table is built for one size
         options["image_size"] = image or settings["crop_size"]
-    with weightless():
+    with building():
         model = builder(weights=None, **options)
 
     if task == "detection":

@@ -87,21 +87,22 @@ class Schedule:
         self.host_wait_seconds = 0.0
         self.link_wait_seconds = 0.0
         self.link_seconds: defaultdict[Kernel, float] = defaultdict(float)
-        self._costs = costs
+        self.costs = costs
         self._contention = constants["collectives"]["contention"]
         self._on_span = on_span
         self._host = self._compute = self._link = 0.0
         self._arrivals: dict[int, float] = {}
-        for part in program.later_step:
-            for op in part.ops:
-                self._play(op, part.repeats * program.trace.repeats(op.phase))
+        self.op_seconds = [  # for each op of each part, over all its repeats
+            [self._play(op, part.repeats * program.trace.repeats(op.phase)) for op in part.ops]
+            for part in program.later_step
+        ]
 
     @property
     def seconds(self) -> float:
         return math.fsum(self.by_phase.values())
 
-    def _play(self, op: Op, weight: float) -> None:
-        time, host_seconds, blocks_host, on_link = self._costs[op.kernel]
+    def _play(self, op: Op, weight: float) -> float:
+        time, host_seconds, blocks_host, on_link = self.costs[op.kernel]
         began = self._compute
         if self._arrivals and op.reads:
             self._wait_for_link(max(self._arrivals.pop(storage, 0.0) for storage in op.reads), weight)
@@ -120,6 +121,7 @@ class Schedule:
             self.by_kernel[op.kernel] += time.seconds * weight
         if self._compute > began:
             self.by_phase[op.phase] += (self._compute - began) * weight
+        return (self._compute - began) * weight
 
     def _communicate(self, op: Op, seconds: float, weight: float) -> None:
         overlaps = op.kernel.arguments["overlaps"]

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 
 from dryfit._estimate.flops import matrix_flops
 from dryfit._estimate.kinds import kind_of
@@ -26,6 +26,7 @@ _WARNED_WIDTH = 0.08
 _COMPILED_TRAINING_WIDTH = 0.2
 _UNCHECKED_CARD_WIDTH = 0.06
 _AMD_WIDTH = 0.25
+_PIPELINE_WIDTH = 0.1
 
 
 def regime_of(program: Program) -> str:
@@ -88,3 +89,10 @@ def range_of(
     if program.trace.workload.compile and program.trace.workload.mode != "infer":
         widths.append((_COMPILED_TRAINING_WIDTH, "torch.compile was measured only in inference"))
     return math.exp(math.hypot(*(width for width, _ in widths))), [reason for _, reason in widths if reason]
+
+
+def pipeline_range(undivided_factor: float, share_by_link: Mapping[str, float]) -> tuple[float, list[str]]:
+    """As `range_of`, given the undivided model's factor and the share of the stages' time on each kind of link."""
+    widths = {link: _DOUBTS[link][0] * share for link, share in share_by_link.items()}
+    reasons = [_DOUBTS[link][1] for link, width in widths.items() if width > _WARNED_WIDTH and _DOUBTS[link][1]]
+    return math.exp(math.hypot(math.log(undivided_factor), _PIPELINE_WIDTH, *widths.values())), reasons

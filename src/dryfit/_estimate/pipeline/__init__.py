@@ -1,0 +1,1 @@
+"""Where a trace can be cut, what each piece costs, and the order in which stages work."""

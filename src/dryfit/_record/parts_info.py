@@ -1,0 +1,35 @@
+"""What info.json says of a model that was cut into parts."""
+
+from typing import Annotated, Self
+
+from pydantic import BaseModel, ConfigDict, Field, NonNegativeFloat, NonNegativeInt, model_validator
+
+MAX_PARTS = 100_000
+_Size = Annotated[NonNegativeInt, Field(lt=2**63)]
+
+
+class PartsInfo(BaseModel):
+    """`shapes` has the input and then each part's main output, with 0 for a variable length.
+
+    `flops` are counted as fvcore does: multiply-adds of linear and convolution layers plus 5 for each normalised
+    element, without attention's products. `times` are seconds. `params` counts a tied weight in each part that uses it.
+    """
+
+    model_config = ConfigDict(allow_inf_nan=False)
+
+    shapes: list[Annotated[list[_Size], Field(max_length=16)]]
+    flops: Annotated[
+        list[Annotated[NonNegativeInt | NonNegativeFloat, Field(lt=1e30)]], Field(min_length=1, max_length=MAX_PARTS)
+    ]
+    times: list[Annotated[NonNegativeFloat, Field(lt=1e9)]]
+    params: list[_Size]
+
+    @model_validator(mode="after")
+    def _one_entry_for_each_part(self) -> Self:
+        counts = len(self.shapes) - 1, len(self.times), len(self.params)
+        if set(counts) != {len(self.flops)}:
+            raise ValueError(
+                f"{len(self.flops)} parts need as many times and params, and one shape more; there are "
+                f"{len(self.times)}, {len(self.params)} and {len(self.shapes)}"
+            )
+        return self

@@ -1,0 +1,1 @@
+"""Real execution: exported parts, pipelines, benchmarks and recorded memory."""

@@ -1,0 +1,177 @@
+"""Cuts a model's exported graph into parts that pass only tensors, each part's outputs being the next one's inputs."""
+
+import inspect
+import operator
+from collections.abc import Sequence
+from contextlib import ExitStack
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, fx, nn
+from torch.distributed.pipelining import pipe_split
+
+from dryfit._capture import torch_private
+from dryfit._capture.nested import copy_with_tensors, split_tensors
+from dryfit._capture.sources.load import is_transformers_model
+from dryfit._record.errors import ModelError, summarize
+
+
+class Flat(nn.Module):
+    """The model as a function from its input tensors, in order, to its output tensors, with no key-value cache."""
+
+    def __init__(self, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        super().__init__()
+        self.model = model
+        inner = getattr(model, "get_base_model", lambda: model)()  # peft's wrapper passes keywords on
+        if is_transformers_model(inner) and "use_cache" in inspect.signature(inner.forward).parameters:
+            kwargs = kwargs | {"use_cache": False}
+        self._call = [args, kwargs]  # in a list, which nn.Module leaves alone
+
+    def example(self) -> tuple[Tensor, ...]:
+        return tuple(split_tensors(self._call)[0])
+
+    def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
+        given = {id(old): new for old, new in zip(self.example(), inputs, strict=True)}
+        args, kwargs = copy_with_tensors(self._call, lambda tensor: given[id(tensor)], {})
+        return tuple(split_tensors(self.model(*args, **kwargs))[0])
+
+
+class Part(NamedTuple):
+    """`inputs` and `outputs` are the graph's fake tensors, whose sizes are symbolic where they may vary."""
+
+    module: fx.GraphModule
+    inputs: list[Tensor]
+    outputs: list[Tensor]
+
+
+def cut_into_parts(flat: Flat, inputs: tuple[Tensor, ...], cuts: Sequence[str], free_axes: Any = None) -> list[Part]:
+    """The parts hold the model's own parameters, and not copies."""
+    with ExitStack() as hooks:
+        for name in cuts:
+            hooks.enter_context(
+                _module(flat.model, name).register_forward_pre_hook(lambda *_: pipe_split(), prepend=True)
+            )
+        try:
+            whole = torch.export.export(flat, inputs, dynamic_shapes=free_axes and (free_axes,)).module()
+        except Exception as error:
+            raise ModelError(
+                f"torch.export cannot capture {type(flat.model).__name__} ({summarize(error)}). "
+                "Its forward must not branch on the values in tensors."
+            ) from error
+    cutter = _Cutter(whole)
+    if cutter.count != len(cuts) + 1:
+        raise ModelError(
+            f"Only {cutter.count - 1} of the {len(cuts)} cuts are at the top level of the exported graph. "
+            "Use --at to cut outside any autocast or no_grad region, and before modules that are called once."
+        )
+    return [cutter.part(number) for number in range(cutter.count)]
+
+
+def _module(model: nn.Module, name: str) -> nn.Module:
+    try:
+        return model.get_submodule(name)
+    except AttributeError as error:
+        raise ModelError(f"The split cuts before {name}, which this model lacks. Split this very model.") from error
+
+
+def _is_tensor(node: fx.Node) -> bool:
+    return isinstance(node.meta.get("val"), Tensor)
+
+
+def _is_number(node: fx.Node) -> bool:
+    return isinstance(node.meta.get("val"), torch.SymInt | torch.SymFloat | torch.SymBool | int | float)
+
+
+def _is_check(node: fx.Node) -> bool:
+    """Assertions on the whole model's inputs and on devices. Exporting a part makes its own."""
+    return node.op == "call_module" or any(word in str(node.target) for word in ("_assert_", "sym_constrain_range"))
+
+
+class _Cutter:
+    def __init__(self, whole: fx.GraphModule) -> None:
+        self._whole = whole
+        self._part_of: dict[fx.Node, int] = {}
+        self._inputs = [node for node in whole.graph.nodes if node.op == "placeholder"]
+        self._outputs = list(torch_private.tree_leaves(whole.graph.output_node().args))
+        self._is_learned: dict[fx.Node, bool] = {}
+        part = 0
+        for node in whole.graph.nodes:
+            sources = node.all_input_nodes
+            is_weight = node.op == "get_attr" and isinstance(operator.attrgetter(node.target)(whole), nn.Parameter)
+            self._is_learned[node] = is_weight or (_is_tensor(node) and any(self._is_learned[s] for s in sources))
+            if node.target is torch.ops.pippy._pipe_split.default:
+                part += 1
+            elif node.op in ("placeholder", "call_function") and not _is_check(node):
+                self._part_of[node] = self._part_of[sources[0]] if node.target is operator.getitem else part
+        self.count = part + 1
+        self._work: list[list[fx.Node]] = [[] for _ in range(self.count)]  # arithmetic on sizes is redone where needed
+        for node, part in self._part_of.items():
+            if node.op != "placeholder" and (not _is_number(node) or _sizes_behind(node) == {node}):
+                self._work[part].append(node)
+        self._crossing = [self._inputs, *self._find_crossing(), self._outputs]
+
+    def _find_crossing(self) -> list[list[fx.Node]]:
+        """From the last cut back. A size is read again from a tensor that crosses anyway, where there is one."""
+        crossing: list[list[fx.Node]] = []
+        needed, order = set(self._outputs), {node: index for index, node in enumerate(self._part_of)}
+        for cut in range(self.count - 1, 0, -1):
+            needed.update(source for node in self._work[cut] for source in node.all_input_nodes)
+            sizes = {size for node in needed if _is_number(node) for size in _sizes_behind(node)}
+            needed.update(s for size in sizes if self._part_of[size] >= cut for s in size.all_input_nodes)
+            tensors = [node for node in needed if _is_tensor(node) and self._part_of.get(node, cut) < cut]
+            sizes = {size for size in sizes if self._part_of[size] < cut}
+            needed = {*tensors, *(size for size in sizes if _axis_with(size, tensors) is None)}
+            # The main tensor is the newest that weights have worked on.
+            crossing.append(sorted(needed, key=lambda node: (not self._is_learned[node], -order[node])))
+        return crossing[::-1]
+
+    def part(self, number: int) -> Part:
+        graph, received = fx.Graph(), self._crossing[number]
+        values = {node: graph.placeholder(f"input_{place}") for place, node in enumerate(received)}
+        changes_tensors = any(torch_private.mutates(node.target) for node in self._work[number])
+        for node in received:
+            if not _is_tensor(node):  # a number travels as the length of an empty tensor
+                values[node] = graph.call_function(torch.ops.aten.sym_size.int, (values[node], 0))
+            elif changes_tensors and number:  # autograd forbids changing a received tensor in place
+                values[node] = graph.call_function(torch.ops.aten.clone.default, (values[node],))
+
+        def value(node: fx.Node) -> fx.Node:
+            if node not in values:
+                axis = _axis_with(node, received) if self._part_of.get(node, number) < number else None
+                if axis is None:
+                    values[node] = graph.node_copy(node, value)
+                    values[node].meta = {}
+                else:
+                    values[node] = graph.call_function(torch.ops.aten.sym_size.int, (values[axis[0]], axis[1]))
+            return values[node]
+
+        def sent(node: fx.Node) -> fx.Node:
+            if _is_tensor(node):
+                return graph.call_function(torch.ops.aten.contiguous.default, (value(node),))
+            return graph.call_function(torch.ops.aten.zeros.default, ([value(node), 0],))
+
+        for node in self._work[number]:
+            value(node)
+        graph.output(tuple(map(sent, self._crossing[number + 1])))
+        inputs, outputs = ([node.meta["val"] for node in nodes] for nodes in self._crossing[number : number + 2])
+        return Part(fx.GraphModule(self._whole, graph), inputs, outputs)
+
+
+def _axis_with(size: fx.Node, tensors: Sequence[fx.Node]) -> tuple[fx.Node, int] | None:
+    wanted = size.meta.get("val")
+    if not isinstance(wanted, torch.SymInt):
+        return None
+    axes = (
+        (node, axis, length)
+        for node in tensors
+        if _is_tensor(node)
+        for axis, length in enumerate(node.meta["val"].shape)
+    )
+    return next(((node, axis) for node, axis, length in axes if str(length) == str(wanted)), None)
+
+
+def _sizes_behind(number: fx.Node) -> set[fx.Node]:
+    """The reads of a tensor's size, or of its value, that a number is computed from."""
+    if not all(map(_is_number, number.all_input_nodes)):
+        return {number}
+    return {size for source in number.all_input_nodes for size in _sizes_behind(source)}

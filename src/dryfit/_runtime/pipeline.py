@@ -1,0 +1,135 @@
+"""Runs a split on torch.distributed.pipelining."""
+
+import os
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, fx, nn
+from torch.distributed import pipelining
+
+from dryfit._estimate.pipeline.timetable import Order
+from dryfit._record.errors import WorkloadError
+from dryfit._record.workload import Workload
+from dryfit._runtime.graph_parts import Flat, cut_into_parts
+from dryfit._runtime.real_model import require_weights
+
+
+class _SumsTiedGradients:
+    """Each rank that uses a tied weight has its own copy, and torch leaves each with only its own share."""
+
+    modules: list[nn.Module]
+    tied: list[tuple[nn.Parameter, Any]]  # with the group of the ranks that hold it
+
+    def step(self, *args: Any, **kwargs: Any) -> Any:
+        result = super().step(*args, **kwargs)  # type: ignore[misc]
+        for parameter, holders in self.tied if self._has_backward else ():  # type: ignore[attr-defined]
+            if parameter.grad is None:
+                parameter.grad = torch.zeros_like(parameter)
+            dist.all_reduce(parameter.grad, group=holders)
+        return result
+
+    def parameters(self) -> Iterator[nn.Parameter]:
+        return nn.ModuleList(self.modules).parameters()
+
+
+class GPipe(_SumsTiedGradients, pipelining.ScheduleGPipe):
+    pass
+
+
+class OneForwardOneBackward(_SumsTiedGradients, pipelining.Schedule1F1B):
+    pass
+
+
+class Interleaved(_SumsTiedGradients, pipelining.ScheduleInterleaved1F1B):
+    pass
+
+
+class _MainOutput(nn.Module):
+    def __init__(self, part: nn.Module) -> None:
+        super().__init__()
+        self.part = part
+
+    def forward(self, *inputs: Tensor) -> Any:
+        outputs = self.part(*inputs)
+        return outputs[0] if len(outputs) == 1 else outputs
+
+
+def schedule_for(
+    model: nn.Module,
+    cuts: Sequence[str],
+    workload: Workload,
+    args: Any,
+    kwargs: dict[str, Any] | None,
+    loss: Callable[[Any, Any], Tensor] | None,
+    group: Any,
+    device: Any,
+) -> Any:
+    order = Order.of(workload)
+    _check_call(model, order, group, args is not None or bool(kwargs))
+    rank, device = dist.get_rank(group), torch.device(device or default_device(group))
+    flat = Flat(model, tuple(args) if isinstance(args, tuple | list) else () if args is None else (args,), kwargs or {})
+    parts: list[nn.Module] = [_on_device(part.module, device) for part in cut_into_parts(flat, flat.example(), cuts)]
+    parts[-1] = _MainOutput(parts[-1])
+    own = range(rank, order.chunks, order.stages)
+    stages: list[Any] = [
+        pipelining.PipelineStage(parts[k].to(device), k, order.chunks, device, group=group) for k in own
+    ]
+
+    schedule: _SumsTiedGradients
+    if order.chunks_per_stage > 1:
+        schedule = Interleaved(stages, order.microbatches, loss_fn=loss)
+    else:  # torch's 1F1B refuses fewer micro-batches than stages
+        alternates = order.schedule == "1f1b" and order.microbatches >= order.stages and loss is not None
+        schedule = (OneForwardOneBackward if alternates else GPipe)(stages[0], order.microbatches, loss_fn=loss)
+    schedule.modules, schedule.tied = [parts[k] for k in own], _tied(model, parts, order.stages, group)
+    return schedule
+
+
+def _check_call(model: nn.Module, order: Order, group: Any, has_inputs: bool) -> None:
+    if not isinstance(model, nn.Module) or not has_inputs:
+        raise WorkloadError("A pipeline needs the nn.Module itself, and one micro-batch in args=(...). Pass both.")
+    require_weights(model, type(model).__name__)
+    if not dist.is_initialized():
+        raise WorkloadError("There is no process group. Call torch.distributed.init_process_group, under torchrun.")
+    if dist.get_world_size(group) != order.stages:
+        raise WorkloadError(
+            f"The split has {order.stages} stages, and the group {dist.get_world_size(group)} processes. "
+            "Start one process for each stage, or pass group=."
+        )
+
+
+def default_device(group: Any = None) -> torch.device:
+    on_gpu = "nccl" in dist.get_backend(group) and torch.cuda.is_available()
+    return torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0))) if on_gpu else torch.device("cpu")
+
+
+def _on_device(part: fx.GraphModule, device: torch.device) -> fx.GraphModule:
+    """Export writes down the device of each tensor that forward makes, and the device type of autocast."""
+    for module in part.modules():
+        if isinstance(module, fx.GraphModule):
+            for node in module.graph.nodes:
+                node.args, node.kwargs = fx.node.map_aggregate(
+                    (node.args, node.kwargs), lambda value: device if isinstance(value, torch.device) else value
+                )
+                if node.target is torch.ops.higher_order.wrap_with_autocast:
+                    node.update_arg(0, device.type)
+            module.recompile()
+    return part
+
+
+def _tied(model: nn.Module, parts: list[nn.Module], stages: int, group: Any) -> list[tuple[nn.Parameter, Any]]:
+    ranks = dist.get_process_group_ranks(group or dist.group.WORLD)
+    holders: dict[nn.Parameter, set[int]] = {parameter: set() for parameter in model.parameters()}
+    for chunk, part in enumerate(parts):
+        for parameter in part.parameters():
+            holders[parameter].add(ranks[chunk % stages])
+    shared = [(p, tuple(sorted(own))) for p, own in holders.items() if len(own) > 1 and p.requires_grad]
+    is_whole_world = len(ranks) == dist.get_world_size()
+    groups = {
+        members: dist.new_group(list(members), use_local_synchronization=not is_whole_world)
+        for members in sorted({members for _, members in shared})
+        if is_whole_world or dist.get_rank() in members
+    }
+    return [(parameter, groups[members]) for parameter, members in shared if dist.get_rank() in members]

@@ -1,0 +1,1 @@
+"""Finding the best cut of a model into pipeline stages."""

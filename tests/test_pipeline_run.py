@@ -1,0 +1,68 @@
+"""Pipelines in real processes, against the undivided model."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import pipeline_ranks
+import pytest
+import torch
+from safetensors.torch import load_file
+from small_models import GPT2, blocks, from_config
+
+import dryfit
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("ranks")
+    command = [sys.executable, pipeline_ranks.__file__, folder]
+    logs = [folder / f"{rank}.log" for rank in range(3)]
+    ranks = [subprocess.Popen([*command, str(rank)], stderr=log.open("w")) for rank, log in enumerate(logs)]
+    try:
+        return folder, [rank.wait(timeout=240) for rank in ranks], [log.read_text() for log in logs]
+    finally:
+        for rank in ranks:
+            rank.kill()
+
+
+@pytest.mark.parametrize("name", pipeline_ranks.CASES)
+def test_the_loss_and_every_gradient_equal_the_undivided_models(run, name):
+    folder, _, logs = run
+    model, (tokens, targets) = from_config(pipeline_ranks.CASES[name][0]), pipeline_ranks.batch()
+    loss = pipeline_ranks.loss_of(model(tokens).logits, targets)
+    loss.backward()
+    expected = {key: parameter.grad for key, parameter in model.named_parameters()} | {"loss": loss.detach()}
+    files = sorted(folder.glob(f"{name}.*.safetensors"))
+    assert len(files) == 3, logs
+    found = [item for file in files for item in load_file(file).items()]
+    assert {key for key, _ in found} == expected.keys()
+    assert len(found) == len(expected) + model.config.tie_word_embeddings
+    for key, value in found:
+        torch.testing.assert_close(value, expected[key], atol=1e-6, rtol=1e-4, msg=key)
+
+
+def test_when_a_rank_dies_the_others_end_with_an_error(run):
+    _, statuses, logs = run
+    assert statuses == [1, 9, 1]
+    assert all("RuntimeError" in logs[rank] for rank in (0, 2))
+
+
+def test_the_example_trains_under_torchrun(tmp_path):
+    from_config(GPT2).save_pretrained(tmp_path)
+    script = Path(__file__).parents[1] / "examples/train_pipeline.py"
+    launch = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
+    command = [*launch, "--nproc-per-node=2", script, tmp_path, "--seq=16"]
+    done = subprocess.run(command, capture_output=True, text=True, timeout=240)
+    losses = [float(line.split()[-1]) for line in done.stdout.splitlines() if line.startswith("step")]
+    assert len(losses) == 5, done.stderr
+    assert losses == sorted(losses, reverse=True)
+
+
+def test_a_schedule_needs_processes_and_a_split():
+    model, example = blocks(2, 8), (torch.ones(1, 8),)
+    split = dryfit.split(model, args=example, parts=2)
+    with pytest.raises(dryfit.DryfitError, match="init_process_group"):
+        dryfit.pipeline_schedule(model, split, args=example)
+    with pytest.raises(dryfit.DryfitError, match="no split"):
+        dryfit.pipeline_schedule(model, {"stages": 2}, args=example)
