@@ -159,7 +159,7 @@ def _asymmetric(values: Floats, codes: NDArray[Any], scales: NDArray[Any], schem
         low = groups.min(axis=2)
         pair = np.stack([(groups.max(axis=2) - low) / np.float32(top), low], axis=2)
         flat, peaks = _padded(pair.reshape(1, -1), 1, LANES), np.zeros(LANES, np.float32)
-        halves = np.empty(flat.size, np.uint16)
+        halves: NDArray[Any] = np.empty(flat.size, np.uint16)
         cast_kernel("float32", "bfloat16")(flat.ctypes.data, halves.ctypes.data, flat.size // LANES, peaks.ctypes.data)
         halves = halves[: pair.size].reshape(pair.shape)
         pair = as_float32(halves, "bfloat16") if refines else pair

@@ -18,7 +18,7 @@ def numpy_dtype(dtype: str) -> np.dtype[Any]:
 
 def as_float32(stored: NDArray[Any], dtype: str) -> Floats:
     if dtype == "bfloat16":
-        return np.left_shift(stored, 16, dtype=np.uint32).view(np.float32)
+        return (stored.astype(np.uint32) << 16).view(np.float32)
     with np.errstate(over="ignore"):
         return stored.astype(np.float32, copy=False)
 

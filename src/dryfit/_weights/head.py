@@ -1,11 +1,15 @@
-"""Rewrites a separately stored head so that it computes the same probabilities and loses less to quantization."""
+"""Rewrites the head of a GPT so that it computes the same probabilities and loses less to quantization."""
+
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from dryfit._record.weight_families import HEAD
 from dryfit._record.weight_schemes import CacheScheme
+from dryfit._weights.checkpoint import SavedTensor
 from dryfit._weights.encoding import Adjustment
-from dryfit._weights.floats import Floats, as_float32
+from dryfit._weights.floats import Floats, as_float32, check_range
 from dryfit._weights.source import Source
 
 _LARGEST_FACTOR = 4
@@ -25,16 +29,16 @@ def head_adjustments(source: Source, scheme: CacheScheme) -> dict[str, Adjustmen
         return {}
     family, table = architecture.family, source.tensors[architecture.token_table if architecture.tied else HEAD]
     norm = [family.prefix + entry.name for entry in family.final_norm]
-    gain = source.tensors[norm[0]]
-    with np.errstate(all="ignore"):  # NaN is refused later, where its tensor is packed
-        total = sum(as_float32(rows, table.dtype).sum(axis=0).astype(np.float64) for _, rows in table.windows())
-        mean = np.asarray(total / table.shape[0], np.float32)
-        sizes = np.abs(as_float32(gain.read(), gain.dtype))
-        ratios = np.nan_to_num(np.sqrt(sizes / np.median(sizes)), nan=1).clip(1 / _LARGEST_FACTOR, _LARGEST_FACTOR)
-    factors = np.exp2(np.rint(np.log2(ratios)))
+    gain, *_ = [_checked(source.tensors[name], source.tensors[name].read(), scheme) for name in norm]
+    total = sum(_checked(table, rows, scheme).sum(axis=0).astype(np.float64) for _, rows in table.windows())
+    mean, sizes = np.asarray(total / table.shape[0], np.float32), np.abs(gain)
+    ratios = sizes / np.median(sizes) if np.median(sizes) else np.ones_like(sizes)
+    factors: Floats = np.exp2(np.rint(np.log2(np.sqrt(ratios).clip(1 / _LARGEST_FACTOR, _LARGEST_FACTOR))))
+    return {HEAD: lambda rows: (rows - mean) * factors} | dict.fromkeys(norm, lambda column: column / factors[:, None])
 
-    def centred_and_scaled(rows: Floats) -> Floats:
-        with np.errstate(all="ignore"):
-            return (rows - mean) * factors
 
-    return {HEAD: centred_and_scaled} | dict.fromkeys(norm, lambda column: column / factors[:, None])
+def _checked(tensor: SavedTensor, stored: NDArray[Any], scheme: CacheScheme) -> Floats:
+    """The rewrite would hide a bad value, or spread it."""
+    values = as_float32(stored, tensor.dtype)
+    check_range(tensor.name, float(np.maximum(values.max(), -values.min())), tensor.dtype, scheme.dtype)
+    return values

@@ -1,15 +1,16 @@
 """The compiled inner loops of packing. Each lane works on a group of its own, so no lane waits for another."""
 
 from collections.abc import Callable
-from functools import cache, reduce
+from functools import reduce
 from operator import or_
 
 from dryfit._record.trace import ITEM_BYTES
 from dryfit._record.weight_schemes import CacheScheme
-from dryfit._weights.narrow_floats import WHOLE, magnitude, narrowed, rounded, widened
-from dryfit._weights.vectors import INT16, LANES, Kernel, Value, transpose
+from dryfit._weights.narrow_floats import WHOLE, cast, magnitude, narrowed, rounded, rounded_if_normal, widened
+from dryfit._weights.vectors import INT16, LANES, Kernel, Value, built_once, transpose
 
 _VECTOR_BYTES = 4 * LANES
+_UNROLLED = 4
 _LEGACY_FLOOR = 1e-4  # of a group's largest magnitude
 _LARGEST = {"float16": 65504.0, "bfloat16": 255 * 2.0**120}
 # The search puts a group's peak this many steps from the top code, and on in steps of a quarter.
@@ -21,7 +22,7 @@ def scale_dtype(scheme: CacheScheme) -> str:
     return "float16" if scheme.dtype == "float16" else "bfloat16"
 
 
-@cache
+@built_once
 def cast_kernel(source_dtype: str, target_dtype: str) -> Callable[..., None]:
     """kernel(source, target, vectors, peaks). Each lane of `peaks` is raised to the largest magnitude that it met."""
     kernel = Kernel(4)
@@ -33,7 +34,7 @@ def cast_kernel(source_dtype: str, target_dtype: str) -> Callable[..., None]:
     return kernel.compile()
 
 
-@cache
+@built_once
 def quantize_kernel(scheme: CacheScheme, source_dtype: str, k_first: bool, refines: bool) -> Callable[..., None]:
     """kernel(source, its row stride, blocks of LANES rows, groups, codes, their strides along N and K, scales, theirs,
     peaks). `k_first` says that the source is [K, N].
@@ -63,15 +64,16 @@ def quantize_kernel(scheme: CacheScheme, source_dtype: str, k_first: bool, refin
             peak = reduce(Value.at_least, map(magnitude, values), kernel.load(group.peak, "uint32"))
             kernel.store(group.peak, peak)
             for offset, value in enumerate(values):
-                is_exact = refines or source_dtype == scheme.dtype
-                kernel.store(group.address(tile * LANES + offset), value if is_exact else rounded(value, scheme.dtype))
+                kernel.store(
+                    group.address(tile * LANES + offset), value if refines else cast(value, source_dtype, scheme.dtype)
+                )
         kernel.store(peaks, peak.at_least(kernel.load(peaks, "uint32")))
 
-        scale, code_of = group.refined() if refines else group.as_mlc(peak.floats)
+        scale = group.refined() if refines else group.as_mlc()
         scatter(scales + row * scales_n + number * scales_k, scales_n, narrowed(scale, scale_dtype(scheme)))
         with kernel.repeat(scheme.words_per_group) as index:
             places = range(scheme.codes_per_word)
-            fields = (code_of(group[index * len(places) + place]) << place * scheme.bits for place in places)
+            fields = (group.code(index * len(places) + place) << place * scheme.bits for place in places)
             word = reduce(or_, fields)
             address = codes + row * codes_n + (number * scheme.words_per_group + index) * codes_k
             scatter(address, codes_n, word.convert("trunc", INT16) if scheme.word_dtype == "uint16" else word)
@@ -79,7 +81,7 @@ def quantize_kernel(scheme: CacheScheme, source_dtype: str, k_first: bool, refin
 
 
 class _Group:
-    """LANES groups on the stack, and the two ways to choose their scales and codes."""
+    """LANES groups on the stack, and two ways to quantize them. Each returns the scales and leaves the codes there."""
 
     def __init__(self, kernel: Kernel, scheme: CacheScheme) -> None:
         self._kernel, self._scheme = kernel, scheme
@@ -92,23 +94,31 @@ class _Group:
     def __getitem__(self, index: Value | int) -> Value:
         return self._kernel.load(self.address(index))
 
-    def _code(self, shifted: Value) -> Value:
+    def code(self, index: Value) -> Value:
         """The low bits of a sum with WHOLE are the nearest whole number."""
-        return shifted.bits & (1 << self._scheme.bits) - 1
+        return (self[index] + WHOLE).bits & (1 << self._scheme.bits) - 1
 
-    def as_mlc(self, peak: Value) -> tuple[Value, Callable[[Value], Value]]:
+    def _update(self, *steps: Callable[[Value], Value]) -> None:
+        """A pass for each step, which keeps the chains of dependent instructions short."""
+        for step in steps:
+            with self._kernel.repeat(self._scheme.group_size // _UNROLLED) as round_number:
+                for offset in range(_UNROLLED):
+                    index = round_number * _UNROLLED + offset
+                    self._kernel.store(self.address(index), step(self[index]))
+
+    def as_mlc(self) -> Value:
         """Every step is rounded to the model's dtype. A group of zeros divides 0 by 0, and gets code 0."""
-        dtype, zero = self._scheme.dtype, self._scheme.zero_code
+        dtype, zero, peak = self._scheme.dtype, self._scheme.zero_code, self._kernel.load(self.peak)
         peak = rounded(peak.at_least(_LEGACY_FLOOR) if self._scheme.legacy else peak, dtype)
         scale = rounded(peak / zero, dtype)
+        self._update(
+            lambda value: (value / scale).at_least(-zero).at_most(zero),
+            lambda steps: rounded_if_normal(steps, dtype) + zero,
+            lambda code: rounded_if_normal(code, dtype),
+        )
+        return scale
 
-        def code_of(value: Value) -> Value:
-            steps = rounded((value / scale).at_least(-zero).at_most(zero), dtype)
-            return self._code(rounded(steps + zero, dtype) + WHOLE)
-
-        return scale, code_of
-
-    def refined(self) -> tuple[Value, Callable[[Value], Value]]:
+    def refined(self) -> Value:
         """The scale takes the sign of the group's peak, which frees the top code for it.
 
         Each try rounds the group with the peak near that code, and fits a scale to those codes by least squares. An
@@ -142,4 +152,5 @@ class _Group:
             kernel.store(self._reach, reach + _TRY_STEP)
         limit = _LARGEST[scale_dtype(scheme)] / top  # so that the top code decodes to a finite number
         scale = rounded(kernel.load(self._best_scale).at_least(-limit).at_most(limit), scale_dtype(scheme))
-        return scale, lambda value: self._code(clamped(value / scale) + (WHOLE + zero))
+        self._update(lambda value: clamped(value / scale) + zero)
+        return scale

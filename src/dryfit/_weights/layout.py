@@ -46,14 +46,16 @@ class Layout:
         for number, names in enumerate(fill_shards(sizes, SHARD_CAP_BYTES)):
             records, used = [], 0
             for name in names:
-                place = {"format": format, "nbytes": sizes[name], "byteOffset": used}
-                records.append(ManifestRecord(name=name, **arrays[name]._asdict(), **place))
-                used += sizes[name]
-            shards.append(ManifestShard(dataPath=f"params_shard_{number}.bin", nbytes=used, records=records))
+                (shape, dtype), nbytes = arrays[name], sizes[name]
+                records.append(
+                    ManifestRecord(name=name, shape=shape, dtype=dtype, format=format, nbytes=nbytes, offset=used)
+                )
+                used += nbytes
+            shards.append(ManifestShard(path=f"params_shard_{number}.bin", nbytes=used, records=records))
         metadata: dict[str, Any] = {"ParamSize": len(arrays)}
         if not self.scheme.legacy:
             metadata |= {"ParamBytes": float(self.memory_bytes), "BitsPerParam": self.bits_per_param}
-        return Manifest(metadata=metadata, records=shards)
+        return Manifest(metadata=metadata, shards=shards)
 
 
 def fill_shards(sizes: dict[str, int], cap_bytes: int) -> Iterator[list[str]]:

@@ -4,7 +4,7 @@ import os
 from collections import Counter
 from collections.abc import Iterator
 
-from dryfit._formats.weight_configs import CHAT_CONFIG_NAME, token_ids
+from dryfit._formats.weight_configs import CHAT_CONFIG_NAME, ChatConfig, token_ids
 from dryfit._formats.weight_manifest import (
     BFLOAT16_MANIFEST_NAMES,
     MANIFEST_NAMES,
@@ -35,6 +35,7 @@ def manifest_problems(cache: Cache, layout: Layout | None) -> list[Problem]:
     problems = [problem for shard in cache.manifest.shards for problem in problems_in(shard.path, _in_shard(shard))]
     problems += problems_in(name, _across_shards(cache.manifest))
     problems += problems_in(name, _against_layout(cache, layout) if layout else _unpaired(cache))
+    problems += problems_in(CHAT_CONFIG_NAME, _in_chat_config(cache.chat))
     for twin in (*MANIFEST_NAMES, *BFLOAT16_MANIFEST_NAMES) if name in MANIFEST_NAMES else ():
         if twin != name and (cache.folder / twin).exists():
             problems += problems_in(twin, _against_twin(cache, twin))
@@ -78,6 +79,12 @@ def _across_shards(manifest: Manifest) -> Iterator[Fault]:
         yield "manifest", None, f"ParamSize is {stated}, but it lists {len(records)} tensors"
 
 
+def _in_chat_config(chat: ChatConfig) -> Iterator[Fault]:
+    inner = (chat.settings or {}).get("vocab_size")
+    if None not in (inner, chat.vocab_size) and inner != chat.vocab_size:
+        yield "config", None, f"Its vocab_size is {chat.vocab_size}, but that of its model_config is {inner}"
+
+
 def _against_layout(cache: Cache, layout: Layout) -> Iterator[Fault]:
     held, expected, quant = cache.arrays, layout.arrays, layout.scheme.name
     for name, array in expected.items():
@@ -93,9 +100,10 @@ def _against_layout(cache: Cache, layout: Layout) -> Iterator[Fault]:
 def _unpaired(cache: Cache) -> Iterator[Fault]:
     """Whatever the architecture, codes and scales come in pairs whose shapes the scheme relates."""
     held, scheme = cache.arrays, CACHE_SCHEMES.get(cache.quant or "")
+    if scheme is None:
+        return
     stems = [name.rpartition(".")[0] for name in held if name.endswith((".q_weight", ".q_scale"))]
-    for stem in dict.fromkeys(stems) if scheme else ():
-        assert scheme is not None
+    for stem in dict.fromkeys(stems):
         codes, scales = held.get(f"{stem}.q_weight"), held.get(f"{stem}.q_scale")
         if codes is None or scales is None:
             lacking = "q_scale" if codes else "q_weight"

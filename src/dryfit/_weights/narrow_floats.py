@@ -7,7 +7,7 @@ so rounding twice does no harm.
 from dryfit._weights.vectors import INT16, INT32, Value
 
 _SIGN, _MAGNITUDE, _EXPONENT = 0x8000_0000, 0x7FFF_FFFF, 0x7F80_0000
-_SMALLEST_NORMAL = 2.0**-14  # of float16
+_SMALLEST_NORMAL, _SMALLEST_NORMAL_BITS = 2.0**-14, 0x3880_0000  # of float16
 _EXTRA_DIGITS, _EXTRA_BIAS = 13, 112  # float32's, over float16's
 _LARGEST_BFLOAT16 = 0x7F7F_0000
 # A float32 in this number's binade has no fraction, so adding it rounds to a whole number, ties to even.
@@ -22,12 +22,28 @@ def magnitude(value: Value) -> Value:
 def rounded(value: Value, dtype: str) -> Value:
     """To the nearest number of `dtype`, ties to even. What is past float16's range stays finite."""
     if dtype == "float16":
-        shift = (value.bits & _EXPONENT).floats.at_least(_SMALLEST_NORMAL) * (1.5 * 2**_EXTRA_DIGITS)
-        return value + shift - shift
+        return _rounded_at(value, (value.bits & _EXPONENT).at_least(_SMALLEST_NORMAL_BITS))
     if dtype == "bfloat16":  # as TVM does it: next to the limit it truncates, so as never to make an infinity
         nearest = value.bits + ((value.bits >> 16) & 1) + 0x7FFF
         return (nearest.where(magnitude(value) < _LARGEST_BFLOAT16, value.bits) & 0xFFFF_0000).floats
     return value
+
+
+def rounded_if_normal(value: Value, dtype: str) -> Value:
+    """A step shorter, where it does not matter what becomes of a subnormal."""
+    return _rounded_at(value, value.bits & _EXPONENT) if dtype == "float16" else rounded(value, dtype)
+
+
+def cast(value: Value, source_dtype: str, dtype: str) -> Value:
+    if (source_dtype, dtype) == ("bfloat16", "float16"):  # its digits fit, but for those below 2^-24
+        return value + 0.75 - 0.75
+    return value if source_dtype == dtype else rounded(value, dtype)
+
+
+def _rounded_at(value: Value, exponent_bits: Value) -> Value:
+    """Adding 1.5 times 2^13 times the value's binade pushes out the digits that float16 lacks."""
+    shift = (exponent_bits + ((_EXTRA_DIGITS << 23) | (1 << 22))).floats
+    return value + shift - shift
 
 
 def widened(stored: Value, dtype: str) -> Value:

@@ -35,8 +35,8 @@ _SIGNED_NOTE = (
     "kernels only; --method mlc uses neither"
 )
 _HEAD_NOTE = (
-    "The head is centred and takes over part of the final norm's gain. Probabilities are the same, but raw logits shift, "
-    "which a repetition_penalty other than 1 feels"
+    "The head is centred and takes over part of the final norm's gain. Probabilities are the same, but raw "
+    "logits shift, which a repetition_penalty other than 1 feels"
 )
 
 
@@ -100,7 +100,7 @@ def pack_cache(
             (folder / name).write_text(text, encoding="utf-8")
         files = sorted(path.name for path in folder.iterdir())
 
-    assumptions = format_notes([scheme], source.architecture and source.architecture.model_type)
+    assumptions = format_notes([scheme], source.config.get("model_type"))
     assumptions += [_SIGNED_NOTE] * (refines and is_quantized and not scheme.is_asymmetric)
     assumptions += [_HEAD_NOTE] * bool(adjustments)
     return Packed(

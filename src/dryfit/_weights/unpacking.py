@@ -58,11 +58,12 @@ def unpack_cache(cache: Cache, layout: Layout, target: Path, *, force: bool = Fa
         if family.rewrites_head and scheme.bits and cache.origin and cache.origin.method == "refined":
             assumptions.append("The head is untied, centred and scaled as it was packed, with the final norm to match")
 
-    total_bytes, weight_map = sum(sizes.values()), {}
+    total_bytes = sum(sizes.values())
+    weight_map: dict[str, str] = {}
     with staged(target, total_bytes, force, is_model_file) as folder, progress("Unpacking", total_bytes) as advance:
         for number, names in enumerate(files, start=1):
             file = SINGLE_NAME if len(files) == 1 else f"model-{number:05}-of-{len(files):05}.safetensors"
-            tensors = {}
+            tensors: dict[str, NDArray[Any]] = {}
             for name in names:
                 tensors |= decode(weights[name], records, scheme)
                 advance(sizes[name])

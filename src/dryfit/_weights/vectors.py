@@ -5,7 +5,9 @@ through ctypes, which lets go of the GIL.
 """
 
 import ctypes
-from collections.abc import Callable, Iterator, Sequence
+import functools
+import threading
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -14,14 +16,6 @@ from llvmlite import binding, ir
 LANES = 8
 INT8, INT16, INT32, INT64, FLOAT = ir.IntType(8), ir.IntType(16), ir.IntType(32), ir.IntType(64), ir.FloatType()
 ITEM_TYPES = {"float32": FLOAT, "uint32": INT32, "uint16": INT16, "float16": INT16, "bfloat16": INT16}
-
-
-def _operator(on_integers: str | None, on_floats: str | None = None) -> Callable[["Value", Any], "Value"]:
-    def apply(self: "Value", other: Any) -> "Value":
-        instruction = getattr(self.builder, str(on_floats if self.item == FLOAT else on_integers))
-        return self._new(instruction(self.ir, self.like(other).ir))
-
-    return apply
 
 
 class Value:
@@ -39,9 +33,32 @@ class Value:
             return other
         return self._new(self.ir.type([other] * LANES if isinstance(self.ir.type, ir.VectorType) else other))
 
-    __add__, __sub__, __mul__ = _operator("add", "fadd"), _operator("sub", "fsub"), _operator("mul", "fmul")
-    __truediv__, __lshift__, __rshift__ = _operator(None, "fdiv"), _operator("shl"), _operator("lshr")
-    __and__, __or__ = _operator("and_"), _operator("or_")
+    def _apply(self, instruction: str, other: Any) -> "Value":
+        return self._new(getattr(self.builder, instruction)(self.ir, self.like(other).ir))
+
+    def __add__(self, other: Any) -> "Value":
+        return self._apply("fadd" if self.item == FLOAT else "add", other)
+
+    def __sub__(self, other: Any) -> "Value":
+        return self._apply("fsub" if self.item == FLOAT else "sub", other)
+
+    def __mul__(self, other: Any) -> "Value":
+        return self._apply("fmul" if self.item == FLOAT else "mul", other)
+
+    def __truediv__(self, other: Any) -> "Value":
+        return self._apply("fdiv", other)
+
+    def __lshift__(self, other: Any) -> "Value":
+        return self._apply("shl", other)
+
+    def __rshift__(self, other: Any) -> "Value":
+        return self._apply("lshr", other)
+
+    def __and__(self, other: Any) -> "Value":
+        return self._apply("and_", other)
+
+    def __or__(self, other: Any) -> "Value":
+        return self._apply("or_", other)
 
     def _compare(self, relation: str, other: Any) -> "Value":
         compare = self.builder.fcmp_ordered if self.item == FLOAT else self.builder.icmp_unsigned
@@ -91,6 +108,18 @@ def transpose(rows: list[Value]) -> list[Value]:
     for step, *halves in rounds:
         rows = [rows[i & ~step].shuffle(rows[i | step], halves[bool(i & step)]) for i in range(LANES)]
     return [rows[i] for i in (0, 2, 1, 3, 4, 6, 5, 7)]
+
+
+def built_once(build: Callable[..., Callable[..., None]]) -> Callable[..., Callable[..., None]]:
+    """Threads that want the same kernel wait for the first to compile it."""
+    cached, building = functools.cache(build), threading.Lock()
+
+    @functools.wraps(build)
+    def kernel_for(*variant: Hashable) -> Callable[..., None]:
+        with building:
+            return cached(*variant)
+
+    return kernel_for
 
 
 class Kernel:

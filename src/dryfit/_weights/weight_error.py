@@ -16,11 +16,11 @@ from dryfit._weights.source import Source
 
 
 def check_same_model(source: Source, cache: Cache, layout: Layout) -> None:
-    for weight in (stored.weight for stored in layout.stored):
-        for part in weight.parts:
-            tensor = source.tensors.get(part.name)
-            if tensor is None or tensor.shape != part.shape[:: -1 if weight.transposed_parts else 1]:
-                raise ModelError(f"{cache.folder} was not packed from {source.name}: they differ in {part.name}.")
+    held = {part for stored in layout.stored for part in stored.weight.parts}
+    if differing := held ^ {part for weight in source.weights() for part in weight.parts}:
+        raise ModelError(
+            f"{cache.folder} was not packed from {source.name}: they differ in {min(differing).name}. Name its source."
+        )
 
 
 def weight_errors(

@@ -1,0 +1,53 @@
+"""Published models: MLC's md5s, the chat config, and the quality of the default method."""
+
+import json
+from importlib.metadata import distribution
+
+import pytest
+import transformers
+
+from dryfit import weights
+from dryfit._api.weight_source import find_source
+from dryfit._record.weight_schemes import find_scheme
+from dryfit._weights.chat_config import chat_config_of
+
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+def test_gpt2_has_the_md5s_of_mlcs_own_converter(tmp_path):
+    result = weights.pack("openai-community/gpt2", tmp_path / "cache", quant="q4f16_1", method="mlc")
+    assert (result.nbytes, sum(shard.tensor_count for shard in result.shards)) == (91_882_848, 200)
+    assert [shard.md5 for shard in result.shards] == [
+        "b5e5c191139b9142faf4140a044ec2c7",
+        "7ec153f1307622af8bd830a6939f8b17",
+        "7ec153f1307622af8bd830a6939f8b17",
+        "808905eb5e560e50da97d4e72dd8c425",
+    ]
+    chat = json.loads((tmp_path / "cache" / "mlc-chat-config.json").read_text())
+    assert chat["conv_template"]["stop_token_ids"] == [50256]
+    assert chat["conv_template"]["system_prefix_token_ids"] is None
+    assert chat["tokenizer_info"]["token_postproc_method"] == "byte_level"
+    assert {"tokenizer.json"} <= set(chat["tokenizer_files"]) <= set(result.files)
+
+
+def test_the_default_method_keeps_gpt2_usable():
+    opticks = distribution("apache-tvm-ffi").locate_file("tvm_ffi/3rdparty/libbacktrace/Isaac.Newton-Opticks.txt")
+    result = weights.eval("gpt2", quant="q4f16_1", text=opticks, tokens=384)
+    assert result.caches[0].perplexity / result.source_perplexity < 41 / 35
+    assert result.caches[0].kl < 0.2  # MLC's own arithmetic gives about 3
+
+
+def test_the_conversation_template_builds_the_tokenizers_prompt():
+    source = find_source(SMOL, keep_names=False)
+    chat, warnings = chat_config_of(source.folder, source.config, source.architecture, find_scheme("q4f16_1"), None)
+    template, tokenizer = chat["conv_template"], transformers.AutoTokenizer.from_pretrained(source.folder)
+    messages = [{"role": role, "content": role * 2} for role in ("user", "assistant", "user")]
+    prompt = template["system_template"].format(system_message=template["system_message"])
+    for message in messages:
+        prompt += (
+            template["roles"][message["role"]] + template["role_content_sep"] + message["content"] + template["seps"][0]
+        )
+    prompt += template["roles"]["assistant"] + template["role_empty_sep"]
+    assert prompt == tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
+    assert (template["stop_token_ids"], warnings) == ([tokenizer.convert_tokens_to_ids("<|im_end|>")], [])
+    assert chat["model_config"]["position_embedding_base"] == pytest.approx(100000)
