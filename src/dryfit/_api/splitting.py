@@ -1,6 +1,7 @@
 """split and pipeline_schedule."""
 
 import json
+import math
 import os
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -27,6 +28,7 @@ from dryfit._search.splitting.placement import Placement
 from dryfit._search.splitting.regroup import regrouped
 
 MAX_PARTS = 1024
+_MOST_CUTS_BY_MEMORY = 2000  # its bounds prune less than the others', so the search grows as the square
 _INFO_OPTIONS = ("seq", "at", "microbatches")
 
 
@@ -75,7 +77,7 @@ def split(
         subject = Subject(spec, args, kwargs, loss, given | {"gpu": next(iter(cards), None)}, default_mode="infer")
         if export is not None:
             _check_export(subject, export)
-        pipeline = Pipeline(_chain(subject, cards, whole_blocks or device_map is not None), options.by)
+        pipeline = Pipeline(_chain(subject, cards, whole_blocks or device_map is not None, options.by), options.by)
         result = split_of(pipeline)
         notes = [] if export is None else _export(subject, pipeline, export)
         notes += [] if device_map is None else _write_device_map(pipeline, device_map)
@@ -105,11 +107,12 @@ def _pipeline_flags(asked: Workload, parts: int | None, cards: int) -> dict[str,
     return {"parallel": ",".join([f"pipeline={stages}", *others, *replicas])}
 
 
-def _chain(subject: Subject, cards: list[str], whole_blocks: bool) -> Chain:
+def _chain(subject: Subject, cards: list[str], whole_blocks: bool, by: Measure | None) -> Chain:
     workloads = [subject.workload.replace(gpu=find_gpu(name, subject.gpus).id) for name in cards] or [subject.workload]
     traces = {workload: subject.trace(workload) for workload in workloads}
     row = [(traces[workload], subject.gpu(workload)) for workload in workloads]
-    return Chain(row * (mesh_of(subject.workload).pipeline // len(row)), whole_blocks=whole_blocks)
+    row *= mesh_of(subject.workload).pipeline // len(row)
+    return Chain(row, whole_blocks=whole_blocks, most_cuts=_MOST_CUTS_BY_MEMORY if by == "memory" else math.inf)
 
 
 def _write_device_map(pipeline: Pipeline, path: str | os.PathLike[str]) -> list[str]:

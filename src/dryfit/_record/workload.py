@@ -150,6 +150,8 @@ class Workload(BaseModel):
             value = getattr(self, name)
             if name == "model" or (value == field.default and name not in always):
                 continue
+            if name == "accumulate" and self.microbatches:  # which says the same
+                continue
             if value is True:
                 flags.append(flag(name))
             elif name == "input":

@@ -1,6 +1,7 @@
 """The layout of a split."""
 
 import re
+import shlex
 from itertools import groupby
 from typing import TYPE_CHECKING
 
@@ -14,18 +15,17 @@ if TYPE_CHECKING:
 
 _MEASURES = {"flops": "FLOPs", "time": "time", "memory": "memory"}
 _SKETCHED_STAGES = 16
-_LISTED_CUTS = 8
 
 
 def split_document(split: Split) -> Document:
     document = document_for(split, f"{len(split.stages)} stages by {_MEASURES[split.by]}")
-    document.subtitle = " ".join(_short(flag) for flag in document.subtitle.split(" "))
+    document.subtitle = shlex.join(split.workload.replace(at=()).flags())
     step = units.duration(split.step_seconds)
     if split.step_seconds_low and split.step_seconds_high:
         step += f" ({units.duration(split.step_seconds_low)} to {units.duration(split.step_seconds_high)})"
     microbatches = split.workload.micro_batches_per_step
     document.headline = [
-        ("Cut before", _short(",".join(split.cuts)).replace(",", ", ") or "nothing"),
+        ("Cut before", ",".join(split.cuts) or "nothing"),
         ("Heaviest", f"{split.imbalance:.2f} times the mean{_proof(split)}"),
         ("Step", f"{step}, {units.digits(split.samples_per_second)} samples/s"),
         ("Bubble", f"{split.bubble:.1%}, with {microbatches} micro-batch{'es' * (microbatches > 1)}"),
@@ -42,11 +42,6 @@ def split_document(split: Split) -> Document:
     if shows_timetable and len(split.stages) <= _SKETCHED_STAGES:
         document.sketch = lambda width: _sketch(split, width)
     return document
-
-
-def _short(names: str) -> str:
-    parts = names.split(",")
-    return ",".join(parts if len(parts) <= _LISTED_CUTS else [*parts[:3], "...", parts[-1]])
 
 
 def _proof(split: Split) -> str:
@@ -102,7 +97,7 @@ def _draw_timetable(axes: "Axes", split: Split) -> None:
     ):
         shown = list(slots)
         color = PALETTE[{"forward": (0, 3), "backward": (6, 1)}[phase][is_later]]
-        label = phase + (f", {'odd' if is_later else 'even'} chunks" if split.workload.chunks else "")
+        label = f"{phase}, next chunk" if is_later else phase
         rows, lefts, widths = zip(*((s.stage, 1e3 * s.start_seconds, 1e3 * s.seconds) for s in shown), strict=True)
         axes.barh(rows, widths, 0.8, lefts, color=color, label=label, edgecolor="white", linewidth=edge_width)
         for slot in shown:
@@ -113,7 +108,7 @@ def _draw_timetable(axes: "Axes", split: Split) -> None:
     schedule = f"{split.workload.schedule}, " if split.workload.schedule else ""
     axes.set(xlim=(0, 1e3 * total), xlabel=f"Milliseconds ({schedule}bubble {split.bubble:.0%})")
     _label_stages(axes, stages)
-    axes.legend(loc="lower left", bbox_to_anchor=(0, 1), ncols=4)
+    axes.legend(loc="lower left", bbox_to_anchor=(0, 1), ncols=4, columnspacing=1.2, handlelength=1)
 
 
 def _kind(slot: Slot, stages: int) -> tuple[str, int]:
@@ -126,8 +121,9 @@ def _draw_stages(axes: "Axes", split: Split) -> None:
     bars = axes.barh(range(len(weights)), [weight / mean for weight in weights], color=PALETTE[0])
     if len(weights) <= _SKETCHED_STAGES:
         spelled = {"flops": units.flops, "time": units.duration, "memory": units.size}[split.by]
-        axes.bar_label(bars, [spelled(weight) for weight in weights], padding=-44, color="white")
-    axes.axvline(1, color=PALETTE[-1], linestyle="--", linewidth=1)
+        axes.bar_label(bars, [spelled(weight) for weight in weights], padding=4)
+    axes.margins(x=0.12)
+    axes.axvline(1, color=PALETTE[-1], linestyle="--", linewidth=1, zorder=0)
     axes.set_xlabel(f"Each stage's {_MEASURES[split.by]}, over the mean")
     _label_stages(axes, len(weights))
 

@@ -1,12 +1,14 @@
 """What crosses each cut: every tensor that is made before it and read after it."""
 
 from collections import defaultdict
+from functools import cache
+from operator import attrgetter
 from typing import NamedTuple
 
 import numpy as np
 
 from dryfit._estimate.pipeline.pieces import Floats, Pieces
-from dryfit._record.trace import EXIT, Phase
+from dryfit._record.trace import EXIT, Op, Phase
 
 
 class Traffic(NamedTuple):
@@ -27,33 +29,7 @@ class _Read(NamedTuple):
 
 def traffic_of(pieces: Pieces, phase: Phase) -> Traffic:
     trace = pieces.trace
-    ops = [(op, piece) for op, piece in zip(trace.ops, pieces.of_op, strict=True) if op.phase == phase]
-    inputs = {storage for storage in trace.resident if trace.storages[storage].role == "input"}
-    weights = {parameter.storage for parameter in trace.parameters}
-    exits = [index for index, (op, _) in enumerate(ops) if op.kernel is EXIT and trace.module_of(op)]
-    loss_start = exits[-1] if exits and trace.workload.mode == "train" else len(ops)
-    made = dict.fromkeys(inputs, 0)
-    latest_bytes: dict[int, int] = {}
-    reads: defaultdict[int, list[_Read]] = defaultdict(list)
-    returned_bytes = 0
-    for index, (op, piece) in enumerate(ops):
-        kernel = op.kernel
-        if kernel is EXIT and not trace.module_of(op):
-            sizes = {s: latest_bytes.get(s, trace.storages[s].nbytes) for s in op.reads if s in made}
-            returned_bytes = sum(sizes.values())
-            for storage, nbytes in sizes.items():
-                reads[storage].append(_Read(piece, nbytes, False, False))
-        if kernel.trait == "marker":
-            continue
-        for storage, spec in zip(op.reads, kernel.inputs, strict=False):
-            is_target = index > loss_start and storage in inputs and not spec.is_float  # given to the last stage
-            if made.get(storage, piece) < piece and not is_target:
-                reads[storage].append(_Read(piece, spec.nbytes, kernel.trait == "view", spec.requires_grad))
-        if op.allocates and not (kernel.name == "aten._to_copy" and op.reads[0] in weights):  # each stage casts its own
-            made.update(dict.fromkeys(op.allocates, piece))
-        if piece == pieces.count - 1 or op.allocates:
-            latest_bytes.update(zip(op.writes, (spec.nbytes for spec in kernel.outputs), strict=False))
-
+    made, reads, returned_bytes = _reads_from_earlier_pieces(pieces, phase)
     forward, gradient = np.zeros(pieces.count + 2), np.zeros(pieces.count + 2)  # as differences from cut to cut
     for storage, later_reads in reads.items():
         # The trace knows storages and not views, so a storage crosses as far as it is read afterwards.
@@ -69,3 +45,42 @@ def traffic_of(pieces: Pieces, phase: Phase) -> Traffic:
                     total[read.piece + 1] -= more
     last_reader = {storage: later_reads[-1].piece for storage, later_reads in reads.items()}
     return Traffic(np.cumsum(forward)[:-1], np.cumsum(gradient)[:-1], returned_bytes, last_reader)
+
+
+def _reads_from_earlier_pieces(pieces: Pieces, phase: Phase) -> tuple[dict[int, int], dict[int, list[_Read]], int]:
+    """The piece that makes each storage, how later pieces read it, and the bytes that the model returns."""
+    trace, ops = pieces.trace, pieces.trace.ops
+    own = [index for index, op in enumerate(ops) if op.phase == phase]
+    inputs = {storage for storage in trace.resident if trace.storages[storage].role == "input"}
+    weights = {parameter.storage for parameter in trace.parameters}
+    exits = (index for index in reversed(own) if ops[index].kernel is EXIT and trace.module_of(ops[index]))
+    loss_start = next(exits, len(ops)) if trace.workload.mode == "train" else len(ops)
+    made = dict.fromkeys(inputs, 0)
+    last_writers: dict[int, Op] = {}
+    reads: defaultdict[int, list[_Read]] = defaultdict(list)
+    nbytes_of, returned_bytes = cache(attrgetter("nbytes")), 0
+
+    def returned(storage: int) -> int:
+        op = last_writers.get(storage)
+        return op.kernel.outputs[op.writes.index(storage)].nbytes if op else trace.storages[storage].nbytes
+
+    for index in own:
+        op, piece = ops[index], pieces.of_op[index]
+        kernel = op.kernel
+        if kernel.trait == "marker":
+            if kernel is EXIT and not trace.calls[op.call].module:
+                returned_bytes = sum(map(returned, made.keys() & op.reads))
+                for storage in made.keys() & op.reads:
+                    reads[storage].append(_Read(piece, returned(storage), False, False))
+            continue
+        for storage, spec in zip(op.reads, kernel.inputs, strict=False):
+            if made.get(storage, piece) < piece:
+                is_target = index > loss_start and storage in inputs and not spec.is_float  # the last stage has it
+                if not is_target:
+                    reads[storage].append(_Read(piece, nbytes_of(spec), kernel.trait == "view", spec.requires_grad))
+        if not (kernel.name == "aten._to_copy" and op.reads[0] in weights):  # each stage casts its own weights
+            for storage in op.allocates:
+                made[storage] = piece
+        for storage in op.writes[: len(kernel.outputs)]:
+            last_writers[storage] = op
+    return made, reads, returned_bytes

@@ -20,6 +20,8 @@ def split_of(pipeline: Pipeline) -> Split:
     assumptions = [*chain.cards[0].undivided.trace.assumptions, *pipeline.assumptions()]
     if chain.workload.gpu is None:
         assumptions.append(f"Without --gpu, times and kernels are those of the {chain.cards[0].gpu.name}")
+    if chain.whole_blocks and not chain.workload.at:
+        assumptions.append("Only cuts that keep the repeated blocks whole were tried")
     if not timetable:
         assumptions.append(f"The timetable is left out, since it has more than {MAX_SLOTS:,} entries")
     return Split(

@@ -1,5 +1,6 @@
 """A model's pieces on a row of cards: what any run of them costs on any stage."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -69,16 +70,18 @@ class OnCard:
 
 
 class Chain:
-    """`cards` has a trace and a GPU for each stage."""
+    """`cards` has a trace and a GPU for each stage. Past `most_cuts`, only those between blocks are on offer."""
 
-    def __init__(self, cards: Sequence[tuple[Trace, Gpu]], *, whole_blocks: bool = False) -> None:
+    def __init__(
+        self, cards: Sequence[tuple[Trace, Gpu]], *, whole_blocks: bool = False, most_cuts: float = math.inf
+    ) -> None:
         self.captured = cards[0][0]
         self.workload = workload = self.captured.workload
         self.mesh, self.order = mesh_of(workload), Order.of(workload)
         # Tensor parallelism and FSDP work on a block at a time.
         self.whole_blocks = whole_blocks or self.mesh.tensor > 1 or self.mesh.sharding in ("fsdp", "zero2")
         self.cuts = Cuts(self.captured)
-        offered = self._offered_cuts()
+        offered = self._offered_cuts(most_cuts)
         kinds = {gpu: trace for trace, gpu in reversed(cards)}
         by_kind = {gpu: OnCard(Pieces(as_stored(trace), offered), gpu) for gpu, trace in kinds.items()}
         self.cards = [by_kind[gpu] for _, gpu in cards]
@@ -87,7 +90,7 @@ class Chain:
         self._link_seconds: dict[tuple[Link, bool], Floats] = {}
         self._footprints: dict[tuple[int, tuple[range, ...]], Footprint] = {}
 
-    def _offered_cuts(self) -> list[int]:
+    def _offered_cuts(self, most_cuts: float) -> list[int]:
         workload, chunks = self.workload, self.order.chunks
         if workload.at:
             if len(workload.at) != chunks - 1:
@@ -96,6 +99,9 @@ class Chain:
                 )
             return self.cuts.named(workload.at, whole_blocks=self.whole_blocks)
         offered = self.cuts.on_offer(whole_blocks=self.whole_blocks)
+        if len(offered) > most_cuts and chunks <= len(fewer := self.cuts.on_offer(whole_blocks=True)) < len(offered):
+            self.whole_blocks = True
+            return fewer
         if len(offered) < chunks - 1:
             where = "between whole blocks" if self.whole_blocks else "before a module that is called once"
             raise WorkloadError(
