@@ -31,26 +31,22 @@ from dryfit._weights.architecture import architecture_of
 from dryfit._weights.floats import as_float32
 
 RESULTS = Path(__file__).parent / "results" / "weights_speed.csv"
-SYNTHETIC = "synthetic-5gb"
-MODELS = ("openai-community/gpt2", SYNTHETIC)
-SYNTHETIC_CONFIG = {
-    "model_type": "llama",
-    "hidden_size": 4096,
-    "intermediate_size": 14336,
-    "num_hidden_layers": 7,
-    "num_attention_heads": 32,
-    "num_key_value_heads": 8,
-    "vocab_size": 128256,
+_LLAMA = {"model_type": "llama", "num_attention_heads": 32, "num_key_value_heads": 8, "vocab_size": 128256}
+SYNTHETIC = {  # the first layers of Llama 3.2 1B, and of Llama 3 8B
+    "synthetic-1gb": _LLAMA
+    | {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 4, "tie_word_embeddings": True},
+    "synthetic-5gb": _LLAMA | {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 7},
 }
+MODELS = ("openai-community/gpt2", *SYNTHETIC)
 
 
-def write_synthetic(folder: Path) -> None:
-    """Seven of Llama 3 8B's layers with its table and head, in bfloat16. Normal values repeat every 16 million."""
+def write_synthetic(folder: Path, config: dict[str, object]) -> None:
+    """In bfloat16, with normal values that repeat every 16 million."""
     folder.mkdir()
-    (folder / "config.json").write_text(json.dumps(SYNTHETIC_CONFIG))
+    (folder / "config.json").write_text(json.dumps(config))
     normal = np.random.default_rng(0).standard_normal(2**24 + 1, np.float32) * 0.02
     values = (normal.view(np.uint32) >> 16).astype(np.uint16)
-    parts = [part for weight in architecture_of(SYNTHETIC, SYNTHETIC_CONFIG).weights() for part in weight.parts]
+    parts = [part for weight in architecture_of(folder.name, config).weights() for part in weight.parts]
     header, offset = {}, 0
     for name, shape in parts:
         header[name] = {"dtype": "BF16", "shape": shape, "data_offsets": [offset, offset + 2 * math.prod(shape)]}
@@ -65,9 +61,9 @@ def write_synthetic(folder: Path) -> None:
 
 def prepare(model: str, scratch: Path) -> tuple[Path, int]:
     """Writes the same tensors as GGUF. Returns the folder of the safetensors, and the bytes of the weights."""
-    if model == SYNTHETIC:
-        write_synthetic(scratch / model)
-    source = find_source(scratch / model if model == SYNTHETIC else model, keep_names=False)
+    if model in SYNTHETIC:
+        write_synthetic(scratch / model, SYNTHETIC[model])
+    source = find_source(scratch / model if model in SYNTHETIC else model, keep_names=False)
     sizes = source.architecture
     writer = gguf.GGUFWriter(scratch / "source.gguf", sizes.model_type)
     writer.add_block_count(sizes.layers)
@@ -143,7 +139,7 @@ def main() -> None:
     parser.add_argument("llama_quantize", type=Path)
     parser.add_argument("--scratch", type=Path, help="Default: the temporary folder.")
     parser.add_argument("--models", nargs="+", default=MODELS)
-    parser.add_argument("--threads", nargs="+", type=int, default=[1, 2])
+    parser.add_argument("--threads", nargs="+", type=int, default=[2])
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--output", type=Path, default=RESULTS)
     options, rows = parser.parse_args(), []

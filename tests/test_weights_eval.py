@@ -71,8 +71,9 @@ def test_a_cache_and_several_schemes_side_by_side(cli, tmp_path, model):
     assert "Add --text FILE" in cli(*arguments).stdout
 
 
-def test_a_rewritten_head_is_not_counted_as_error(tmp_path):
-    save_model(tmp_path / "model", "gpt2")
+@pytest.mark.parametrize("tied", [True, False])
+def test_a_rewritten_head_is_not_counted_as_error(tmp_path, tied):
+    save_model(tmp_path / "model", "gpt2", tied=tied)
     edit_tensors(tmp_path / "model", lambda tensors: tensors["transformer.wte.weight"].add_(torch.randn(36)))
     assert weights.eval(tmp_path / "model", quant="q4f16_1").caches[0].worst_tensors[0].relative_rmse < 0.1
 

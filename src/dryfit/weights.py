@@ -127,7 +127,8 @@ def eval(
     check_destination(output)
     options = parse_options(WeightOptions, {"tokens": tokens, "window": window})
     methods = [parse_options(WeightOptions, {"method": name}).method for name in listed(method) or [options.method]]
-    trials = [(find_scheme(name, legacy=legacy), each) for name in listed(quant) for each in methods]
+    schemes = [find_scheme(name, legacy=legacy) for name in listed(quant)]
+    trials = [(scheme, each) for scheme in schemes for each in (methods if scheme.bits else methods[:1])]
     if not trials and not directories:
         raise WorkloadError("There is nothing to judge. Name a cache after MODEL, or add --quant q4f16_1,q3f16_1.")
     if not trials and (method or legacy or keep_names):

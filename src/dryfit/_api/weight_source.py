@@ -32,26 +32,27 @@ def find_source(model: Place, *, keep_names: bool) -> "Source":
     """Nothing large is fetched for a model that its config rules out."""
     from dryfit._weights.source import check_packable, open_source
 
-    is_builtin = isinstance(model, str) and model.lower() in builtin_models()
-    if isinstance(model, str | os.PathLike) and not is_builtin and os.path.exists(path := local_path(model)):  # noqa: PTH110
-        place = path.parent if path.suffix == ".json" and path.is_file() else path
-        config_path = (
-            path if place != path else path / "config.json" if path.is_dir() else path.with_name("config.json")
-        )
-        config = {} if keep_names and not config_path.exists() else find_config(config_path)
-        return open_source(os.fspath(model), place, config, keep_names=keep_names)
-    check_packable(str(model), find_config(model), keep_names=keep_names)
-    folder = _fetch(builtin_models()[str(model).lower()]["source"] if is_builtin else str(model))
-    return open_source(str(model), folder, find_config(folder), keep_names=keep_names)
+    name, builtin = str(model), builtin_models().get(model.lower()) if isinstance(model, str) else None
+    path = local_path(name)
+    if builtin or not os.path.exists(path):  # noqa: PTH110  (Path.exists raises for a very long name)
+        check_packable(name, find_config(model), keep_names=keep_names)
+        path = _fetch(builtin["source"] if builtin else name)
+    if path.is_dir():
+        place, config_path = path, path / "config.json"
+    else:
+        place, config_path = (path.parent, path) if path.suffix == ".json" else (path, path.with_name("config.json"))
+    config = {} if keep_names and not config_path.exists() else find_config(config_path)
+    return open_source(name, place, config, keep_names=keep_names)
 
 
 def _fetch(repository: str) -> Path:
     import huggingface_hub
     from huggingface_hub import errors
 
-    wanted = ["config.json", "model*.safetensors", "model.safetensors.index.json", *TOKENIZER_FILES, *COMPANION_FILES]
+    wanted = ["config.json", "*.safetensors", "model.safetensors.index.json", *TOKENIZER_FILES, *COMPANION_FILES]
+    unwanted = ["*/*", "consolidated*"]  # the same weights again, for other libraries
     try:
-        return Path(huggingface_hub.snapshot_download(repository, allow_patterns=wanted, ignore_patterns="*/*"))
+        return Path(huggingface_hub.snapshot_download(repository, allow_patterns=wanted, ignore_patterns=unwanted))
     except errors.GatedRepoError as error:
         raise ModelError(f"{repository} is gated. Accept its terms on Hugging Face and run `hf auth login`.") from error
     except Exception as error:  # the client's own network errors have no common base

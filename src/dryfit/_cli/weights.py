@@ -53,7 +53,7 @@ def pack(
     legacy: Legacy = False,
     keep_names: KeepNames = False,
     conv_template: Annotated[
-        str | None, typer.Option(help="chatml, llama-3, llama-2, zephyr or LM. Default: as the tokenizer's.")
+        str | None, typer.Option(help="chatml, llama-3, llama-2, phi-3, zephyr or LM. Default: as the tokenizer's.")
     ] = None,
     threads: Threads = None,
     force: Force = False,

@@ -17,7 +17,7 @@ BFLOAT16_MANIFEST_NAMES = ("tensor-cache-b16.json", "ndarray-cache-b16.json")
 RENAMED_DTYPES = {"e4m3_float8": "float8_e4m3fn", "e5m2_float8": "float8_e5m2"}
 SHARD_FORMAT = "raw-shard"
 NARROWING_FORMAT = "f32-to-bf16"  # it acts on float32 alone, though today's converter puts it on every record
-LFS_SIGNATURE = b"version https://git-lfs"
+_LFS_SIGNATURE = b"version https://git-lfs"
 MAX_JSON_BYTES = 64 * 2**20
 
 Count = Annotated[int, Field(ge=0, lt=2**63, strict=True)]
@@ -103,14 +103,22 @@ def stored_bytes(shape: tuple[int, ...], dtype: str, format: str | None) -> int 
     return item_bytes and math.prod(shape) * item_bytes
 
 
+def is_lfs_pointer(path: Path) -> bool:
+    with path.open("rb") as file:
+        return file.read(len(_LFS_SIGNATURE)) == _LFS_SIGNATURE
+
+
+def refuse_lfs_pointer(path: Path) -> None:
+    if is_lfs_pointer(path):
+        raise DryfitError(f"{path} is a Git LFS pointer. Fetch its data with `git lfs pull`.")
+
+
 def read_json(path: str | os.PathLike[str]) -> Any:
     try:
         if Path(path).stat().st_size > MAX_JSON_BYTES:
             raise DryfitError(f"{path} is over the limit of {MAX_JSON_BYTES // 2**20} MiB for JSON. Check the path.")
-        content = Path(path).read_bytes()
-        if content.startswith(LFS_SIGNATURE):
-            raise DryfitError(f"{path} is a Git LFS pointer. Fetch its data with `git lfs pull`.")
-        return json.loads(content)
+        refuse_lfs_pointer(Path(path))
+        return json.loads(Path(path).read_bytes())
     except OSError as error:
         raise DryfitError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
     except (ValueError, RecursionError) as error:

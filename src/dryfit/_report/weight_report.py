@@ -62,7 +62,7 @@ def plan_document(plan: WeightPlan, *, brief: bool = False) -> Document:
     by_weight: Counter[str] = Counter()
     for tensor in plan.tensors:
         by_weight[_folded(tensor.weight)] += tensor.nbytes
-    document.chart = lambda axes: _draw_sizes(axes, dict(by_weight.most_common(12)))
+    document.chart = lambda axes: _draw_sizes(axes, dict(by_weight.most_common(12)), ", the largest weights")
     return document
 
 
@@ -84,12 +84,12 @@ def _tensor_table(plan: WeightPlan, brief: bool) -> Table:
     return Table("", ["Tensor", "Shape", "Dtype", "Count", "Size"], rows, range(3), caption)
 
 
-def _draw_sizes(axes: "Axes", sizes: dict[str, int]) -> None:
+def _draw_sizes(axes: "Axes", sizes: dict[str, int], remark: str = "") -> None:
     bars = axes.barh(list(sizes), [nbytes / 2**20 for nbytes in sizes.values()], color=PALETTE[0])
     axes.bar_label(bars, [units.size(nbytes) for nbytes in sizes.values()], padding=3)
     axes.invert_yaxis()
     axes.margins(x=0.1)
-    axes.set_xlabel("MiB on disk")
+    axes.set_xlabel(f"MiB on disk{remark}")
 
 
 def pack_document(packed: Packed) -> Document:
@@ -182,7 +182,7 @@ def _draw_quality(axes: "Axes", evaluation: Evaluation) -> None:
         tick_label=[f"{printable(cache.name)}\n{units.size(cache.nbytes)}" for cache, _ in losses],
     )
     labels = [
-        f"{loss:.3g}, perplexity {_perplexity(c.perplexity)}" if c.perplexity else f"{loss:.2%}" for c, loss in losses
+        f"{loss:.4f}, perplexity {_perplexity(c.perplexity)}" if c.perplexity else f"{loss:.2%}" for c, loss in losses
     ]
     axes.bar_label(bars, labels, padding=3)
     axes.invert_yaxis()

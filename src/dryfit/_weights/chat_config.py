@@ -48,10 +48,10 @@ class _Generation(BaseModel):
     eos_token_id: TokenIds = None
 
 
-Optional = TypeVar("Optional", bound=BaseModel)
+Settings = TypeVar("Settings", bound=BaseModel)
 
 
-def _read_if_there(kind: type[Optional], path: Path) -> Optional:
+def _read_if_there(kind: type[Settings], path: Path) -> Settings:
     return read_as(kind, path) if path.exists() else kind()
 
 

@@ -14,7 +14,7 @@ import safetensors
 from numpy.typing import NDArray
 from pydantic import BaseModel
 
-from dryfit._formats.weight_manifest import LFS_SIGNATURE, read_as
+from dryfit._formats.weight_manifest import read_as, refuse_lfs_pointer
 from dryfit._record.errors import ModelError, summarize
 from dryfit._record.trace import ITEM_BYTES
 from dryfit._weights.floats import numpy_dtype
@@ -111,14 +111,11 @@ def stays_inside(relative_path: str) -> bool:
 
 def _read_header(path: Path) -> Iterator[SavedTensor]:
     try:
-        with path.open("rb") as file:
-            if file.read(len(LFS_SIGNATURE)) == LFS_SIGNATURE:
-                raise ModelError(f"{path} is a Git LFS pointer. Fetch its data with `git lfs pull`.")
-            # The library checks every size against the file, but does not tell where a tensor lies.
-            with safetensors.safe_open(path, "np"):
-                file.seek(0)
-                header_bytes = int.from_bytes(file.read(8), "little")
-                header = json.loads(file.read(header_bytes))
+        refuse_lfs_pointer(path)
+        # The library checks every size against the file, but does not tell where a tensor lies.
+        with safetensors.safe_open(path, "np"), path.open("rb") as file:
+            header_bytes = int.from_bytes(file.read(8), "little")
+            header = json.loads(file.read(header_bytes))
     except OSError as error:
         raise ModelError(f"Cannot read {path}: {error.strerror or error}. Fetch it again.") from error
     except safetensors.SafetensorError as error:

@@ -52,6 +52,15 @@ CONVERSATIONS = {
         ("[INST]",),
         system_holds_first_role=True,
     ),
+    "phi-3": Conversation(
+        "<|end|>",
+        "<|system|>\n{system_message}<|end|>\n",
+        "<|user|>",
+        "<|assistant|>",
+        "\n",
+        ("<|end|>\n",),
+        ("<|end|>", "<|endoftext|>"),
+    ),
     "zephyr": Conversation(
         "<|user|>", "<|system|>\n{system_message}</s>\n", "<|user|>", "<|assistant|>", "\n", ("</s>\n",), ("</s>",)
     ),

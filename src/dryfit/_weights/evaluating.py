@@ -17,7 +17,7 @@ from dryfit._weights.planning import workload_of
 from dryfit._weights.source import Source
 from dryfit._weights.unpacking import unpack_cache
 from dryfit._weights.verifying import sound_layout
-from dryfit._weights.weight_error import check_same_model, weight_errors
+from dryfit._weights.weight_error import layout_from, weight_errors
 
 MAX_TEXT_BYTES = 2**28
 _WORST_COUNT = 5
@@ -53,10 +53,9 @@ def evaluate(
     threads: int,
 ) -> Evaluation:
     """`open_source` gives the model under its own names, or under MLC's."""
-    given = [(cache, sound_layout(cache, threads)) for cache in caches]
+    layouts = [sound_layout(cache, threads) for cache in caches]  # before any download
     source = open_source(keep_names if trials else caches[0].is_plain)
-    for cache, layout in given:
-        check_same_model(open_source(cache.is_plain), cache, layout)
+    given = [(c, layout_from(open_source(c.is_plain), c, layout)) for c, layout in zip(caches, layouts, strict=True)]
     try:
         with tempfile.TemporaryDirectory(prefix="dryfit-") as temporary:
             scratch, predictions = Path(temporary), None
@@ -78,7 +77,9 @@ def evaluate(
             for scheme, method in trials:
                 pack_cache(source, scratch / "cache", scheme, method, threads, force=True)
                 cache = open_cache(scratch / "cache")
-                qualities.append(judge(f"{scheme.name} {method}", cache, cache.expected_layout()))
+                qualities.append(
+                    judge(f"{scheme.name} {method}", cache, layout_from(source, cache, cache.expected_layout()))
+                )
     except OSError as error:
         raise DryfitError(f"Cannot use the temporary folder: {error.strerror or error}. Set TMPDIR.") from error
 

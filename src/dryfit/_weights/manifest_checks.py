@@ -82,7 +82,7 @@ def _across_shards(manifest: Manifest) -> Iterator[Fault]:
 def _in_chat_config(chat: ChatConfig) -> Iterator[Fault]:
     inner = (chat.settings or {}).get("vocab_size")
     if None not in (inner, chat.vocab_size) and inner != chat.vocab_size:
-        yield "config", None, f"Its vocab_size is {chat.vocab_size}, but that of its model_config is {inner}"
+        yield "config", None, f"Its vocab_size is {chat.vocab_size}, but that of its model_config is {inner!r}"
 
 
 def _against_layout(cache: Cache, layout: Layout) -> Iterator[Fault]:

@@ -7,13 +7,13 @@ import time
 from pathlib import Path
 
 from dryfit._formats.weight_configs import CHAT_CONFIG_NAME, COMPANION_FILES, ORIGIN_NAME, TOKENIZER_FILES, Origin
-from dryfit._formats.weight_manifest import BFLOAT16_MANIFEST_NAMES, LFS_SIGNATURE, MANIFEST_NAMES, Manifest
-from dryfit._record.errors import ModelError
+from dryfit._formats.weight_manifest import BFLOAT16_MANIFEST_NAMES, MANIFEST_NAMES, Manifest, refuse_lfs_pointer
 from dryfit._record.results import basis_of
 from dryfit._record.weight_results import Method, Packed
 from dryfit._record.weight_schemes import CacheScheme
 from dryfit._report.weight_progress import progress
 from dryfit._weights.chat_config import chat_config_of
+from dryfit._weights.conversations import PLAIN
 from dryfit._weights.encoding import Band, Block, bands_of, encode
 from dryfit._weights.head import head_adjustments
 from dryfit._weights.layout import lay_out
@@ -47,9 +47,7 @@ def is_cache_file(name: str) -> bool:
 def copy_tokenizer(source: Path, target: Path) -> None:
     for path in (source / name for name in (*TOKENIZER_FILES, *COMPANION_FILES)):
         if path.is_file():
-            with path.open("rb") as file:
-                if file.read(len(LFS_SIGNATURE)) == LFS_SIGNATURE:
-                    raise ModelError(f"{path} is a Git LFS pointer. Fetch its data with `git lfs pull`.")
+            refuse_lfs_pointer(path)
             shutil.copyfile(path, target / path.name)
 
 
@@ -66,6 +64,7 @@ def pack_cache(
     started, refines = time.perf_counter(), method == "refined"
     layout = lay_out(source.weights(legacy=scheme.legacy), scheme)
     manifest, warnings = layout.manifest(), list(source.warnings)
+    assumptions = format_notes([scheme], source.config.get("model_type"))
     origin, texts = Origin(quant=scheme.name, method=method, config=dict(source.config)), {}
     if source.architecture is None:
         origin.plain_tensors = {name: (tensor.shape, tensor.dtype) for name, tensor in source.tensors.items()}
@@ -74,6 +73,10 @@ def pack_cache(
         chat, chat_warnings = chat_config_of(source.folder, source.config, source.architecture, scheme, conversation)
         texts[CHAT_CONFIG_NAME] = json.dumps(chat, indent=2)
         warnings += chat_warnings
+        if conversation is None and (guess := chat["conv_template"]["name"]) != PLAIN:
+            assumptions.append(
+                f"The chat template is taken to be {guess}, by its markers; --conv-template overrides it"
+            )
     texts[ORIGIN_NAME] = origin.model_dump_json(indent=2)
     is_quantized = any(stored.is_quantized for stored in layout.stored)
     if scheme.bits and not is_quantized:
@@ -100,7 +103,6 @@ def pack_cache(
             (folder / name).write_text(text, encoding="utf-8")
         files = sorted(path.name for path in folder.iterdir())
 
-    assumptions = format_notes([scheme], source.config.get("model_type"))
     assumptions += [_SIGNED_NOTE] * (refines and is_quantized and not scheme.is_asymmetric)
     assumptions += [_HEAD_NOTE] * bool(adjustments)
     return Packed(

@@ -110,6 +110,13 @@ def transpose(rows: list[Value]) -> list[Value]:
     return [rows[i] for i in (0, 2, 1, 3, 4, 6, 5, 7)]
 
 
+def host_processor() -> tuple[str, str]:
+    try:
+        return binding.get_host_cpu_name(), binding.get_host_cpu_features().flatten()
+    except RuntimeError:  # LLVM cannot list the features on every system
+        return "generic", ""
+
+
 def built_once(build: Callable[..., Callable[..., None]]) -> Callable[..., Callable[..., None]]:
     """Threads that want the same kernel wait for the first to compile it."""
     cached, building = functools.cache(build), threading.Lock()
@@ -166,9 +173,9 @@ class Kernel:
         self._builder.ret_void()
         binding.initialize_native_target()
         binding.initialize_native_asmprinter()
-        machine = binding.Target.from_triple(binding.get_process_triple()).create_target_machine(
-            cpu=binding.get_host_cpu_name(), features=binding.get_host_cpu_features().flatten(), jit=True
-        )
+        cpu, features = host_processor()
+        target = binding.Target.from_triple(binding.get_process_triple())
+        machine = target.create_target_machine(cpu=cpu, features=features, jit=True)
         engine = binding.create_mcjit_compiler(binding.parse_assembly(str(self._module)), machine)
         engine.finalize_object()
         signature = ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * len(self.arguments))

@@ -4,7 +4,7 @@ import stat
 from collections.abc import Iterator
 from pathlib import Path
 
-from dryfit._formats.weight_manifest import LFS_SIGNATURE, ManifestShard
+from dryfit._formats.weight_manifest import ManifestShard, is_lfs_pointer
 from dryfit._record.errors import DryfitError
 from dryfit._record.results import basis_of
 from dryfit._record.weight_results import Problem, Verified
@@ -23,10 +23,8 @@ def _in_file(path: Path, shard: ManifestShard) -> Iterator[Fault]:
         if not stat.S_ISREG(status.st_mode):
             yield "missing", None, "It is not a file. Fetch it again"
         elif status.st_size != shard.nbytes:
-            with path.open("rb") as file:
-                is_pointer = file.read(len(LFS_SIGNATURE)) == LFS_SIGNATURE
             sizes = f"{status.st_size:,} bytes where {shard.nbytes:,} are expected"
-            if is_pointer:
+            if is_lfs_pointer(path):
                 yield "lfs-pointer", None, f"It is a Git LFS pointer, {sizes}. Fetch the data with `git lfs pull`"
             elif status.st_size < shard.nbytes:
                 yield "truncated", None, f"It is truncated: {sizes}. Fetch it again"

@@ -11,16 +11,19 @@ from dryfit._weights.cache import Cache
 from dryfit._weights.decoding import decode
 from dryfit._weights.encoding import Adjustment
 from dryfit._weights.floats import as_float32
-from dryfit._weights.layout import Layout
+from dryfit._weights.layout import Layout, lay_out
 from dryfit._weights.source import Source
 
 
-def check_same_model(source: Source, cache: Cache, layout: Layout) -> None:
-    held = {part for stored in layout.stored for part in stored.weight.parts}
-    if differing := held ^ {part for weight in source.weights() for part in weight.parts}:
+def layout_from(source: Source, cache: Cache, layout: Layout) -> Layout:
+    """The cache's layout with the source's parts, since a cache does not say whether its head was a tied one."""
+    weights = source.weights(legacy=layout.scheme.legacy)
+    held = {(stored.weight.name, stored.weight.shape) for stored in layout.stored}
+    if differing := held ^ {(weight.name, weight.shape) for weight in weights}:
         raise ModelError(
-            f"{cache.folder} was not packed from {source.name}: they differ in {min(differing).name}. Name its source."
+            f"{cache.folder} was not packed from {source.name}: they differ in {min(differing)[0]}. Name its source."
         )
+    return lay_out(weights, layout.scheme)
 
 
 def weight_errors(
