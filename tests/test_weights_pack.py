@@ -198,6 +198,8 @@ def test_keep_names_keeps_what_is_no_matrix(tmp_path):
         "mlp.gate.weight": torch.eye(3) / 8,
     }
     file = save_tensors(tmp_path / "model", tensors) / "model.safetensors"
+    with pytest.raises(DryfitError, match=r"no config\.json\. Add it, or use --keep-names"):
+        weights.pack(file, tmp_path / "cache", quant="q4f16_1")
     assert (
         "Nothing was quantized" in weights.pack(file, tmp_path / "cache", quant="q4f16_1", keep_names=True).warnings[1]
     )

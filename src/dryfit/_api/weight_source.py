@@ -41,7 +41,9 @@ def find_source(model: Place, *, keep_names: bool) -> "Source":
         place, config_path = path, path / "config.json"
     else:
         place, config_path = (path.parent, path) if path.suffix == ".json" else (path, path.with_name("config.json"))
-    config = {} if keep_names and not config_path.exists() else find_config(config_path)
+    if not (keep_names or config_path.exists()):
+        raise ModelError(f"{name} comes with no config.json. Add it, or use --keep-names for a plain cache.")
+    config = find_config(config_path) if config_path.exists() else {}
     return open_source(name, place, config, keep_names=keep_names)
 
 
