@@ -6,6 +6,7 @@ from dryfit._api.find_model import builtin_models
 from dryfit._formats.hardware_file import known_gpus
 from dryfit._formats.price_file import PriceFiles, known_prices
 from dryfit._hardware.gpus import GIB
+from dryfit._record.calibration import LOCAL
 from dryfit._record.catalog_result import BuiltinModel, Card, Hardware, Models, Price
 from dryfit._report.catalog_report import hardware_document, models_document
 from dryfit._report.output import Destination, check_destination, write_output
@@ -33,7 +34,7 @@ def hardware(
 ) -> Hardware:
     """Lists the GPUs, with their prices."""
     check_destination(output)
-    gpus = known_gpus(None if hardware is None else os.fspath(hardware))
+    gpus = known_gpus(None if hardware is None else os.fspath(hardware), [LOCAL])
     price_list = known_prices(prices, live_prices, gpus)
     cards = [
         Card(

@@ -9,7 +9,8 @@ from dryfit._api.subject import Loss, Subject
 from dryfit._estimate.flops import USER_RULES
 from dryfit._estimate.profile import profile_of
 from dryfit._estimate.timing.device import Device
-from dryfit._estimate.timing.kernel_time import fitted_constants, time_kernels
+from dryfit._estimate.timing.kernel_time import fitted_constants
+from dryfit._estimate.timing.schedule import times_on
 from dryfit._record.errors import WorkloadError
 from dryfit._record.profile_result import Profile
 from dryfit._record.trace import Kernel, Trace
@@ -63,7 +64,7 @@ def profile(
     recorded, seconds = quantize(subject.trace(subject.workload)), None
     if subject.workload.gpu is not None:
         device = Device.running(recorded.workload.replace(compile=False), subject.gpu(subject.workload))
-        times = time_kernels(dict.fromkeys(op.kernel for op in recorded.ops), device, fitted_constants())
+        times = times_on(dict.fromkeys(op.kernel for op in recorded.ops), device, fitted_constants())
         seconds = {kernel: time.seconds for kernel, time in times.items()}
         recorded = recorded.assuming(
             "Times are predicted for each eager kernel on one GPU; `dryfit speed` gives a step"

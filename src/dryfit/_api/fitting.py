@@ -9,6 +9,7 @@ from dryfit._estimate.memory import Footprint, memory_of
 from dryfit._record.errors import WorkloadError
 from dryfit._record.files import write_atomically
 from dryfit._record.memory_result import Memory
+from dryfit._record.recording_result import Recording
 from dryfit._record.workload import MAX_BATCH, MAX_SEQ, Workload, WorkloadOptions, parse_options
 from dryfit._report.memory_report import memory_document
 from dryfit._report.output import Destination, check_destination, write_output
@@ -33,6 +34,8 @@ def memory(
     find_max_seq: bool = False,
     remedies: bool = True,
     require_fit: bool = False,
+    measure: bool = False,
+    device: str | None = None,
     mib_csv: Destination = None,
     output: Destination = None,
     **workload: Unpack[WorkloadOptions],
@@ -40,12 +43,15 @@ def memory(
     """Predicts the fullest GPU's memory over a step, and whether that fits.
 
     Not fitting is an answer, with remedies unless `remedies=False`. With `require_fit=True` it raises DoesNotFit.
+    `measure=True` also runs the steps on `device`, and puts what they took in `measured`.
     """
     steps = parse_options(_Options, {"steps": steps}).steps
     check_destination(output)
     subject = Subject(model, args, kwargs, loss, workload)
     if subject.workload.gpu is None and (find_max_batch or find_max_seq or require_fit):
         raise WorkloadError("What fits depends on the card. Add --gpu; `dryfit hardware` lists them.")
+    if device is not None and not measure:
+        raise WorkloadError("--device says where to measure. Add --measure, or name the card to predict with --gpu.")
     gpu = subject.gpu(subject.workload)
     trace = subject.trace(subject.workload)
     result = memory_of(Step(trace, gpu).fullest_program, gpu, steps, expandable=expandable_segments)
@@ -69,6 +75,9 @@ def memory(
     if result.fits is False and remedies:
         found["remedies"] = remedies_for(result, gpu, estimate)
     basis = result.basis | {name: "predicted" for name in found if name != "assumptions"}
+    if measure:
+        found["measured"] = measured = _measured(subject, result, device)
+        found["warnings"], basis["measured"] = [*result.warnings, *measured.warnings], "measured"
     result = result.model_copy(update=found | {"basis": basis})
 
     write_output(output, result, lambda: memory_document(result))
@@ -78,6 +87,25 @@ def memory(
     if require_fit and not result.fits:
         raise DoesNotFit(result)
     return result
+
+
+def _measured(subject: Subject, predicted: Memory, device_name: str | None) -> Recording:
+    import psutil
+
+    from dryfit._runtime.devices import find_device
+    from dryfit._runtime.passes import check_runnable
+    from dryfit._runtime.recorder import measure_memory
+
+    workload, device = predicted.workload, find_device(device_name)
+    check_runnable(workload)
+    if subject.saved is not None or workload.gpus > 1 or workload.compile:
+        raise WorkloadError(
+            "--measure runs the model itself, eagerly and on one device. Drop it, or what prevents that."
+        )
+    if device.type == "cpu" and predicted.peak_allocated_bytes > psutil.virtual_memory().available:
+        needed = f"{predicted.peak_allocated_bytes / 2**30:.3g} GiB"
+        raise WorkloadError(f"The run needs {needed}, more than this machine has free. Measure a smaller one.")
+    return measure_memory(subject.spec, workload, device, predicted.steps)
 
 
 class DoesNotFit(Exception):

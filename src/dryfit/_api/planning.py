@@ -7,6 +7,8 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from dryfit._api.subject import Loss, Subject
 from dryfit._formats.price_file import PriceFiles, known_prices
+from dryfit._hardware.prices import Offer
+from dryfit._record.calibration import LOCAL
 from dryfit._record.errors import WorkloadError
 from dryfit._record.parallel import mesh_of
 from dryfit._record.plan_result import Plan, RuledOut, SetUp
@@ -56,6 +58,10 @@ def plan(
     price_list = known_prices(prices, live_prices, subject.gpus)
     wanted_gpu = subject.workload.gpu if "gpu" in subject.pinned else None
     offers = [offer for offer in price_list.offers if wanted_gpu in (None, offer.gpu)]
+    if not offers and wanted_gpu == LOCAL:
+        offers = [
+            Offer(gpu=LOCAL, gpus=1, usd_per_hour=0, provider="local", instance="this machine", source="no price")
+        ]
     if not offers:
         raise WorkloadError(f"{wanted_gpu} has no known price. Give one with --prices FILE, or use `dryfit speed`.")
 

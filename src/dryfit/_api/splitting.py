@@ -14,12 +14,13 @@ from dryfit._api.subject import Loss, Subject
 from dryfit._estimate.pipeline.fvcore_count import fvcore_flops
 from dryfit._estimate.pipeline.pieces import Pieces
 from dryfit._hardware.gpus import find_gpu
+from dryfit._record.collector import collector_paused
 from dryfit._record.errors import WorkloadError, first_problem
 from dryfit._record.files import write_atomically
 from dryfit._record.parallel import check_pipeline_options, mesh_of, resolved
 from dryfit._record.split_result import Measure, Split
 from dryfit._record.workload import Workload, WorkloadOptions, flag, parse_options
-from dryfit._report.output import Destination, check_destination, write_output
+from dryfit._report.output import Destination, check_destination, check_folder, write_output
 from dryfit._report.split_report import split_document
 from dryfit._search.splitting.answer import split_of
 from dryfit._search.splitting.chain import Chain
@@ -58,6 +59,7 @@ def split(
     """
     options = parse_options(_Options, {"parts": parts, "by": by})
     check_destination(output)
+    check_folder(device_map)
     given: dict[str, Any] = {name: value for name, value in workload.items() if value is not None}
     named = given.pop("gpu", ())
     cards = [name.strip() for name in (named.split(",") if isinstance(named, str) else named)]
@@ -74,11 +76,12 @@ def split(
         check_pipeline_options(asked)
         result = regrouped(spec.content, resolved(asked), options.by or "flops")
     else:
-        subject = Subject(spec, args, kwargs, loss, given | {"gpu": next(iter(cards), None)}, default_mode="infer")
+        subject = Subject(spec, args, kwargs, loss, given | {"gpu": next(iter(cards), None)}, "infer", cards)
         if export is not None:
             _check_export(subject, export)
-        pipeline = Pipeline(_chain(subject, cards, whole_blocks or device_map is not None, options.by), options.by)
-        result = split_of(pipeline)
+        with collector_paused():
+            pipeline = Pipeline(_chain(subject, cards, whole_blocks or device_map is not None, options.by), options.by)
+            result = split_of(pipeline)
         notes = [] if export is None else _export(subject, pipeline, export)
         notes += [] if device_map is None else _write_device_map(pipeline, device_map)
         result = result.model_copy(update={"warnings": result.warnings + notes})

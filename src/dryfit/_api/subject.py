@@ -1,6 +1,6 @@
 """A model and its workload, as the public functions receive them, and the traces made of it."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -27,6 +27,7 @@ class Subject:
         loss: Loss | None,
         options: Mapping[str, Any],
         default_mode: Mode = "train",
+        other_gpus: Sequence[str] = (),
     ) -> None:
         if not (loss is None or callable(loss)) or not isinstance(kwargs, Mapping | None):
             raise WorkloadError("loss= takes a function of the model's output, and kwargs= a dict. Pass them so.")
@@ -35,7 +36,7 @@ class Subject:
         if asked.microbatches and asked.microbatches != given.get("accumulate", asked.microbatches):
             raise WorkloadError("In a pipeline, the --microbatches are what accumulates. Drop --accumulate.")
         self.pinned = frozenset(given) | ({"accumulate"} if asked.microbatches else set())
-        self.gpus = known_gpus(asked.hardware)
+        self.gpus = known_gpus(asked.hardware, (asked.gpu, *other_gpus))
         if asked.gpu is not None:  # before any download
             asked = asked.replace(gpu=find_gpu(asked.gpu, self.gpus).id)
         self.spec = replace(find_model(model), args=args, kwargs=kwargs, loss=loss)
@@ -51,7 +52,7 @@ class Subject:
                 raise WorkloadError("A saved trace has its inputs and its loss. Drop args, kwargs and loss.")
             self.workload = _overridden(self.saved.workload, {name: getattr(asked, name) for name in given})
             if "hardware" not in given:
-                self.gpus = known_gpus(self.workload.hardware)
+                self.gpus = known_gpus(self.workload.hardware, (self.workload.gpu, *other_gpus))
             self.pinned |= {*CAPTURE_FIELDS, *("gpus", "parallel") * gathers_in_16_bits(self.saved.workload)}
         self.workload.check_mode()
         check_pipeline_options(self.workload)

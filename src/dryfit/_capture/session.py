@@ -1,6 +1,5 @@
 """Switches on, together, everything that makes a meta run behave as a CUDA run would."""
 
-import gc
 import logging
 import os
 import random
@@ -17,20 +16,16 @@ from dryfit._capture.card import CARD, Card
 from dryfit._capture.log import Log
 from dryfit._capture.python_calls import PythonCalls
 from dryfit._capture.recorder import Recorder
+from dryfit._record.collector import collector_paused
 
 
 @contextmanager
-def isolated() -> Iterator[None]:
-    """Fixes random draws without touching the caller's, and mutes warnings that concern only a real run."""
+def seeded() -> Iterator[None]:
+    """Fixes the host's random draws without touching the caller's, and lets no library fetch code."""
     python_state, numpy_state = random.getstate(), np.random.get_state()
-    was_collecting, muted_level = gc.isenabled(), logging.root.manager.disable
     try:
-        gc.disable()  # when the collector runs is chance, and would move lifetimes
-        logging.disable(logging.WARNING)
         # Left to itself, transformers may download kernels from the Hub and run their code.
-        no_remote_code = patch.dict(os.environ, USE_HUB_KERNELS="NO")
-        with torch.random.fork_rng(devices=[]), warnings.catch_warnings(), no_remote_code:
-            warnings.simplefilter("ignore")
+        with torch.random.fork_rng(devices=[]), patch.dict(os.environ, USE_HUB_KERNELS="NO"):
             random.seed(0)
             np.random.seed(0)
             torch.default_generator.manual_seed(0)
@@ -38,9 +33,20 @@ def isolated() -> Iterator[None]:
     finally:
         random.setstate(python_state)
         np.random.set_state(numpy_state)
+
+
+@contextmanager
+def isolated() -> Iterator[None]:
+    """Seeded, and with the warnings muted that concern only a real run."""
+    muted_level = logging.root.manager.disable
+    try:
+        logging.disable(logging.WARNING)
+        # When the collector runs is chance, and would move lifetimes.
+        with seeded(), collector_paused(), warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            yield
+    finally:
         logging.disable(muted_level)
-        if was_collecting:
-            gc.enable()
 
 
 @contextmanager

@@ -2,7 +2,8 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -71,11 +72,26 @@ def standing_in(model: nn.Module, twins: Callable[[Tensor], Tensor]) -> Iterator
         for table in torch_private.own_tables(module)[:2]:
             for tensor in table.values():
                 copy_with_tensors(tensor, twins, memo)
+    stand_ins = []
+    for module, attributes in originals:
+        copies = {name: _copy_attribute(name, value, twins, memo) for name, value in attributes.items()}
+        copies.pop("_compiled_call_impl", None)  # trace the eager model
+        stand_ins.append((module, copies))
+    with _swapped_in(stand_ins):
+        yield
+
+
+def snapshot(model: nn.Module) -> Callable[[], AbstractContextManager[None]]:
+    """Called inside `standing_in`, it gives a way to bring that stand-in back later."""
+    return partial(_swapped_in, [(module, vars(module)) for module in model.modules()])
+
+
+@contextmanager
+def _swapped_in(stand_ins: list[tuple[nn.Module, dict[str, Any]]]) -> Iterator[None]:
+    originals = [(module, vars(module)) for module, _ in stand_ins]
     try:
-        for module, attributes in originals:
-            copies = {name: _copy_attribute(name, value, twins, memo) for name, value in attributes.items()}
-            copies.pop("_compiled_call_impl", None)  # trace the eager model
-            object.__setattr__(module, "__dict__", copies)
+        for module, attributes in stand_ins:
+            object.__setattr__(module, "__dict__", attributes)
         yield
     finally:
         for module, attributes in originals:

@@ -122,3 +122,25 @@ def run_backward(loss: torch.Tensor) -> None:
 def own_tables(module: torch.nn.Module) -> tuple[dict[str, Any], dict[str, Any], dict[str, Any]]:
     """A module's parameters, buffers and children by name, with repeats kept."""
     return module._parameters, module._buffers, module._modules
+
+
+def has_forward_hooks(module: torch.nn.Module) -> bool:
+    return bool(module._forward_hooks or module._forward_pre_hooks)
+
+
+def number_of_node(node: torch.autograd.graph.Node) -> int:
+    return int(node._sequence_nr())
+
+
+def pipeline_stage_class() -> Any:
+    """To learn a stage's shapes, torch runs it on uninitialised inputs, whose integers may be no valid indices."""
+    from torch.distributed.pipelining import PipelineStage
+
+    class Stage(PipelineStage):
+        def _to_tensor(self, arg: Any) -> torch.Tensor:
+            tensor = super()._to_tensor(arg)
+            if not isinstance(arg, torch.Tensor):
+                tensor.detach().zero_()
+            return tensor
+
+    return Stage

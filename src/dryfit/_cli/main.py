@@ -8,8 +8,8 @@ from typing import Annotated, Any
 import typer
 
 import dryfit
-from dryfit._cli import weights
-from dryfit._cli.options import Debug, Json, LivePrices, Model, Output, Prices, with_workload
+from dryfit._cli import measuring, weights
+from dryfit._cli.options import Debug, DeviceName, Json, LivePrices, Model, Output, Prices, with_workload
 from dryfit._cli.running import FAILED_CHECK, show, working
 from dryfit._report.catalog_report import hardware_document, models_document
 from dryfit._report.memory_report import memory_document
@@ -20,6 +20,7 @@ from dryfit._report.speed_report import speed_document
 from dryfit._report.split_report import split_document
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+app.add_typer(measuring.app)
 app.add_typer(weights.app, name="weights")
 
 
@@ -99,6 +100,8 @@ def memory(
     find_max_seq: Annotated[bool, typer.Option("--find-max-seq", help="Find the longest length that fits.")] = False,
     remedies: Annotated[bool, typer.Option(help="If it does not fit, estimate what would help.")] = True,
     require_fit: Annotated[bool, typer.Option("--require-fit", help="Exit with 1 if it does not fit.")] = False,
+    measure: Annotated[bool, typer.Option("--measure", help="Also run the steps here, and record them.")] = False,
+    device: DeviceName = None,
     mib_csv: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Write allocated MiB after each leaf module.")
     ] = None,
@@ -118,6 +121,8 @@ def memory(
                 find_max_seq=find_max_seq,
                 remedies=remedies,
                 require_fit=require_fit,
+                measure=measure,
+                device=device,
                 mib_csv=mib_csv,
                 output=output,
                 **workload,

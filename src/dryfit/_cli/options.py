@@ -28,6 +28,7 @@ Prices = Annotated[
     list[Path] | None, typer.Option(metavar="FILE", help="Your prices, or a SkyPilot catalog. It may be repeated.")
 ]
 LivePrices = Annotated[bool, typer.Option("--live-prices", help="Fetch today's prices with gpuhunt.")]
+DeviceName = Annotated[str | None, typer.Option(help="cpu, cuda, cuda:N or mps. Default: the best that is here.")]
 Debug = Annotated[bool, typer.Option("--debug", help="Show the traceback of an error.")]
 
 
@@ -61,7 +62,7 @@ _WORKLOAD_FLAGS: dict[str, tuple[Any, str]] = {
     "compile": (bool, "Run under torch.compile."),
     "lora": (int, "Train LoRA adapters of this rank."),
     "lora_targets": (str, "Module names with commas, or all-linear. Default: peft's."),
-    "quant": (str, f"Store linear layers in {_one_of(Quant)}."),
+    "quant": (str, f"Store weights in {_one_of(Quant)}."),
     "chunked_loss": (bool, "Compute a language model's loss a chunk of tokens at a time."),
     "keep_grads": (bool, "Zero the gradients between steps instead of freeing them."),
 }
@@ -78,6 +79,7 @@ def with_workload(command: Callable[..., None]) -> Callable[..., None]:
             annotation=Annotated[kind | None, typer.Option(flag(name), help=text, rich_help_panel="Workload")],
         )
         for name, (kind, text) in _WORKLOAD_FLAGS.items()
+        if name not in {parameter.name for parameter in own}
     ]
 
     @wraps(command)

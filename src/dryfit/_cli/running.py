@@ -15,6 +15,7 @@ from dryfit._report.terminal import plain, print_document
 
 FAILED_CHECK = 1
 BAD_INPUT = 2
+INTERRUPTED = 130
 
 
 @contextlib.contextmanager

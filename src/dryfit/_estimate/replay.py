@@ -43,7 +43,7 @@ class Replay:
         allocator, trace = self.allocator, self.program.trace
         runs = {(op.kernel, op.phase == "backward") for op in trace.ops}
         threads = {in_backward for kernel, in_backward in runs if kind_of(kernel) in ("matmul", "rnn")}
-        for _ in threads:
+        for _ in threads if cublas_workspace_bytes(self._gpu) else ():
             allocator.allocate(cublas_workspace_bytes(self._gpu))
         for storage in trace.resident:
             self._allocate(storage)

@@ -18,6 +18,8 @@ _LATER_COMMUNICATOR_BYTES = 512 * MIB
 
 def context_bytes(gpu: Gpu, mesh: Mesh, is_training: bool) -> int:
     """What the process takes outside the allocator."""
+    if gpu.device != "cuda":
+        return 0
     degrees = (mesh.replicate if is_training else 1, mesh.shard, mesh.tensor, mesh.pipeline)
     groups = sum(degree > 1 for degree in degrees)
     nccl = _FIRST_COMMUNICATOR_BYTES + (groups - 1) * _LATER_COMMUNICATOR_BYTES if groups else 0
@@ -26,6 +28,8 @@ def context_bytes(gpu: Gpu, mesh: Mesh, is_training: bool) -> int:
 
 def cublas_workspace_bytes(gpu: Gpu) -> int:
     """Each thread that multiplies matrices keeps one, so training has two."""
+    if gpu.device != "cuda":
+        return 0
     return 32 * MIB if (gpu.capability or 90) >= 90 else 8_519_680
 
 

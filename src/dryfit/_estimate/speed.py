@@ -96,6 +96,12 @@ def _useful_seconds_at_peak(program: Program, gpu: Gpu, costs: dict[Kernel, Cost
 def _assumptions(program: Program, gpu: Gpu) -> list[str]:
     workload, mesh = program.trace.workload, program.mesh
     notes = ["Data is on the GPU in time; energy is the GPUs' alone, from their power limit"]
+    if gpu.calibration:
+        machine, date = gpu.calibration.machine, gpu.calibration.date[:10]
+        notes = [
+            f"Times rest on the calibration of {date}, with torch {machine.versions.get('torch')}; energy is a guess"
+        ]
+        notes += gpu.calibration.assumptions
     if mesh.gpus > 1 and gpu.link_gbs:
         notes.append(
             f"Cards in a node are linked at {gpu.link_gbs:g} GB/s each way, a figure that is mostly unverified"

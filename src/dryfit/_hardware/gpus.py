@@ -5,9 +5,11 @@ import tomllib
 from collections.abc import Mapping
 from functools import cache
 from importlib.resources import files
+from typing import Literal
 
-from pydantic import BaseModel, ConfigDict, PositiveFloat, PositiveInt
+from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, PositiveInt
 
+from dryfit._record.calibration import LOCAL, Calibration
 from dryfit._record.errors import WorkloadError, suggest
 from dryfit._record.workload import Workload
 
@@ -47,6 +49,8 @@ class Gpu(BaseModel):
     purchase_usd: PositiveFloat | None = None
     caveat: str = ""
     checked_against: str | None = None
+    device: Literal["cuda", "cpu", "mps"] = "cuda"  # these two are set only by `dryfit calibrate`
+    calibration: Calibration | None = Field(default=None, exclude=True, repr=False)
 
     @property
     def usable_bytes(self) -> int:
@@ -58,6 +62,8 @@ class Gpu(BaseModel):
         return [family for family, first in KERNEL_FAMILIES.items() if first <= capability][-1]
 
     def check_supports(self, workload: Workload) -> None:
+        if self.device != "cuda" and (workload.precision not in (None, "fp32") or workload.quant or workload.compile):
+            raise WorkloadError(f"The {self.name} is calibrated for plain eager fp32 only. Use --precision fp32 alone.")
         if workload.compute_dtype == "bfloat16" and not self.bf16_tflops:
             instead = "amp-fp16" if workload.mode == "train" else "fp16"
             raise WorkloadError(f"The {self.name} has no bf16 units. Use --precision {instead}, or a newer card.")
@@ -81,6 +87,8 @@ def find_gpu(name: str, gpus: Mapping[str, Gpu] | None = None) -> Gpu:
     for gpu in reversed(list(gpus.values())):  # the user's cards come last, and win
         if spelling(name) in map(spelling, (gpu.id, gpu.name, *gpu.aliases)):
             return gpu
+    if name.lower() == LOCAL:
+        raise WorkloadError("This machine is not calibrated yet. Run `dryfit calibrate`.")
     nearest = suggest(re.sub(r"[\s_]+", "-", _BRAND_WORDS.sub("", name.lower()).strip()), gpus)
     raise WorkloadError(f"There is no GPU {name!r}.{nearest} `dryfit hardware` lists them all.")
 

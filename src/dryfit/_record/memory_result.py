@@ -2,6 +2,7 @@
 
 from typing import Literal
 
+from dryfit._record.recording_result import Recording, Sample
 from dryfit._record.results import Record, Result
 
 
@@ -27,15 +28,7 @@ class Breakdown(Contents):
     context: int
 
 
-class TimelinePoint(Record):
-    """`event` is "module" after a leaf module's work, "peak" at the fullest moment, and else "boundary"."""
-
-    step: int
-    phase: str
-    module: str
-    event: Literal["module", "peak", "boundary"]
-    allocated_bytes: int
-    reserved_bytes: int
+class TimelinePoint(Sample):
     contents: Contents
 
 
@@ -77,3 +70,4 @@ class Memory(Result):
     largest_tensors: list[LiveTensor]
     remedies: list[Remedy]
     timeline: list[TimelinePoint]
+    measured: Recording | None = None

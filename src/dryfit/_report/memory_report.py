@@ -7,6 +7,7 @@ from dryfit._record.memory_result import Contents, Memory, TimelinePoint
 from dryfit._report import units
 from dryfit._report.charts import INK, PALETTE
 from dryfit._report.document import Document, Table, document_for
+from dryfit._report.recording_report import byte_scale, places_among
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -24,6 +25,11 @@ def memory_document(memory: Memory) -> Document:
         ("Peak reserved", units.size(memory.peak_reserved_bytes)),
         ("Fits", _verdict(memory)),
     ]
+    if (measured := memory.measured) is not None:
+        error = memory.peak_allocated_bytes / (measured.peak_allocated_bytes or 1) - 1
+        peak = f"{units.size(measured.peak_allocated_bytes)} allocated on {measured.machine.name}"
+        document.headline.append(("Measured", f"{peak} ({measured.machine.device}); the prediction is {error:+.1%}"))
+        document.assumptions = [*memory.assumptions, *(f"Measured: {note}" for note in measured.assumptions)]
     for label, largest in (("Largest batch", memory.max_batch), ("Longest length", memory.max_seq)):
         if largest is not None:
             document.headline.append((label, f"{largest:,}" if largest else "none fits"))
@@ -105,7 +111,7 @@ def _sketch(memory: Memory, width: int) -> list[str]:
 
 def _draw(axes: "Axes", memory: Memory) -> None:
     points = _widened(memory)
-    scale, unit = (2**30, "GiB") if memory.peak_reserved_bytes >= 2**30 else (2**20, "MiB")
+    scale, unit = byte_scale(memory.peak_reserved_bytes)
     positions = range(len(points))
     colors = dict(zip(Contents.model_fields, PALETTE, strict=False))
     layers = {name: [getattr(point.contents, name) / scale for point in points] for name in colors}
@@ -119,6 +125,10 @@ def _draw(axes: "Axes", memory: Memory) -> None:
     axes.plot([peak], [memory.peak_allocated_bytes / scale], "o", color=INK, markersize=4, label=label, clip_on=False)
 
     highest = memory.peak_reserved_bytes
+    if memory.measured is not None:
+        samples, highest = memory.measured.timeline, max(highest, memory.measured.peak_allocated_bytes)
+        heights = [sample.allocated_bytes / scale for sample in samples]
+        axes.plot(places_among(samples, points), heights, color=PALETTE[-1], linewidth=1.3, label="measured")
     if memory.capacity_bytes is not None:
         # A limit far above the curve would flatten it, so then only the legend gives it.
         is_shown = memory.capacity_bytes < 4 * highest

@@ -30,8 +30,12 @@ def check_destination(output: Destination) -> None:
     path = Path(output)
     if path.suffix.lower() not in (".json", *_RENDERERS):
         raise DryfitError(f"The format of {path} is not known. End its name in .json, {', '.join(_RENDERERS)}.")
-    if not path.parent.is_dir():
-        raise DryfitError(f"Cannot write {path}: there is no folder {path.parent}. Make it first.")
+    check_folder(path)
+
+
+def check_folder(output: Destination) -> None:
+    if output is not None and not Path(output).parent.is_dir():
+        raise DryfitError(f"Cannot write {output}: there is no folder {Path(output).parent}. Make it first.")
 
 
 def write_output(output: Destination, result: Record, document: Callable[[], Document]) -> None:

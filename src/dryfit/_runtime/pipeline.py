@@ -9,6 +9,7 @@ import torch.distributed as dist
 from torch import Tensor, fx, nn
 from torch.distributed import pipelining
 
+from dryfit._capture import torch_private
 from dryfit._estimate.pipeline.timetable import Order
 from dryfit._record.errors import WorkloadError
 from dryfit._record.workload import Workload
@@ -24,11 +25,19 @@ class _SumsTiedGradients:
 
     def step(self, *args: Any, **kwargs: Any) -> Any:
         result = super().step(*args, **kwargs)  # type: ignore[misc]
-        for parameter, holders in self.tied if self._has_backward else ():  # type: ignore[attr-defined]
+        for parameter, holders in self.tied:
             if parameter.grad is None:
                 parameter.grad = torch.zeros_like(parameter)
             dist.all_reduce(parameter.grad, group=holders)
         return result
+
+    def eval(self, *args: Any, **kwargs: Any) -> Any:
+        """torch's own calls `step` without a backward, which leaves nothing to sum."""
+        tied, self.tied = self.tied, []
+        try:
+            return super().eval(*args, **kwargs)  # type: ignore[misc]
+        finally:
+            self.tied = tied
 
     def parameters(self) -> Iterator[nn.Parameter]:
         return nn.ModuleList(self.modules).parameters()
@@ -73,9 +82,8 @@ def schedule_for(
     parts: list[nn.Module] = [_on_device(part.module, device) for part in cut_into_parts(flat, flat.example(), cuts)]
     parts[-1] = _MainOutput(parts[-1])
     own = range(rank, order.chunks, order.stages)
-    stages: list[Any] = [
-        pipelining.PipelineStage(parts[k].to(device), k, order.chunks, device, group=group) for k in own
-    ]
+    stage_class = torch_private.pipeline_stage_class()
+    stages: list[Any] = [stage_class(parts[k].to(device), k, order.chunks, device, group=group) for k in own]
 
     schedule: _SumsTiedGradients
     if order.chunks_per_stage > 1:
@@ -83,7 +91,8 @@ def schedule_for(
     else:  # torch's 1F1B refuses fewer micro-batches than stages
         alternates = order.schedule == "1f1b" and order.microbatches >= order.stages and loss is not None
         schedule = (OneForwardOneBackward if alternates else GPipe)(stages[0], order.microbatches, loss_fn=loss)
-    schedule.modules, schedule.tied = [parts[k] for k in own], _tied(model, parts, order.stages, group)
+    schedule.modules = [parts[k] for k in own]
+    schedule.tied = [] if loss is None else _tied(model, parts, order.stages, group)
     return schedule
 
 

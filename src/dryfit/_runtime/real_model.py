@@ -25,7 +25,7 @@ class RealTwins:
     device: torch.device
     dtype: torch.dtype | None = None
     channels_last: bool = False
-    copies: bool = False  # even where the original would do, because the run will change it
+    copies_weights: bool = False  # because the run will update them. Buffers and inputs are always copied
 
     def __call__(self, tensor: Tensor) -> Tensor:
         content = _content_of(tensor) if tensor.is_meta else tensor.detach()
@@ -33,7 +33,7 @@ class RealTwins:
         twin = content.to(
             self.device,
             self.dtype if self.dtype and tensor.is_floating_point() else tensor.dtype,
-            copy=self.copies,
+            copy=self.copies_weights or not isinstance(tensor, nn.Parameter),
             memory_format=channels_last_format(tensor) if is_reordered else torch.preserve_format,
         )
         if isinstance(tensor, nn.Parameter):

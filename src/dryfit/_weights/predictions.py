@@ -11,7 +11,7 @@ import numpy as np
 import torch
 import transformers
 
-from dryfit._capture.sources.huggingface import _without_kernel_names
+from dryfit._capture.sources.huggingface import without_kernel_names
 from dryfit._record.errors import DryfitError, ModelError, summarize
 from dryfit._report import units
 from dryfit._report.weight_progress import progress
@@ -98,7 +98,7 @@ def _perplexity(losses: list[torch.Tensor]) -> float:
 def _config_in(folder: Path, **changes: Any) -> Any:
     settings = transformers.PreTrainedConfig.get_config_dict(folder)[0]
     settings |= {name: value for name, value in changes.items() if value is not None}
-    return transformers.CONFIG_MAPPING[settings["model_type"]].from_dict(_without_kernel_names(settings))
+    return transformers.CONFIG_MAPPING[settings["model_type"]].from_dict(without_kernel_names(settings))
 
 
 @contextmanager

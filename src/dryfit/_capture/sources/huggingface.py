@@ -42,7 +42,7 @@ def load_huggingface(name: str, settings: Mapping[str, Any], building: Building,
             f"{name} has the architecture {model_type!r}, which transformers {transformers.__version__} does not know. "
             "Upgrade with: pip install --upgrade transformers"
         )
-    config = transformers.CONFIG_MAPPING[model_type].from_dict(_without_kernel_names(settings))
+    config = transformers.CONFIG_MAPPING[model_type].from_dict(without_kernel_names(settings))
     with _no_kernel_downloads():
         model_class, assumptions = _model_class(config), []
     if model_class.__name__.endswith("SequenceClassification") and setting(config, "pad_token_id") is None:
@@ -79,11 +79,11 @@ def _no_kernel_downloads() -> AbstractContextManager[object]:
     return patch("kernels.get_kernel", side_effect=ImportError("dryfit downloads no kernels"))
 
 
-def _without_kernel_names(value: Any) -> Any:
+def without_kernel_names(value: Any) -> Any:
     """A copy of the settings. A config can name a kernel repository, which transformers would fetch and run."""
     if isinstance(value, Mapping):
-        return {key: _without_kernel_names(item) for key, item in value.items() if not _KERNEL_SETTING.fullmatch(key)}
-    return [_without_kernel_names(item) for item in value] if isinstance(value, list) else value
+        return {key: without_kernel_names(item) for key, item in value.items() if not _KERNEL_SETTING.fullmatch(key)}
+    return [without_kernel_names(item) for item in value] if isinstance(value, list) else value
 
 
 def _model_class(config: Any) -> Any:

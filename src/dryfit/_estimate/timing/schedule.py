@@ -2,26 +2,19 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
+from dryfit._estimate.timing import calibrated
 from dryfit._estimate.timing.collectives import collective_seconds
 from dryfit._estimate.timing.device import Device
+from dryfit._estimate.timing.host import AUTOGRAD_COST, host_units
 from dryfit._estimate.timing.kernel_time import Constants, KernelTime, time_kernels
 from dryfit._estimate.timing.products import has_grouped_kernel
 from dryfit._hardware.gpus import Gpu
 from dryfit._record.program import Program
-from dryfit._record.trace import ENTER, Kernel, Op
+from dryfit._record.trace import Kernel, Op
 
-# What the host spends, in units of one ordinary eager op. The unit itself is fitted.
-_VIEW_COST = 0.25
-_MODULE_COST = 0.6
-_LIBRARY_COSTS = {"matmul": 1.6, "convolution": 3.0, "attention": 3.0, "communication": 4.0, "norm": 1.5}
-_FURTHER_LAUNCH_COST = 0.35  # from inside one op, with no Python in between
-_AUTOGRAD_COST = 1.3  # as a factor, for an op that is recorded or run by the engine
-_QUANTIZATION_COST = 6.0  # bitsandbytes prepares each product in Python
-_FOREACH_COST = 0.15  # for each tensor in each sweep
-_COMPILED_COST = 0.7  # as a factor
 _WAITS_FOR_DEVICE = ("aten.nonzero", "aten.masked_select", "aten.bincount", "aten._unique2", "torchvision.nms")
 
 
@@ -39,29 +32,25 @@ class Span(NamedTuple):
     seconds: float
 
 
-def host_units(kernel: Kernel, time: KernelTime, device: Device) -> float:
-    if time.work.kind == "free":
-        eager = _MODULE_COST if kernel is ENTER else 0 if kernel.trait == "marker" else _VIEW_COST
-        return 0 if device.is_compiled else eager
-    if "sweeps" in kernel.arguments:
-        return float(kernel.arguments["sweeps"] * (2 + _FOREACH_COST * kernel.arguments["tensors"]))
-    if kernel.name in ("dryfit.dequantize", "dryfit.quantize") or kernel.arguments.get("method") == "expand":
-        return _QUANTIZATION_COST
-    units = _LIBRARY_COSTS.get(time.work.kind, 1.0) + _FURTHER_LAUNCH_COST * max(time.launches - 1, 0)
-    return units * (_COMPILED_COST if device.is_compiled else 1)
+def times_on(kernels: Iterable[Kernel], device: Device, constants: Constants) -> dict[Kernel, KernelTime]:
+    if device.gpu.calibration:
+        return calibrated.kernel_times(kernels, device)
+    return time_kernels(kernels, device, constants)
 
 
 def costs_of(program: Program, gpu: Gpu, constants: Constants) -> dict[Kernel, Cost]:
     workload = program.trace.workload
     device = Device.running(workload, gpu)
-    unit_seconds = constants["host"]["op_seconds"] * (_AUTOGRAD_COST if workload.mode == "train" else 1)
+    unit_seconds = gpu.calibration.host_op_seconds if gpu.calibration else constants["host"]["op_seconds"]
+    unit_seconds *= AUTOGRAD_COST if workload.mode == "train" else 1
     if program.mesh.in_one_process:  # the replicas' threads take turns at the interpreter, in forward at least
         unit_seconds *= (1 + program.mesh.replicate) / 2
     kernels = dict.fromkeys(op.kernel for part in program.later_step for op in part.ops)
     costs = {}
-    for kernel, time in time_kernels(kernels, device, constants).items():
+    for kernel, time in times_on(kernels, device, constants).items():
         loops_on_host = "offs" in kernel.input_names and not has_grouped_kernel(kernel, device)
         blocks = time.work.kind == "sync" or kernel.name in _WAITS_FOR_DEVICE or loops_on_host
+        blocks |= gpu.device == "cpu"  # which is its own host
         on_link = 0.0
         if time.work.kind == "communication":
             on_link = collective_seconds(kernel, gpu, workload.gpus_per_node, constants["collectives"])

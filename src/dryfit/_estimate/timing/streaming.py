@@ -67,8 +67,16 @@ def _style_by_name(name: str) -> str | None:
     return next((style for pattern, style in _STYLES_BY_NAME.items() if re.fullmatch(pattern, name)), None)
 
 
-def _style(kernel: Kernel, work: Work, largest: TensorSpec) -> str:
-    style = _style_by_name(kernel.name)
+def _largest(kernel: Kernel, work: Work) -> TensorSpec:
+    candidates = kernel.outputs if work.kind in ("gather", "fill") else kernel.inputs + kernel.outputs
+    largest = max(candidates, key=lambda spec: spec.numel, default=TensorSpec.flat(1))
+    if work.kind == "scatter" or (largest.dtype == "uint8" and kernel.name.startswith("dryfit.")):
+        return TensorSpec.dense((work.bytes_moved // 8 + 1,), "float32")
+    return largest
+
+
+def style_of(kernel: Kernel, work: Work) -> str:
+    style, largest = _style_by_name(kernel.name), _largest(kernel, work)
     if style == "batch_norm" and not kernel.arguments.get("training"):
         return "batch_norm_eval"
     style = style or _STYLES_BY_KIND.get(work.kind) or (work.kind if work.kind in _REREADS else None)
@@ -101,11 +109,7 @@ def _row_length(style: str, kernel: Kernel, largest: TensorSpec) -> float:
 def streaming_launches(kernel: Kernel, work: Work, device: Device) -> list[Launch]:
     if kernel.name == "dryfit.fused":
         return [_fused_launch(kernel, work, device)]
-    candidates = kernel.outputs if work.kind in ("gather", "fill") else kernel.inputs + kernel.outputs
-    largest = max(candidates, key=lambda spec: spec.numel, default=TensorSpec.flat(1))
-    if work.kind == "scatter" or largest.dtype == "uint8" and kernel.name.startswith("dryfit."):  # noqa: RUF021
-        largest = TensorSpec.dense((work.bytes_moved // 8 + 1,), "float32")
-    style = _style(kernel, work, largest)
+    largest, style = _largest(kernel, work), style_of(kernel, work)
     nbytes = work.bytes_moved + _REREADS[style] * largest.nbytes
     window = math.prod(kernel.arguments.get("kernel_size", (1,))) / math.prod(kernel.arguments.get("stride") or (1,))
     traits = (bool(_COSTLY_MATH.search(kernel.name)), scale(max(window, 1), 1), _row_length(style, kernel, largest))

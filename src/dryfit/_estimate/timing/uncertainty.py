@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping
 
 from dryfit._estimate.flops import matrix_flops
 from dryfit._estimate.kinds import kind_of
+from dryfit._estimate.timing.calibrated import is_probed
 from dryfit._estimate.timing.collectives import link_of
 from dryfit._estimate.timing.kernel_time import Constants
 from dryfit._estimate.timing.schedule import Cost, Schedule
@@ -25,6 +26,7 @@ _DOUBTS = {
 _WARNED_WIDTH = 0.08
 _COMPILED_TRAINING_WIDTH = 0.2
 _UNCHECKED_CARD_WIDTH = 0.06
+_CALIBRATED_WIDTH = 0.2
 _AMD_WIDTH = 0.25
 _PIPELINE_WIDTH = 0.1
 
@@ -60,7 +62,10 @@ def _widths(
     workload, ranges = program.trace.workload, constants["range"]
     doubtful: defaultdict[str, float] = defaultdict(float, host=schedule.host_wait_seconds)
     for kernel, seconds in schedule.by_kernel.items():
-        doubtful["kernels"] += seconds * _is_unmeasured(kernel, costs[kernel].time.work.kind)
+        kind = costs[kernel].time.work.kind
+        doubtful["kernels"] += seconds * (
+            not is_probed(kernel, gpu) if gpu.calibration else _is_unmeasured(kernel, kind)
+        )
     on_links = sum(schedule.link_seconds.values())
     for kernel, seconds in schedule.link_seconds.items():
         # A collective that is hidden here would show on a slower link.
@@ -71,6 +76,9 @@ def _widths(
         share = seconds / schedule.seconds
         yield width * share, reason if width * share > _WARNED_WIDTH else ""
 
+    if gpu.calibration:
+        yield _CALIBRATED_WIDTH, ""
+        return
     if gpu.id in ranges["measured"].get(regime_of(program), ()) and gpu == builtin_gpus()[gpu.id]:
         yield ranges["measured_card"], ""
         return

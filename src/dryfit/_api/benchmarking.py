@@ -1,0 +1,201 @@
+"""bench and trimmed."""
+
+import os
+import time
+from collections.abc import Callable, Sequence
+from itertools import product
+from typing import TYPE_CHECKING, Annotated, Any
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+
+from dryfit._api.subject import Loss, Subject
+from dryfit._estimate.timings import noise_in
+from dryfit._formats.benchmark_log import benchmark_log
+from dryfit._record.bench_job import Case, Job
+from dryfit._record.bench_result import Bench, BenchPhase, Run
+from dryfit._record.errors import ModelError, WorkloadError
+from dryfit._record.files import write_atomically
+from dryfit._record.parallel import mesh_of
+from dryfit._record.results import basis_of
+from dryfit._record.workload import MAX_BATCH, Precision, Workload, parse_options
+from dryfit._report.bench_report import bench_document
+from dryfit._report.output import Destination, check_destination, check_folder, write_output
+from dryfit._runtime.sentence_lengths import SHAPES, sentence_lengths
+from dryfit._search.stepping import Step
+
+if TYPE_CHECKING:
+    from torch import nn
+
+MAX_CASES = 256
+_RNN_VARIANTS = ("padded", "packed", "trimmed")
+_OTHER_VARIANTS = ("eager", "compiled")
+
+
+def _listed(value: Any) -> Any:
+    items = [part.strip() for part in value.split(",")] if isinstance(value, str) else value
+    return list(dict.fromkeys(items)) if isinstance(items, Sequence) else [items]
+
+
+_Listed = BeforeValidator(_listed)
+
+
+class _Options(BaseModel):
+    model_config = ConfigDict(allow_inf_nan=False)
+
+    batch: Annotated[list[Annotated[int, Field(ge=1, le=MAX_BATCH)]], _Listed] = []
+    precision: Annotated[list[Precision], _Listed] = []
+    variant: Annotated[list[str], _Listed] = []
+    null_fraction: Annotated[list[Annotated[float, Field(ge=0, lt=1)]], _Listed] = []
+    phase: Annotated[list[BenchPhase], _Listed] = []
+    time_budget: float = Field(default=3.0, gt=0, le=86_400)
+
+
+def bench(
+    model: object,
+    *,
+    args: Any = None,
+    kwargs: dict[str, Any] | None = None,
+    loss: Loss | None = None,
+    batch: int | str | Sequence[int] | None = None,
+    precision: str | Sequence[str] | None = None,
+    variant: str | Sequence[str] | None = None,
+    null_fraction: float | str | Sequence[float] | None = None,
+    lengths: str | Sequence[int] | None = None,
+    phase: str | Sequence[str] | None = None,
+    layers: bool = False,
+    device: str | None = None,
+    time_budget: float | None = None,
+    clock: Callable[[], float] = time.perf_counter,
+    log: Destination = None,
+    output: Destination = None,
+    **workload: Any,
+) -> Bench:
+    """Times the model on this machine. Lists of batches, precisions, variants or null fractions make a sweep.
+
+    Each row is repeated until its median is stable, or for `time_budget` seconds. After Ctrl-C the result has the rows
+    so far, and `interrupted` is True.
+    """
+    from dryfit._runtime.devices import find_device
+    from dryfit._runtime.launching import run_job
+
+    lists = {"batch": batch, "precision": precision, "variant": variant, "null_fraction": null_fraction, "phase": phase}
+    options = parse_options(_Options, lists | {"time_budget": time_budget})
+    check_destination(output)
+    check_folder(log)
+    find_device(device)
+    subject = Subject(model, args, kwargs, loss, workload)
+    _check(subject, options, layers)
+    spelled = lengths if lengths is None or isinstance(lengths, str) else ",".join(map(str, lengths))
+    cases, assumptions = _cases(subject, options, spelled)
+    mode = subject.workload.mode
+    usual: list[BenchPhase] = ["forward", "forward+backward"][: 1 + (mode == "train")]  # type: ignore[assignment]
+    phases = options.phase or (["step"] if mode == "generate" else usual)
+    outcome = run_job(Job(subject.spec, cases, phases, device, options.time_budget, layers), clock)
+    varied = {name: None for name in ("batch", "precision") if len(getattr(options, name)) > 1}
+    result = Bench(
+        workload=cases[0].workload.replace(**varied, compile=subject.workload.compile),
+        assumptions=assumptions,
+        warnings=_warnings(outcome.runs, outcome.interrupted),
+        basis=basis_of(
+            measured=("setup_seconds", "seconds", "samples_per_second", "microseconds_per_sample", "layers")
+        ),
+        **dict(outcome),
+    )
+    if os.environ.get("RANK", "0") == "0" or mesh_of(subject.workload).gpus == 1:
+        write_output(output, result, lambda: bench_document(result))
+        if log is not None:
+            write_atomically(log, benchmark_log(result))
+    return result
+
+
+def _check(subject: Subject, options: _Options, layers: bool) -> None:
+    from dryfit._runtime.passes import check_runnable
+
+    workload, mesh = subject.workload, mesh_of(subject.workload)
+    check_runnable(workload)
+    is_compiled = workload.compile or "compiled" in options.variant
+    is_plain_spread = mesh.gpus in (mesh.replicate, mesh.pipeline) or (mesh.sharding, mesh.shard) == ("fsdp", mesh.gpus)
+    refusals = {
+        "A saved trace cannot be run. Pass the model itself.": subject.saved is not None,
+        "bench runs on this machine, so --gpu cannot apply. Use --device.": workload.gpu is not None,
+        "bench runs ddp, fsdp or pipeline, one at a time. Change --parallel.": mesh.in_one_process
+        or not is_plain_spread,
+        "Only training has a backward phase. Use --mode train, or drop it from --phase.": workload.mode != "train"
+        and "forward+backward" in options.phase,
+        "--layers needs the eager model in one process. Drop --compile and --gpus.": layers
+        and (is_compiled or mesh.gpus > 1),
+        "bench runs a pipeline eagerly, with its whole loss, and does not generate. Drop those flags.": mesh.pipeline
+        > 1
+        and (is_compiled or workload.mode == "generate" or workload.chunked_loss or workload.checkpointing),
+        "bench runs --chunked-loss in one process only. Drop it, or --gpus.": mesh.gpus > 1 and workload.chunked_loss,
+    }
+    if refusal := next((text for text, applies in refusals.items() if applies), None):
+        raise WorkloadError(refusal)
+
+
+def _cases(subject: Subject, options: _Options, lengths: str | None) -> tuple[list[Case], list[str]]:
+    is_rnn = subject.spec.kind == "uniskip" and subject.spec.args is None
+    known = _RNN_VARIANTS if is_rnn else _OTHER_VARIANTS
+    variants = options.variant or [known[subject.workload.compile and not is_rnn]]
+    if unknown := set(variants) - set(known):
+        raise WorkloadError(f"{subject.spec.name} has no variant {min(unknown)!r}. Use {' or '.join(known)}.")
+    if not is_rnn and (options.null_fraction or lengths):
+        raise WorkloadError("--null-fraction and --lengths apply to uniskip. For your own RNN, see dryfit.trimmed.")
+    if options.null_fraction and lengths not in (None, *SHAPES):
+        raise WorkloadError(f"--lengths {lengths} sets the share of null steps itself. Drop --null-fraction.")
+    axes: list[list[Any]] = [options.batch or [None], options.precision or [None], options.null_fraction or [0.0]]
+    if len(axes[0]) * len(axes[1]) * len(axes[2]) * len(variants) > MAX_CASES:
+        raise WorkloadError(f"A sweep has {MAX_CASES} set-ups at most. Shorten the lists.")
+    cases = []
+    for (batch, precision, nulls), variant in product(product(*axes), variants):
+        case = _case(subject, subject.workload.replace(batch=batch, precision=precision), variant)
+        if is_rnn:
+            sizes = case.workload.micro_batch, case.workload.seq or 1
+            case = case._replace(lengths=sentence_lengths(lengths or "fixed", nulls, *sizes))
+        cases.append(case)
+    notes = ["Inputs are made up and stay on the device, so data loading is not timed"] * (subject.spec.args is None)
+    notes += ["The weights are random"] * (subject.spec.kind not in ("module", "factory"))
+    notes += ["Forward records the graph, as in a training step; --mode infer times inference"] * (
+        subject.workload.mode == "train"
+    )
+    return list(dict.fromkeys(cases)), notes
+
+
+def _case(subject: Subject, workload: Workload, variant: str) -> Case:
+    """The trace fills in what the model decides, cuts a pipeline, and says what would exhaust the host's memory."""
+    is_compiled = variant == "compiled" or (workload.compile and variant != "eager")
+    try:
+        trace = subject.trace(workload)
+    except ModelError:  # a model that cannot be traced may still run
+        if mesh_of(workload).pipeline > 1 or subject.spec.kind not in ("module", "factory"):
+            raise
+        return Case(workload.replace(compile=is_compiled), variant)
+    step = Step(trace, subject.gpu(workload))
+    processes, weight_bytes = mesh_of(workload).gpus, sum(parameter.spec.nbytes for parameter in trace.parameters)
+    without_state = Step(subject.trace(workload.replace(optimizer="none")), subject.gpu(workload))
+    return Case(
+        trace.workload.replace(compile=is_compiled),
+        variant,
+        cuts=tuple(step.pipeline.cuts) if step.pipeline else (),
+        weight_bytes=processes * weight_bytes,
+        pass_bytes=processes * (without_state.footprint().peak_allocated_bytes - weight_bytes),
+    )
+
+
+def _warnings(runs: list[Run], interrupted: bool) -> list[str]:
+    warnings = ["The benchmark was interrupted, so some rows have few timings or none"] * interrupted
+    noisy = [(run, noise) for run in runs if run.status == "done" and (noise := noise_in(run.seconds))]
+    warnings += [f"{run.phase} ({run.set_up}) {noise}" for run, noise in noisy[:3]]
+    return warnings + [f"{len(noisy) - 3} more rows are noisy or short of timings"] * (len(noisy) > 3)
+
+
+def trimmed(rnn: "nn.RNNBase") -> "nn.Module":
+    """Wraps an nn.GRU, nn.LSTM or nn.RNN so that it skips null steps, wherever they stand.
+
+    Call it as the layer, on a padded tensor: `output, state = wrapper(input, hx=None, mask=None)`. A step is null where
+    `mask` is False, or without a mask where all its features are zero. It leaves the state as it was, and its output is
+    zero. The layer keeps its own parameters, as `wrapper.rnn`.
+    """
+    from dryfit._runtime.trimmed_rnn import Trimmed
+
+    return Trimmed(rnn)

@@ -1,0 +1,143 @@
+"""Kernel times on a calibrated machine: a first estimate, corrected by how far off that was for the nearest probes."""
+
+import math
+from collections import defaultdict
+from collections.abc import Hashable, Iterable, Mapping
+from functools import lru_cache
+
+import numpy as np
+
+from dryfit._estimate.flops import factor_positions, product_of
+from dryfit._estimate.timing.device import Device
+from dryfit._estimate.timing.host import host_units
+from dryfit._estimate.timing.kernel_time import KernelTime, fitted_constants, time_kernels
+from dryfit._estimate.timing.streaming import is_channels_last, style_of
+from dryfit._estimate.work import Work, work_of
+from dryfit._hardware.gpus import Gpu
+from dryfit._record.trace import Kernel
+
+_MAIN_SHARE = 0.2  # a probe speaks for the kernels that take this much of its time
+_LEAST_DEVICE_SHARE = 0.3  # and for none, if the host took nearly all of it
+_REACH = 2.5  # how far a probe's error carries, where 1 is a factor of e in one size
+_NOISE = 0.08  # a probe's own variance, as a share of the variance among probes
+
+
+class _Correction:
+    """A Gaussian process over the probes' places, for the logarithm of measured over estimated time."""
+
+    def __init__(self, places: np.ndarray, errors: np.ndarray) -> None:
+        self._places, self._errors = places, errors
+        likeness = np.array([self._likeness(place) for place in places])
+        self._weights = np.linalg.solve(likeness + _NOISE * np.eye(len(places)), errors - errors.mean())
+
+    def _likeness(self, place: np.ndarray) -> np.ndarray:
+        """Matérn's kernel of order 3/2. Past the probes' sizes, the nearest of them stands."""
+        inside = place.clip(self._places.min(axis=0), self._places.max(axis=0))
+        distances = math.sqrt(3) * np.linalg.norm(self._places - inside, axis=1) / _REACH
+        likeness: np.ndarray = (1 + distances) * np.exp(-distances)
+        return likeness
+
+    def factor_at(self, place: np.ndarray) -> float:
+        return math.exp(self._errors.mean() + self._likeness(place) @ self._weights)
+
+
+def kernel_times(kernels: Iterable[Kernel], device: Device) -> dict[Kernel, KernelTime]:
+    times = _first_estimates(kernels, device)
+    table = _corrections(device.gpu)
+    for kernel, time in times.items():
+        keys = _kinds(kernel, time.work) if time.seconds else []
+        if found := next((key for key in keys if key in table), None):
+            times[kernel] = time._replace(seconds=time.seconds * table[found].factor_at(_place(kernel, time.work)))
+    return times
+
+
+def is_probed(kernel: Kernel, gpu: Gpu) -> bool:
+    table = _corrections(gpu)
+    return any(key in table for key in _kinds(kernel, work_of(kernel))[:-1])
+
+
+def _first_estimates(kernels: Iterable[Kernel], device: Device) -> dict[Kernel, KernelTime]:
+    """The fitted model on a CUDA card, and elsewhere the sum of the time to compute and the time to move the data."""
+    if device.gpu.device == "cuda":
+        return time_kernels(kernels, device, fitted_constants())
+    times = {}
+    for kernel in kernels:
+        work = work_of(kernel)
+        compute, memory = work.flops / (device.gpu.fp32_tflops * 1e12), work.bytes_moved / device.bytes_per_second
+        runs = work.kind not in ("free", "sync", "communication")
+        times[kernel] = KernelTime(work, (compute + memory) * runs, float(runs), compute > memory)
+    return times
+
+
+@lru_cache(maxsize=4)
+def _corrections(gpu: Gpu) -> Mapping[Hashable, _Correction]:
+    """For each kind of kernel."""
+    assert gpu.calibration is not None
+    device, rows = Device(gpu), defaultdict(list)
+    times = _first_estimates([kernel for probe in gpu.calibration.probes for kernel in probe.kernels], device)
+    for probe in gpu.calibration.probes:
+        host = gpu.calibration.host_op_seconds * sum(host_units(k, times[k], device) for k in probe.kernels)
+        estimate = sum(times[kernel].seconds for kernel in probe.kernels)
+        if not estimate or probe.seconds - host < _LEAST_DEVICE_SHARE * probe.seconds:
+            continue
+        error = math.log((probe.seconds - host * (gpu.device == "cpu")) / estimate)
+        for kernel in probe.kernels:
+            if times[kernel].seconds >= _MAIN_SHARE * estimate:
+                for key in _kinds(kernel, times[kernel].work):
+                    rows[key].append((_place(kernel, times[kernel].work), error))
+    return {key: _Correction(*map(np.array, zip(*found, strict=True))) for key, found in rows.items()}
+
+
+def _kinds(kernel: Kernel, work: Work) -> list[Hashable]:
+    """From the narrowest to the widest. Kernels of one kind have places with the same axes."""
+    name, arguments = kernel.name.removesuffix("_"), kernel.arguments
+    width = max((spec.item_bytes for spec in (kernel.inputs + kernel.outputs)[:1] if spec.is_float), default=4)
+    if work.kind == "matmul" and (factors := factor_positions(kernel)):
+        layout = tuple(kernel.inputs[factor].strides[-1] == 1 for factor in factors)
+        is_batched = product_of(kernel).count > 1
+        return [("product", width, is_batched, layout), ("product", width, is_batched), ("product", width)]
+    if work.kind == "convolution" and len(kernel.inputs) > 1 + name.endswith("backward"):
+        weight, groups = kernel.inputs[1 + name.endswith("backward")], arguments.get("groups", 1)
+        plain = "pointwise" if math.prod(weight.shape[2:]) == 1 else "spatial"
+        sort = plain if groups == 1 else "depthwise" if weight.shape[1] == 1 else "grouped"
+        is_reordered = any(map(is_channels_last, kernel.inputs[:3]))
+        return [(name, width, sort, is_reordered), (name, width, sort), ("convolution", width)]
+    if work.kind in ("matmul", "convolution", "attention", "rnn"):
+        family = (work.kind, name.endswith("backward"), width)
+        return [
+            (*family, bool(arguments.get("dropout_p")), bool(arguments.get("is_causal"))),
+            (*family, bool(arguments.get("dropout_p"))),
+            family,
+        ]
+    if work.kind == "optimizer":
+        return [(name, arguments["sweeps"]), name, "optimizer"]
+    style = style_of(kernel, work)
+    return [
+        (name, style, width, kernel.outputs[0].is_float if kernel.outputs else False),
+        (name, style),
+        (work.kind, style),
+        ("streaming", style),
+    ]
+
+
+def _place(kernel: Kernel, work: Work) -> np.ndarray:
+    """Logarithms of the sizes that decide a kernel's efficiency."""
+    sizes: tuple[float, ...]
+    is_backward = kernel.name.endswith("backward")
+    if work.kind == "matmul" and factor_positions(kernel):
+        count, m, n, k = product_of(kernel)
+        sizes = (count**0.5, m, n, k)
+    elif work.kind == "convolution" and len(kernel.inputs) > 1 + is_backward:
+        image, weight = kernel.inputs[is_backward : is_backward + 2]
+        window, stride = math.prod(weight.shape[2:]), math.prod(kernel.arguments.get("stride", (1,)))
+        sizes = (weight.shape[0], weight.shape[1], window, stride, math.prod(image.shape[2:]) ** 0.5, image.numel**0.7)
+    elif work.kind == "attention":
+        query, key = kernel.tensor("query"), kernel.tensor("key")
+        sizes = (query.shape[2], key.shape[2], query.shape[3], (query.numel * key.shape[2]) ** 0.5)
+    elif work.kind in ("matmul", "convolution", "rnn"):
+        sizes = (work.flops, work.bytes_moved)
+    elif work.kind == "optimizer":
+        sizes = (work.bytes_moved / kernel.arguments["tensors"],)
+    else:  # a block that is too large for the cache, or for malloc to keep, costs far more for each byte
+        sizes = (max((spec.nbytes for spec in kernel.outputs), default=1), work.bytes_moved)
+    return np.log(np.maximum(sizes, 1))

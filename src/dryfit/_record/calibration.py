@@ -1,0 +1,40 @@
+"""What `calibrate` measured on a machine. It keeps the raw times, so that a later dryfit can make more of them."""
+
+from typing import Any, Literal
+
+from pydantic import NonNegativeFloat, PositiveFloat
+
+from dryfit._record.bench_result import Machine
+from dryfit._record.results import RESULT_FORMAT_VERSION, Basis, Record
+from dryfit._record.trace import Kernel
+
+LOCAL = "local"
+
+
+class Probe(Record):
+    """The median time of a small piece of work, and the kernels that a trace shows for it."""
+
+    name: str
+    kernels: list[Kernel]
+    seconds: PositiveFloat
+
+
+class Calibration(Record):
+    """`card` has the fields of a hardware file. `host_op_seconds` is the host's time for one small op."""
+
+    format: Literal["dryfit-calibration"] = "dryfit-calibration"
+    format_version: int = RESULT_FORMAT_VERSION
+    assumptions: list[str]
+    warnings: list[str]
+    basis: dict[str, Basis]
+    machine: Machine
+    date: str
+    card: dict[str, Any]
+    host_op_seconds: NonNegativeFloat
+    probes: list[Probe]
+
+    def __hash__(self) -> int:
+        return hash((self.date, self.host_op_seconds))
+
+    def __eq__(self, other: object) -> bool:
+        return self is other or (isinstance(other, Calibration) and self.to_dict() == other.to_dict())

@@ -1,0 +1,32 @@
+"""Memory as it was measured in a real run."""
+
+from typing import Literal
+
+from dryfit._record.bench_result import Machine
+from dryfit._record.results import Record, Result
+
+Event = Literal["module", "peak", "boundary"]
+
+
+class Sample(Record):
+    """`event` is "module" after a leaf module's work, "peak" at the fullest moment, and else "boundary"."""
+
+    step: int
+    phase: str
+    module: str
+    event: Event
+    allocated_bytes: int
+    reserved_bytes: int
+
+
+class Recording(Result):
+    """On the CPU, allocated and reserved are both the bytes of the live tensors."""
+
+    format: Literal["dryfit-recording"] = "dryfit-recording"
+    machine: Machine
+    peak_allocated_bytes: int
+    peak_reserved_bytes: int
+    steps: int
+    step_end_bytes: list[int]
+    growth_bytes_per_step: int
+    timeline: list[Sample]

@@ -1,0 +1,50 @@
+"""The devices that work can run on here."""
+
+import platform
+import sys
+from importlib.metadata import version
+
+import torch
+
+from dryfit._record.bench_result import Machine
+from dryfit._record.errors import WorkloadError
+
+_LIBRARIES = ("torch", "transformers", "timm", "torchvision", "peft")
+_OUT_OF_MEMORY_WORDS = ("out of memory", "can't allocate memory", "not enough memory", "size calculation overflowed")
+
+
+def find_device(name: str | None) -> torch.device:
+    """By default the first of CUDA, MPS and the CPU that is here."""
+    counts = {"cuda": torch.cuda.device_count(), "mps": int(torch.backends.mps.is_available()), "cpu": 1}
+    present = [kind for kind, count in counts.items() if count]
+    kind, _, index = str(name or present[0]).lower().partition(":")
+    if kind not in present or (index and not (index.isdecimal() and int(index) < counts[kind])):
+        raise WorkloadError(f"There is no device {name!r} here. Use --device {' or '.join(present)}.")
+    return torch.device(kind, int(index or 0)) if kind == "cuda" else torch.device(kind)
+
+
+def synchronize(device: torch.device) -> None:
+    if device.type != "cpu":
+        torch.accelerator.synchronize(device)
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """Only CUDA has an exception of its own for it. A pipeline wraps the one that it met."""
+    is_worded_so = isinstance(error, RuntimeError) and any(words in str(error) for words in _OUT_OF_MEMORY_WORDS)
+    is_cause = error.__cause__ is not None and is_out_of_memory(error.__cause__)
+    return isinstance(error, MemoryError | torch.OutOfMemoryError) or is_worded_so or is_cause
+
+
+def machine_of(device: torch.device) -> Machine:
+    versions = {name: str(sys.modules[name].__version__) for name in _LIBRARIES if name in sys.modules}
+    name = str(torch.cpu.get_capabilities().get("cpu_name") or platform.machine()).strip()
+    if device.type == "cuda":
+        name = torch.cuda.get_device_name(device)
+        versions |= {"cuda": str(torch.version.cuda or torch.version.hip), "cudnn": str(torch.backends.cudnn.version())}
+    return Machine(
+        device=device.type,
+        name=name,
+        threads=torch.get_num_threads(),
+        system=f"{platform.system()} {platform.machine()}",
+        versions={"python": platform.python_version(), "dryfit": version("dryfit")} | versions,
+    )
