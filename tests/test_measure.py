@@ -155,7 +155,7 @@ def test_predictions_of_each_kind_compare_through_their_files(tmp_path):
     for command, options in [
         *commands,
         (dryfit.speed, {"gpu": "l4"}),
-        (dryfit.plan, {"gpu": "l4"}),
+        (dryfit.plan, {"gpu": "l4", "gpus": 1}),
         (dryfit.rank, {"gpu": "l4"}),
     ]:
         for name, count in (("a", 2), ("b", 4)):

@@ -9,7 +9,7 @@ import dryfit
 
 @pytest.fixture(scope="module")
 def gpt2_plan():
-    return dryfit.plan("gpt2", tokens=1e9)
+    return dryfit.plan("gpt2", tokens=1e9, max_gpus=8)
 
 
 def test_every_priced_card_gets_its_best_set_up_cheapest_first(gpt2_plan):
@@ -17,7 +17,8 @@ def test_every_priced_card_gets_its_best_set_up_cheapest_first(gpt2_plan):
     assert sorted(plan.gpu for plan in gpt2_plan.plans) == sorted(cards)
     assert [plan.usd for plan in gpt2_plan.plans] == sorted(plan.usd for plan in gpt2_plan.plans)
     for plan in gpt2_plan.plans:
-        assert plan.batch * plan.accumulate * plan.gpus * 1024 == 2**19
+        assert plan.batch * plan.accumulate * plan.gpus * 1024 == 2**19 or "pipeline" in plan.parallel
+        assert plan.retraced
         assert plan.hours == pytest.approx(1e9 / 1024 / plan.samples_per_second / 3600)
         assert plan.usd == pytest.approx(plan.hours * plan.usd_per_hour)
         assert plan.usd_low < plan.usd < plan.usd_high
@@ -47,7 +48,7 @@ def test_given_flags_are_pinned(config_file):
 
 
 def test_without_a_size_it_sorts_by_cost_per_sample():
-    result = dryfit.plan(meta_blocks(), args=(torch.ones(4, 256),))
+    result = dryfit.plan(meta_blocks(), args=(torch.ones(4, 256),), provider="aws,nebius")
     costs = [plan.usd_per_hour / plan.samples_per_second for plan in result.plans]
     assert costs == sorted(costs)
     assert {(plan.hours, plan.usd) for plan in result.plans} == {(None, None)}
@@ -56,9 +57,21 @@ def test_without_a_size_it_sorts_by_cost_per_sample():
 
 def test_a_model_too_large_for_one_card_is_sharded_or_ruled_out():
     (plan,) = dryfit.plan("llama-3-8b", gpu="a100", seq=512, tokens=1e8).plans
-    assert (plan.gpus > 1, plan.parallel) == (True, "fsdp")
-    nothing = dryfit.plan("llama-3-8b", gpu="t4", seq=512)
+    assert plan.gpus > 1 and plan.parallel != "ddp"
+
+
+def test_when_nothing_fits_it_names_the_nearest_and_the_changes_that_would_fit(config_file, cli):
+    model = config_file(LLAMA | {"hidden_size": 4096, "intermediate_size": 16384, "num_hidden_layers": 4})
+    nothing = dryfit.plan(model, gpu="t4", seq=512, global_batch=2)
     assert (nothing.plans, nothing.ruled_out[0].reason) == ([], "It does not fit on 1, the most that were tried")
+    assert "The nearest is 1x t4" in nothing.explanation[0]
+    assert [change.flags[:2] for change in nothing.changes] == [
+        ["--optimizer", "adamw-8bit"],
+        ["--lora", "16"],
+        ["--lora", "16"],
+    ]
+    for change in nothing.changes:
+        assert json.loads(cli("memory", model, *change.plan.flags, "--json").stdout)["fits"]
 
 
 def test_generation_is_priced_by_the_tokens_that_it_makes(config_file):
@@ -75,7 +88,12 @@ def test_generation_is_priced_by_the_tokens_that_it_makes(config_file):
         ({"tokens": 1, "samples": 1}, "Keep one"),
         ({"epochs": 3}, "size of one epoch"),
         ({"global_batch": 10, "batch": 4}, "no multiple of 4"),
-        ({"gpu": "rtx-3070"}, "no known price"),
+        ({"gpu": "rtx-3070", "budget": 5, "samples": 9}, "no known price"),
+        ({"budget": 5}, "the job's size"),
+        ({"samples": 9, "deadline": "soon"}, "--deadline cannot be"),
+        ({"provider": "lamda"}, "Did you mean lambda"),
+        ({"by": "luck"}, "--by cannot be"),
+        ({"gpus": 16, "max_gpus": 8}, "Lower it"),
     ],
 )
 def test_jobs_that_make_no_sense_are_refused(options, message):
@@ -100,5 +118,5 @@ def test_flags_override_what_a_saved_trace_brings(config_file, tmp_path, cli):
 
 def test_one_cards_caveat_stays_with_that_card(tmp_path):
     (tmp_path / "prices.csv").write_text("gpu,usd_per_hour\nmi250,1\n")
-    plans = dryfit.plan(meta_blocks(), input="256", prices=tmp_path / "prices.csv").plans
+    plans = dryfit.plan(meta_blocks(), input="256", prices=tmp_path / "prices.csv", max_gpus=1).plans
     assert [plan.gpu for plan in plans if any("two devices" in warning for warning in plan.warnings)] == ["mi250"]

@@ -21,6 +21,9 @@ from dryfit._record.rank_result import Ranking
 from dryfit._record.recording_result import Recording
 from dryfit._record.speed_result import Speed
 from dryfit._record.split_result import Split
+from dryfit._report.documents import display_in_notebooks as _display_in_notebooks
+
+_display_in_notebooks()
 
 __all__ = [
     "Bench",

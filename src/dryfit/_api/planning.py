@@ -1,35 +1,73 @@
 """plan."""
 
 import math
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
 from typing import Any, Unpack
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, field_validator
 
 from dryfit._api.subject import Loss, Subject
+from dryfit._estimate.memory import memory_of
+from dryfit._estimate.profile import profile_of
+from dryfit._formats.launch_files import check_launchable, launch_files
 from dryfit._formats.price_file import PriceFiles, known_prices
 from dryfit._hardware.prices import Offer
-from dryfit._record.calibration import LOCAL
-from dryfit._record.errors import WorkloadError
+from dryfit._record.collector import collector_paused
+from dryfit._record.errors import WorkloadError, suggest
+from dryfit._record.files import check_new_folder, new_folder
 from dryfit._record.parallel import mesh_of
-from dryfit._record.plan_result import Plan, RuledOut, SetUp
-from dryfit._record.results import basis_of
+from dryfit._record.plan_result import Change, Goal, Plan
 from dryfit._record.workload import MAX_BATCH, Workload, WorkloadOptions, parse_options
+from dryfit._report.document import Document
+from dryfit._report.memory_report import memory_document
 from dryfit._report.output import Destination, check_destination, write_output
-from dryfit._report.plan_report import plan_document
-from dryfit._search.evaluator import SPARE_MEMORY, Evaluator
-from dryfit._search.planner import Job, Planner
+from dryfit._report.plan_report import plan_document, with_details
+from dryfit._report.profile_report import profile_document
+from dryfit._search.evaluator import Evaluator
+from dryfit._search.planning.answer import plan_of, set_up_of
+from dryfit._search.planning.outcomes import Outcomes
+from dryfit._search.planning.search import Search
+from dryfit._search.planning.sketches import Sketches
+from dryfit._search.planning.space import MAX_GPUS, Job
+from dryfit._search.stepping import Step
 
 _GLOBAL_BATCH_TOKENS = 2**19
 _GLOBAL_BATCH_SAMPLES = 256
+_HOURS = {
+    "m": 1 / 60,
+    "min": 1 / 60,
+    "minute": 1 / 60,
+    "": 1,
+    "h": 1,
+    "hour": 1,
+    "d": 24,
+    "day": 24,
+    "w": 168,
+    "week": 168,
+}
+_LORA_RANK = 16
 
 
-class _Size(BaseModel):
+class _Options(BaseModel):
     model_config = ConfigDict(allow_inf_nan=False)
 
     tokens: float | None = Field(default=None, gt=0, le=1e20)
     samples: float | None = Field(default=None, gt=0, le=1e20)
     epochs: float | None = Field(default=None, gt=0, le=1e9)
     global_batch: int | None = Field(default=None, ge=1, le=MAX_BATCH)
+    budget: float | None = Field(default=None, gt=0)
+    deadline: float | None = Field(default=None, gt=0)
+    max_gpus: int = Field(default=MAX_GPUS, ge=1, le=MAX_GPUS)
+    by: Goal = "cost"
+
+    @field_validator("deadline", mode="before")
+    @classmethod
+    def _in_hours(cls, value: object) -> object:
+        written = re.fullmatch(r"\s*(\d*\.?\d+)\s*([a-z]*)\s*", value.lower()) if isinstance(value, str) else None
+        unit = written and (written[2].removesuffix("s") if len(written[2]) > 3 else written[2])
+        return float(written[1]) * _HOURS[unit] if written and unit in _HOURS else value
 
 
 def plan(
@@ -42,55 +80,143 @@ def plan(
     samples: float | None = None,
     epochs: float | None = None,
     global_batch: int | None = None,
+    budget: float | None = None,
+    deadline: float | str | None = None,
+    max_gpus: int | None = None,
+    provider: str | Sequence[str] | None = None,
+    by: Goal | None = None,
+    exact: bool = False,
     prices: PriceFiles = None,
     live_prices: bool = False,
+    emit: Destination = None,
     output: Destination = None,
     **workload: Unpack[WorkloadOptions],
 ) -> Plan:
-    """Finds each priced card's cheapest set-up that fits, and sorts them by cost. Any option that is given is kept."""
-    size = parse_options(_Size, {"tokens": tokens, "samples": samples, "epochs": epochs, "global_batch": global_batch})
-    if size.tokens and size.samples:
-        raise WorkloadError("--tokens and --samples both give the job's size. Keep one.")
-    if size.epochs and not (size.tokens or size.samples):
-        raise WorkloadError("--epochs needs the size of one epoch. Add --samples or --tokens.")
+    """Finds each card's best set-up that fits, the best first. Any workload option that is given is kept.
+
+    `budget` is in dollars. `deadline` is in hours, or a text such as "3d". `emit` gets the files that run the best one.
+    """
+    size = {"tokens": tokens, "samples": samples, "epochs": epochs, "global_batch": global_batch}
+    options = parse_options(_Options, size | {"budget": budget, "deadline": deadline, "max_gpus": max_gpus, "by": by})
+    _check(options)
     check_destination(output)
     subject = Subject(model, args, kwargs, loss, workload)
+    if emit is not None:
+        check_new_folder(emit, "--emit")
+        check_launchable(subject.workload)
     price_list = known_prices(prices, live_prices, subject.gpus)
-    wanted_gpu = subject.workload.gpu if "gpu" in subject.pinned else None
-    offers = [offer for offer in price_list.offers if wanted_gpu in (None, offer.gpu)]
-    if not offers and wanted_gpu == LOCAL:
-        offers = [
-            Offer(gpu=LOCAL, gpus=1, usd_per_hour=0, provider="local", instance="this machine", source="no price")
-        ]
-    if not offers:
-        raise WorkloadError(f"{wanted_gpu} has no known price. Give one with --prices FILE, or use `dryfit speed`.")
-
-    reference = subject.reference_trace()
-    asked = reference.workload
-    job = Job(reference, subject.pinned, _global_batch(size, asked, subject.pinned), _samples(size, asked))
-    planner = Planner(job, Evaluator(subject.trace, subject.gpus))
-    cards = dict.fromkeys(offer.gpu for offer in offers)
-    outcomes = [planner.best_for(card, [offer for offer in offers if offer.gpu == card]) for card in cards]
-    plans = sorted((o for o in outcomes if isinstance(o, SetUp)), key=lambda plan: plan.usd_per_million_samples)
-    result = Plan(
-        workload=asked,
-        assumptions=[
-            *reference.assumptions,
-            f"Each plan leaves {SPARE_MEMORY:.0%} of the card spare. Data loading and idle time are not included",
-            "Prices are on demand; the built-in ones are undated and only indicative (--prices gives yours)",
-        ],
-        warnings=[*reference.warnings, *price_list.warnings],
-        basis=basis_of(predicted=("peak_reserved_bytes", "samples_per_second", "hours", "usd")),
-        samples=job.samples,
-        global_batch=job.global_batch,
-        plans=plans,
-        ruled_out=[outcome for outcome in outcomes if isinstance(outcome, RuledOut)],
-    )
-    write_output(output, result, lambda: plan_document(result))
+    offers = _offers_by_card(subject, price_list.offers, provider, options)
+    with collector_paused():
+        reference = subject.reference_trace(shallow=True)
+        job = Job(
+            reference.workload,
+            subject.pinned,
+            _global_batch(options, reference.workload, subject.pinned),
+            _samples(options, reference.workload),
+            by=options.by,
+            budget_usd=options.budget,
+            deadline_hours=options.deadline,
+            max_gpus=options.max_gpus,
+            data_parallel_only=emit is not None,
+        )
+        notes = [*reference.assumptions, *_assumptions(job, offers, prices is None and not live_prices)]
+        result = plan_of(_search(subject, job, offers, exact), notes, [*reference.warnings, *price_list.warnings])
+        if not result.front:
+            result = result.model_copy(update={"changes": list(_changes(subject, job, offers))})
+    if emit is not None and result.plans:
+        with new_folder(emit) as folder:
+            for name, text in launch_files(result, _chosen(subject, result), subject.spec).items():
+                (folder / name).write_text(text, encoding="utf-8")
+            (folder / "launch.sh").chmod(0o755)
+    has_page = output is not None and Path(output).suffix.lower() == ".html" and result.plans
+    write_output(output, result, lambda: _page(subject, result) if has_page else plan_document(result))
     return result
 
 
-def _samples(size: _Size, workload: Workload) -> float | None:
+def _check(options: _Options) -> None:
+    if options.tokens and options.samples:
+        raise WorkloadError("--tokens and --samples both give the job's size. Keep one.")
+    for name in ("epochs", "budget", "deadline"):
+        if getattr(options, name) and not (options.tokens or options.samples):
+            needed = "the size of one epoch" if name == "epochs" else "the job's size"
+            raise WorkloadError(f"--{name} needs {needed}. Add --samples or --tokens.")
+
+
+def _offers_by_card(
+    subject: Subject, offers: list[Offer], provider: str | Sequence[str] | None, options: _Options
+) -> dict[str, list[Offer]]:
+    """A card that was named and has no price is one's own."""
+    names = [name.strip().lower() for name in (provider.split(",") if isinstance(provider, str) else provider or ())]
+    known = sorted({offer.provider.lower() for offer in offers})
+    if unknown := next((name for name in names if name not in known), None):
+        raise WorkloadError(f"There are no prices from {unknown!r}.{suggest(unknown, known)} Use {', '.join(known)}.")
+    if mesh_of(subject.workload).gpus > options.max_gpus and "gpus" in subject.pinned:
+        raise WorkloadError(f"--gpus is more than the {options.max_gpus} that plan may use. Lower it.")
+    wanted = subject.workload.gpu if "gpu" in subject.pinned else None
+    by_card: dict[str, list[Offer]] = {wanted: []} if wanted else {}
+    for offer in offers:
+        if wanted in (None, offer.gpu) and (offer.provider.lower() in names or not names):
+            by_card.setdefault(offer.gpu, []).append(offer)
+    if wanted and not by_card[wanted] and (options.budget or names):
+        raise WorkloadError(f"{wanted} has no known price{' there' * bool(names)}. Give one with --prices FILE.")
+    return by_card
+
+
+def _assumptions(job: Job, offers: Mapping[str, list[Offer]], is_built_in: bool) -> Iterator[str]:
+    if not any(offers.values()):
+        yield "The card has no known price, so the best is the fastest (--prices gives one)"
+    elif is_built_in:
+        yield "Prices are on demand; the built-in ones are undated and only indicative (--prices gives yours)"
+    if job.data_parallel_only and "parallel" not in job.pinned:
+        yield "For --emit, only what transformers' Trainer runs was searched: DDP and FSDP"
+
+
+def _search(subject: Subject, job: Job, offers: Mapping[str, list[Offer]], exact: bool = False) -> Search:
+    sketches = Sketches(lambda workload: subject.trace(workload, shallow=True), batch_is_fixed="batch" in job.pinned)
+    search = Search(job, sketches, Outcomes(Evaluator(subject.trace, subject.gpus), subject.cache), exact=exact)
+    search.add_cards(subject.gpus, offers)
+    return search
+
+
+def _changes(subject: Subject, job: Job, offers: Mapping[str, list[Offer]]) -> Iterator[Change]:
+    """Changes to what is learned, which the search itself never makes."""
+    asked = job.workload
+    trains_all = asked.mode == "train" and not asked.lora
+    changes: list[dict[str, Any]] = [{"optimizer": "adamw-8bit"}] * (trains_all and asked.optimizer.startswith("adam"))
+    changes += [{"chunked_loss": True}] * (asked.mode == "train" and not asked.chunked_loss and bool(asked.seq))
+    changes += [{"seq": asked.seq // 2}, {"seq": asked.seq // 4}] if asked.seq and asked.seq >= 4 else []
+    changes += [{"lora": _LORA_RANK}] * trains_all
+    changes += [{"quant": "nf4"} | ({"lora": _LORA_RANK} if trains_all else {})] * (not asked.quant)
+    helped: set[str] = set()
+    for fields in changes:
+        if fields.keys() <= helped:
+            continue
+        samples = job.samples and job.samples * (asked.seq / fields["seq"] if "seq" in fields and asked.seq else 1)
+        changed = job._replace(workload=asked.replace(**fields), samples=samples, budget_usd=None, deadline_hours=None)
+        search = _search(subject, changed, offers)
+        safe = [candidate for own in search.candidates.values() for candidate in own]
+        if best := search.best(safe, job.by, must_retrace=True):
+            helped |= fields.keys() - {"lora"}
+            yield Change(flags=Workload(model="").replace(**fields).flags(), plan=set_up_of(search, best.candidate))
+
+
+def _chosen(subject: Subject, result: Plan) -> Workload:
+    best = result.plans[0]
+    fields = best.model_dump(include={"gpu", "gpus", "parallel", "precision", "batch", "accumulate", "checkpointing"})
+    for name in ("microbatches", "gpus_per_node"):
+        if (flag := f"--{name.replace('_', '-')}") in best.flags:
+            fields[name] = int(best.flags[best.flags.index(flag) + 1])
+    return result.workload.replace(**fields)
+
+
+def _page(subject: Subject, result: Plan) -> Document:
+    workload = _chosen(subject, result)
+    trace, gpu = subject.trace(workload), subject.gpu(workload)
+    memory = memory_document(memory_of(Step(trace, gpu).fullest_program, gpu))
+    return with_details(plan_document(result), memory, profile_document(profile_of(trace), "module", None))
+
+
+def _samples(size: _Options, workload: Workload) -> float | None:
     if size.tokens is None:
         return size.samples and size.samples * (size.epochs or 1)
     tokens_per_sample = workload.new_tokens or workload.seq
@@ -99,7 +225,7 @@ def _samples(size: _Size, workload: Workload) -> float | None:
     return size.tokens / tokens_per_sample * (size.epochs or 1)
 
 
-def _global_batch(size: _Size, workload: Workload, pinned: frozenset[str]) -> int | None:
+def _global_batch(size: _Options, workload: Workload, pinned: frozenset[str]) -> int | None:
     """By default a power of two times whatever was pinned, so that it can be shared among GPUs."""
     if workload.mode != "train":
         if size.global_batch:

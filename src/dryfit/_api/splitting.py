@@ -16,7 +16,7 @@ from dryfit._estimate.pipeline.pieces import Pieces
 from dryfit._hardware.gpus import find_gpu
 from dryfit._record.collector import collector_paused
 from dryfit._record.errors import WorkloadError, first_problem
-from dryfit._record.files import write_atomically
+from dryfit._record.files import check_new_folder, write_atomically
 from dryfit._record.parallel import check_pipeline_options, mesh_of, resolved
 from dryfit._record.split_result import Measure, Split
 from dryfit._record.workload import Workload, WorkloadOptions, flag, parse_options
@@ -30,7 +30,7 @@ from dryfit._search.splitting.regroup import regrouped
 
 MAX_PARTS = 1024
 _MOST_CUTS_BY_MEMORY = 2000  # its bounds prune less than the others', so the search grows as the square
-_INFO_OPTIONS = ("seq", "at", "microbatches")
+_INFO_OPTIONS = ("seq", "at", "microbatches", "no_cache")
 
 
 class _Options(BaseModel):
@@ -63,6 +63,7 @@ def split(
     given: dict[str, Any] = {name: value for name, value in workload.items() if value is not None}
     named = given.pop("gpu", ())
     cards = [name.strip() for name in (named.split(",") if isinstance(named, str) else named)]
+    no_cache = given.pop("no_cache", None)
     asked, spec = parse_options(Workload, {"model": ""} | given), find_model(model)
     is_cut_already = spec.kind == "trace" and mesh_of(spec.content.workload).pipeline > 1
     if not is_cut_already or options.parts or len(cards) > 1 or given.keys() & {"at", "gpus", "parallel"}:
@@ -76,7 +77,9 @@ def split(
         check_pipeline_options(asked)
         result = regrouped(spec.content, resolved(asked), options.by or "flops")
     else:
-        subject = Subject(spec, args, kwargs, loss, given | {"gpu": next(iter(cards), None)}, "infer", cards)
+        subject = Subject(
+            spec, args, kwargs, loss, given | {"gpu": next(iter(cards), None), "no_cache": no_cache}, "infer", cards
+        )
         if export is not None:
             _check_export(subject, export)
         with collector_paused():
@@ -127,9 +130,8 @@ def _write_device_map(pipeline: Pipeline, path: str | os.PathLike[str]) -> list[
 
 def _check_export(subject: Subject, folder: str | os.PathLike[str]) -> None:
     """Before any work."""
-    target, workload = Path(folder), subject.workload
-    if target.exists() and (not target.is_dir() or any(target.iterdir())):
-        raise WorkloadError(f"--export needs a new or empty folder, and {target} is not one. Name another.")
+    check_new_folder(folder, "--export")
+    workload = subject.workload
     if subject.saved is not None:
         raise WorkloadError("A saved trace has no weights to export. Pass the model itself.")
     for name in ("lora", "quant"):

@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from dryfit._api.find_model import find_model
+from dryfit._api.traces import Traces, holds_for
 from dryfit._formats.hardware_file import known_gpus
 from dryfit._hardware.gpus import DEFAULT_GPU, Gpu, find_gpu
 from dryfit._record.errors import WorkloadError
@@ -32,6 +33,7 @@ class Subject:
         if not (loss is None or callable(loss)) or not isinstance(kwargs, Mapping | None):
             raise WorkloadError("loss= takes a function of the model's output, and kwargs= a dict. Pass them so.")
         given = with_cache_precision({name: value for name, value in options.items() if value is not None})
+        uses_cache = not given.pop("no_cache", False)
         asked = parse_options(Workload, {"model": "", "mode": default_mode} | given)
         if asked.microbatches and asked.microbatches != given.get("accumulate", asked.microbatches):
             raise WorkloadError("In a pipeline, the --microbatches are what accumulates. Drop --accumulate.")
@@ -43,8 +45,8 @@ class Subject:
         if self.spec.kind == "parts":
             raise WorkloadError(f"{self.spec.name} is an info.json, which only `dryfit split` takes. Pass the model.")
         self.saved: Trace | None = self.spec.content if self.spec.kind == "trace" else None
-        self._traces: dict[tuple[Any, ...], list[Trace]] = {}
-        self._tracer: Callable[[Workload, Gpu], Trace] | None = None
+        self._traces = Traces(self.spec, uses_cache=uses_cache)
+        self.cache = self._traces.cache
         if self.saved is None:
             self.workload = asked.replace(model=self.spec.name)
         else:
@@ -64,11 +66,11 @@ class Subject:
         """The workload's card, or the one whose kernels are traced when it names none."""
         return find_gpu(workload.gpu or DEFAULT_GPU, self.gpus)
 
-    def trace(self, workload: Workload) -> Trace:
+    def trace(self, workload: Workload, *, shallow: bool = False) -> Trace:
         """The captured run, carrying the whole of `workload` with what the model decides filled in."""
         gpu, workload = self.gpu(workload), resolved(workload)
         if self.saved is None:
-            trace = self._capture(_as_captured(workload), gpu)
+            trace = self._traces.get(_as_captured(workload).replace(model=self.spec.name), gpu, shallow=shallow)
         else:
             trace = _checked_saved_trace(self.saved, workload, gpu)
         decided = {name: getattr(trace.workload, name) for name in CAPTURE_FIELDS}
@@ -78,27 +80,13 @@ class Subject:
             gpu.check_supports(workload)
         return replace(trace, workload=workload, warnings=trace.warnings + (gpu.caveat,) * bool(gpu.caveat))
 
-    def reference_trace(self) -> Trace:
+    def reference_trace(self, *, shallow: bool = False) -> Trace:
         """The workload as asked, for a search to vary. What the search chooses is not taken from a saved trace."""
         chosen = {"gpus", "parallel", "accumulate"} - self.pinned
         workload = self.workload.replace(**{name: Workload.model_fields[name].default for name in chosen})
-        trace = self.trace(workload.replace(gpu=None))
+        trace = self.trace(workload.replace(gpu=None), shallow=shallow)
         kept = workload.model_dump(include={"gpu", "parallel", "microbatches", "schedule", "chunks", "at"})
         return replace(trace, workload=trace.workload.replace(**kept))
-
-    def _capture(self, workload: Workload, gpu: Gpu) -> Trace:
-        made = self._traces.setdefault(_capture_key(workload), [])
-        for trace in made:
-            if _holds_for(trace, gpu):
-                return trace
-        if self._tracer is None:
-            from dryfit._capture.tracer import Tracer
-
-            self._tracer = Tracer(self.spec)
-        trace = self._tracer(workload, gpu)
-        made.append(trace)
-        self._traces.setdefault(_capture_key(trace.workload), []).append(trace)
-        return trace
 
 
 def _overridden(saved: Workload, given: dict[str, Any]) -> Workload:
@@ -121,15 +109,6 @@ def _as_captured(workload: Workload) -> Workload:
     return workload.replace(precision="fp32") if workload.precision == "tf32" else workload
 
 
-def _capture_key(workload: Workload) -> tuple[Any, ...]:
-    return tuple(getattr(workload, name) for name in CAPTURE_FIELDS)
-
-
-def _holds_for(trace: Trace, gpu: Gpu) -> bool:
-    choice = trace.kernel_choice
-    return gpu.kernel_family in choice.same_on and choice.bandwidth_gbs in (None, gpu.bandwidth_gbs)
-
-
 def _checked_saved_trace(trace: Trace, workload: Workload, gpu: Gpu) -> Trace:
     again = "Pass the model itself, or trace it again with that flag."
     for name in CAPTURE_FIELDS:
@@ -141,7 +120,7 @@ def _checked_saved_trace(trace: Trace, workload: Workload, gpu: Gpu) -> Trace:
         raise WorkloadError(
             f"Under FSDP, {workload.precision} runs other ops, so --parallel changes the trace. {again}"
         )
-    if workload.gpu is None or _holds_for(trace, gpu):
+    if workload.gpu is None or holds_for(trace, gpu):
         return trace
     if gpu.kernel_family not in trace.kernel_choice.alike_on:
         raise WorkloadError(f"--gpu {gpu.id} would run other kernels than this trace holds. {again}")

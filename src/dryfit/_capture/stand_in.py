@@ -77,17 +77,17 @@ def standing_in(model: nn.Module, twins: Callable[[Tensor], Tensor]) -> Iterator
         copies = {name: _copy_attribute(name, value, twins, memo) for name, value in attributes.items()}
         copies.pop("_compiled_call_impl", None)  # trace the eager model
         stand_ins.append((module, copies))
-    with _swapped_in(stand_ins):
+    with swapped_in(stand_ins):
         yield
 
 
 def snapshot(model: nn.Module) -> Callable[[], AbstractContextManager[None]]:
     """Called inside `standing_in`, it gives a way to bring that stand-in back later."""
-    return partial(_swapped_in, [(module, vars(module)) for module in model.modules()])
+    return partial(swapped_in, [(module, vars(module)) for module in model.modules()])
 
 
 @contextmanager
-def _swapped_in(stand_ins: list[tuple[nn.Module, dict[str, Any]]]) -> Iterator[None]:
+def swapped_in(stand_ins: list[tuple[nn.Module, dict[str, Any]]]) -> Iterator[None]:
     originals = [(module, vars(module)) for module, _ in stand_ins]
     try:
         for module, attributes in stand_ins:

@@ -19,6 +19,7 @@ from dryfit._capture.module_calls import CallTracker, ModelTree
 from dryfit._capture.nested import copy_with_tensors, split_tensors
 from dryfit._capture.operators import dtype_name
 from dryfit._capture.session import isolated, recording
+from dryfit._capture.shallow import fewer_blocks
 from dryfit._capture.sources.examples import parse_input
 from dryfit._capture.sources.load import is_transformers_model, load_source
 from dryfit._capture.sources.source import Example, Source
@@ -37,10 +38,19 @@ class Tracer:
     def __init__(self, spec: ModelSpec) -> None:
         self._spec = spec
         self._source: Source | None = None
+        self._runs_shallow = True
 
-    def __call__(self, workload: Workload, gpu: Gpu) -> Trace:
+    def __call__(self, workload: Workload, gpu: Gpu, *, shallow: bool = False) -> Trace:
+        """A shallow trace may have only three of many like blocks, and its facts then say what each stands for."""
         with isolated(), torch.inference_mode(False):
             source = self._load(workload)
+            if shallow and self._runs_shallow:
+                with fewer_blocks(source.model) as stands_for:
+                    if stands_for:
+                        with suppress(Exception):  # the model may count on its depth
+                            trace = _trace(source, workload, gpu)
+                            return replace(trace, facts={**trace.facts, "stands_for": stands_for})
+                self._runs_shallow = bool(stands_for)
             try:
                 return _trace(source, workload, gpu)
             except ForwardError:

@@ -65,6 +65,7 @@ _WORKLOAD_FLAGS: dict[str, tuple[Any, str]] = {
     "quant": (str, f"Store weights in {_one_of(Quant)}."),
     "chunked_loss": (bool, "Compute a language model's loss a chunk of tokens at a time."),
     "keep_grads": (bool, "Zero the gradients between steps instead of freeing them."),
+    "no_cache": (bool, "Neither read nor write the trace cache."),
 }
 
 

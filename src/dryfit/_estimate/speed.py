@@ -17,7 +17,7 @@ from dryfit._record.speed_result import Bound, Speed
 from dryfit._record.trace import Kernel
 
 # Shares of the card's power limit. They are usual figures, and were not measured.
-_POWER: dict[Bound, float] = {"compute": 0.95, "memory": 0.75, "communication": 0.4, "host": 0.3}
+POWER_SHARES: dict[Bound, float] = {"compute": 0.95, "memory": 0.75, "communication": 0.4, "host": 0.3}
 _PHASE_NAMES = {"first_decode": "decode", "last_decode": "decode"}
 
 
@@ -30,7 +30,7 @@ def speed_of(
 
 
 def joules_of(gpu: Gpu, seconds_by_bound: dict[Bound, float]) -> float:
-    return gpu.watts * sum(_POWER[bound] * seconds for bound, seconds in seconds_by_bound.items())
+    return gpu.watts * sum(POWER_SHARES[bound] * seconds for bound, seconds in seconds_by_bound.items())
 
 
 def speed_from(schedule: Schedule, program: Program, gpu: Gpu, constants: Constants) -> Speed:

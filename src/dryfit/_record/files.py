@@ -4,6 +4,11 @@ import csv
 import io
 import json
 import os
+import shutil
+import tempfile
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +18,7 @@ from dryfit._record.errors import DryfitError
 def write_atomically(path: str | os.PathLike[str], content: str | bytes) -> None:
     """Replaces the file in one move, so a failure leaves what was there."""
     target = Path(path)
-    partial = target.parent / f".{target.name}.{os.getpid()}.partial"
+    partial = target.parent / f".{target.name}.{os.getpid()}-{threading.get_ident()}.partial"
     try:
         try:
             partial.write_bytes(content.encode() if isinstance(content, str) else content)
@@ -22,6 +27,28 @@ def write_atomically(path: str | os.PathLike[str], content: str | bytes) -> None
             partial.unlink(missing_ok=True)
     except OSError as error:
         raise DryfitError(f"Cannot write {target}: {error.strerror}. Choose another path.") from error
+
+
+def check_new_folder(path: str | os.PathLike[str], flag: str) -> None:
+    if Path(path).exists() and (not Path(path).is_dir() or any(Path(path).iterdir())):
+        raise DryfitError(f"{flag} needs a new or empty folder, and {path} is not one. Name another.")
+
+
+@contextmanager
+def new_folder(path: str | os.PathLike[str]) -> Iterator[Path]:
+    """A hidden neighbour to write in, which takes the folder's name in one move if all goes well."""
+    folder = Path(path).resolve()
+    try:
+        folder.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(prefix=f".{folder.name}.partial-", dir=folder.parent) as scratch:
+            partial = Path(scratch, "new")
+            partial.mkdir()
+            yield partial
+            if folder.is_dir():
+                shutil.copymode(folder, partial)
+            partial.replace(folder)
+    except OSError as error:
+        raise DryfitError(f"Cannot write {folder}: {error.strerror}. Choose another place.") from error
 
 
 def csv_text(records: list[dict[str, Any]]) -> str:

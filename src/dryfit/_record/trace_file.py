@@ -1,4 +1,4 @@
-"""Saving and loading traces. The format is JSON, described in docs/formats.md."""
+"""Saving and loading traces. The format is JSON, described in docs/internals.md."""
 
 import os
 from pathlib import Path
@@ -55,6 +55,10 @@ _SHARED_FIELDS = [name for name in _StoredTrace.model_fields if name not in (*_H
 
 
 def save_trace(trace: Trace, path: str | os.PathLike[str]) -> None:
+    write_atomically(path, trace_text(trace))
+
+
+def trace_text(trace: Trace) -> str:
     numbers = {kernel: number for number, kernel in enumerate(dict.fromkeys(op.kernel for op in trace.ops))}
     stored = _StoredTrace.model_construct(
         format="dryfit-trace",
@@ -66,7 +70,7 @@ def save_trace(trace: Trace, path: str | os.PathLike[str]) -> None:
         ],
         **{name: getattr(trace, name) for name in _SHARED_FIELDS},
     )
-    write_atomically(path, stored.model_dump_json())
+    return stored.model_dump_json()
 
 
 def load_trace(path: Path, text: str) -> Trace:

@@ -71,6 +71,7 @@ class WorkloadOptions(TypedDict, total=False):
     quant: Quant | None
     chunked_loss: bool | None
     keep_grads: bool | None
+    no_cache: bool | None
 
 
 class Workload(BaseModel):

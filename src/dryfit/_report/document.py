@@ -31,6 +31,7 @@ class Document:
     assumptions: list[str] = field(default_factory=list)
     records: list[dict[str, Any]] = field(default_factory=list)  # the rows of a CSV file, as plain numbers
     chart: Callable[["Axes"], None] | None = None
+    sections: list["Document"] = field(default_factory=list)  # that only a page has room for
     sketch: Callable[[int], list[str]] | None = None  # the chart in characters, given the terminal's width
 
 

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 _SKETCH_ROWS = 6
 _EIGHTHS = " ▁▂▃▄▅▆▇█"
 _TENSORS_SHOWN = 5
+_DRAWN_POINTS = 900
 
 
 def memory_document(memory: Memory) -> Document:
@@ -85,6 +86,13 @@ def _widened(memory: Memory) -> list[TimelinePoint]:
     return [point for point in memory.timeline for _ in range(copies if point.phase == "optimizer" else 1)]
 
 
+def _thinned(points: list[TimelinePoint]) -> list[TimelinePoint]:
+    """The fullest of each few, since a chart has no more pixels and a page must stay small."""
+    step = -(-len(points) // _DRAWN_POINTS)
+    groups = (points[first : first + step] for first in range(0, len(points), step))
+    return [max(group, key=lambda point: (point.event == "peak", point.allocated_bytes)) for group in groups]
+
+
 def _spans(points: list[TimelinePoint]) -> list[tuple[int, str, int, int]]:
     """Each stretch of one phase: its step, its name, and its first and last point."""
     runs = groupby(enumerate(points), lambda item: (item[1].step, item[1].phase))
@@ -110,7 +118,7 @@ def _sketch(memory: Memory, width: int) -> list[str]:
 
 
 def _draw(axes: "Axes", memory: Memory) -> None:
-    points = _widened(memory)
+    points = _thinned(_widened(memory))
     scale, unit = byte_scale(memory.peak_reserved_bytes)
     positions = range(len(points))
     colors = dict(zip(Contents.model_fields, PALETTE, strict=False))

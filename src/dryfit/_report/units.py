@@ -1,7 +1,24 @@
 """Figures as people read them, with only the digits that mean something."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import wraps
+
+
+class Figure(str):
+    """Text that remembers its number, by which a page sorts its column."""
+
+    value: float
+
+
+def _figure(spell: Callable[..., str]) -> Callable[..., str]:
+    @wraps(spell)
+    def spelled(value: float, *options: int) -> str:
+        figure = Figure(spell(value, *options))
+        figure.value = value
+        return figure
+
+    return spelled
 
 
 def digits(value: float, significant: int = 3) -> str:
@@ -18,18 +35,22 @@ def _scaled(value: float, base: int, units: Sequence[str]) -> str:
     return f"{digits(value) if step else round(value)} {units[step]}".rstrip()
 
 
+@_figure
 def count(value: float) -> str:
     return _scaled(value, 1000, ("", "k", "M", "B", "T", "P"))
 
 
+@_figure
 def flops(value: float) -> str:
     return _scaled(value, 1000, ("", "k", "M", "G", "T", "P", "E"))
 
 
+@_figure
 def size(nbytes: float) -> str:
     return _scaled(nbytes, 1024, ("B", "KiB", "MiB", "GiB", "TiB", "PiB"))
 
 
+@_figure
 def duration(seconds: float) -> str:
     for limit, scale, unit in ((1e-3, 1e6, "µs"), (1, 1e3, "ms"), (120, 1, "s"), (7200, 1 / 60, "min")):
         if seconds < limit:
@@ -37,6 +58,7 @@ def duration(seconds: float) -> str:
     return f"{digits(seconds / 3600)} h"
 
 
+@_figure
 def dollars(usd: float) -> str:
     return f"${usd:.2f}" if 0.1 <= usd < 10 else f"${digits(usd)}"
 

@@ -1,8 +1,6 @@
 """Writes a model's parts as torch.export programs, with info.json, once they are seen to give the model's output."""
 
-import shutil
 import statistics
-import tempfile
 import time
 from collections.abc import Sequence
 from pathlib import Path
@@ -15,6 +13,7 @@ from torch.export import Dim, ExportedProgram
 from dryfit._capture.session import isolated
 from dryfit._capture.sources.load import load_source
 from dryfit._record.errors import DryfitError, ModelError, summarize
+from dryfit._record.files import new_folder
 from dryfit._record.model_spec import ModelSpec
 from dryfit._record.parts_info import PartsInfo
 from dryfit._record.workload import Workload
@@ -149,18 +148,10 @@ def _measured(
 
 
 def _write(folder: Path, programs: list[ExportedProgram], info: PartsInfo) -> None:
-    """Into a hidden neighbour first, which then takes the folder's name in one move."""
-    folder = folder.resolve()
-    try:
-        folder.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(prefix=f".{folder.name}.partial-", dir=folder.parent) as scratch:
-            partial = Path(scratch, "parts")
-            partial.mkdir()
-            for number, program in enumerate(programs):
+    with new_folder(folder) as partial:
+        for number, program in enumerate(programs):
+            try:
                 torch.export.save(program, partial / f"{number}.pt2")
-            (partial / "info.json").write_text(info.model_dump_json(indent=2) + "\n")
-            if folder.is_dir():
-                shutil.copymode(folder, partial)
-            partial.replace(folder)
-    except (OSError, RuntimeError) as error:  # torch's writer reports a full disk as the latter
-        raise DryfitError(f"Cannot write {folder} ({summarize(error)}). Choose another place.") from error
+            except RuntimeError as error:  # as torch's writer reports a full disk
+                raise DryfitError(f"Cannot write {folder} ({summarize(error)}). Choose another place.") from error
+        (partial / "info.json").write_text(info.model_dump_json(indent=2) + "\n")

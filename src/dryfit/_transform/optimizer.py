@@ -49,6 +49,18 @@ def optimizer_ops(edit: Edit, trained: list[TensorSpec], workload: Workload) -> 
     return [Op(LIFETIME, "optimizer", allocates=state)], every_step
 
 
+def optimizer_needs(optimizer: str, nbytes: float, elements: float) -> tuple[float, float, float]:
+    """For trained weights of this size, at the least: bytes of state, of temporaries, and moved in a step."""
+    if optimizer == "none":
+        return 0, 0, 0
+    rule = _RULES[optimizer]
+    return (
+        rule.states * (elements if optimizer == "adamw-8bit" else nbytes),
+        rule.has_temporary * nbytes,
+        rule.passes * nbytes,
+    )
+
+
 _SYNC = Kernel("aten._local_scalar_dense")
 
 

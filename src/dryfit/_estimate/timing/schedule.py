@@ -14,6 +14,7 @@ from dryfit._estimate.timing.products import has_grouped_kernel
 from dryfit._hardware.gpus import Gpu
 from dryfit._record.program import Program
 from dryfit._record.trace import Kernel, Op
+from dryfit._record.workload import Workload
 
 _WAITS_FOR_DEVICE = ("aten.nonzero", "aten.masked_select", "aten.bincount", "aten._unique2", "torchvision.nms")
 
@@ -38,11 +39,15 @@ def times_on(kernels: Iterable[Kernel], device: Device, constants: Constants) ->
     return time_kernels(kernels, device, constants)
 
 
+def host_unit_seconds(workload: Workload, gpu: Gpu, constants: Constants) -> float:
+    seconds: float = gpu.calibration.host_op_seconds if gpu.calibration else constants["host"]["op_seconds"]
+    return seconds * (AUTOGRAD_COST if workload.mode == "train" else 1)
+
+
 def costs_of(program: Program, gpu: Gpu, constants: Constants) -> dict[Kernel, Cost]:
     workload = program.trace.workload
     device = Device.running(workload, gpu)
-    unit_seconds = gpu.calibration.host_op_seconds if gpu.calibration else constants["host"]["op_seconds"]
-    unit_seconds *= AUTOGRAD_COST if workload.mode == "train" else 1
+    unit_seconds = host_unit_seconds(workload, gpu, constants)
     if program.mesh.in_one_process:  # the replicas' threads take turns at the interpreter, in forward at least
         unit_seconds *= (1 + program.mesh.replicate) / 2
     kernels = dict.fromkeys(op.kernel for part in program.later_step for op in part.ops)

@@ -1,0 +1,69 @@
+"""The traces of one model: from this run, from the cache, or made now."""
+
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from dryfit._hardware.gpus import KERNEL_FAMILIES, Gpu
+from dryfit._record.cache import Cache
+from dryfit._record.errors import DryfitError
+from dryfit._record.model_spec import ModelSpec
+from dryfit._record.trace import Trace
+from dryfit._record.trace_file import load_trace, trace_text
+from dryfit._record.workload import CAPTURE_FIELDS, Workload
+
+_NAMED_KINDS = ("config", "timm", "torchvision", "uniskip")
+
+
+def holds_for(trace: Trace, gpu: Gpu) -> bool:
+    choice = trace.kernel_choice
+    return gpu.kernel_family in choice.same_on and choice.bandwidth_gbs in (None, gpu.bandwidth_gbs)
+
+
+class Traces:
+    def __init__(self, spec: ModelSpec, *, uses_cache: bool) -> None:
+        # A module, a factory, inputs and a loss are code or data that no key can describe.
+        is_described = spec.kind in _NAMED_KINDS and spec.args is None and spec.kwargs is None and spec.loss is None
+        self.cache = Cache((spec.kind, spec.content)) if uses_cache and is_described else None
+        self._spec = spec
+        self._made: dict[tuple[Any, ...], list[Trace]] = {}
+        self._tracer: Any = None
+
+    def get(self, workload: Workload, gpu: Gpu, *, shallow: bool = False) -> Trace:
+        key = _key(workload, shallow)
+        trace = next((trace for trace in self._made.get(key, ()) if holds_for(trace, gpu)), None)
+        if trace is None:
+            trace = self._cached(key, gpu) or self._capture(key, workload, gpu, shallow)
+            is_shallow = "stands_for" in trace.facts
+            for known_as in {key, _key(trace.workload, shallow), _key(trace.workload, is_shallow)}:
+                self._made.setdefault(known_as, []).append(trace)
+        return trace
+
+    def _cached(self, key: tuple[Any, ...], gpu: Gpu) -> Trace | None:
+        """A trace is filed under the first family that it holds for, and under a bandwidth if that mattered."""
+        for family in KERNEL_FAMILIES if self.cache else ():
+            for bandwidth in (None, gpu.bandwidth_gbs):
+                assert self.cache is not None
+                if gpu.kernel_family in (self.cache.get(("families", key, family, bandwidth)) or "").split():
+                    with suppress(DryfitError):
+                        return load_trace(Path("in the cache"), self.cache.get((key, family, bandwidth)) or "")
+        return None
+
+    def _capture(self, key: tuple[Any, ...], workload: Workload, gpu: Gpu, shallow: bool) -> Trace:
+        if self._tracer is None:
+            from dryfit._capture.tracer import Tracer
+
+            self._tracer = Tracer(self._spec)
+        trace: Trace = self._tracer(workload, gpu, shallow=shallow)
+        if self.cache:
+            choice, text = trace.kernel_choice, trace_text(trace)
+            for known_as in {key, _key(trace.workload, "stands_for" in trace.facts)}:
+                self.cache.put((known_as, choice.same_on[0], choice.bandwidth_gbs), text)
+                self.cache.put(
+                    ("families", known_as, choice.same_on[0], choice.bandwidth_gbs), " ".join(choice.same_on)
+                )
+        return trace
+
+
+def _key(workload: Workload, shallow: bool) -> tuple[Any, ...]:
+    return (*(getattr(workload, name) for name in CAPTURE_FIELDS), shallow)

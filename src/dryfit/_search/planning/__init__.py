@@ -1,0 +1,1 @@
+"""Finding the best way to run a job."""
