@@ -55,7 +55,7 @@ def speed():
 
 
 def sketches():
-    """Set-ups drawn at random from those that the memory bound lets through. A bound holds if its ratio is 1 or more."""
+    """Set-ups drawn from those that the memory bound lets through. A bound holds if its ratio is 1 or more."""
     for model, options, global_batch in JOBS:
         subject = Subject(model, None, None, None, options)
         job = Job(subject.reference_trace(shallow=True).workload, subject.pinned, global_batch, None, max_gpus=32)
@@ -63,10 +63,10 @@ def sketches():
             subject, known_prices(None, False, subject.gpus).offers, None, planning._Options()
         )
         search = planning._search(subject, job, offers)
-        for candidate in random.Random(0).sample([c for own in search.candidates.values() for c in own], 8):
+        for candidate in random.Random(1).sample([c for own in search.candidates.values() for c in own], 8):
             search._time(candidate)
             estimated, workload = search.score(candidate), search.workload(candidate.machine, candidate.way)
-            search._retrace(candidate)
+            search.retrace(candidate)
             outcome, is_safe = candidate.outcome, candidate.is_safe
             yield {
                 "model": model,

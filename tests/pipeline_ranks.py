@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 from safetensors.torch import save_file
-from small_models import GPT2, TINY_LLAMA, from_config
+from small_models import GPT2, TINY_LLAMA, Net, from_config, linear
 from torch.nn.functional import cross_entropy
 
 import dryfit
@@ -18,7 +18,22 @@ CASES = {
     "gpt2-interleaved": (GPT2, {"parts": 3, "schedule": "interleaved"}),
     "llama": (TINY_LLAMA, {"at": "model.layers.0.mlp.up_proj,model.layers.1.self_attn", "schedule": "gpipe"}),
     "tied-llama": (TINY_LLAMA | {"tie_word_embeddings": True}, {"parts": 3, "whole_blocks": True}),
+    "skips": (None, {"at": "middle,head"}),
 }
+
+
+def skipping(net, tokens):
+    """Gradients that are slices and transposes, and integers that cross the cuts."""
+    first = net.table(tokens)
+    middle = net.middle(first.transpose(0, 1)).transpose(0, 1)
+    return net.head(torch.cat([middle, first], -1)) + net.table(tokens).sum(-1, keepdim=True)
+
+
+def model_of(settings):
+    torch.manual_seed(0)
+    if settings is None:
+        return Net(skipping, table=torch.nn.Embedding(96, 8), middle=linear(8, 8), head=linear(16, 96))
+    return from_config(settings)
 
 
 def batch():
@@ -35,7 +50,7 @@ def main(folder, rank):
     tokens, targets = batch()
     inputs = (tokens,) if rank == 0 else ()
     for name, (settings, options) in CASES.items():
-        model, example = from_config(settings), (tokens[:BATCH],)
+        model, example = model_of(settings), (tokens[:BATCH],)
         split = dryfit.split(model, args=example, mode="train", microbatches=MICROBATCHES, **options)
         schedule = dryfit.pipeline_schedule(model, split.to_dict(), args=example, loss=loss_of)
         for _ in range(2):  # the second step must not see the first

@@ -18,6 +18,7 @@ from small_models import GPT2, LLAMA, from_config
 
 import dryfit
 
+SKYPILOT = Path(__file__).parents[1] / ".venv/skypilot/bin/python"
 SET_UPS = {
     "one": {"gpus": 1, "lora": 4},
     "ddp": {"gpus": 16, "parallel": "ddp", "checkpointing": True},
@@ -69,6 +70,22 @@ def test_the_task_rents_the_plans_machines_and_no_users_text_reaches_a_shell(emi
     )
     assert "model)" not in (folder / "launch.sh").read_text() + task["run"] + task["setup"]
     subprocess.run(["sh", "-n", folder / "launch.sh"], check=True)
+
+
+@pytest.mark.skipif(not SKYPILOT.exists(), reason="needs SkyPilot, which .ci/run installs apart")
+def test_skypilots_schema_accepts_the_task(tmp_path, config_file):
+    for name, gpu in (("rented", "h100-sxm"), ("own", "rtx-3070")):
+        dryfit.plan(config_file(LLAMA), seq=8, gpu=gpu, gpus=16, batch=2, global_batch=32, emit=tmp_path / name)
+    script = """if 1:
+        import sys, yaml
+        from sky.utils import common_utils, schemas
+        for path in sys.argv[1:]:
+            common_utils.validate_schema(yaml.safe_load(open(path)), schemas.get_task_schema())
+    """
+    environment = os.environ | {"HOME": str(tmp_path), "SKYPILOT_DISABLE_USAGE_COLLECTION": "1"}
+    command = [SKYPILOT, "-c", script, tmp_path / "rented/sky.yaml", tmp_path / "own/sky.yaml"]
+    done = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
 
 
 def test_an_emitted_set_up_trains_in_two_cpu_processes(tmp_path):

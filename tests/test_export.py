@@ -81,6 +81,31 @@ def test_a_length_that_no_crossing_tensor_shows_still_crosses(tmp_path):
 
 
 @pytest.mark.parametrize(
+    ("condition", "length", "allowed", "refused"),
+    [(lambda n: n > 10, 8, 3, 20), (lambda n: n > 10, 12, 30, 4), (lambda n: n % 2, 8, 4, 5)],
+)
+def test_parts_refuse_a_size_at_which_the_model_takes_another_path(tmp_path, condition, length, allowed, refused):
+    model = Net(lambda net, x: net.b(net.a(x) * (2 if condition(x.shape[1]) else 1)), a=linear(4, 4), b=linear(4, 4))
+    dryfit.split(model, input=f"{length}x4", parts=2, export=tmp_path)
+    x = torch.randn(1, allowed, 4)
+    torch.testing.assert_close(chained(tmp_path, x), model(x))
+    with pytest.raises((AssertionError, RuntimeError)):
+        chained(tmp_path, torch.randn(1, refused, 4))
+
+
+def test_a_length_that_export_fixes_is_warned_of(tmp_path):
+    model = Net(lambda net, x: net.rnn(net.table(x))[0], table=nn.Embedding(9, 4), rnn=nn.GRU(4, 4, batch_first=True))
+    assert "take only" in dryfit.split(model, args=(torch.ones(1, 3).long(),), parts=2, export=tmp_path).warnings[-1]
+
+
+def test_the_device_map_keeps_every_tie_on_one_device(tmp_path, config_file):
+    settings = {"model_type": "bert", "architectures": ["BertForMaskedLM"], "num_hidden_layers": 2}
+    dryfit.split(config_file(settings), seq=8, parts=2, device_map=tmp_path / "map.json")
+    device_map = json.loads((tmp_path / "map.json").read_text())
+    assert device_map["cls.predictions.bias"] == device_map["cls.predictions.decoder"] == 0
+
+
+@pytest.mark.parametrize(
     ("forward", "message"),
     [
         (lambda net, x: net.b(y if (y := net.a(x)).sum() > 0 else -y), "cannot capture"),

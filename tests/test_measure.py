@@ -77,6 +77,14 @@ def test_an_inference_loop_has_a_step_for_each_call_and_an_error_keeps_the_recor
     assert (recorder.result.steps, recorder.result.growth_bytes_per_step) == (6, 4 * 8 * 256)
 
 
+def test_a_leak_in_inference_shows_although_the_last_step_has_no_next_input():
+    model, kept = linear(256, 4), []
+    with pytest.warns(RuntimeWarning), dryfit.record_memory(model) as recorder, torch.no_grad():
+        for _ in range(12):
+            kept.append(model(torch.ones(64, 256)))
+    assert (recorder.result.steps, recorder.result.growth_bytes_per_step) == (12, 4 * 64 * 4)
+
+
 @pytest.mark.parametrize(
     ("ends", "growth"),
     [

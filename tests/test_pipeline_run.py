@@ -29,15 +29,16 @@ def run(tmp_path_factory):
 @pytest.mark.parametrize("name", pipeline_ranks.CASES)
 def test_the_loss_and_every_gradient_equal_the_undivided_models(run, name):
     folder, _, logs = run
-    model, (tokens, targets) = from_config(pipeline_ranks.CASES[name][0]), pipeline_ranks.batch()
-    loss = pipeline_ranks.loss_of(model(tokens).logits, targets)
+    model, (tokens, targets) = pipeline_ranks.model_of(pipeline_ranks.CASES[name][0]), pipeline_ranks.batch()
+    output = model(tokens)
+    loss = pipeline_ranks.loss_of(getattr(output, "logits", output), targets)
     loss.backward()
     expected = {key: parameter.grad for key, parameter in model.named_parameters()} | {"loss": loss.detach()}
     files = sorted(folder.glob(f"{name}.*.safetensors"))
     assert len(files) == 3, logs
     found = [item for file in files for item in load_file(file).items()]
     assert {key for key, _ in found} == expected.keys()
-    assert len(found) == len(expected) + model.config.tie_word_embeddings
+    assert len(found) == len(expected) + (name != "llama")  # a tied table is on two ranks
     for key, value in found:
         torch.testing.assert_close(value, expected[key], atol=1e-6, rtol=1e-4, msg=key)
 

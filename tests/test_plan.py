@@ -120,3 +120,24 @@ def test_one_cards_caveat_stays_with_that_card(tmp_path):
     (tmp_path / "prices.csv").write_text("gpu,usd_per_hour\nmi250,1\n")
     plans = dryfit.plan(meta_blocks(), input="256", prices=tmp_path / "prices.csv", max_gpus=1).plans
     assert [plan.gpu for plan in plans if any("two devices" in warning for warning in plan.warnings)] == ["mi250"]
+
+
+@pytest.mark.parametrize("samples", [3, 5000])
+def test_an_inference_job_takes_no_less_than_its_steps(samples, cli, config_file):
+    model = config_file(LLAMA)
+    (plan,) = dryfit.plan(model, mode="infer", seq=64, samples=samples, gpu="l40s", by="time", max_gpus=16).plans
+    assert plan.hours * 3600 >= json.loads(cli("speed", model, *plan.flags, "--json").stdout)["step_seconds"] * 0.75
+    assert plan.gpus * plan.batch <= max(samples / 10, 8)
+
+
+def test_a_share_of_an_instance_is_said_to_be_one():
+    (plan,) = dryfit.plan(meta_blocks(), input="256", gpu="rtx-a5000", gpus=1).plans
+    assert (plan.instance, plan.usd_per_hour) == (None, 2.16 / 8)
+    assert "renting may cost more" in plan.warnings[-1]
+
+
+@pytest.mark.parametrize(("text", "hours"), [("36", 36), ("90m", 1.5), ("2 hrs", 2), ("1d12h", 36), ("3 Days", 72)])
+def test_deadlines_as_people_write_them(text, hours):
+    assert (
+        dryfit.plan(meta_blocks(1), input="256", gpu="t4", batch=256, samples=9, deadline=text).deadline_hours == hours
+    )

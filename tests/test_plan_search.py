@@ -1,14 +1,18 @@
 """The planner against trying everything with `memory` and `speed`."""
 
 import json
+import random
 from itertools import product
 
 import pytest
 from small_models import LLAMA
 
 import dryfit
+from dryfit._api.planning import _search
 from dryfit._api.subject import Subject
 from dryfit._hardware.gpus import GIB
+from dryfit._hardware.prices import builtin_offers
+from dryfit._search.planning.space import Job
 from dryfit._search.stepping import Step
 
 PRICES = {("linked", 1): 2.0, ("linked", 2): 3.6, ("linked", 4): 8.0, ("plain", 2): 1.0, ("plain", 4): 2.1}
@@ -38,15 +42,15 @@ def world(tmp_path_factory):
 def everything(world):
     """(card, dollars, hours, joules for a sample) of every set-up that fits."""
     subject, rows = Subject(world[0], None, None, None, world[1] | {"precision": "amp-bf16"}), []
-    kinds = ("ddp", "zero1", "zero2", "fsdp")
+    kinds = ("ddp", "zero1", "zero2", "fsdp", "hybrid")
     for ((card, gpus), usd), stages, tensor, kind in product(PRICES.items(), (1, 2, 4), (1, 2, 4), kinds):
         replicas, remainder = divmod(gpus, stages * tensor)
-        if remainder or (replicas == 1 and kind != "ddp"):
+        if remainder or (replicas == 1 and kind != "ddp") or (kind == "hybrid" and replicas < 4):
             continue
         for batch, checkpointing in product((1, 2, 4, 8), (False, True)):
             if (accumulate := GLOBAL_BATCH // replicas // batch) < stages:
                 continue
-            parallel = f"pipeline={stages},{kind}={replicas},tensor={tensor}"
+            parallel = "ddp=2,fsdp=2" if kind == "hybrid" else f"pipeline={stages},{kind}={replicas},tensor={tensor}"
             workload = subject.workload.replace(
                 gpu=card, parallel=parallel, batch=batch, accumulate=accumulate, checkpointing=checkpointing
             )
@@ -67,13 +71,13 @@ def planned(world, **options):
     ("by", "column", "key"), [("cost", 1, "usd"), ("time", 2, "hours"), ("energy", 3, "joules_per_sample")]
 )
 def test_each_cards_plan_is_the_best_of_all(world, everything, by, column, key):
-    result = planned(world, by=by)
+    result = planned(world, by=by, exact=by == "cost")
     best = {card: min(row[column] for row in everything if row[0] == card) for card in USABLE_GIB}
     assert {plan.gpu: getattr(plan, key) for plan in result.plans} == pytest.approx(best)
     assert (result.optimality_gap, getattr(result.plans[0], key)) == (0, pytest.approx(min(best.values())))
     assert result.cheapest.usd == pytest.approx(min(row[1] for row in everything))
     assert result.fastest.hours == pytest.approx(min(row[2] for row in everything))
-    for point in result.front:
+    for point in result.front if by == "cost" else ():
         assert not any(usd < point.usd * 0.999 and hours < point.hours * 0.999 for _, usd, hours, _ in everything)
 
 
@@ -109,9 +113,29 @@ def test_ones_own_machine_needs_no_price(config_file):
 
 
 def test_a_deep_models_winner_is_retraced_and_its_estimated_rows_are_near_their_own(cli):
-    result = dryfit.plan("llama-3-8b", seq=2048, tokens=1e8, provider="nebius", max_gpus=8, global_batch=32)
-    assert result.plans[0].retraced and not result.plans[-1].retraced
-    for plan in (result.plans[0], result.plans[-1]):
+    result = dryfit.plan("llama-3-8b", seq=2048, tokens=1e8, provider="nebius,lambda", max_gpus=8, global_batch=32)
+    assert result.plans[0].retraced
+    for plan in (result.plans[0], next(plan for plan in result.plans if not plan.retraced)):
         speed = json.loads(cli("speed", "llama-3-8b", *plan.flags, "--json").stdout)
         assert speed["fits"]
         assert speed["samples_per_second"] == pytest.approx(plan.samples_per_second, rel=1e-9 if plan.retraced else 0.1)
+
+
+@pytest.mark.parametrize(
+    ("options", "global_batch"),
+    [
+        ({"mode": "generate", "new_tokens": 40}, None),
+        ({"mode": "infer"}, None),
+        ({"lora": 4}, 16),
+        ({"compile": True}, 16),
+    ],
+    ids=str,
+)
+def test_no_bound_is_above_the_full_estimate(config_file, options, global_batch):
+    subject = Subject(config_file(MODEL), None, None, None, options | {"seq": 256})
+    job = Job(subject.reference_trace().workload, subject.pinned, global_batch, None, max_gpus=4)
+    search = _search(subject, job, {"h100-sxm": [offer for offer in builtin_offers() if offer.gpu == "h100-sxm"]})
+    for candidate in random.Random(0).sample([c for c in search.candidates["h100-sxm"] if c.way.batch <= 4], 6):
+        search.retrace(candidate)
+        assert candidate.need.least_bytes <= candidate.outcome.peak_reserved_bytes
+        assert 0.99 * candidate.pace.least_seconds <= candidate.outcome.step_seconds

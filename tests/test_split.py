@@ -111,6 +111,11 @@ def test_rotary_tables_cross_and_so_does_an_eager_mask(config_file):
         assert split.stages[0].output_bytes == 4 * 2 * 64 * 256 + 2 * 4 * 64 * 32 + mask_bytes
 
 
+def test_under_tensor_parallelism_a_rank_returns_its_slice_of_the_logits(config_file):
+    split = dryfit.split(config_file(LLAMA), seq=64, parts=2, parallel="tensor=2")
+    assert split.stages[-1].output_bytes == 4 * 64 * 1024 // 2
+
+
 def test_only_the_slice_that_is_read_crosses():
     model = Net(lambda net, x: net.head(net.body(x)[:, 0]), body=linear(8, 8), head=linear(8, 2))
     assert dryfit.split(model, input="100x8", parts=2).stages[0].output_bytes == 4 * 8

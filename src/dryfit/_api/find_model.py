@@ -48,7 +48,7 @@ def find_model(model: object) -> ModelSpec:
         folder = path if path.is_dir() else path.parent
         has_weights = (path.is_dir() or path.name == "config.json") and any(folder.glob("*.safetensors"))
         spec = _from_file(name, path / "config.json" if path.is_dir() else path)
-        return replace(spec, checkpoint=str(folder) if has_weights else None)
+        return replace(spec, checkpoint=str(folder.resolve()) if has_weights else None)
     library, _, rest = name.partition(":")
     if library == "timm":
         return ModelSpec(name, "timm", rest)

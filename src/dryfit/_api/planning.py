@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, Unpack
 
 from pydantic import BaseModel, ConfigDict, Field, field_validator
+from pydantic_core import PydanticCustomError
 
 from dryfit._api.subject import Loss, Subject
 from dryfit._estimate.memory import memory_of
@@ -35,18 +36,8 @@ from dryfit._search.stepping import Step
 
 _GLOBAL_BATCH_TOKENS = 2**19
 _GLOBAL_BATCH_SAMPLES = 256
-_HOURS = {
-    "m": 1 / 60,
-    "min": 1 / 60,
-    "minute": 1 / 60,
-    "": 1,
-    "h": 1,
-    "hour": 1,
-    "d": 24,
-    "day": 24,
-    "w": 168,
-    "week": 168,
-}
+_UNITS = {"m min mins minute minutes": 1 / 60, "h hr hrs hour hours": 1, "d day days": 24, "w week weeks": 168}
+_HOURS = {"": 1.0} | {name: hours for names, hours in _UNITS.items() for name in names.split()}
 _LORA_RANK = 16
 
 
@@ -65,9 +56,16 @@ class _Options(BaseModel):
     @field_validator("deadline", mode="before")
     @classmethod
     def _in_hours(cls, value: object) -> object:
-        written = re.fullmatch(r"\s*(\d*\.?\d+)\s*([a-z]*)\s*", value.lower()) if isinstance(value, str) else None
-        unit = written and (written[2].removesuffix("s") if len(written[2]) > 3 else written[2])
-        return float(written[1]) * _HOURS[unit] if written and unit in _HOURS else value
+        if not isinstance(value, str):
+            return value
+        parts = re.findall(r"(\d*\.?\d+)\s*([a-z]*)|\S", value.lower())
+        if (
+            not parts
+            or not all(number and unit in _HOURS for number, unit in parts)
+            or ("" in dict(parts).values() and len(parts) > 1)
+        ):
+            raise PydanticCustomError("deadline", "it should be hours, or a time such as 90m, 36h, 3d or 1d12h")
+        return sum(float(number) * _HOURS[unit] for number, unit in parts)
 
 
 def plan(
@@ -123,7 +121,9 @@ def plan(
         result = plan_of(_search(subject, job, offers, exact), notes, [*reference.warnings, *price_list.warnings])
         if not result.front:
             result = result.model_copy(update={"changes": list(_changes(subject, job, offers))})
-    if emit is not None and result.plans:
+    if emit is not None and not result.plans:
+        result = result.model_copy(update={"warnings": [*result.warnings, "With no plan, --emit wrote nothing"]})
+    elif emit is not None:
         with new_folder(emit) as folder:
             for name, text in launch_files(result, _chosen(subject, result), subject.spec).items():
                 (folder / name).write_text(text, encoding="utf-8")

@@ -38,6 +38,7 @@ class Peaks(NamedTuple):
     without_gradients: float
     with_gradients: float
     between_blocks: float
+    returned: float
 
 
 @dataclass(frozen=True)
@@ -62,11 +63,11 @@ class Census:
             return float(changes.cumsum()[:-2][self._is_typical].max(initial=0))
 
         sizes = self._sizes * self._copies * (self._roles != "weight")
-        lasting = (self._roles == "activation") | (
-            (self._roles == "cache") & (self._lives[1] >= len(self._is_typical) - 1)
-        )
+        is_left = self._lives[1] >= len(self._is_typical) - 1
+        lasting = (self._roles == "activation") | ((self._roles == "cache") & is_left)
         without = highest(sizes * (self._roles != "gradient"))
-        return Peaks(min(highest(sizes * lasting), without), without, highest(sizes), self._sizes[self._block_input])
+        kept, returned = min(highest(sizes * lasting), without), sizes @ (is_left & (self._roles == "temporary"))
+        return Peaks(kept, without, highest(sizes), float(self._sizes[self._block_input]), float(returned))
 
     @cached_property
     def product_flops(self) -> NDArray[np.float64]:
@@ -137,13 +138,15 @@ def census_of(trace: Trace, timed: Trace) -> Census:
 
     played = [(op.kernel, op.phase in BACKWARD_PHASES, of_call[op.call] * trace.repeats(op.phase)) for op in timed.ops]
     count = len(trace.storages) + 1
-    born, dies, multiples = [0] * count, [len(trace.ops)] * count, [1] * count
+    born, dies, multiples = [0] * count, [len(trace.ops)] * count, [0] * count
+    for storage in trace.resident:  # one that is neither resident nor allocated was rewritten away
+        multiples[storage] = 1
     block_input = -1
     for index, op in enumerate(trace.ops):
         for storage in op.allocates:
             born[storage] = index
-            if trace.storages[storage].role in ("activation", "gradient", "cache") and op.phase != "recompute":
-                multiples[storage] = of_call[op.call]
+            lasts = trace.storages[storage].role in ("activation", "gradient", "cache") and op.phase != "recompute"
+            multiples[storage] = of_call[op.call] if lasts else 1
         for storage in op.frees:
             dies[storage] = index
         if op.kernel is ENTER and block_input < 0 and op.reads and trace.module_name(op) in stands_for:

@@ -2,7 +2,7 @@
 
 import inspect
 import operator
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from typing import Any, NamedTuple
 
@@ -14,6 +14,8 @@ from dryfit._capture import torch_private
 from dryfit._capture.nested import copy_with_tensors, split_tensors
 from dryfit._capture.sources.load import is_transformers_model
 from dryfit._record.errors import ModelError, summarize
+
+NO_LIMIT = 2**40
 
 
 class Flat(nn.Module):
@@ -42,6 +44,7 @@ class Part(NamedTuple):
     module: fx.GraphModule
     inputs: list[Tensor]
     outputs: list[Tensor]
+    limits: Mapping[str, range] = {}  # the values that each symbol may take
 
 
 def cut_into_parts(flat: Flat, inputs: tuple[Tensor, ...], cuts: Sequence[str], free_axes: Any = None) -> list[Part]:
@@ -52,19 +55,28 @@ def cut_into_parts(flat: Flat, inputs: tuple[Tensor, ...], cuts: Sequence[str], 
                 _module(flat.model, name).register_forward_pre_hook(lambda *_: pipe_split(), prepend=True)
             )
         try:
-            whole = torch.export.export(flat, inputs, dynamic_shapes=free_axes and (free_axes,)).module()
+            program = torch.export.export(
+                flat,
+                inputs,
+                dynamic_shapes=free_axes and (free_axes,),
+                prefer_deferred_runtime_asserts_over_guards=True,
+            )
         except Exception as error:
             raise ModelError(
                 f"torch.export cannot capture {type(flat.model).__name__} ({summarize(error)}). "
                 "Its forward must not branch on the values in tensors."
             ) from error
-    cutter = _Cutter(whole)
+    cutter = _Cutter(program.module())
     if cutter.count != len(cuts) + 1:
         raise ModelError(
             f"Only {cutter.count - 1} of the {len(cuts)} cuts are at the top level of the exported graph. "
             "Use --at to cut outside any autocast or no_grad region, and before modules that are called once."
         )
-    return [cutter.part(number) for number in range(cutter.count)]
+    ranges = {str(symbol): (span.lower, span.upper) for symbol, span in program.range_constraints.items()}
+    limits = {
+        name: range(int(low) if low > 2 else 1, int(min(high, NO_LIMIT)) + 1) for name, (low, high) in ranges.items()
+    }
+    return [cutter.part(number)._replace(limits=limits) for number in range(cutter.count)]
 
 
 def _module(model: nn.Module, name: str) -> nn.Module:
@@ -83,8 +95,8 @@ def _is_number(node: fx.Node) -> bool:
 
 
 def _is_check(node: fx.Node) -> bool:
-    """Assertions on the whole model's inputs and on devices. Exporting a part makes its own."""
-    return node.op == "call_module" or any(word in str(node.target) for word in ("_assert_", "sym_constrain_range"))
+    """Assertions on the inputs' types and on devices. Those on sizes stay: they say which branches were taken."""
+    return node.op == "call_module" or node.target is torch.ops.aten._assert_tensor_metadata.default
 
 
 class _Cutter:

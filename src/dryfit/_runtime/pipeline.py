@@ -55,13 +55,27 @@ class Interleaved(_SumsTiedGradients, pipelining.ScheduleInterleaved1F1B):
     pass
 
 
-class _MainOutput(nn.Module):
+class _ContiguousGradient(torch.autograd.Function):
+    """Only contiguous tensors can be sent, and the gradient of a slice or a transpose is not."""
+
+    @staticmethod
+    def forward(ctx: Any, received: Tensor) -> Tensor:
+        return received.view_as(received)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Tensor:
+        return gradient.contiguous()
+
+
+class _StageModule(nn.Module):
+    """A part whose lone output is not in a tuple, which is how a loss expects it."""
+
     def __init__(self, part: nn.Module) -> None:
         super().__init__()
         self.part = part
 
     def forward(self, *inputs: Tensor) -> Any:
-        outputs = self.part(*inputs)
+        outputs = self.part(*(_ContiguousGradient.apply(x) if x.requires_grad else x for x in inputs))
         return outputs[0] if len(outputs) == 1 else outputs
 
 
@@ -79,8 +93,9 @@ def schedule_for(
     _check_call(model, order, group, args is not None or bool(kwargs))
     rank, device = dist.get_rank(group), torch.device(device or default_device(group))
     flat = Flat(model, tuple(args) if isinstance(args, tuple | list) else () if args is None else (args,), kwargs or {})
-    parts: list[nn.Module] = [_on_device(part.module, device) for part in cut_into_parts(flat, flat.example(), cuts)]
-    parts[-1] = _MainOutput(parts[-1])
+    parts: list[nn.Module] = [
+        _StageModule(_on_device(part.module, device)) for part in cut_into_parts(flat, flat.example(), cuts)
+    ]
     own = range(rank, order.chunks, order.stages)
     stage_class = torch_private.pipeline_stage_class()
     stages: list[Any] = [stage_class(parts[k].to(device), k, order.chunks, device, group=group) for k in own]

@@ -78,10 +78,11 @@ class MemoryRecorder:
         """The result is made even after an error, since running out of memory is when it is wanted most."""
         if self._phase or not self._timeline:
             self._sample("boundary")
+        growth = growth_per_step(self._step_end_bytes)  # a step that the block's end closes is not measured alike
         if self._phase and error_type is None:
             self._step_end_bytes.append(self._meter.now()[0])
         self._hooks.close()
-        self.result = self._recording()
+        self.result = self._recording(growth)
         self._on_result(self.result)
 
     def step(self) -> None:
@@ -136,9 +137,9 @@ class MemoryRecorder:
         if event != "module" or len(self._timeline) < MAX_MODULE_SAMPLES:
             self._timeline.append(sample(event=event, allocated_bytes=allocated, reserved_bytes=reserved))
 
-    def _recording(self) -> Recording:
+    def _recording(self, growth: int) -> Recording:
         assert self._peak is not None
-        (place, peak), growth = self._peak, growth_per_step(self._step_end_bytes)
+        place, peak = self._peak
         advice = "Look for tensors kept across steps, such as an output or a loss stored without .item()"
         is_counted = self._device.type != "cuda"
         return Recording(

@@ -28,8 +28,8 @@ def comparison_of(a: Result, b: Result, names: tuple[str, str], fail_over: float
     workloads = [result.workload or Workload(model=name) for result, name in zip((a, b), names, strict=True)]
     return Comparison(
         workload=workloads[1],
-        assumptions=_workload_differences(*workloads),
-        warnings=_machine_warnings(a, b) + warnings,
+        assumptions=[],
+        warnings=_machine_warnings(a, b) + _workload_differences(*workloads) + warnings,
         basis=basis_of(
             **{"measured" if is_measured else "counted" if a.format == "dryfit-profile" else "predicted": ["ratio"]}
         ),
@@ -119,12 +119,11 @@ def _machine_warnings(a: Result, b: Result) -> list[str]:
 
 
 def _workload_differences(a: Workload, b: Workload) -> list[str]:
-    differing = [
-        (name, getattr(a, name), getattr(b, name)) for name in Workload.model_fields if name not in ("at", "hardware")
-    ]
+    """A sweep has no one batch or precision, and a measurement no card."""
+    first, second = (workload.model_dump(exclude={"at", "hardware"}) for workload in (a, b))
     changes = [
-        f"{flag(name) if name != 'model' else name} {x} to {y}"
-        for name, x, y in differing
-        if x != y and None not in (x, y)
+        f"{name if name == 'model' else flag(name)} {first[name] or 'none'} and {second[name] or 'none'}"
+        for name in first
+        if first[name] != second[name] and (name not in ("batch", "precision", "gpu") or (first[name] and second[name]))
     ]
-    return [f"The change from A to B is meant: {', '.join(changes)}"] * bool(changes)
+    return [f"The workloads differ: {'; '.join(changes)}"] * bool(changes)

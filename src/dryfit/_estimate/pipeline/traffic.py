@@ -61,8 +61,8 @@ def _reads_from_earlier_pieces(pieces: Pieces, phase: Phase) -> tuple[dict[int, 
     nbytes_of, returned_bytes = cache(attrgetter("nbytes")), 0
 
     def returned(storage: int) -> int:
-        op = last_writers.get(storage)
-        return op.kernel.outputs[op.writes.index(storage)].nbytes if op else trace.storages[storage].nbytes
+        op, whole = last_writers.get(storage), trace.storages[storage].nbytes  # which tensor parallelism has sliced
+        return min(op.kernel.outputs[op.writes.index(storage)].nbytes, whole) if op else whole
 
     for index in own:
         op, piece = ops[index], pieces.of_op[index]

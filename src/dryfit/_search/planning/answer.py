@@ -7,9 +7,10 @@ from dryfit._record.results import basis_of
 from dryfit._search.evaluator import SEARCHED_COUNTS, SPARE_MEMORY
 from dryfit._search.planning import reasons
 from dryfit._search.planning.search import Best, Candidate, Score, Search
+from dryfit._search.planning.space import Machine
 
 _NOT_INCLUDED = ["data loading", "evaluation", "saving checkpoints", "restarts", "start-up and idle time", "storage"]
-_SKETCH_SPREAD = 1.3  # the usual range on an unmeasured card, with a sketch's own error
+_SKETCH_SPREAD = 1.35  # the usual range on an unmeasured card, with a sketch's own error
 _FRONT_STEP = 0.75  # each point of the front takes at most this share of the next one's time
 
 
@@ -32,13 +33,20 @@ def set_up_of(search: Search, candidate: Candidate) -> SetUp:
         usd_per_million_tokens=offer and tokens and 1e6 * score.cost / tokens,
         usd_per_hour=machine.usd_per_hour,
         provider=offer and offer.provider,
-        instance=offer and offer.instance,
-        instances=-(-machine.gpus // (offer.gpus if offer else machine.gpus_per_node)),
+        instance=offer.instance if offer and machine.is_rented_whole else None,
+        instances=-(-machine.gpus // (offer.gpus if offer and machine.is_rented_whole else machine.gpus_per_node)),
         price_source=offer and offer.source,
         retraced=outcome is not None,
         flags=workload.flags(SEARCHED_COUNTS),
-        warnings=outcome.warnings if outcome else [],
+        warnings=[*(outcome.warnings if outcome else ()), *_price_warnings(machine)],
     )
+
+
+def _price_warnings(machine: Machine) -> list[str]:
+    if machine.offer is None or machine.is_rented_whole:
+        return []
+    nearest = f"{machine.offer.provider}'s instance of {machine.offer.gpus}"
+    return [f"No instance has {machine.gpus} of these, so the price is by the GPU of {nearest}; renting may cost more"]
 
 
 def plan_of(search: Search, assumptions: list[str], warnings: list[str]) -> Plan:
@@ -51,6 +59,7 @@ def plan_of(search: Search, assumptions: list[str], warnings: list[str]) -> Plan
         key=lambda c: (c is not winner.candidate, search.score(c)[goal]) if winner else (),
     )
     simplest = _simplest(search, everything, winner.candidate) if winner else None
+    search.turn_to_extras()
     front = _front(search, everything, winner.candidate if winner else None)
 
     def shown(candidate: Candidate) -> SetUp:

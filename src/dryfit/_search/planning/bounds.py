@@ -21,12 +21,17 @@ from dryfit._transform.optimizer import optimizer_needs
 
 
 class Need(NamedTuple):
-    """A stage with the share x of the layers needs `fixed + x * (layers + kept * its micro-batches in flight)`."""
+    """A stage with the share x of the layers needs `fixed + x * (layers + kept * its micro-batches in flight)`.
+
+    `lump` is what one stage has to hold whole, at the least, and `uneven` what the fullest usually has over its share.
+    """
 
     fixed: float
     layers: float
     kept: float
     in_flight: tuple[int, ...]
+    lump: float = 0
+    uneven: float = 0
 
     def shares_that_fit(self, limit_bytes: float) -> list[float]:
         return [max(limit_bytes - self.fixed, 0) / (self.layers + self.kept * n or 1) for n in self.in_flight]
@@ -34,11 +39,11 @@ class Need(NamedTuple):
     @property
     def least_bytes(self) -> float:
         """With the layers shared out so that all stages are equally full."""
-        return self.fixed + 1 / sum(1 / (self.layers + self.kept * n or 1) for n in self.in_flight)
+        return max(self.fixed + 1 / sum(1 / (self.layers + self.kept * n or 1) for n in self.in_flight), self.lump)
 
     @property
     def even_bytes(self) -> float:
-        return self.fixed + (self.layers + self.kept * max(self.in_flight)) / len(self.in_flight)
+        return self.fixed + self.uneven + (self.layers + self.kept * max(self.in_flight)) / len(self.in_flight)
 
 
 class _Weights(NamedTuple):
@@ -68,7 +73,12 @@ def need_of(workload: Workload, way: Way, sketch: Sketch, has_master: bool) -> N
         buckets = weights.trained * (mesh.replicas > 1 and mesh.sharding in (None, "zero1") and not mesh.in_one_process)
         held, update = held + buckets + state_bytes / mesh.shard, temporary_bytes / mesh.shard
     if mesh.pipeline > 1:
-        return _stage_need(workload, way, peaks, held + gradients * (way.microbatches > mesh.pipeline), gathered)
+        layers = held + gradients * (way.microbatches > mesh.pipeline)
+        share_outside_blocks = units[0].stored_bytes / (weights.stored or 1)
+        need = _stage_need(workload, way, peaks, layers, gathered)
+        extra = (held + gradients + update) * (share_outside_blocks / 2 + 1 / sum(unit.copies for unit in units))
+        extra += units[0].stored_bytes * is_fsdp + (held + gradients + update - layers) / mesh.pipeline
+        return need._replace(uneven=need.uneven + extra)
     if way.microbatches > 1 or workload.keep_grads:
         busiest = peaks.without_gradients + gradients
     else:
@@ -80,8 +90,12 @@ def _stage_need(workload: Workload, way: Way, peaks: Peaks, layers: float, gathe
     stages, count = way.mesh.pipeline, way.microbatches
     alternates = workload.mode == "train" and workload.schedule != "gpipe"
     in_flight = tuple(min(stages - stage, count) if alternates else count for stage in range(stages))
-    kept = 0 if workload.mode == "infer" else peaks.kept
-    return Need(gathered + (count - (workload.mode != "train")) * peaks.between_blocks, layers, kept, in_flight)
+    kept, buffers = peaks.kept * (workload.mode != "infer"), count * peaks.between_blocks
+    outputs = count * peaks.returned * (workload.mode == "infer")
+    uneven = buffers + outputs + peaks.without_gradients - peaks.kept
+    return Need(
+        gathered + buffers - peaks.between_blocks * (workload.mode != "train"), layers, kept, in_flight, outputs, uneven
+    )
 
 
 @lru_cache(maxsize=2**16)

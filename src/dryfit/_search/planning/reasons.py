@@ -1,11 +1,14 @@
 """A plan in words."""
 
+import math
+
 from dryfit._record.plan_result import Plan, SetUp
 from dryfit._search.planning.outcomes import Outcome
 from dryfit._search.planning.search import Search
 
 _WORDS = {"cost": ("cheapest", "costs"), "time": ("fastest", "takes"), "energy": ("least power-hungry", "uses")}
 _NOTED_SHARE = 0.05
+_NOTED_GAIN = 1.3
 
 
 def _measure(plan: Plan, set_up: SetUp) -> float:
@@ -22,7 +25,7 @@ def why_it_won(plan: Plan, outcome: Outcome | None) -> list[str]:
     )
     limits = " within the limits" * bool(plan.budget_usd or plan.deadline_hours)
     proof = f"; none can be over {plan.optimality_gap:.0%} better" if (plan.optimality_gap or 0) >= 0.005 else ""
-    lines = [f"It is the {superlative}{limits} of {plan.set_ups_searched:,} set-ups{proof}"]
+    lines = [f"Of {plan.set_ups_searched:,} set-ups it is the {superlative}{limits}{proof}"]
     waits = {"waiting for other GPUs": outcome.shares["communication"], "waiting for the host": outcome.shares["host"]}
     lost = "".join(
         f", and spends {share:.0%} of its time {what}" for what, share in waits.items() if share > _NOTED_SHARE
@@ -38,6 +41,13 @@ def why_it_won(plan: Plan, outcome: Outcome | None) -> list[str]:
             )
             line += f": each of its GPUs has {price:.2g} times the price and does {speed:.2g} times the work"
         lines.append(line)
+    if plan.by == "cost" and best.usd_per_hour:
+        affordable = (s for s in plan.front if (s.usd or 0) <= (plan.budget_usd or math.inf))
+        quick = next((s for s in affordable if _measure(plan, s) <= (1 + _NOTED_SHARE) * _measure(plan, best)), best)
+        if (gain := quick.samples_per_second / best.samples_per_second) > _NOTED_GAIN:
+            more = _measure(plan, quick) / _measure(plan, best) - 1
+            price = f"{more:.0%} more" if more >= 0.005 else "the same money"
+            lines.append(f"For {price}, {quick.machine} is {gain:,.1f} times as fast")
     if near := [set_up.machine for set_up in plan.plans[1:] if set_up.within_error]:
         listed = ", ".join(near[:4]) + f" and {len(near) - 4} more" * (len(near) > 4)
         lines.append(f"{listed} {'is' if len(near) == 1 else 'are'} within its error, and may do as well in a real run")
@@ -53,7 +63,7 @@ def why_it_won(plan: Plan, outcome: Outcome | None) -> list[str]:
 
 def why_none(plan: Plan, search: Search) -> list[str]:
     if plan.cheapest and plan.fastest and plan.samples:
-        in_time = [s for s in plan.front if (s.hours or 0) <= (plan.deadline_hours or float("inf"))]
+        in_time = [s for s in plan.front if (s.hours or 0) <= (plan.deadline_hours or math.inf)]
         nearest, limit = (in_time[-1], "budget") if in_time else (plan.fastest, "deadline")
         cost = f" and costs ${nearest.usd:,.2f}" if nearest.usd else ""
         return [f"Nothing meets the {limit}. The nearest, {nearest.machine}, takes {nearest.hours:,.3g} hours{cost}"]

@@ -26,8 +26,8 @@ _SLACK = 0.99  # on each bound, for what a sketch cannot see: batch 1 makes fewe
 _TIE = 1e-9
 _SMALL_MODEL_OPS = 6000
 _PROOF_OPS = 150_000
-# From a bound to an estimate: the median of full estimates over bounds, and the most that memory was seen to need.
-_USUAL_TIME, _USUAL_MEMORY, _SAFE_MEMORY = 1.04, 1.08, 1.17
+# From a bound to an estimate: the usual ratios in benchmarks/planning.py, and a margin within which memory fits.
+_USUAL_TIME, _USUAL_PIPELINE_TIME, _USUAL_MEMORY, _SAFE_MEMORY = 1.03, 1.18, 1.1, 1.25
 
 
 @dataclass(slots=True, eq=False)
@@ -72,6 +72,7 @@ class Search:
         self.nearest: tuple[float, Machine, Way] | None = None  # of those too large: its need, over the limit
         self.searched = 0
         self._is_unlimited, self._effort_ops, self._slack = exact, 0, _SLACK
+        self._is_on_extras = False
         self._bases: dict[str, Workload] = {}
         self._cards: dict[tuple[str, int], Card] = {}
         self._ways: dict[tuple[int, int], list[Way]] = {}
@@ -165,7 +166,7 @@ class Search:
         """From its full estimate, or else from its sketch."""
         if outcome := candidate.outcome:
             return _score(candidate, outcome.step_seconds, outcome.joules_per_sample * candidate.way.samples)
-        seconds = candidate.pace.seconds * _USUAL_TIME
+        seconds = candidate.pace.seconds * (_USUAL_TIME if candidate.way.mesh.pipeline == 1 else _USUAL_PIPELINE_TIME)
         return _score(candidate, seconds, candidate.pace.joules * seconds / (candidate.pace.least_seconds or 1))
 
     def is_within_limits(self, score: Score, candidate: Candidate) -> bool:
@@ -223,23 +224,35 @@ class Search:
                 self._time(candidate)
             if not is_open(candidate, best):
                 continue
-            if candidate.outcome is None and ((must_retrace and best is None) or self._can_afford(candidate)):
-                self._retrace(candidate)
+            is_owed = best is None and (must_retrace or self._is_small(candidate))
+            if candidate.outcome is None and (is_owed or self._can_afford(candidate)):
+                self.retrace(candidate)
             if candidate.outcome is None:
                 unproved = min(unproved, self.bound(candidate)[goal])
-            if candidate.outcome or not must_retrace:
+            if candidate.outcome or not (must_retrace or self._is_small(candidate)):
                 best = better(best, candidate)
         return Best(best, max(1 - unproved / self.score(best)[goal], 0.0)) if best else None
 
     def _can_afford(self, candidate: Candidate) -> bool:
-        ops = candidate.sketch.census.ops
-        return self._is_unlimited or ops < _SMALL_MODEL_OPS or self._effort_ops + self._effort(candidate) <= _PROOF_OPS
+        is_free = self._is_unlimited or (self._is_small(candidate) and not self._is_on_extras)
+        return is_free or self._effort_ops + self._effort(candidate) <= _PROOF_OPS
+
+    def _is_small(self, candidate: Candidate) -> bool:
+        return candidate.sketch.census.ops < _SMALL_MODEL_OPS
+
+    def turn_to_extras(self) -> None:
+        """What remains is only context. A small model's rows are still retraced, but their proofs are rationed."""
+        self._is_on_extras = True
+        if all(self._is_small(own[0]) for own in self.candidates.values() if own):
+            self._effort_ops = _PROOF_OPS // 2
 
     def _effort(self, candidate: Candidate) -> int:
         """In ops. It does not depend on what is cached, so neither does the answer."""
         return candidate.sketch.census.ops * (3 + 2 * (candidate.way.mesh.pipeline > 1))
 
-    def _retrace(self, candidate: Candidate) -> None:
+    def retrace(self, candidate: Candidate) -> None:
+        if not candidate.is_timed:
+            self._time(candidate)
         self._effort_ops += self._effort(candidate)
         outcome = candidate.outcome = self._outcomes.of(lambda: self.workload(candidate.machine, candidate.way))
         if outcome.fits:  # should a bound ever prove too high, all of them give way by as much

@@ -15,7 +15,8 @@ from dryfit._record.workload import MAX_MICROBATCHES, Workload
 MAX_GPUS = 1024
 _NODE_GPUS = 8  # smaller instances are not joined into clusters
 _MAX_STAGES = 32
-_MAX_INFERENCE_BATCH = 1024
+_MAX_INFERENCE_BATCH = 2**16
+_LEAST_STEPS = 10  # of an inference job, so that a last step that is partly empty matters little
 _ROUNDS_IN_FLIGHT = {"infer": 4, "generate": 1}  # a pipeline's micro-batches, for each stage
 
 
@@ -40,6 +41,12 @@ class Machine(NamedTuple):
     gpus: int
     gpus_per_node: int
     offer: Offer | None
+
+    @property
+    def is_rented_whole(self) -> bool:
+        return self.offer is not None and (
+            self.gpus == self.offer.gpus or (self.gpus % self.offer.gpus == 0 and self.offer.gpus >= _NODE_GPUS)
+        )
 
     @property
     def usd_per_hour(self) -> float | None:
@@ -110,9 +117,9 @@ def _meshes(job: Job, gpus: int, per_node: int) -> Iterator[Mesh]:
                 continue
             for kind in ("fsdp",) if job.data_parallel_only else ("zero1", "zero2", "fsdp"):
                 yield Mesh(shard=replicas, tensor=tensor, sharding=kind, pipeline=stages)
-            in_node = per_node // tensor
-            if stages == 1 and 1 < in_node < replicas and replicas % in_node == 0:  # sharded within each node only
-                yield Mesh(replicas // in_node, in_node, tensor, "fsdp")
+            for shard in _divisors(replicas)[1:-1] if stages == 1 else ():  # replicas of a sharded model
+                if tensor == 1 or shard * tensor == per_node:
+                    yield Mesh(replicas // shard, shard, tensor, "fsdp")
 
 
 def ways_of(job: Job, gpus: int, per_node: int) -> Iterator[Way]:
@@ -134,7 +141,11 @@ def _batchings(job: Job, mesh: Mesh) -> list[tuple[int, int]]:
     if job.global_batch is None:
         count = (asked.microbatches or _ROUNDS_IN_FLIGHT[asked.mode] * mesh.pipeline) if mesh.pipeline > 1 else 1
         sizes = [asked.micro_batch] if is_pinned else [2**power for power in range(_MAX_INFERENCE_BATCH.bit_length())]
-        return [(size, count) for size in sizes]
+        most = (job.samples or math.inf) / _LEAST_STEPS / count / mesh.replicas
+        is_smallest_machine = (
+            mesh.replicas * count == 1 or ("gpus" in job.pinned and count == 1) or "parallel" in job.pinned
+        )
+        return [(size, count) for size in sizes if size <= most or (size == sizes[0] and is_smallest_machine)]
     share, remainder = divmod(job.global_batch, mesh.replicas)
     return [
         (size, share // size)

@@ -39,6 +39,10 @@ class Placement:
         pipeline, modules, pieces = self._pipeline, self._modules, self._pipeline.chain.pieces
         stages = pipeline.chain.order.stages
         of_parameter = [pipeline.stages_of(pieces.holders[p.storage][:1])[0] for p in pieces.trace.parameters]
+        leaves = [module for module, inner in zip(modules, self._children, strict=True) if not inner]
+        for leaf in leaves * 2:  # a leaf is on one device, and takes all its weights there, tied ones too
+            for number in leaf.parameters:
+                of_parameter[number] = min(of_parameter[other] for other in leaf.parameters)
         homes = [home % stages for home in self._homes]
         devices = [{of_parameter[number] for number in module.parameters} for module in modules]
         moved = [
