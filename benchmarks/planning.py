@@ -63,9 +63,9 @@ def sketches():
             subject, known_prices(None, False, subject.gpus).offers, None, planning._Options()
         )
         search = planning._search(subject, job, offers)
-        for candidate in random.Random(1).sample([c for own in search.candidates.values() for c in own], 8):
-            search._time(candidate)
-            estimated, workload = search.score(candidate), search.workload(candidate.machine, candidate.way)
+        for candidate in random.Random(1).sample(search.candidates.everything(), 8):
+            search.candidates.time(candidate)
+            estimated, workload = search.score(candidate), search.candidates.workload(candidate.machine, candidate.way)
             search.retrace(candidate)
             outcome, is_safe = candidate.outcome, candidate.is_safe
             yield {

@@ -135,7 +135,7 @@ def test_no_bound_is_above_the_full_estimate(config_file, options, global_batch)
     subject = Subject(config_file(MODEL), None, None, None, options | {"seq": 256})
     job = Job(subject.reference_trace().workload, subject.pinned, global_batch, None, max_gpus=4)
     search = _search(subject, job, {"h100-sxm": [offer for offer in builtin_offers() if offer.gpu == "h100-sxm"]})
-    for candidate in random.Random(0).sample([c for c in search.candidates["h100-sxm"] if c.way.batch <= 4], 6):
+    for candidate in random.Random(0).sample([c for c in search.candidates.everything() if c.way.batch <= 4], 6):
         search.retrace(candidate)
         assert candidate.need.least_bytes <= candidate.outcome.peak_reserved_bytes
         assert 0.99 * candidate.pace.least_seconds <= candidate.outcome.step_seconds

@@ -115,22 +115,20 @@ def _check(subject: Subject, options: _Options, layers: bool) -> None:
     check_runnable(workload)
     is_compiled = workload.compile or "compiled" in options.variant
     is_plain_spread = mesh.gpus in (mesh.replicate, mesh.pipeline) or (mesh.sharding, mesh.shard) == ("fsdp", mesh.gpus)
-    refusals = {
-        "A saved trace cannot be run. Pass the model itself.": subject.saved is not None,
-        "bench runs on this machine, so --gpu cannot apply. Use --device.": workload.gpu is not None,
-        "bench runs ddp, fsdp or pipeline, one at a time. Change --parallel.": mesh.in_one_process
-        or not is_plain_spread,
-        "Only training has a backward phase. Use --mode train, or drop it from --phase.": workload.mode != "train"
-        and "forward+backward" in options.phase,
-        "--layers needs the eager model in one process. Drop --compile and --gpus.": layers
-        and (is_compiled or mesh.gpus > 1),
-        "bench runs a pipeline eagerly, with its whole loss, and does not generate. Drop those flags.": mesh.pipeline
-        > 1
-        and (is_compiled or workload.mode == "generate" or workload.chunked_loss or workload.checkpointing),
-        "bench runs --chunked-loss in one process only. Drop it, or --gpus.": mesh.gpus > 1 and workload.chunked_loss,
-    }
-    if refusal := next((text for text, applies in refusals.items() if applies), None):
-        raise WorkloadError(refusal)
+    if subject.saved is not None:
+        raise WorkloadError("A saved trace cannot be run. Pass the model itself.")
+    if workload.gpu is not None:
+        raise WorkloadError("bench runs on this machine, so --gpu cannot apply. Use --device.")
+    if mesh.in_one_process or not is_plain_spread:
+        raise WorkloadError("bench runs ddp, fsdp or pipeline, one at a time. Change --parallel.")
+    if workload.mode != "train" and "forward+backward" in options.phase:
+        raise WorkloadError("Only training has a backward phase. Use --mode train, or drop it from --phase.")
+    if layers and (is_compiled or mesh.gpus > 1):
+        raise WorkloadError("--layers needs the eager model in one process. Drop --compile and --gpus.")
+    if mesh.gpus > 1 and workload.chunked_loss:
+        raise WorkloadError("bench runs --chunked-loss in one process only. Drop it, or --gpus.")
+    if mesh.pipeline > 1 and (is_compiled or workload.mode == "generate" or workload.checkpointing):
+        raise WorkloadError("bench does not compile, checkpoint or generate in a pipeline. Drop those flags.")
 
 
 def _cases(subject: Subject, options: _Options, lengths: str | None) -> tuple[list[Case], list[str]]:

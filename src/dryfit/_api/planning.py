@@ -28,6 +28,7 @@ from dryfit._report.plan_report import plan_document, with_details
 from dryfit._report.profile_report import profile_document
 from dryfit._search.evaluator import Evaluator
 from dryfit._search.planning.answer import plan_of, set_up_of
+from dryfit._search.planning.candidates import Candidates
 from dryfit._search.planning.outcomes import Outcomes
 from dryfit._search.planning.search import Search
 from dryfit._search.planning.sketches import Sketches
@@ -173,9 +174,9 @@ def _assumptions(job: Job, offers: Mapping[str, list[Offer]], is_built_in: bool)
 
 def _search(subject: Subject, job: Job, offers: Mapping[str, list[Offer]], exact: bool = False) -> Search:
     sketches = Sketches(lambda workload: subject.trace(workload, shallow=True), batch_is_fixed="batch" in job.pinned)
-    search = Search(job, sketches, Outcomes(Evaluator(subject.trace, subject.gpus), subject.cache), exact=exact)
-    search.add_cards(subject.gpus, offers)
-    return search
+    candidates = Candidates(job, sketches)
+    candidates.add_cards(subject.gpus, offers)
+    return Search(candidates, Outcomes(Evaluator(subject.trace, subject.gpus), subject.cache), exact=exact)
 
 
 def _changes(subject: Subject, job: Job, offers: Mapping[str, list[Offer]]) -> Iterator[Change]:
@@ -194,8 +195,7 @@ def _changes(subject: Subject, job: Job, offers: Mapping[str, list[Offer]]) -> I
         samples = job.samples and job.samples * (asked.seq / fields["seq"] if "seq" in fields and asked.seq else 1)
         changed = job._replace(workload=asked.replace(**fields), samples=samples, budget_usd=None, deadline_hours=None)
         search = _search(subject, changed, offers)
-        safe = [candidate for own in search.candidates.values() for candidate in own]
-        if best := search.best(safe, job.by, must_retrace=True):
+        if best := search.best(search.candidates.everything(), job.by, must_retrace=True):
             helped |= fields.keys() - {"lora"}
             yield Change(flags=Workload(model="").replace(**fields).flags(), plan=set_up_of(search, best.candidate))
 

@@ -1,17 +1,15 @@
 """Reads a result that was saved as JSON."""
 
-import json
 import os
-import re
 from typing import Any
 
 from pydantic import ValidationError
 
-from dryfit._formats.tables import read_text
+from dryfit._formats.tables import json_object_in, read_text
 from dryfit._record.bench_result import Bench
 from dryfit._record.calibration import Calibration
 from dryfit._record.comparison_result import Comparison
-from dryfit._record.errors import DryfitError, first_problem, summarize
+from dryfit._record.errors import DryfitError, first_problem
 from dryfit._record.memory_result import Memory
 from dryfit._record.plan_result import Plan
 from dryfit._record.profile_result import Profile
@@ -26,18 +24,10 @@ _BY_FORMAT = {kind.model_fields["format"].default: kind for kind in _KINDS}
 
 
 def read_result(path: str | os.PathLike[str]) -> Any:
-    """Text around the object, such as a title or a code fence, is passed over."""
-    text = read_text(path)
-    start = re.search(r'\{\s*"', text)
-    try:
-        content, end = json.JSONDecoder().raw_decode(text, start.start() if start else 0)
-    except (ValueError, RecursionError) as error:
-        raise DryfitError(
-            f"{path} is not valid JSON ({summarize(error)}). Save the result with -o FILE.json."
-        ) from error
+    content, rest = json_object_in(path, read_text(path))
     if not isinstance(content, dict) or str(content.get("format")) not in _BY_FORMAT:
         raise DryfitError(f"{path} is no result of dryfit's. Save one with -o FILE.json.")
-    if '"format"' in text[end:]:
+    if '"format"' in rest:
         raise DryfitError(f"{path} holds more than one result. Keep one of them.")
     if isinstance(version := content.get("format_version"), int) and version > RESULT_FORMAT_VERSION:
         raise DryfitError(f"{path} has format {version}, newer than this dryfit reads. Upgrade dryfit.")

@@ -76,6 +76,16 @@ def read_text(path: str | os.PathLike[str]) -> str:
         raise DryfitError(f"{path} is not UTF-8 text. Save it as CSV or JSON in UTF-8.") from error
 
 
+def json_object_in(path: object, text: str) -> tuple[Any, str]:
+    """The first object, and the text after it. A title or a code fence around it is passed over."""
+    start = re.search(r'\{\s*"', text)
+    try:
+        content, end = json.JSONDecoder().raw_decode(text, start.start() if start else 0)
+    except (ValueError, RecursionError) as error:
+        raise DryfitError(f"{path} is not valid JSON ({summarize(error)}). Correct it, or save it again.") from error
+    return content, text[end:]
+
+
 def read_table(path: str | os.PathLike[str], name_columns: Collection[str]) -> list[Row]:
     """The header is the first row that has one of `name_columns` among others."""
     text = re.sub(r"^```.*", "", read_text(path), flags=re.MULTILINE)  # as copied from a chat or a README

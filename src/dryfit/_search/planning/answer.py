@@ -1,12 +1,11 @@
 """A search as the result of `plan`."""
 
-from collections.abc import Callable
-
 from dryfit._record.plan_result import Plan, RuledOut, SetUp
 from dryfit._record.results import basis_of
 from dryfit._search.evaluator import SEARCHED_COUNTS, SPARE_MEMORY
 from dryfit._search.planning import reasons
-from dryfit._search.planning.search import Best, Candidate, Score, Search
+from dryfit._search.planning.candidates import Candidate
+from dryfit._search.planning.search import Allows, Best, Score, Search
 from dryfit._search.planning.space import Machine
 
 _NOT_INCLUDED = ["data loading", "evaluation", "saving checkpoints", "restarts", "start-up and idle time", "storage"]
@@ -16,7 +15,7 @@ _FRONT_STEP = 0.75  # each point of the front takes at most this share of the ne
 
 def set_up_of(search: Search, candidate: Candidate) -> SetUp:
     machine, outcome, job = candidate.machine, candidate.outcome, search.job
-    workload, score, offer = search.workload(machine, candidate.way), search.score(candidate), machine.offer
+    workload, score, offer = search.candidates.workload(machine, candidate.way), search.score(candidate), machine.offer
     spread, tokens = outcome.spread if outcome else _SKETCH_SPREAD, workload.new_tokens or workload.seq
     figures: dict[str, float | None] = {}
     for suffix, factor in (("", 1), ("_low", 1 / spread), ("_high", spread)):
@@ -51,13 +50,13 @@ def _price_warnings(machine: Machine) -> list[str]:
 
 def plan_of(search: Search, assumptions: list[str], warnings: list[str]) -> Plan:
     job, goal = search.job, Score._fields.index(search.job.by)
-    everything = [candidate for own in search.candidates.values() for candidate in own]
+    everything = search.candidates.everything()
     winner = search.best(everything, job.by, search.is_within_limits, must_retrace=True)
     by_card = {card: _best_of_card(search, own, winner) for card, own in _most_promising_first(search, goal)}
-    chosen = sorted(
-        filter(None, by_card.values()),
-        key=lambda c: (c is not winner.candidate, search.score(c)[goal]) if winner else (),
-    )
+    chosen = sorted((c for c in by_card.values() if c), key=lambda c: search.score(c)[goal])
+    if winner and search.score(chosen[0])[goal] < search.score(winner.candidate)[goal] * (1 - 1e-9):
+        winner = winner._replace(candidate=chosen[0])  # the budget had left it open, and it was retraced since
+    chosen.sort(key=lambda c: winner is not None and c is not winner.candidate)
     simplest = _simplest(search, everything, winner.candidate) if winner else None
     search.turn_to_extras()
     front = _front(search, everything, winner.candidate if winner else None)
@@ -66,25 +65,22 @@ def plan_of(search: Search, assumptions: list[str], warnings: list[str]) -> Plan
         is_near = winner is not None and _within_error(search, candidate, winner.candidate)
         return set_up_of(search, candidate).model_copy(update={"within_error": is_near})
 
-    plans, shown_front = list(map(shown, chosen)), list(map(shown, front))
-    ruled_out = [RuledOut(gpu=card, reason=reason) for card, reason in search.reasons.items()]
+    plans, shown_front = [shown(c) for c in chosen if c.fits], list(map(shown, front))
+    ruled_out = [RuledOut(gpu=card, reason=reason) for card, reason in search.candidates.reasons.items()]
     ruled_out += [
-        RuledOut(gpu=card, reason=_why_not(search, search.candidates[card]))
+        RuledOut(gpu=card, reason=_why_not(search, search.candidates.by_card[card]))
         for card, candidate in by_card.items()
-        if candidate is None and card not in search.reasons
+        if candidate is None and card not in search.candidates.reasons
     ]
     if not all(set_up.retraced for set_up in plans + shown_front):
-        assumptions = [
-            *assumptions,
-            "Rows marked ≈ are estimated from a few of the model's blocks; --exact retraces all",
-        ]
+        assumptions = [*assumptions, "Rows marked ≈ are estimated from a few blocks; --exact retraces all"]
     plan = Plan(
         workload=job.workload,
         assumptions=[f"Each plan leaves {SPARE_MEMORY:.0%} of the card spare", *assumptions],
         warnings=warnings,
         basis=basis_of(predicted=("peak_reserved_bytes", "samples_per_second", "hours", "usd", "kwh")),
         **{name: getattr(job, name) for name in ("by", "samples", "global_batch", "budget_usd", "deadline_hours")},
-        set_ups_searched=search.searched,
+        set_ups_searched=search.candidates.searched,
         optimality_gap=winner and winner.gap,
         explanation=[],
         plans=plans,
@@ -106,7 +102,7 @@ def _most_promising_first(search: Search, goal: int) -> list[tuple[str, list[Can
     def promise(item: tuple[str, list[Candidate]]) -> float:
         return min((search.bound(c)[goal] for c in item[1] if c.is_timed), default=float("inf"))
 
-    return sorted(search.candidates.items(), key=promise)
+    return sorted(search.candidates.by_card.items(), key=promise)
 
 
 def _best_of_card(search: Search, own: list[Candidate], winner: Best | None) -> Candidate | None:
@@ -152,7 +148,7 @@ def _simplest(search: Search, everything: list[Candidate], winner: Candidate) ->
 def _front(search: Search, everything: list[Candidate], winner: Candidate | None) -> list[Candidate]:
     """From the fastest to the cheapest: the cheapest within ever shorter times."""
 
-    def within(seconds: float) -> Callable[[Score, Candidate], bool]:
+    def within(seconds: float) -> Allows:
         return lambda score, _: score.time <= seconds
 
     is_free = search.job.by == "cost" and search.job.deadline_hours is None and winner is not None

@@ -67,11 +67,13 @@ def why_none(plan: Plan, search: Search) -> list[str]:
         nearest, limit = (in_time[-1], "budget") if in_time else (plan.fastest, "deadline")
         cost = f" and costs ${nearest.usd:,.2f}" if nearest.usd else ""
         return [f"Nothing meets the {limit}. The nearest, {nearest.machine}, takes {nearest.hours:,.3g} hours{cost}"]
-    tried = [c for own in search.candidates.values() for c in own if c.outcome and c.outcome.peak_reserved_bytes]
+    tried = [c for c in search.candidates.everything() if c.outcome and c.outcome.peak_reserved_bytes]
     options = [(c.outcome.peak_reserved_bytes / c.limit_bytes, c.machine, c.way) for c in tried if c.outcome]
-    if not options and search.nearest is None:
+    if not options and search.candidates.nearest is None:
         return ["No set-up can run the job"]
-    fullness, machine, way = min(options, key=lambda option: option[0]) if options else search.nearest or options[0]
+    fullness, machine, way = (
+        min(options, key=lambda option: option[0]) if options else search.candidates.nearest or options[0]
+    )
     method = " ".join(filter(None, (way.mesh.spelled(), "checkpointing" * way.checkpointing, f"batch {way.batch}")))
     return [
         f"Nothing fits. The nearest is {machine.gpus}x {machine.gpu.id} with {method}, "
