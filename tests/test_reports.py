@@ -42,7 +42,7 @@ def test_every_command_prints_and_writes_every_format(cli, config_file, tmp_path
     assert ElementTree.parse(files["svg"]).getroot().tag.endswith("svg")
     assert files["png"].read_bytes().startswith(b"\x89PNG")
     page = files["html"].read_text()
-    assert ("<svg" in page, "<script" in page, "src=" in page) == (True, False, False)
+    assert ("<svg" in page, page.count("<script"), "src=" in page) == (True, 1, False)  # the one that sorts tables
 
 
 def test_the_tree_folds_repeated_blocks_and_prints_the_convention(cli):

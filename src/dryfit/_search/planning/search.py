@@ -16,6 +16,7 @@ from dryfit._search.planning.outcomes import Outcomes
 _TIE = 1e-9
 _SMALL_MODEL_OPS = 6000
 _PROOF_OPS = 150_000
+_FIRST_GUESSES = 5
 
 
 class Score(NamedTuple):
@@ -84,26 +85,31 @@ class Search:
             fits = candidate.is_likely_to_fit if needs_retrace(candidate) else candidate.fits
             return fits and allows(self.score(candidate), candidate) and (best is None or rank(candidate) < rank(best))
 
-        # First the best by the sketches, until it is one whose full estimate bears that out.
-        ordered = sorted(candidates, key=bound)
-        while True:
-            best = None
+        # First the best by the sketches, since a good start spares most of the others their turn.
+        ordered, best = sorted(candidates, key=bound), None
+        for _ in range(_FIRST_GUESSES):
+            guess = None
             for candidate in ordered:
-                if is_open(candidate, best) and beats(candidate, best):
-                    best = candidate
-            if best is None or best.outcome or not (needs_retrace(best) or self._can_afford(best)):
+                if is_open(candidate, guess) and beats(candidate, guess):
+                    guess = candidate
+            if guess and guess.outcome is None and (needs_retrace(guess) or self._can_afford(guess)):
+                self.retrace(guess)
+            if guess is None or beats(guess, None):
+                best = guess
                 break
-            self.retrace(best)
 
         # Then the proof: every other whose bound leaves it a chance.
         unproved = math.inf
         for candidate in sorted(ordered, key=bound):
-            if candidate.outcome is None and is_open(candidate, best):
-                if self._can_afford(candidate) or (best is None and needs_retrace(candidate)):
-                    self.retrace(candidate)
-                    best = candidate if beats(candidate, best) else best
-                else:
-                    unproved = min(unproved, bound(candidate))
+            if not is_open(candidate, best):
+                continue
+            is_owed = needs_retrace(candidate) and (best is None or (must_retrace and beats(candidate, best)))
+            if candidate.outcome is None and (is_owed or self._can_afford(candidate)):
+                self.retrace(candidate)
+            if candidate.outcome is None:
+                unproved = min(unproved, bound(candidate))
+            if not needs_retrace(candidate) and beats(candidate, best):
+                best = candidate
         return Best(best, max(1 - unproved / self.score(best)[goal], 0.0)) if best else None
 
     def _can_afford(self, candidate: Candidate) -> bool:
