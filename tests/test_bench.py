@@ -81,6 +81,20 @@ def test_each_precision_runs_in_its_own_dtype():
     assert seen == {(torch.float32, torch.float32), (torch.float32, torch.bfloat16), (torch.bfloat16, torch.bfloat16)}
 
 
+def test_every_row_of_a_long_compiled_sweep_is_compiled(monkeypatch):
+    compile_for_real, graphs = torch.compile, []
+
+    def backend(graph, inputs):
+        graphs.append(graph)
+        return graph
+
+    monkeypatch.setattr(torch, "compile", lambda model, **options: compile_for_real(model, backend=backend, **options))
+    dryfit.bench(
+        nn.Sequential(linear(4, 4)), input="4", batch=range(1, 12), mode="infer", compile=True, time_budget=1e-3
+    )
+    assert len(graphs) == 11
+
+
 def swept(*costs, budget_seconds=5):
     clock = Clock()
 

@@ -144,3 +144,11 @@ def pipeline_stage_class() -> Any:
             return tensor
 
     return Stage
+
+
+def compiling_every_shape() -> AbstractContextManager[Any]:
+    """After eight shapes of one function, the compiler would run further ones eagerly."""
+    from torch._dynamo import config
+
+    patch: AbstractContextManager[Any] = config.patch(recompile_limit=2**12, accumulated_recompile_limit=2**12)
+    return patch

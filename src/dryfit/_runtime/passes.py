@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from dryfit._capture import torch_private
 from dryfit._capture.losses import chunked_loss, loss_of
 from dryfit._capture.sources.source import Example
 from dryfit._record.errors import ModelError, WorkloadError
@@ -61,7 +62,8 @@ class Passes:
         before = torch.get_float32_matmul_precision()
         torch.set_float32_matmul_precision("high" if self.workload.precision == "tf32" else "highest")
         try:
-            with torch.inference_mode(False), torch.set_grad_enabled(self.workload.mode == "train"):
+            compiling = torch_private.compiling_every_shape() if self.workload.compile else nullcontext()
+            with torch.inference_mode(False), torch.set_grad_enabled(self.workload.mode == "train"), compiling:
                 yield
         finally:
             torch.set_float32_matmul_precision(before)
