@@ -101,11 +101,16 @@ def bench(
         ),
         **dict(outcome),
     )
-    if os.environ.get("RANK", "0") == "0" or mesh_of(subject.workload).gpus == 1:
+    if is_reporting_rank(result):
         write_output(output, result, lambda: bench_document(result))
         if log is not None:
             write_atomically(log, benchmark_log(result))
     return result
+
+
+def is_reporting_rank(result: Bench) -> bool:
+    """Under torchrun every rank has the result, and only the first writes or prints it."""
+    return os.environ.get("RANK", "0") == "0" or mesh_of(result.workload).gpus == 1
 
 
 def _check(subject: Subject, options: _Options, layers: bool) -> None:

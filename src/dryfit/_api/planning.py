@@ -33,13 +33,13 @@ from dryfit._search.planning.outcomes import Outcomes
 from dryfit._search.planning.search import Search
 from dryfit._search.planning.sketches import Sketches
 from dryfit._search.planning.space import MAX_GPUS, Job
+from dryfit._search.remedies import SUGGESTED_LORA_RANK
 from dryfit._search.stepping import Step
 
 _GLOBAL_BATCH_TOKENS = 2**19
 _GLOBAL_BATCH_SAMPLES = 256
 _UNITS = {"m min mins minute minutes": 1 / 60, "h hr hrs hour hours": 1, "d day days": 24, "w week weeks": 168}
 _HOURS = {"": 1.0} | {name: hours for names, hours in _UNITS.items() for name in names.split()}
-_LORA_RANK = 16
 
 
 class _Options(BaseModel):
@@ -186,8 +186,8 @@ def _changes(subject: Subject, job: Job, offers: Mapping[str, list[Offer]]) -> I
     changes: list[dict[str, Any]] = [{"optimizer": "adamw-8bit"}] * (trains_all and asked.optimizer.startswith("adam"))
     changes += [{"chunked_loss": True}] * (asked.mode == "train" and not asked.chunked_loss and bool(asked.seq))
     changes += [{"seq": asked.seq // 2}, {"seq": asked.seq // 4}] if asked.seq and asked.seq >= 4 else []
-    changes += [{"lora": _LORA_RANK}] * trains_all
-    changes += [{"quant": "nf4"} | ({"lora": _LORA_RANK} if trains_all else {})] * (not asked.quant)
+    changes += [{"lora": SUGGESTED_LORA_RANK}] * trains_all
+    changes += [{"quant": "nf4"} | ({"lora": SUGGESTED_LORA_RANK} if trains_all else {})] * (not asked.quant)
     helped: set[str] = set()
     for fields in changes:
         if fields.keys() <= helped:

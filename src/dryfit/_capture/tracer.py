@@ -23,14 +23,14 @@ from dryfit._capture.shallow import fewer_blocks
 from dryfit._capture.sources.examples import parse_input
 from dryfit._capture.sources.load import is_transformers_model, load_source
 from dryfit._capture.sources.source import Example, Source
-from dryfit._capture.stand_in import Twins, main_dtype, standing_in
+from dryfit._capture.stand_in import Twins, standing_in, weight_dtypes
 from dryfit._hardware.gpus import Gpu
 from dryfit._record.errors import DryfitError, WorkloadError
+from dryfit._record.libraries import imported_versions
 from dryfit._record.model_spec import ModelSpec
 from dryfit._record.trace import NO_CALL, Trace
 from dryfit._record.workload import WEIGHT_DTYPES, Workload
 
-_LIBRARIES = ("torch", "transformers", "timm", "torchvision", "peft")
 _PRECISION_OF = {dtype: precision for precision, dtype in WEIGHT_DTYPES.items()}
 
 
@@ -88,9 +88,7 @@ def _other_readings(source: Source, workload: Workload) -> Iterator[tuple[Source
 
 def _trace(source: Source, workload: Workload, gpu: Gpu) -> Trace:
     model, log = source.model, Log()
-    own_dtype = main_dtype(model)
-    dtype = getattr(torch, WEIGHT_DTYPES.get(workload.precision, "float32")) if workload.precision else own_dtype
-    new_dtype = None if dtype == own_dtype else dtype  # a model that mixes dtypes on purpose keeps them
+    dtype, new_dtype = weight_dtypes(model, workload.precision)
     twins = Twins(new_dtype, workload.channels_last)
     example = source.example(workload)
     _check_length_is_used(workload, example)
@@ -142,7 +140,7 @@ def _trace(source: Source, workload: Workload, gpu: Gpu) -> Trace:
         facts=facts,
         assumptions=tuple(dict.fromkeys(assumptions)),
         warnings=tuple(example.warnings),
-        versions={name: str(sys.modules[name].__version__) for name in _LIBRARIES if name in sys.modules},
+        versions=imported_versions(),
     )
 
 

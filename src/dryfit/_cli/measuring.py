@@ -1,12 +1,12 @@
 """The commands that run things for real, and the one that compares results."""
 
-import os
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
 import dryfit
+from dryfit._api.benchmarking import is_reporting_rank
 from dryfit._cli.options import Debug, DeviceName, Json, Model, Output, with_workload
 from dryfit._cli.running import FAILED_CHECK, INTERRUPTED, show, working
 from dryfit._report.bench_report import bench_document
@@ -60,7 +60,7 @@ def bench(
             output=output,
             **workload,
         )
-    if os.environ.get("RANK", "0") == "0" or result.workload.gpus == 1:
+    if is_reporting_rank(result):
         show(result, lambda: bench_document(result), json)
     if result.interrupted:
         raise typer.Exit(INTERRUPTED)

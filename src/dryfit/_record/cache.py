@@ -14,9 +14,9 @@ import platformdirs
 
 from dryfit._record.errors import DryfitError
 from dryfit._record.files import write_atomically
+from dryfit._record.libraries import LIBRARIES
 
 MAX_CACHE_BYTES = 512 * 2**20
-_LIBRARIES = ("torch", "transformers", "timm", "torchvision", "peft")
 _SUFFIX = ".dryfit.gz"
 _BLOCK_BYTES = 4096
 
@@ -25,7 +25,7 @@ _BLOCK_BYTES = 4096
 def _installed() -> list[object]:
     """Whatever can change a result: the libraries' versions, and dryfit's own files, which a developer edits."""
     versions: list[object] = []
-    for name in _LIBRARIES:
+    for name in LIBRARIES:
         with suppress(metadata.PackageNotFoundError):
             versions.append((name, metadata.version(name)))
     sources = sorted(path for path in Path(__file__).parents[1].rglob("*") if path.suffix in (".py", ".json", ".toml"))

@@ -59,7 +59,7 @@ class Calibrator:
         self._device = device
         self._timed = Sweep(clock, 0, partial(devices.synchronize, device)).timed
         self._noise = torch.empty(0)
-        self._pins: list[Tensor] = []
+        self._pins: list[Tensor] = []  # only kept alive; see _settled_heap
 
     def run(self, rounds: int, progress: Callable[[int, int], None]) -> Calibration:
         """A round runs each probe of a group once, as a model runs its layers: from cold."""

@@ -1,15 +1,14 @@
 """The devices that work can run on here."""
 
 import platform
-import sys
 from importlib.metadata import version
 
 import torch
 
 from dryfit._record.bench_result import Machine
 from dryfit._record.errors import WorkloadError
+from dryfit._record.libraries import imported_versions
 
-_LIBRARIES = ("torch", "transformers", "timm", "torchvision", "peft")
 _OUT_OF_MEMORY_WORDS = ("out of memory", "can't allocate memory", "not enough memory", "size calculation overflowed")
 
 
@@ -36,7 +35,7 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 
 def machine_of(device: torch.device) -> Machine:
-    versions = {name: str(sys.modules[name].__version__) for name in _LIBRARIES if name in sys.modules}
+    versions = imported_versions()
     name = str(torch.cpu.get_capabilities().get("cpu_name") or platform.machine()).strip()
     if device.type == "cuda":
         name = torch.cuda.get_device_name(device)

@@ -12,10 +12,10 @@ from dryfit._capture.adapt import adapt
 from dryfit._capture.nested import copy_with_tensors
 from dryfit._capture.shape_rules import channels_last_format
 from dryfit._capture.sources.source import Example, Source
-from dryfit._capture.stand_in import main_dtype, standing_in
+from dryfit._capture.stand_in import standing_in, weight_dtypes
 from dryfit._capture.values import view_of
 from dryfit._record.errors import ModelError
-from dryfit._record.workload import WEIGHT_DTYPES, Workload
+from dryfit._record.workload import Workload
 
 
 @dataclass
@@ -61,9 +61,8 @@ def require_weights(model: nn.Module, name: str) -> None:
 @contextmanager
 def made_real(source: Source, workload: Workload, device: torch.device, *, copies: bool) -> Iterator[Example]:
     """Inside, `source.model` is on the device and adapted to the workload, and the example is ready for it."""
-    own_dtype = main_dtype(source.model)
-    dtype = getattr(torch, WEIGHT_DTYPES.get(workload.precision, "float32")) if workload.precision else own_dtype
-    twins = RealTwins(device, None if dtype == own_dtype else dtype, workload.channels_last, copies)
+    _, new_dtype = weight_dtypes(source.model, workload.precision)
+    twins = RealTwins(device, new_dtype, workload.channels_last, copies)
     example = source.example(workload)
     with standing_in(source.model, twins):
         example.assumptions += adapt(source.model, workload, twins.dtype, device)

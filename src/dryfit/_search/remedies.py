@@ -10,7 +10,7 @@ from dryfit._record.memory_result import Memory, Remedy
 from dryfit._record.parallel import mesh_of
 from dryfit._record.workload import Workload
 
-_LORA_RANK = 16
+SUGGESTED_LORA_RANK = 16
 _LEAST_SAVING = 0.005
 
 Estimate = Callable[[Workload, bool], Footprint]  # the flag is expandable segments
@@ -94,9 +94,9 @@ def _changes(memory: Memory, gpu: Gpu) -> Iterator[_Change]:
         if workload.optimizer in ("adamw", "adamw-fused", "adam"):
             yield setting(True, optimizer="adamw-8bit")
         if not workload.lora:
-            yield setting(True, lora=_LORA_RANK)
+            yield setting(True, lora=SUGGESTED_LORA_RANK)
     if not workload.quant:
-        yield setting(True, quant="nf4", **{"lora": _LORA_RANK} if is_training and not workload.lora else {})
+        yield setting(True, quant="nf4", **{"lora": SUGGESTED_LORA_RANK} if is_training and not workload.lora else {})
     if workload.seq and workload.seq > 1:
         yield setting(True, seq=workload.seq // 2)
     mesh = mesh_of(workload)

@@ -63,9 +63,6 @@ class Cuts:
     def name(self, module: int) -> str:
         return self._trace.modules[module].name
 
-    def divides_a_block(self, module: int) -> bool:
-        return module in self._block_around
-
     def _find(self, name: str, whole_blocks: bool) -> int:
         numbers = {module.name: index for index, module in enumerate(self._trace.modules) if index}
         if name not in numbers:
