@@ -4,7 +4,8 @@ import pytest
 from hypothesis import settings
 from typer.testing import CliRunner
 
-from dryfit._cli.main import app
+import dryfit
+from dryfit._cli.commands import app
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
@@ -32,3 +33,15 @@ def config_file(tmp_path):
         return str(tmp_path / name)
 
     return write
+
+
+@pytest.fixture(scope="session")
+def shown(tmp_path_factory):
+    """What `show` makes of a text or of bytes, under a name that tells nothing."""
+    path = tmp_path_factory.mktemp("shown") / "file.txt"
+
+    def show(content, **options):
+        path.write_bytes(content.encode() if isinstance(content, str) else content)
+        return dryfit.show(path, **options)
+
+    return show

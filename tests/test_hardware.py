@@ -1,12 +1,12 @@
-import sys
-import time
-from types import SimpleNamespace
+import os
+import socket
+import zipfile
 
 import pytest
 from small_models import meta_blocks
 
 import dryfit
-from dryfit._formats import price_file
+from dryfit._formats import live_prices
 from dryfit._hardware.gpus import builtin_gpus, find_gpu
 
 
@@ -110,12 +110,37 @@ def test_a_skypilot_catalog(tmp_path):
     assert any(warning.endswith("A10G, RTX6000") for warning in listing.warnings)
 
 
-def test_live_prices_and_their_time_out(monkeypatch):
-    listing = {"provider": "cloud", "instance_name": "x", "gpu_name": "RTX4090", "gpu_memory": 24.0, "gpu_count": 2}
-    service = SimpleNamespace(query=lambda **_: [SimpleNamespace(**listing, price=0.8)])
-    monkeypatch.setitem(sys.modules, "gpuhunt", service)
-    assert own_prices(dryfit.hardware(live_prices=True), "gpuhunt, live") == {("rtx-4090", 2): 0.8}
-    service.query = lambda **_: time.sleep(5)
-    monkeypatch.setattr(price_file, "LIVE_TIMEOUT_SECONDS", 0.01)
-    with pytest.raises(dryfit.DryfitError, match="no answer"):
+@pytest.fixture
+def gpuhunt_mirror(tmp_path, monkeypatch):
+    """The real gpuhunt, with a folder in place of its bucket and with no provider that it would ask directly."""
+    (tmp_path / "sitecustomize.py").write_text(
+        "import gpuhunt._internal.default as d\nd.ONLINE_PROVIDER_MODULES.clear()"
+    )
+    monkeypatch.setenv("PYTHONPATH", str(tmp_path), prepend=os.pathsep)
+    monkeypatch.setenv("GPUHUNT_CATALOG_URL", tmp_path.as_uri())
+    return tmp_path
+
+
+def test_live_prices_come_through_gpuhunt_and_name_the_providers_that_failed(gpuhunt_mirror, capfd):
+    with pytest.raises(dryfit.DryfitError, match=r"gave no prices .*Failed to load"):
         dryfit.hardware(live_prices=True)
+    rows = ["instance_name,location,price,cpu,memory,gpu_count,gpu_name,gpu_memory,spot,disk_size,gpu_vendor"]
+    rows += [f"x,here,{usd},8,64,2,RTX4090,24,{is_spot},100,nvidia" for usd, is_spot in ((0.8, False), (0.2, True))]
+    (gpuhunt_mirror / "lambdalabs/1").mkdir(parents=True)
+    (gpuhunt_mirror / "lambdalabs/version").write_text("1")
+    with zipfile.ZipFile(gpuhunt_mirror / "lambdalabs/1/catalog.zip", "w") as archive:
+        archive.writestr("lambdalabs.csv", "\n".join(rows))
+    listing = dryfit.hardware(live_prices=True)
+    assert own_prices(listing, "gpuhunt, live") == {("rtx-4090", 2): 0.8}
+    assert [price.provider for card in listing.gpus if card.id == "rtx-4090" for price in card.prices] == ["lambda"]
+    assert "could not load the prices of aws, azure" in listing.warnings[0]
+    assert capfd.readouterr().err == ""  # gpuhunt logs a traceback for each
+
+
+def test_live_prices_give_up_on_a_server_that_never_answers(gpuhunt_mirror, monkeypatch):
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        monkeypatch.setenv("GPUHUNT_CATALOG_URL", f"http://127.0.0.1:{silent.getsockname()[1]}")
+        monkeypatch.setenv("no_proxy", "127.0.0.1")
+        monkeypatch.setattr(live_prices, "TIMEOUT_SECONDS", 1)
+        with pytest.raises(dryfit.DryfitError, match="no answer"):
+            dryfit.hardware(live_prices=True)

@@ -178,7 +178,7 @@ def test_predictions_of_each_kind_compare_through_their_files(tmp_path):
         (lambda text: text[:200], "not valid JSON"),
         (lambda text: text.replace('"format_version": 1', '"format_version": 2'), "Upgrade dryfit"),
         (lambda text: text.replace('"runs"', '"rows"'), "is damaged"),
-        (lambda text: '{"model_type": "gpt2"}', "no result"),
+        (lambda text: '{"model_type": "gpt2"}', "a model's config"),
         (lambda text: dryfit.profile(linear(2, 2), input="2").to_json(), "Cannot compare bench with profile"),
     ],
 )

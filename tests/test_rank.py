@@ -79,8 +79,9 @@ def test_a_table_as_people_save_it_reads_like_the_clean_one(tmp_path, text):
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        (b"", "no rows"),
-        (CSV.encode("utf-16"), "not UTF-8"),
+        (b"", "is empty"),
+        (b"name_gpu,watt\n", "no rows"),
+        ((CSV + "é").encode("cp1252"), "UTF-8"),
         (CSV.replace("800", "fast").encode(), "line 3: net is 'fast'"),
         (CSV.replace("800", "-1").encode(), "zero or more"),
         (CSV.replace("412.5", "412,5").encode(), "6 cells under a header of 5"),

@@ -61,7 +61,7 @@ def test_without_a_scheme_all_are_compared(cli, tmp_path):
         (("plan", "torchvision:resnet18"), "no transformers model"),
         (("pack", "llama-3-8b", "x", "--quant", "q0f16", "--method", "best"), "'refined' or 'mlc'"),
         (("pack", "llama-3-8b", "x", "--quant", "q0f16", "--threads", "0"), "--threads cannot be 0"),
-        (("pack", "llama-3-8b", "x", "--quant", "q0f16", "-o", "x.png"), "no chart"),
+        (("unpack", "x", "y", "-o", "x.png"), "no chart"),
         (("pack", "mixtral-8x7b", "x", "--quant", "q0f16"), "--keep-names"),
         (("verify", "nowhere"), "Cannot read nowhere"),
         (("eval", "gpt2"), "nothing to judge"),

@@ -7,13 +7,24 @@ from dryfit._api.weight_options import WeightOptions, check_chartless_destinatio
 from dryfit._api.weight_source import Place, find_config, find_source, local_path
 from dryfit._record.errors import WorkloadError
 from dryfit._record.files import write_atomically
-from dryfit._record.weight_results import Evaluation, Method, Packed, Unpacked, Verified, WeightPlan
+from dryfit._record.weight_results import Evaluation, ManifestSummary, Method, Packed, Unpacked, Verified, WeightPlan
 from dryfit._record.weight_schemes import find_scheme
 from dryfit._record.workload import parse_options
-from dryfit._report import weight_report
-from dryfit._report.output import Destination, check_destination, write_output
+from dryfit._report.output import Destination, check_destinations, write_output
 
-__all__ = ["Evaluation", "Packed", "Unpacked", "Verified", "WeightPlan", "eval", "pack", "plan", "unpack", "verify"]
+__all__ = [
+    "Evaluation",
+    "ManifestSummary",
+    "Packed",
+    "Unpacked",
+    "Verified",
+    "WeightPlan",
+    "eval",
+    "pack",
+    "plan",
+    "unpack",
+    "verify",
+]
 
 # Each function imports its own work, so that no other command waits for it.
 
@@ -29,14 +40,14 @@ def plan(
     """Every tensor and shard of a cache, from the config alone. Without `quant` it compares all schemes."""
     from dryfit._weights.planning import plan_cache
 
-    check_destination(output)
+    check_destinations(output, manifest, inputs=[model])
     if manifest is not None and quant is None:
         raise WorkloadError("--manifest describes one scheme. Add --quant, such as --quant q4f16_1.")
     scheme = None if quant is None else find_scheme(quant, legacy=legacy)
     result, planned = plan_cache(str(model), find_config(model), scheme, legacy)
     if manifest is not None and planned is not None:
         write_atomically(manifest, planned.to_json())
-    write_output(output, result, lambda: weight_report.plan_document(result))
+    write_output(output, result)
     return result
 
 
@@ -58,7 +69,7 @@ def pack(
     from dryfit._weights.packing import is_cache_file, pack_cache
     from dryfit._weights.staging import check_target
 
-    check_chartless_destination(output)
+    check_destinations(output, inputs=[model])
     options = parse_options(WeightOptions, {"method": method, "threads": threads})
     scheme, target = find_scheme(quant, legacy=legacy), local_path(directory)
     if keep_names and (legacy or conv_template):
@@ -71,7 +82,7 @@ def pack(
     result = pack_cache(
         source, target, scheme, options.method, options.threads, conversation=conv_template, force=force
     )
-    write_output(output, result, lambda: weight_report.pack_document(result))
+    write_output(output, result)
     return result
 
 
@@ -82,11 +93,11 @@ def verify(
     from dryfit._weights.cache import open_cache
     from dryfit._weights.verifying import verify_cache
 
-    check_chartless_destination(output)
+    check_chartless_destination(output, directory, model)
     options = parse_options(WeightOptions, {"threads": threads})
     cache = open_cache(local_path(directory), None if model is None else find_config(model))
     result = verify_cache(cache, options.threads)
-    write_output(output, result, lambda: weight_report.verify_document(result))
+    write_output(output, result)
     return result
 
 
@@ -98,10 +109,10 @@ def unpack(
     from dryfit._weights.unpacking import unpack_cache
     from dryfit._weights.verifying import sound_layout
 
-    check_chartless_destination(output)
+    check_chartless_destination(output, directory, model)
     cache = open_cache(local_path(directory), None if model is None else find_config(model))
     result = unpack_cache(cache, sound_layout(cache, WeightOptions().threads), local_path(destination), force=force)
-    write_output(output, result, lambda: weight_report.unpack_document(result))
+    write_output(output, result)
     return result
 
 
@@ -124,7 +135,7 @@ def eval(
     from dryfit._weights.cache import open_cache
     from dryfit._weights.evaluating import evaluate, read_sample
 
-    check_destination(output)
+    check_destinations(output, inputs=[model, text, directories])
     options = parse_options(WeightOptions, {"tokens": tokens, "window": window})
     methods = [parse_options(WeightOptions, {"method": name}).method for name in listed(method) or [options.method]]
     schemes = [find_scheme(name, legacy=legacy) for name in listed(quant)]
@@ -149,5 +160,5 @@ def eval(
         window=options.window,
         threads=options.threads,
     )
-    write_output(output, result, lambda: weight_report.eval_document(result))
+    write_output(output, result)
     return result

@@ -10,7 +10,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
 from dryfit._api.subject import Loss, Subject
 from dryfit._estimate.timings import noise_in
-from dryfit._formats.benchmark_log import benchmark_log
+from dryfit._formats.benchmark_log import benchmark_log_text
 from dryfit._record.bench_job import Case, Job
 from dryfit._record.bench_result import Bench, BenchPhase, Run
 from dryfit._record.errors import ModelError, WorkloadError
@@ -18,8 +18,7 @@ from dryfit._record.files import write_atomically
 from dryfit._record.parallel import mesh_of
 from dryfit._record.results import basis_of
 from dryfit._record.workload import MAX_BATCH, Precision, Workload, parse_options
-from dryfit._report.bench_report import bench_document
-from dryfit._report.output import Destination, check_destination, check_folder, write_output
+from dryfit._report.output import Destination, check_destinations, write_output
 from dryfit._runtime.sentence_lengths import SHAPES, sentence_lengths
 from dryfit._search.stepping import Step
 
@@ -75,15 +74,14 @@ def bench(
     Each row is repeated until its median is stable, or for `time_budget` seconds. After Ctrl-C the result has the rows
     so far, and `interrupted` is True.
     """
-    from dryfit._runtime.devices import find_device
-    from dryfit._runtime.launching import run_job
-
     lists = {"batch": batch, "precision": precision, "variant": variant, "null_fraction": null_fraction, "phase": phase}
     options = parse_options(_Options, lists | {"time_budget": time_budget})
-    check_destination(output)
-    check_folder(log)
-    find_device(device)
+    check_destinations(output, log, inputs=[model])
     subject = Subject(model, args, kwargs, loss, workload)
+    from dryfit._runtime.devices import find_device  # only now, so that a slip in a flag need not wait for torch
+    from dryfit._runtime.launching import run_job
+
+    find_device(device)
     _check(subject, options, layers)
     spelled = lengths if lengths is None or isinstance(lengths, str) else ",".join(map(str, lengths))
     cases, assumptions = _cases(subject, options, spelled)
@@ -102,9 +100,9 @@ def bench(
         **dict(outcome),
     )
     if is_reporting_rank(result):
-        write_output(output, result, lambda: bench_document(result))
+        write_output(output, result)
         if log is not None:
-            write_atomically(log, benchmark_log(result))
+            write_atomically(log, benchmark_log_text(result))
     return result
 
 

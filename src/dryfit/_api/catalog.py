@@ -1,27 +1,27 @@
 """models and hardware."""
 
 import os
+from collections.abc import Iterable
 
 from dryfit._api.find_model import builtin_models
 from dryfit._formats.hardware_file import known_gpus
-from dryfit._formats.price_file import PriceFiles, known_prices
-from dryfit._hardware.gpus import GIB
+from dryfit._formats.price_file import PriceFiles, PriceList, known_prices
+from dryfit._hardware.gpus import GIB, Gpu
 from dryfit._record.calibration import LOCAL
 from dryfit._record.catalog_result import BuiltinModel, Card, Hardware, Models, Price
-from dryfit._report.catalog_report import hardware_document, models_document
-from dryfit._report.output import Destination, check_destination, write_output
+from dryfit._report.output import Destination, check_destinations, write_output
 
 
 def models(*, output: Destination = None) -> Models:
     """Lists the models that work by name, offline."""
-    check_destination(output)
+    check_destinations(output)
     result = Models(
         models=[
             BuiltinModel(name=name, description=entry["description"], source=entry["source"])
             for name, entry in builtin_models().items()
         ]
     )
-    write_output(output, result, lambda: models_document(result))
+    write_output(output, result)
     return result
 
 
@@ -33,9 +33,14 @@ def hardware(
     output: Destination = None,
 ) -> Hardware:
     """Lists the GPUs, with their prices."""
-    check_destination(output)
+    check_destinations(output, inputs=[hardware, prices])
     gpus = known_gpus(None if hardware is None else os.fspath(hardware), [LOCAL])
-    price_list = known_prices(prices, live_prices, gpus)
+    result = hardware_of(gpus.values(), known_prices(prices, live_prices, gpus))
+    write_output(output, result)
+    return result
+
+
+def hardware_of(gpus: Iterable[Gpu], price_list: PriceList) -> Hardware:
     cards = [
         Card(
             **gpu.model_dump(include={"id", "name", "bandwidth_gbs", "fp32_tflops", "fp16_tflops", "watts"}),
@@ -44,8 +49,6 @@ def hardware(
             is_verified=gpu.checked_against is not None,
             prices=[Price(**offer.model_dump(exclude={"gpu"})) for offer in price_list.offers if offer.gpu == gpu.id],
         )
-        for gpu in gpus.values()
+        for gpu in gpus
     ]
-    result = Hardware(gpus=cards, warnings=price_list.warnings)
-    write_output(output, result, lambda: hardware_document(result))
-    return result
+    return Hardware(gpus=cards, warnings=price_list.warnings)

@@ -16,7 +16,7 @@ from dryfit._record.profile_result import Profile
 from dryfit._record.trace import Kernel, Trace
 from dryfit._record.trace_file import save_trace
 from dryfit._record.workload import WorkloadOptions, parse_options
-from dryfit._report.output import Destination, check_destination, write_output
+from dryfit._report.output import Destination, check_destinations, write_output
 from dryfit._report.profile_report import View, profile_document
 from dryfit._transform.quantize import quantize
 
@@ -36,6 +36,7 @@ def trace(
     **workload: Unpack[WorkloadOptions],
 ) -> Trace:
     """Records one step of the model. The other functions take the trace, or its file, in place of the model."""
+    check_destinations(None, output, inputs=[model, workload.get("hardware")])
     subject = Subject(model, args, kwargs, loss, workload)
     recorded = subject.trace(subject.workload)
     if output is not None:
@@ -59,7 +60,7 @@ def profile(
     The result has both views; `by` picks the one that `output` shows.
     """
     parse_options(_ProfileOptions, {"depth": depth, "by": by})
-    check_destination(output)
+    check_destinations(output, inputs=[model, workload.get("hardware")])
     subject = Subject(model, args, kwargs, loss, workload, default_mode="infer")
     recorded, seconds = quantize(subject.trace(subject.workload)), None
     if subject.workload.gpu is not None:
@@ -70,7 +71,7 @@ def profile(
             "Times are predicted for each eager kernel on one GPU; `dryfit speed` gives a step"
         )
     result = profile_of(recorded, depth, seconds)
-    write_output(output, result, lambda: profile_document(result, by, depth))
+    write_output(output, result, lambda _: profile_document(result, by, depth))
     return result
 
 

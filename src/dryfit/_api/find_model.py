@@ -1,6 +1,6 @@
 """Works out what MODEL is, without importing torch."""
 
-import json
+import errno
 import os
 import re
 import tomllib
@@ -12,12 +12,16 @@ from pathlib import Path
 from typing import Any
 
 from dryfit._formats.info_file import looks_like_parts_info, parse_parts_info
-from dryfit._formats.tables import MAX_TABLE_BYTES
+from dryfit._formats.json_file import json_in
+from dryfit._formats.result_file import saved_format
+from dryfit._formats.text_file import read_text
 from dryfit._record import trace_file
 from dryfit._record.errors import DryfitError, ModelError, suggest, summarize
 from dryfit._record.model_spec import ModelSpec
 from dryfit._record.trace import Trace
 
+MAX_LAYERS = 10_000
+_DEPTH_SETTING = re.compile(r"(\w*_)?(layers?|blocks|depth)")
 _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
 _FILE_SUFFIXES = (".json", ".trace", ".py", ".pt", ".pth", ".bin", ".safetensors", ".onnx", ".gguf")
 
@@ -64,30 +68,26 @@ def find_model(model: object) -> ModelSpec:
 def _from_file(name: str, path: Path) -> ModelSpec:
     if path.suffix == ".py":
         raise ModelError(f"Name the function that builds the model: {name}:FUNCTION.")
-    try:
-        if path.stat().st_size > trace_file.MAX_FILE_BYTES:
-            raise ModelError(f"{path} is over 1 GiB, so it is no config or trace. Pass the model's config.json.")
-        text = path.read_text(encoding="utf-8-sig")
-        if len(text) <= MAX_TABLE_BYTES and looks_like_parts_info(text) and '"model_type"' not in text:
-            return ModelSpec(name, "parts", parse_parts_info(path, text))
-        content = json.loads(text, object_hook=_special_float)
-    except OSError as error:
-        raise ModelError(f"Cannot read {path}: {error.strerror}. Pass a config.json or a saved trace.") from error
-    except (ValueError, RecursionError) as error:
-        raise ModelError(
-            f"{path} is not JSON in UTF-8 ({summarize(error)}). Pass a config.json, a saved trace or file.py:factory."
-        ) from error
-    if not isinstance(content, dict):
-        raise ModelError(f"{path} holds no JSON object. Pass a config.json or a saved trace.")
-    if content.get("format") == trace_file.FORMAT:
+    text = read_text(path)
+    if saved_format(text) == trace_file.FORMAT:
         return ModelSpec(name, "trace", trace_file.load_trace(path, text))
+    if looks_like_parts_info(text):
+        return ModelSpec(name, "parts", parse_parts_info(path, text))
+    content = json_in(path, text, as_config=_settings) if "{" in text else None
+    if not isinstance(content, dict):
+        raise ModelError(f"{path} holds no JSON object. Pass a config.json, a saved trace or file.py:factory.")
+    if str(content.get("format")).startswith("dryfit-"):
+        raise ModelError(f"{path} is a result, and no model. `dryfit show` reads it.")
     if "model_type" not in content and "pretrained_cfg" in content and "architecture" in content:
         return ModelSpec(name, "timm", content["architecture"])
     return ModelSpec(name, "config", content)
 
 
-def _special_float(fields: dict[str, Any]) -> Any:
-    """JSON has no infinity, so transformers writes {"__float__": "Infinity"}."""
+def _settings(fields: dict[str, Any]) -> Any:
+    """Each object of a config. JSON has no infinity, so transformers writes {"__float__": "Infinity"}."""
+    for name, value in fields.items():
+        if _DEPTH_SETTING.fullmatch(name) and isinstance(value, int) and value > MAX_LAYERS:
+            raise ModelError(f"The config's {name} is {value}, over the limit of {MAX_LAYERS:,}. Correct it.")
     return float(str(fields["__float__"])) if fields.keys() == {"__float__"} else fields
 
 
@@ -112,7 +112,16 @@ def _fetch_config(repository: str) -> Path:
     except errors.RemoteEntryNotFoundError as error:
         raise ModelError(f"{repository} has no config.json. Build the model in file.py:factory.") from error
     except Exception as error:  # the client's own network errors have no common base
+        check_hub_cache(error)
         raise DryfitError(
             f"{repository!r} is no built-in model, and Hugging Face could not be reached or refused it. "
             f"Check the name and the connection, or pass its config.json.{others}"
+        ) from error
+
+
+def check_hub_cache(error: Exception) -> None:
+    """A download also fails where the home folder is read-only or full."""
+    if isinstance(error, OSError) and error.errno in (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOSPC):
+        raise DryfitError(
+            f"Hugging Face's cache cannot be written ({summarize(error)}). Set HF_HOME to a folder that can."
         ) from error

@@ -6,13 +6,13 @@ from pydantic import BaseModel, Field
 
 from dryfit._api.subject import Loss, Subject
 from dryfit._estimate.memory import Footprint, memory_of
+from dryfit._formats.memory_log import memory_log_text
 from dryfit._record.errors import WorkloadError
 from dryfit._record.files import write_atomically
 from dryfit._record.memory_result import Memory
-from dryfit._record.recording_result import Recording
+from dryfit._record.recording_result import Recording, module_samples
 from dryfit._record.workload import MAX_BATCH, MAX_SEQ, Workload, WorkloadOptions, parse_options
-from dryfit._report.memory_report import memory_document
-from dryfit._report.output import Destination, check_destination, write_output
+from dryfit._report.output import Destination, check_destinations, write_output
 from dryfit._search.largest import largest_fitting
 from dryfit._search.remedies import remedies_for
 from dryfit._search.stepping import Step
@@ -46,7 +46,7 @@ def memory(
     `measure=True` also runs the steps on `device`, and puts what they took in `measured`.
     """
     steps = parse_options(_Options, {"steps": steps}).steps
-    check_destination(output)
+    check_destinations(output, mib_csv, inputs=[model, workload.get("hardware")])
     subject = Subject(model, args, kwargs, loss, workload)
     if subject.workload.gpu is None and (find_max_batch or find_max_seq or require_fit):
         raise WorkloadError("What fits depends on the card. Add --gpu; `dryfit hardware` lists them.")
@@ -80,10 +80,9 @@ def memory(
         found["warnings"], basis["measured"] = [*result.warnings, *measured.warnings], "measured"
     result = result.model_copy(update=found | {"basis": basis})
 
-    write_output(output, result, lambda: memory_document(result))
+    write_output(output, result)
     if mib_csv is not None:
-        samples = (point.allocated_bytes / 2**20 for point in result.timeline if point.event == "module")
-        write_atomically(mib_csv, "".join(f"{mib}\n" for mib in samples))
+        write_atomically(mib_csv, memory_log_text(module_samples(result.timeline)))
     if require_fit and not result.fits:
         raise DoesNotFit(result)
     return result

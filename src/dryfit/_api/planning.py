@@ -23,7 +23,7 @@ from dryfit._record.plan_result import Change, Goal, Plan
 from dryfit._record.workload import MAX_BATCH, Workload, WorkloadOptions, parse_options
 from dryfit._report.document import Document
 from dryfit._report.memory_report import memory_document
-from dryfit._report.output import Destination, check_destination, write_output
+from dryfit._report.output import Destination, check_destinations, write_output
 from dryfit._report.plan_report import plan_document, with_details
 from dryfit._report.profile_report import profile_document
 from dryfit._search.evaluator import Evaluator
@@ -98,7 +98,7 @@ def plan(
     size = {"tokens": tokens, "samples": samples, "epochs": epochs, "global_batch": global_batch}
     options = parse_options(_Options, size | {"budget": budget, "deadline": deadline, "max_gpus": max_gpus, "by": by})
     _check(options)
-    check_destination(output)
+    check_destinations(output, inputs=[model, prices, workload.get("hardware")])
     subject = Subject(model, args, kwargs, loss, workload)
     if emit is not None:
         check_new_folder(emit, "--emit")
@@ -130,7 +130,7 @@ def plan(
                 (folder / name).write_text(text, encoding="utf-8")
             (folder / "launch.sh").chmod(0o755)
     has_page = output is not None and Path(output).suffix.lower() == ".html" and result.plans
-    write_output(output, result, lambda: _page(subject, result) if has_page else plan_document(result))
+    write_output(output, result, lambda _: _page(subject, result) if has_page else plan_document(result))
     return result
 
 

@@ -20,8 +20,7 @@ from dryfit._record.files import check_new_folder, write_atomically
 from dryfit._record.parallel import check_pipeline_options, mesh_of, resolved
 from dryfit._record.split_result import Measure, Split
 from dryfit._record.workload import Workload, WorkloadOptions, flag, parse_options
-from dryfit._report.output import Destination, check_destination, check_folder, write_output
-from dryfit._report.split_report import split_document
+from dryfit._report.output import Destination, check_destinations, write_output
 from dryfit._search.splitting.answer import split_of
 from dryfit._search.splitting.chain import Chain
 from dryfit._search.splitting.pipeline import Pipeline
@@ -58,8 +57,7 @@ def split(
     the result is the nearest, with `fits` False.
     """
     options = parse_options(_Options, {"parts": parts, "by": by})
-    check_destination(output)
-    check_folder(device_map)
+    check_destinations(output, device_map, inputs=[model, workload.get("hardware")])
     given: dict[str, Any] = {name: value for name, value in workload.items() if value is not None}
     named = given.pop("gpu", ())
     cards = [name.strip() for name in (named.split(",") if isinstance(named, str) else named)]
@@ -88,7 +86,7 @@ def split(
         notes = [] if export is None else _export(subject, pipeline, export)
         notes += [] if device_map is None else _write_device_map(pipeline, device_map)
         result = result.model_copy(update={"warnings": result.warnings + notes})
-    write_output(output, result, lambda: split_document(result))
+    write_output(output, result)
     return result
 
 

@@ -11,8 +11,7 @@ from dryfit._record.errors import WorkloadError
 from dryfit._record.files import write_atomically
 from dryfit._record.speed_result import Speed
 from dryfit._record.workload import WorkloadOptions
-from dryfit._report.output import Destination, check_destination, write_output
-from dryfit._report.speed_report import speed_document
+from dryfit._report.output import Destination, check_destinations, write_output
 from dryfit._search.stepping import Step
 
 
@@ -27,7 +26,7 @@ def speed(
     **workload: Unpack[WorkloadOptions],
 ) -> Speed:
     """Predicts the time of one step on `gpu`, with a range, even if the step does not fit."""
-    check_destination(output)
+    check_destinations(output, perfetto, inputs=[model, workload.get("hardware")])
     subject = Subject(model, args, kwargs, loss, workload)
     if subject.workload.gpu is None:
         raise WorkloadError("Speed depends on the card. Add --gpu, or compare them all with `dryfit rank`.")
@@ -40,7 +39,7 @@ def speed(
     result = result.model_copy(
         update={"fits": fits, "warnings": warnings, "basis": result.basis | {"fits": "predicted"}}
     )
-    write_output(output, result, lambda: speed_document(result))
+    write_output(output, result)
     if perfetto is not None and step.pipeline:
         slots = slots_of(step.pipeline.chain.order, step.pipeline.turn_ends, step.pipeline.seconds, limit=math.inf)
         write_atomically(perfetto, chrome_timetable(trace, slots))

@@ -1,7 +1,6 @@
 """The traces of one model: from this run, from the cache, or made now."""
 
 from contextlib import suppress
-from pathlib import Path
 from typing import Any
 
 from dryfit._hardware.gpus import KERNEL_FAMILIES, Gpu
@@ -46,7 +45,7 @@ class Traces:
                 assert self.cache is not None
                 if gpu.kernel_family in (self.cache.get(("families", key, family, bandwidth)) or "").split():
                     with suppress(DryfitError):
-                        return load_trace(Path("in the cache"), self.cache.get((key, family, bandwidth)) or "")
+                        return load_trace("in the cache", self.cache.get((key, family, bandwidth)) or "")
         return None
 
     def _capture(self, key: tuple[Any, ...], workload: Workload, gpu: Gpu, shallow: bool) -> Trace:

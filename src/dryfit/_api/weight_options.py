@@ -7,7 +7,7 @@ from pydantic import BaseModel, Field
 
 from dryfit._record.errors import DryfitError
 from dryfit._record.weight_results import Method
-from dryfit._report.output import Destination, check_destination
+from dryfit._report.output import Destination, check_destinations
 
 MAX_THREADS = 16  # each holds some tens of MiB, and no disk keeps up with more
 
@@ -24,9 +24,9 @@ class WeightOptions(BaseModel):
     window: int | None = Field(default=None, ge=2, le=2**20)
 
 
-def check_chartless_destination(output: Destination) -> None:
+def check_chartless_destination(output: Destination, *inputs: object) -> None:
     """Before the work, which would otherwise be done and then end in an error."""
-    check_destination(output)
+    check_destinations(output, inputs=inputs)
     if output is not None and os.fspath(output).lower().endswith((".svg", ".png")):
         raise DryfitError(f"This command has no chart to write to {output}. Use .json, .csv, .md or .html.")
 

@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from dryfit._api.find_model import builtin_models, find_model
+from dryfit._api.find_model import builtin_models, check_hub_cache, find_model
 from dryfit._formats.weight_configs import COMPANION_FILES, TOKENIZER_FILES
 from dryfit._record.errors import DryfitError, ModelError, summarize
 
@@ -58,6 +58,7 @@ def _fetch(repository: str) -> Path:
     except errors.GatedRepoError as error:
         raise ModelError(f"{repository} is gated. Accept its terms on Hugging Face and run `hf auth login`.") from error
     except Exception as error:  # the client's own network errors have no common base
+        check_hub_cache(error)
         raise DryfitError(
             f"The weights of {repository} could not be fetched ({summarize(error)}). Try again, or give a folder."
         ) from error

@@ -1,4 +1,4 @@
-"""The commands that run things for real, and the one that compares results."""
+"""The commands that run things for real."""
 
 from pathlib import Path
 from typing import Annotated, Any
@@ -6,12 +6,9 @@ from typing import Annotated, Any
 import typer
 
 import dryfit
-from dryfit._api.benchmarking import is_reporting_rank
+from dryfit._cli.main import INTERRUPTED
 from dryfit._cli.options import Debug, DeviceName, Json, Model, Output, with_workload
-from dryfit._cli.running import FAILED_CHECK, INTERRUPTED, show, working
-from dryfit._report.bench_report import bench_document
-from dryfit._report.calibration_report import calibration_document
-from dryfit._report.comparison_report import comparison_document
+from dryfit._cli.running import print_result, working
 
 app = typer.Typer()
 
@@ -44,6 +41,8 @@ def bench(
     **workload: Any,
 ) -> None:
     """Time the model on this machine."""
+    from dryfit._api.benchmarking import is_reporting_rank
+
     with working(debug, spinner=False):
         result = dryfit.bench(
             model,
@@ -61,28 +60,9 @@ def bench(
             **workload,
         )
     if is_reporting_rank(result):
-        show(result, lambda: bench_document(result), json)
+        print_result(result, json)
     if result.interrupted:
         raise typer.Exit(INTERRUPTED)
-
-
-@app.command()
-def compare(
-    a: Annotated[Path, typer.Argument(metavar="A", help="A result saved as JSON: the baseline.")],
-    b: Annotated[Path, typer.Argument(metavar="B", help="The one to judge.")],
-    fail_over: Annotated[
-        float | None, typer.Option(metavar="PERCENT", help="Exit with 1 if B is worse by more, beyond the noise.")
-    ] = None,
-    json: Json = False,
-    output: Output = None,
-    debug: Debug = False,
-) -> None:
-    """Two results of one kind, or a prediction and a measurement, as ratios."""
-    with working(debug):
-        result = dryfit.compare(a, b, fail_over=fail_over, output=output)
-    show(result, lambda: comparison_document(result), json)
-    if result.failed:
-        raise typer.Exit(FAILED_CHECK)
 
 
 @app.command()
@@ -96,4 +76,4 @@ def calibrate(
     """Time a suite of kernels on this machine, and save it as the card `local`."""
     with working(debug, spinner=False):
         result = dryfit.calibrate(device=device, rounds=rounds, output=output)
-    show(result, lambda: calibration_document(result), json)
+    print_result(result, json)

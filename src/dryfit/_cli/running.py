@@ -1,21 +1,25 @@
 """What every command does around its call: keep standard output for the result, and word errors."""
 
 import contextlib
+import os
 import sys
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 import typer
 from rich.console import Console
 
 from dryfit._record.errors import DryfitError
 from dryfit._record.results import Record
-from dryfit._report.document import Document
-from dryfit._report.terminal import plain, print_document
+from dryfit._report.documents import Layout, document_of
+from dryfit._report.terminal import plain, to_terminal
 
 FAILED_CHECK = 1
 BAD_INPUT = 2
-INTERRUPTED = 130
+
+
+def print_error(message: str) -> None:
+    Console(stderr=True, highlight=False).print(plain("Error:", "bold red"), plain(message), soft_wrap=True)
 
 
 @contextlib.contextmanager
@@ -29,12 +33,17 @@ def working(debug: bool, *, spinner: bool = True) -> Iterator[None]:
     except DryfitError as error:
         if debug:
             traceback.print_exc()
-        console.print(plain("Error:", "bold red"), plain(str(error)), soft_wrap=True)
+        print_error(str(error))
         raise typer.Exit(BAD_INPUT) from error
 
 
-def show(result: Record, document: Callable[[], Document], as_json: bool) -> None:
-    if as_json:
-        print(result.to_json())
-    else:
-        print_document(document())
+def print_result(result: Record, as_json: bool, layout: Layout = document_of) -> None:
+    """A reader that leaves early, as `head` does, is no fault, and the exit status still tells of any check."""
+    text = result.to_json() if as_json else to_terminal(layout(result))
+    try:
+        print(text, flush=True)
+    except OSError as error:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes once more as it exits
+        if not isinstance(error, BrokenPipeError):
+            print_error(f"Cannot write the result: {error.strerror}. Send it to another place.")
+            raise typer.Exit(BAD_INPUT) from error

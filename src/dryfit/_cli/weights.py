@@ -5,11 +5,10 @@ from typing import Annotated, Any
 
 import typer
 
-from dryfit import weights
+import dryfit
 from dryfit._cli.options import Debug, Json, Output
-from dryfit._cli.running import FAILED_CHECK, show, working
+from dryfit._cli.running import FAILED_CHECK, print_result, working
 from dryfit._record.weight_schemes import CACHE_SCHEMES
-from dryfit._report import weight_report
 
 app = typer.Typer(no_args_is_help=True, help="Plan, pack, verify and judge quantized weights for MLC and WebLLM.")
 
@@ -40,8 +39,8 @@ def plan(
 ) -> None:
     """A cache's tensors, shards and size, from the config alone."""
     with working(debug):
-        result = weights.plan(model, quant=quant, legacy=legacy, manifest=manifest, output=output)
-    show(result, lambda: weight_report.plan_document(result, brief=True), json)
+        result = dryfit.weights.plan(model, quant=quant, legacy=legacy, manifest=manifest, output=output)
+    print_result(result, json)
 
 
 @app.command()
@@ -64,7 +63,7 @@ def pack(
     """Quantize safetensors into shards, with their manifest, config and tokenizer."""
     chosen: Any = method
     with working(debug, spinner=False):
-        result = weights.pack(
+        result = dryfit.weights.pack(
             model,
             directory,
             quant=quant,
@@ -76,7 +75,7 @@ def pack(
             force=force,
             output=output,
         )
-    show(result, lambda: weight_report.pack_document(result), json)
+    print_result(result, json)
 
 
 @app.command()
@@ -90,8 +89,8 @@ def verify(
 ) -> None:
     """Name every bad shard and record. Exits with 1 if there is one."""
     with working(debug, spinner=False):
-        result = weights.verify(directory, model=model, threads=threads, output=output)
-    show(result, lambda: weight_report.verify_document(result), json)
+        result = dryfit.weights.verify(directory, model=model, threads=threads, output=output)
+    print_result(result, json)
     if not result.ok:
         raise typer.Exit(FAILED_CHECK)
 
@@ -108,8 +107,8 @@ def unpack(
 ) -> None:
     """Restore safetensors that transformers loads."""
     with working(debug, spinner=False):
-        result = weights.unpack(directory, destination, model=model, force=force, output=output)
-    show(result, lambda: weight_report.unpack_document(result), json)
+        result = dryfit.weights.unpack(directory, destination, model=model, force=force, output=output)
+    print_result(result, json)
 
 
 @app.command("eval")
@@ -131,7 +130,7 @@ def evaluate(
 ) -> None:
     """Size, weight error, perplexity and KL against the source, side by side."""
     with working(debug, spinner=False):
-        result = weights.eval(
+        result = dryfit.weights.eval(
             model,
             *directories or (),
             text=text,
@@ -143,4 +142,4 @@ def evaluate(
             window=window,
             output=output,
         )
-    show(result, lambda: weight_report.eval_document(result), json)
+    print_result(result, json)

@@ -1,5 +1,6 @@
 """A user's own cards."""
 
+import re
 import tomllib
 from collections.abc import Iterable, Mapping
 from pathlib import Path
@@ -8,8 +9,9 @@ from typing import Any
 import platformdirs
 from pydantic import ValidationError
 
-from dryfit._formats.result_file import read_result
-from dryfit._formats.tables import Row, column_key, read_table, read_text
+from dryfit._formats.result_file import parse_result, saved_format
+from dryfit._formats.tables import Row, column_key, column_keys, possible_headers, rows_under
+from dryfit._formats.text_file import read_text, without_fences
 from dryfit._hardware.gpus import Gpu, builtin_gpus, find_gpu
 from dryfit._record.calibration import LOCAL
 from dryfit._record.errors import DryfitError, first_problem, suggest
@@ -25,6 +27,8 @@ _SYNONYMS = {
     "fp16_tflops": ("fp16_fp32acc_tflops",),
     "link_gbs": ("fast_link_gbs_one_way",),
 }
+_ID_COLUMNS = ("id", "gpu")
+_TOML_FIELD = re.compile(r"^[ \t]*(?!sep=)(\w+)[ \t]*=", re.MULTILINE)
 _TEXT_FIELDS = ("id", "name", "architecture", "caveat")
 _NUMBER_FIELDS = [
     name
@@ -40,35 +44,48 @@ def known_gpus(path: str | None, named: Iterable[str | None] = ()) -> Mapping[st
 
     A row with a built-in id, or `like` one, gives only what differs. The file may also be a calibration.
     """
-    cards = []
-    if path is not None and '"dryfit-calibration"' in read_text(path):
-        cards = [_calibrated_card(path)]
-    elif path is not None:
-        cards = list(
-            map(_card, _toml_rows(path) if path.lower().endswith(".toml") else read_table(path, ("id", "gpu")))
-        )
+    cards = [] if path is None else cards_in(path, read_text(path))
     is_wanted = LOCAL in (str(name).lower() for name in named) and all(card.id != LOCAL for card in cards)
     if is_wanted and calibration_path().exists():
-        cards.append(_calibrated_card(calibration_path()))
+        cards.append(_calibrated_card(calibration_path(), read_text(calibration_path())))
     return {**builtin_gpus(), **{card.id: card for card in cards}}
+
+
+def cards_in(path: object, text: str) -> list[Gpu]:
+    if saved_format(text):
+        return [_calibrated_card(path, text)]
+    rows = _toml_rows(path, text) if _TOML_FIELD.search(text) else rows_under(path, text, _ID_COLUMNS)
+    cards: dict[str, Gpu] = {}
+    for row in rows:
+        card = _card(row)
+        if cards.setdefault(card.id, card) != card:
+            raise row.fault(f"{card.id} stands twice, with different figures")
+    return list(cards.values())
+
+
+def looks_like_cards(text: str) -> bool:
+    figures = {"like", *_NUMBER_FIELDS, *(name for field in _NUMBER_FIELDS for name in _SYNONYMS.get(field, ()))}
+    if field := _TOML_FIELD.search(text):
+        return field[1] in (*figures, *_TEXT_FIELDS)
+    return any(keys & column_keys(*_ID_COLUMNS) and keys & column_keys(*figures) for keys in possible_headers(text))
 
 
 def calibration_path() -> Path:
     return platformdirs.user_data_path("dryfit", appauthor=False) / "calibration.json"
 
 
-def _calibrated_card(path: str | Path) -> Gpu:
-    calibration = read_result(path)
+def _calibrated_card(path: object, text: str) -> Gpu:
+    calibration = parse_result(path, text)
     try:
         return Gpu(**getattr(calibration, "card", {}), calibration=calibration)
     except (ValidationError, TypeError) as error:
         raise DryfitError(f"{path} is no sound calibration. Run `dryfit calibrate` again.") from error
 
 
-def _toml_rows(path: str) -> list[Row]:
+def _toml_rows(path: object, text: str) -> list[Row]:
     try:
-        tables = tomllib.loads(read_text(path))
-    except tomllib.TOMLDecodeError as error:
+        tables = tomllib.loads(without_fences(text))
+    except (ValueError, RecursionError) as error:
         raise DryfitError(f"{path} is not valid TOML ({error}). Correct it.") from error
     if not tables or not all(isinstance(fields, dict) for fields in tables.values()):
         raise DryfitError(f"{path} must have a [table] for each card, named with its id.")
@@ -76,9 +93,9 @@ def _toml_rows(path: str) -> list[Row]:
 
 
 def _card(row: Row) -> Gpu:
-    known = [*Gpu.model_fields, *(name for names in _SYNONYMS.values() for name in names), *_OTHER_COLUMNS]
+    known = column_keys(*Gpu.model_fields, *(name for names in _SYNONYMS.values() for name in names), *_OTHER_COLUMNS)
     for column in row.cells:  # a misspelt figure would otherwise be taken from the card that this one is like
-        if column_key(column) not in known and (nearest := suggest(column_key(column), _NUMBER_FIELDS)):
+        if column_key(column) not in known and (nearest := suggest(column[:80], _NUMBER_FIELDS)):
             raise DryfitError(f"{row.place}: there is no field {column!r}.{nearest}")
     fields: dict[str, Any] = {name: row.text(name, *_SYNONYMS.get(name, ())) for name in _TEXT_FIELDS}
     fields |= {name: row.number(name, *_SYNONYMS.get(name, ())) for name in _NUMBER_FIELDS}

@@ -1,24 +1,24 @@
 """Reads info.json."""
 
-import os
 import re
 
 from pydantic import ValidationError
 
-from dryfit._formats.tables import json_object_in
+from dryfit._formats.json_file import json_in
 from dryfit._record.errors import DryfitError, first_problem
 from dryfit._record.parts_info import PartsInfo
 
 
 def looks_like_parts_info(text: str) -> bool:
-    return sum(bool(re.search(rf'"{key}"\s*:\s*\[', text)) for key in PartsInfo.model_fields) >= 2
+    keys = {key.lower() for key in re.findall(r'"(shapes|flops|times|params)"\s*:\s*\[', text, re.IGNORECASE)}
+    return len(keys) >= 2 and '"model_type"' not in text
 
 
-def parse_parts_info(path: str | os.PathLike[str], text: str) -> PartsInfo:
-    content, rest = json_object_in(path, text)
-    if looks_like_parts_info(rest):
-        raise DryfitError(f"{path} describes more than one model. Keep one of them.")
+def parse_parts_info(path: object, text: str) -> PartsInfo:
+    content = json_in(path, text)
     try:
-        return PartsInfo.model_validate(content)
+        return PartsInfo.model_validate(
+            {k.lower(): v for k, v in content.items()} if type(content) is dict else content
+        )
     except ValidationError as error:
         raise DryfitError(f"{path} is no sound info.json ({first_problem(error)}). Correct it.") from error

@@ -2,19 +2,19 @@
 
 import os
 import re
-import threading
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
-from dryfit._formats.tables import Row, read_table
+from dryfit._formats.live_prices import live_listings
+from dryfit._formats.tables import Row, column_key, possible_headers, rows_under, without_unit
+from dryfit._formats.text_file import FilePath, read_text
 from dryfit._hardware.gpus import Gpu, find_gpu, spelling
 from dryfit._hardware.prices import Offer, builtin_offers
-from dryfit._record.errors import DryfitError, summarize
+from dryfit._record.errors import DryfitError
 
-LIVE_TIMEOUT_SECONDS = 30
-PriceFiles = str | os.PathLike[str] | Sequence[str | os.PathLike[str]] | None
+_PRICE_KEYS = tuple(map(column_key, ("usd_per_hour", "usd/hour", "price")))
+PriceFiles = FilePath | Sequence[FilePath] | None
 
 
 @dataclass
@@ -27,22 +27,40 @@ def known_prices(files: PriceFiles, live: bool, gpus: Mapping[str, Gpu]) -> Pric
     """A card that the user's sources price takes only those prices. An instance in several regions takes its lowest."""
     found = PriceList()
     for path in [files] if isinstance(files, str | os.PathLike) else files or ():
-        catalog = _Catalog(gpus, Path(path).name)
-        for row in read_table(path, ("gpu", "AcceleratorName")):
-            (_read_skypilot if "acceleratorname" in map(str.lower, row.cells) else _read_plain)(row, catalog)
-        catalog.add_to(found)
+        _catalog_in(path, read_text(path), gpus).add_to(found)
     if live:
-        _fetch_live(gpus).add_to(found)
-    cheapest_last = sorted(found.offers, key=lambda offer: -offer.usd_per_hour)
-    own = {(offer.provider, offer.instance, offer.gpu, offer.gpus): offer for offer in cheapest_last}
-    priced = {offer.gpu for offer in own.values()}
-    return PriceList([*own.values(), *(o for o in builtin_offers() if o.gpu not in priced)], found.warnings)
+        _live_catalog(gpus).add_to(found)
+    priced = {offer.gpu for offer in found.offers}
+    return PriceList([*found.offers, *(o for o in builtin_offers() if o.gpu not in priced)], found.warnings)
+
+
+def prices_in(path: FilePath, text: str, gpus: Mapping[str, Gpu]) -> PriceList:
+    """This file's alone."""
+    found = PriceList()
+    _catalog_in(path, text, gpus).add_to(found)
+    return found
+
+
+def looks_like_prices(text: str) -> bool:
+    """A plan as CSV has these columns too, but its prices are for several instances."""
+    return any(
+        "acceleratorname" in keys or ("gpu" in keys and keys & set(_PRICE_KEYS) and "samplespersecond" not in keys)
+        for keys in possible_headers(text)
+    )
+
+
+def _catalog_in(path: FilePath, text: str, gpus: Mapping[str, Gpu]) -> "_Catalog":
+    catalog = _Catalog(gpus, Path(path).name)
+    for row in rows_under(path, text, ("gpu", "AcceleratorName")):
+        (_read_skypilot if row.has("AcceleratorName") else _read_plain)(row, catalog)
+    return catalog
 
 
 class _Catalog:
     def __init__(self, gpus: Mapping[str, Gpu], source: str) -> None:
         self.gpus = gpus
         self.source = source
+        self.warnings: list[str] = []
         self._offers: list[Offer] = []
         self._notes: dict[str, set[str]] = {}
 
@@ -77,7 +95,9 @@ class _Catalog:
         self._notes.setdefault(fault, set()).add(name)
 
     def add_to(self, prices: PriceList) -> None:
-        prices.offers += self._offers
+        cheapest_last = sorted(prices.offers + self._offers, key=lambda offer: -offer.usd_per_hour)
+        prices.offers = list({(o.provider, o.instance, o.gpu, o.gpus): o for o in cheapest_last}.values())
+        prices.warnings += self.warnings
         for fault, names in self._notes.items():
             prices.warnings.append(f"In {self.source}, these {fault}: {_some(sorted(names))}")
 
@@ -94,9 +114,11 @@ def _is_chip(gpu: Gpu, chip: str, gib: float) -> bool:
 
 
 def _read_plain(row: Row, catalog: _Catalog) -> None:
-    price_columns = ("usd_per_hour", "price")
-    if not any(re.sub(r"\W+", "_", name.lower()) in price_columns for name in row.cells):
+    price_columns = [name for key in _PRICE_KEYS for name in row.cells if without_unit(name) == key]
+    if not price_columns:
         raise row.fault("there is no column usd_per_hour")
+    if re.search(r"[(\[](?!(us)?(\$|usd)? ?((/|per) ?(h|hr|hour))?[)\]])", price_columns[0].lower()):
+        raise row.fault(f"{price_columns[0]} is not in US dollars an hour")
     try:
         gpu = find_gpu(row.text("gpu"), catalog.gpus)
     except DryfitError as error:
@@ -109,8 +131,10 @@ def _read_plain(row: Row, catalog: _Catalog) -> None:
 
 
 def _read_skypilot(row: Row, catalog: _Catalog) -> None:
+    if not row.has("Price") or not row.has("AcceleratorCount"):
+        raise row.fault("a SkyPilot catalog needs the columns Price and AcceleratorCount")
     details = row.text("GpuInfo")
-    size = re.search(r"SizeInMiB\W+([\d.]+)", details)
+    size = re.search(r"SizeInMiB\W+(\d+(\.\d+)?)", details)
     mib = float(size[1]) if size else 0.0
     catalog.add_listing(
         provider=Path(catalog.source).stem,
@@ -123,28 +147,9 @@ def _read_skypilot(row: Row, catalog: _Catalog) -> None:
     )
 
 
-def _fetch_live(gpus: Mapping[str, Gpu]) -> _Catalog:
-    try:
-        import gpuhunt
-    except ImportError as error:
-        raise DryfitError("Live prices need gpuhunt. Install it with: pip install 'dryfit[prices]'") from error
-    outcome: list[Iterable[Any] | Exception] = []
-
-    def query() -> None:
-        try:
-            outcome.append(gpuhunt.query(min_gpu_count=1, spot=False))
-        except Exception as error:
-            outcome.append(error)
-
-    worker = threading.Thread(target=query, daemon=True)  # gpuhunt has no time-out of its own
-    worker.start()
-    worker.join(LIVE_TIMEOUT_SECONDS)
-    listings = outcome[0] if outcome else TimeoutError(f"no answer in {LIVE_TIMEOUT_SECONDS} s")
-    if isinstance(listings, Exception) or not listings:
-        reason = summarize(listings) if listings else "it listed nothing"  # type: ignore[arg-type]
-        raise DryfitError(f"gpuhunt gave no prices ({reason}). Check the connection, or drop --live-prices.")
+def _live_catalog(gpus: Mapping[str, Gpu]) -> _Catalog:
     catalog = _Catalog(gpus, "gpuhunt, live")
-    for item in listings:
-        name, gib = item.gpu_name or "", item.gpu_memory or 0
-        catalog.add_listing(item.provider, item.instance_name, name, "", gib, item.gpu_count, item.price)
+    listings, catalog.warnings = live_listings()
+    for provider, instance, name, gib, count, usd in listings:
+        catalog.add_listing(provider, instance, name, "", gib, count, usd)
     return catalog

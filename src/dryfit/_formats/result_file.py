@@ -1,37 +1,40 @@
 """Reads a result that was saved as JSON."""
 
-import os
+import re
 from typing import Any
 
 from pydantic import ValidationError
 
-from dryfit._formats.tables import json_object_in, read_text
-from dryfit._record.bench_result import Bench
-from dryfit._record.calibration import Calibration
-from dryfit._record.comparison_result import Comparison
-from dryfit._record.errors import DryfitError, first_problem
-from dryfit._record.memory_result import Memory
-from dryfit._record.plan_result import Plan
-from dryfit._record.profile_result import Profile
-from dryfit._record.rank_result import Ranking
-from dryfit._record.recording_result import Recording
-from dryfit._record.results import RESULT_FORMAT_VERSION
-from dryfit._record.speed_result import Speed
-from dryfit._record.split_result import Split
+from dryfit._formats.json_file import check_version, json_in
+from dryfit._record.errors import DryfitError, NewerFormat, first_problem
+from dryfit._record.result_kinds import KINDS
 
-_KINDS: tuple[Any, ...] = (Bench, Calibration, Comparison, Memory, Plan, Profile, Ranking, Recording, Speed, Split)
-_BY_FORMAT = {kind.model_fields["format"].default: kind for kind in _KINDS}
+_FORMAT = re.compile(r'"format"\s*:\s*"(dryfit-[\w-]+)"')
 
 
-def read_result(path: str | os.PathLike[str]) -> Any:
-    content, rest = json_object_in(path, read_text(path))
-    if not isinstance(content, dict) or str(content.get("format")) not in _BY_FORMAT:
+def saved_format(text: str) -> str | None:
+    """What a file of dryfit's says that it is, found without parsing it."""
+    found = _FORMAT.search(text)
+    return found[1] if found else None
+
+
+def parse_result(path: object, text: str) -> Any:
+    """A later dryfit may add keys within a format's version. They are left out, with a warning."""
+    content = json_in(path, text)
+    name = str(content.get("format")) if isinstance(content, dict) else ""
+    if not name.startswith("dryfit-"):
         raise DryfitError(f"{path} is no result of dryfit's. Save one with -o FILE.json.")
-    if '"format"' in rest:
-        raise DryfitError(f"{path} holds more than one result. Keep one of them.")
-    if isinstance(version := content.get("format_version"), int) and version > RESULT_FORMAT_VERSION:
-        raise DryfitError(f"{path} has format {version}, newer than this dryfit reads. Upgrade dryfit.")
+    if name not in KINDS:
+        raise NewerFormat(path, f"the format {name[:40]}")
+    kind = KINDS[name]
+    check_version(path, content, kind)
     try:
-        return _BY_FORMAT[content["format"]].model_validate(content)
+        return kind.model_validate(content)
     except ValidationError as error:
-        raise DryfitError(f"{path} is damaged ({first_problem(error)}). Make it again.") from error
+        problems = error.errors()
+        if any(problem["type"] != "extra_forbidden" for problem in problems):
+            raise DryfitError(f"{path} is damaged ({first_problem(error)}). Make it again.") from error
+    if "warnings" in content:
+        keys = ", ".join(list(dict.fromkeys(str(problem["loc"][-1]) for problem in problems))[:5])
+        content["warnings"].append(f"Keys that this dryfit does not know are left out: {keys}. Upgrade it to see them")
+    return kind.model_validate(content, extra="ignore")

@@ -1,29 +1,41 @@
-"""Reads a table as people save it: CSV in any usual dialect, or JSON, with or without a title above it."""
+"""Reads a table as people save it: CSV in any usual dialect, Markdown or JSON, with or without a title above it."""
 
 import csv
 import io
-import json
-import math
-import os
 import re
-from collections.abc import Collection
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator
 from dataclasses import dataclass
-from pathlib import Path
+from functools import lru_cache
 from typing import Any
 
-from dryfit._record.errors import DryfitError, summarize
+from dryfit._formats.json_file import holds_json, json_in
+from dryfit._formats.numbers import decimal_mark, number_in
+from dryfit._formats.text_file import without_fences
+from dryfit._record.errors import DryfitError
 
-MAX_TABLE_BYTES = 64 * 2**20
-_BLANKS = ("", "-", "–", "—", "n/a", "na", "null", "none", "#n/a")
-_GROUPED = {
-    ".": re.compile(r"[+-]?[1-9]\d{0,2}(,\d{3})+(\.\d*)?"),
-    ",": re.compile(r"[+-]?[1-9]\d{0,2}(\.\d{3})+(,\d*)?"),
-}
+MAX_LINES = 2_000_000
+MAX_COLUMNS = 1000
+_DELIMITERS = ",;\t|"
+BLANKS = ("", "-", "–", "—", "n/a", "na", "null", "none", "#n/a")
 _SUMMARY_ROW = re.compile(r"((grand )?totals?|sum|average|mean):?", re.IGNORECASE)
+_MARKDOWN_RULE = re.compile(r":?-{2,}:?")
+_TITLE_LINES = 200
 
 
+@lru_cache(4 * MAX_COLUMNS)
 def column_key(name: str) -> str:
-    return re.sub(r"[\s_-]+", "_", name.strip().lower())
+    """Headers differ in case and in how they join words."""
+    return re.sub(r"[\s_-]+", "", name.lower())
+
+
+def column_keys(*names: str) -> frozenset[str]:
+    return frozenset(map(column_key, names))
+
+
+def without_unit(name: str) -> str:
+    """The key of a column such as "Price (USD)" or "memory.used [MiB]"."""
+    return column_key(re.sub(r"[(\[][^()\[\]]{0,20}[)\]]\s*$", "", name))
 
 
 @dataclass
@@ -37,110 +49,103 @@ class Row:
     def __post_init__(self) -> None:
         self._by_key = {column_key(name): value for name, value in self.cells.items()}
 
+    def has(self, *columns: str) -> bool:
+        return any(column_key(column) in self._by_key for column in columns)
+
     def text(self, *columns: str) -> str:
         """From the first of these columns that has a value."""
         values = (self._by_key.get(column_key(column)) for column in columns)
         return next((text for value in values if value is not None and (text := str(value).strip())), "")
 
     def number(self, *columns: str) -> float | None:
-        """None for a blank. Every figure in these tables is zero or more."""
+        """None for a blank."""
         written = self.text(*columns)
-        if written.lower() in _BLANKS:
-            return None
-        text = re.sub(r"^(US)?\$|USD$|[\s'’]", "", written)
-        mark = self.decimal_mark or ("," if "," in text else ".")
-        if self.decimal_mark is None and any(pattern.fullmatch(text) for pattern in _GROUPED.values()):
-            raise self.fault(f"{columns[0]} is {written}, where the mark may be for decimals or for thousands")
-        if _GROUPED[mark].fullmatch(text):
-            text = text.replace("." if mark == "," else ",", "")
         try:
-            value = float(text.replace(mark, "."))
-        except ValueError:
-            value = math.nan
-        if not (math.isfinite(value) and value >= 0):
-            raise self.fault(f"{columns[0]} is {written!r}, which is not a number of zero or more")
-        return value
+            return None if written.lower() in BLANKS else number_in(written, self.decimal_mark)
+        except ValueError as error:
+            raise self.fault(f"{columns[0]} {error}") from None
 
     def fault(self, reason: str) -> DryfitError:
         return DryfitError(f"{self.place}: {reason}. Correct it.")
 
 
-def read_text(path: str | os.PathLike[str]) -> str:
-    try:
-        if Path(path).stat().st_size > MAX_TABLE_BYTES:
-            raise DryfitError(f"{path} is over {MAX_TABLE_BYTES // 2**20} MiB, which is the limit for a table.")
-        return Path(path).read_text(encoding="utf-8-sig")
-    except OSError as error:
-        raise DryfitError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
-    except UnicodeDecodeError as error:
-        raise DryfitError(f"{path} is not UTF-8 text. Save it as CSV or JSON in UTF-8.") from error
+def check_length(path: object, text: str) -> None:
+    if text.count("\n") > MAX_LINES:
+        raise DryfitError(f"{path} is over the limit of {MAX_LINES:,} lines. Give a part of it.")
 
 
-def json_object_in(path: object, text: str) -> tuple[Any, str]:
-    """The first object, and the text after it. A title or a code fence around it is passed over."""
-    start = re.search(r'\{\s*"', text)
-    try:
-        content, end = json.JSONDecoder().raw_decode(text, start.start() if start else 0)
-    except (ValueError, RecursionError) as error:
-        raise DryfitError(f"{path} is not valid JSON ({summarize(error)}). Correct it, or save it again.") from error
-    return content, text[end:]
+def possible_headers(text: str) -> Iterator[set[str]]:
+    """The column keys that each of the first lines would give, or those of JSON's first objects."""
+    head = text[: 2**18]
+    if holds_json(head):
+        yield set(map(without_unit, re.findall(r'"([^"\n]{1,200})"\s*:', head)))
+        return
+    for line in head.split("\n")[:_TITLE_LINES]:
+        yield {without_unit(cell.strip(' "')[:200]) for cell in re.split(f"[{_DELIMITERS}]", line)[:MAX_COLUMNS]}
 
 
-def read_table(path: str | os.PathLike[str], name_columns: Collection[str]) -> list[Row]:
+def rows_under(path: object, text: str, name_columns: Collection[str]) -> list[Row]:
     """The header is the first row that has one of `name_columns` among others."""
-    text = re.sub(r"^```.*", "", read_text(path), flags=re.MULTILINE)  # as copied from a chat or a README
-    start = re.search(r"^\s*(\[\s*[{\]]|\{\s*\")", text, re.MULTILINE)
-    rows = _json_rows(path, text[start.start(1) :]) if start else _csv_rows(path, text, name_columns)
-    rows = [row for row in rows if not _SUMMARY_ROW.fullmatch(next(filter(None, map(row.text, row.cells)), ""))]
+    wanted = column_keys(*name_columns)
+    rows = rows_in(path, text, lambda name: column_key(name) in wanted)
     if not rows:
         raise DryfitError(f"{path} has no rows under a header with the column {' or '.join(name_columns)}. Add them.")
     return rows
 
 
+def rows_in(path: object, text: str, is_wanted: Callable[[str], object]) -> list[Row]:
+    check_length(path, text)
+    rows = _json_rows(path, text) if holds_json(text) else _csv_rows(path, text, is_wanted)
+    return [row for row in rows if not _SUMMARY_ROW.fullmatch(next(filter(None, map(row.text, row.cells)), ""))]
+
+
 def _json_rows(path: object, text: str) -> list[Row]:
-    try:
-        content = json.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise DryfitError(f"{path} is not valid JSON ({summarize(error)}). Correct it.") from error
+    content = json_in(path, text)
     if not isinstance(content, list) or not all(isinstance(item, dict) for item in content):
         raise DryfitError(f"{path} must hold a JSON list with one object for each row.")
+    _check_header(path, list({name: None for item in content for name in item}))
     return [Row(f"{path}, entry {number}", item) for number, item in enumerate(content, start=1)]
 
 
-def _csv_rows(path: object, text: str, name_columns: Collection[str]) -> list[Row]:
-    wanted = set(map(column_key, name_columns))
-    for delimiter in ",;\t|":
+def _check_header(path: object, names: list[str]) -> None:
+    if len(names) > MAX_COLUMNS:
+        raise DryfitError(f"{path} is over the limit of {MAX_COLUMNS:,} columns. Check that it is the right file.")
+    counts = Counter(column_key(name) for name in names if name)
+    if repeated := next((name for name in names if counts[column_key(name)] > 1), None):
+        raise DryfitError(f"{path} has two columns named {repeated}. Remove or rename one.")
+
+
+def _csv_rows(path: object, text: str, is_wanted: Callable[[str], object]) -> list[Row]:
+    text = without_fences(text)
+    for delimiter in _DELIMITERS:
         reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
         try:
-            header = next((cells for cells in reader if len(cells) > 1 and wanted & set(map(column_key, cells))), None)
-            lines = [(reader.line_num, cells) for cells in reader if any(map(str.strip, cells)) and cells != header]
+            header = next((cells for cells in reader if len(cells) > 1 and any(map(is_wanted, cells))), None)
+            lines = [(reader.line_num, cells) for cells in reader if cells != header and _holds_data(cells)]
         except csv.Error as error:
             raise DryfitError(f"{path}, line {reader.line_num}: {error}. Correct it.") from error
         if header is None:
             continue
         names = [name.strip() for name in header]
-        keys = [column_key(name) for name in names if name]
-        if repeated := next((key for key in keys if keys.count(key) > 1), None):
-            raise DryfitError(f"{path} has two columns named {repeated}. Remove or rename one.")
-        # A line without a delimiter is a remark, as is one that starts with "#".
-        lines = [(number, cells) for number, cells in lines if len(cells) > 1 and not cells[0].startswith("#")]
-        mark = _decimal_mark([cell.strip() for _, cells in lines for cell in cells], delimiter)
+        _check_header(path, names)
+        mark = decimal_mark((cell.strip() for _, cells in lines for cell in cells), "." if delimiter == "," else None)
         rows = []
         for number, cells in lines:
             row = Row(f"{path}, line {number}", {n: cell for n, cell in zip(names, cells, strict=False) if n}, mark)
-            if any(map(str.strip, cells[len(names) :])):
+            is_cut = number == reader.line_num and any(names[len(cells) :]) and not text.endswith("\n")
+            if is_cut or any(map(str.strip, cells[len(names) :])):
                 raise row.fault(f"it has {len(cells)} cells under a header of {len(names)}")
             rows.append(row)
         return rows
     return []
 
 
-def _decimal_mark(cells: list[str], delimiter: str) -> str | None:
-    """Decided by the numbers that can be read only one way."""
-    marks = {
-        match[1]
-        for cell in cells
-        if (match := re.fullmatch(r"\$?[\d.,\s]*\d([.,])\d+", cell))
-        and not re.fullmatch(r"\$?[1-9]\d{0,2}([.,]\d{3})+", cell)
-    }
-    return marks.pop() if len(marks) == 1 else "." if delimiter == "," and not marks else None
+def is_remark(line: str) -> bool:
+    """A spreadsheet's errors, such as #DIV/0!, start alike."""
+    return line.startswith("#") and not re.match(r"#(N/A|[A-Z/0]+[!?])", line)
+
+
+def _holds_data(cells: list[str]) -> bool:
+    """A line without a delimiter is a remark too."""
+    filled = [cell for cell in map(str.strip, cells) if cell]
+    return len(cells) > 1 and not is_remark(cells[0]) and not all(map(_MARKDOWN_RULE.fullmatch, filled))

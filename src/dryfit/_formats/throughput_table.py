@@ -5,30 +5,64 @@ import os
 import re
 from pathlib import Path
 
-from dryfit._formats.tables import Row, column_key, read_table
+from dryfit._formats.tables import Row, column_keys, possible_headers, rows_under, without_unit
 from dryfit._record.errors import DryfitError
 from dryfit._record.files import csv_text, write_atomically
 from dryfit._record.rank_result import System
 
 _NAME = ("name_gpu", "name", "system")
 _COUNT = ("num_gpu", "num_gpus", "gpus")
-_WATTS = ("watt", "watts")
+_WATTS = ("watt", "watts", "power", "tdp")
 _PRICE = ("price", "purchase_usd", "price_usd")
+_NO_MODELS = column_keys(
+    *_NAME,
+    *_COUNT,
+    *_WATTS,
+    *_PRICE,
+    "",
+    "#",
+    "id",
+    "index",
+    "no",
+    "no.",
+    "rank",
+    "unnamed:_0",
+    "date",
+    "year",
+    "gpu",
+    "notes",
+)
+_OTHER_UNIT = re.compile(r"[(\[](?!(w|watts?|usd|us\$|\$)[)\]])", re.IGNORECASE)
+_SAVED_PREFIX = "throughput."
 _COUNT_IN_NAME = re.compile(r"\b(\d{1,3})\s*[x×]\s*", re.IGNORECASE)
 
 
-def read_systems(path: str | os.PathLike[str]) -> list[System]:
-    rows = read_table(path, _NAME)
-    fixed = (*_NAME, *_COUNT, *_WATTS, *_PRICE)
-    columns = {name: None for row in rows for name in row.cells if column_key(name) not in fixed}
-    models = [name for name in columns if any(re.match(r"[+-]?\.?\d", row.text(name)) for row in rows)]  # not remarks
+def looks_like_throughput(text: str) -> bool:
+    figures, names = column_keys(*_COUNT, *_WATTS, *_PRICE), column_keys("name_gpu", "system")
+    return any(
+        (keys & names and len(keys) > 1) or ("name" in keys and keys & figures) for keys in possible_headers(text)
+    )
+
+
+def parse_systems(path: object, text: str) -> list[System]:
+    rows = rows_under(path, text, _NAME)
+    columns = list({name: None for row in rows for name in row.cells})
+    count, watts, price = (
+        [c for c in columns if without_unit(c) in column_keys(*names)] for names in (_COUNT, _WATTS, _PRICE)
+    )
+    if unit := next((name for name in watts + price if _OTHER_UNIT.search(name)), None):
+        raise DryfitError(f"{path} has a column {unit}, but needs watts and the US dollars to buy. Convert it.")
+    # A ranking that was saved as CSV has many figures for each model.
+    models = {name.removeprefix(_SAVED_PREFIX): name for name in columns if name.startswith(_SAVED_PREFIX)}
+    others = [name for name in columns if without_unit(name) not in _NO_MODELS]
+    models = models or {c: c for c in others if any(re.match(r"[+-]?\.?\d", row.text(c)) for row in rows)}  # no remarks
     if not models:
         raise DryfitError(f"{path} has no column of throughputs. Add one for each model, in samples a second.")
-    return [_system(row, models) for row in rows]
+    return [_system(row, row.number(*count), watts, price, models) for row in rows]
 
 
-def _system(row: Row, models: list[str]) -> System:
-    name, count = row.text(*_NAME), row.number(*_COUNT)
+def _system(row: Row, count: float | None, watts: list[str], price: list[str], models: dict[str, str]) -> System:
+    name = row.text(*_NAME)
     if not name:
         raise row.fault(f"it has no {_NAME[0]}")
     named_count = _COUNT_IN_NAME.search(name)
@@ -39,9 +73,9 @@ def _system(row: Row, models: list[str]) -> System:
         name=name,
         gpu=" ".join(word for word in _COUNT_IN_NAME.sub("", name, 1).split() if word.lower() != "nvlink"),
         gpus=int(count),
-        watts=row.number(*_WATTS) or None,
-        purchase_usd=row.number(*_PRICE) or None,
-        throughput={model: row.number(model) or None for model in models},
+        watts=row.number(*watts) or None,
+        purchase_usd=row.number(*price) or None,
+        throughput={model: row.number(column) or None for model, column in models.items()},
     )
 
 

@@ -1,14 +1,13 @@
 """The manifest of an MLC or WebLLM weight cache, of any age. Reading one needs no shard."""
 
-import json
 import math
-import os
-from pathlib import Path
-from typing import Annotated, Any, TypeVar
+from typing import Annotated, Any
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
-from dryfit._record.errors import DryfitError, first_problem, summarize
+from dryfit._formats.json_file import json_in
+from dryfit._formats.text_file import FilePath, read_text
+from dryfit._record.errors import DryfitError, first_problem
 from dryfit._record.trace import ITEM_BYTES
 
 # The name changed in September 2025, and no runtime looks for both. Today's is first.
@@ -17,8 +16,6 @@ BFLOAT16_MANIFEST_NAMES = ("tensor-cache-b16.json", "ndarray-cache-b16.json")
 RENAMED_DTYPES = {"e4m3_float8": "float8_e4m3fn", "e5m2_float8": "float8_e5m2"}
 SHARD_FORMAT = "raw-shard"
 NARROWING_FORMAT = "f32-to-bf16"  # it acts on float32 alone, though today's converter puts it on every record
-_LFS_SIGNATURE = b"version https://git-lfs"
-MAX_JSON_BYTES = 64 * 2**20
 
 Count = Annotated[int, Field(ge=0, lt=2**63, strict=True)]
 
@@ -103,40 +100,12 @@ def stored_bytes(shape: tuple[int, ...], dtype: str, format: str | None) -> int 
     return item_bytes and math.prod(shape) * item_bytes
 
 
-def is_lfs_pointer(path: Path) -> bool:
-    with path.open("rb") as file:
-        return file.read(len(_LFS_SIGNATURE)) == _LFS_SIGNATURE
+def read_manifest(path: FilePath) -> Manifest:
+    return parse_manifest(path, read_text(path))
 
 
-def refuse_lfs_pointer(path: Path) -> None:
-    if is_lfs_pointer(path):
-        raise DryfitError(f"{path} is a Git LFS pointer. Fetch its data with `git lfs pull`.")
-
-
-def read_json(path: str | os.PathLike[str]) -> Any:
-    try:
-        if Path(path).stat().st_size > MAX_JSON_BYTES:
-            raise DryfitError(f"{path} is over the limit of {MAX_JSON_BYTES // 2**20} MiB for JSON. Check the path.")
-        refuse_lfs_pointer(Path(path))
-        return json.loads(Path(path).read_bytes())
-    except OSError as error:
-        raise DryfitError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
-    except (ValueError, RecursionError) as error:
-        raise DryfitError(f"{path} is not valid JSON ({summarize(error)}). Fetch or write it again.") from error
-
-
-Model = TypeVar("Model", bound=BaseModel)
-
-
-def read_as(kind: type[Model], path: str | os.PathLike[str]) -> Model:
-    try:
-        return kind.model_validate(read_json(path))
-    except ValidationError as error:
-        raise DryfitError(f"{path} is faulty ({first_problem(error)}). Fetch or write it again.") from error
-
-
-def read_manifest(path: str | os.PathLike[str]) -> Manifest:
-    content = read_json(path)
+def parse_manifest(path: object, text: str) -> Manifest:
+    content = json_in(path, text)
     try:
         if isinstance(content, list):
             content = {"records": [_LooseTensor.model_validate(entry).as_shard() for entry in content]}

@@ -39,6 +39,10 @@ class Card(Record):
     is_verified: bool
     prices: list[Price]
 
+    @property
+    def usd_per_gpu_hour(self) -> float | None:
+        return min((price.usd_per_hour / price.gpus for price in self.prices), default=None)
+
 
 class Hardware(Record):
     format: Literal["dryfit-hardware"] = "dryfit-hardware"

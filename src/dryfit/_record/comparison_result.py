@@ -13,7 +13,7 @@ class Ratio(Record):
     """
 
     name: str
-    unit: Literal["seconds", "bytes", "flops", "count", "usd"]
+    unit: Literal["seconds", "bytes", "flops", "count", "usd", "number"]
     a: float | None
     b: float | None
     ratio: float | None

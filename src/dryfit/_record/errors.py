@@ -18,6 +18,15 @@ class WorkloadError(DryfitError, ValueError):
     """The options are invalid, or describe a set-up that cannot exist."""
 
 
+class NewerFormat(DryfitError):
+    def __init__(self, path: object, found: str) -> None:
+        super().__init__(f"{path} has {found}, which is newer than this dryfit reads. Upgrade dryfit.")
+
+
+def install_line(extra: str) -> str:
+    return f"Install it with: pip install 'dryfit[{extra}]'"
+
+
 def suggest(name: str, known: Iterable[str]) -> str:
     """A sentence, with a leading space, that offers the nearest known names; empty when none is near."""
     by_lowercase = {candidate.lower(): candidate for candidate in known}

@@ -16,17 +16,23 @@ from dryfit._record.errors import DryfitError
 
 
 def write_atomically(path: str | os.PathLike[str], content: str | bytes) -> None:
-    """Replaces the file in one move, so a failure leaves what was there."""
-    target = Path(path)
-    partial = target.parent / f".{target.name}.{os.getpid()}-{threading.get_ident()}.partial"
+    """Replaces the file in one move, so a failure leaves what was there. A link to it stays a link."""
+    data = content.encode(errors="replace") if isinstance(content, str) else content
     try:
+        if Path(path).exists() and not Path(path).is_file():  # a device or a pipe is written to, not replaced
+            Path(path).write_bytes(data)
+            return
+        target = Path(os.path.realpath(path))
+        partial = target.with_name(f".{target.name[-50:]}.{os.getpid()}-{threading.get_ident()}.partial")
         try:
-            partial.write_bytes(content.encode() if isinstance(content, str) else content)
+            partial.write_bytes(data)
+            if target.exists():
+                shutil.copymode(target, partial)
             partial.replace(target)
         finally:
             partial.unlink(missing_ok=True)
     except OSError as error:
-        raise DryfitError(f"Cannot write {target}: {error.strerror}. Choose another path.") from error
+        raise DryfitError(f"Cannot write {path}: {error.strerror}. Choose another path.") from error
 
 
 def check_new_folder(path: str | os.PathLike[str], flag: str) -> None:
@@ -64,4 +70,8 @@ def _cell(value: Any) -> Any:
     if isinstance(value, list):
         return json.dumps(value)
     # A spreadsheet would run a name that starts like a formula.
-    return f"'{value}" if isinstance(value, str) and value.startswith(("=", "+", "-", "@", "\t", "\r")) else value
+    return (
+        f"'{value}"
+        if isinstance(value, str) and value.lstrip(" \n").startswith(("=", "+", "-", "@", "\t", "\r"))
+        else value
+    )

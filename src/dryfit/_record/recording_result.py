@@ -1,5 +1,6 @@
 """Memory as it was measured in a real run."""
 
+from collections.abc import Sequence
 from typing import Literal
 
 from dryfit._record.bench_result import Machine
@@ -30,3 +31,8 @@ class Recording(Result):
     step_end_bytes: list[int]
     growth_bytes_per_step: int
     timeline: list[Sample]
+
+
+def module_samples(timeline: Sequence[Sample]) -> list[int]:
+    """The allocated bytes that hooks on the leaf modules would log."""
+    return [sample.allocated_bytes for sample in timeline if sample.event == "module"]

@@ -1,20 +1,18 @@
 """Saving and loading traces. The format is JSON, described in docs/internals.md."""
 
 import os
-from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
-from pydantic import BaseModel, NonNegativeInt, ValidationError
+from pydantic import BaseModel, Field, NonNegativeInt, ValidationError
 
 from dryfit._record import trace as record
-from dryfit._record.errors import DryfitError, first_problem
+from dryfit._record.errors import DryfitError, NewerFormat, first_problem
 from dryfit._record.files import write_atomically
 from dryfit._record.trace import Call, Kernel, KernelChoice, Module, Op, Parameter, Phase, Storage, Trace
 from dryfit._record.workload import Workload
 
 FORMAT = "dryfit-trace"
 FORMAT_VERSION = 1
-MAX_FILE_BYTES = 2**30
 
 _MARKERS = {kernel.name: kernel for kernel in (record.ENTER, record.EXIT, record.GRADIENT_READY, record.LIFETIME)}
 
@@ -30,12 +28,9 @@ class _StoredOp(NamedTuple):
     node: int
 
 
-class _Header(BaseModel):
+class _StoredTrace(BaseModel):
     format: Literal["dryfit-trace"]
-    format_version: int
-
-
-class _StoredTrace(_Header):
+    format_version: int = Field(ge=1, le=FORMAT_VERSION)
     versions: dict[str, str]
     workload: Workload
     assumptions: tuple[str, ...]
@@ -51,7 +46,9 @@ class _StoredTrace(_Header):
     ops: list[_StoredOp]
 
 
-_SHARED_FIELDS = [name for name in _StoredTrace.model_fields if name not in (*_Header.model_fields, "kernels", "ops")]
+_SHARED_FIELDS = [
+    name for name in _StoredTrace.model_fields if name not in ("format", "format_version", "kernels", "ops")
+]
 
 
 def save_trace(trace: Trace, path: str | os.PathLike[str]) -> None:
@@ -73,14 +70,14 @@ def trace_text(trace: Trace) -> str:
     return stored.model_dump_json()
 
 
-def load_trace(path: Path, text: str) -> Trace:
+def load_trace(path: object, text: str) -> Trace:
     try:
-        version = _Header.model_validate_json(text).format_version
-        if version > FORMAT_VERSION:
-            raise DryfitError(f"{path} has trace format {version}, newer than this dryfit reads. Upgrade dryfit.")
-        stored = _StoredTrace.model_validate_json(text)
+        stored = _StoredTrace.model_validate_json(text[max(text.find("{"), 0) : text.rfind("}") + 1])
         _check_references(stored)
     except ValueError as error:
+        for problem in error.errors() if isinstance(error, ValidationError) else ():
+            if (problem["loc"], problem["type"]) == (("format_version",), "less_than_equal"):
+                raise NewerFormat(path, f"trace format {problem['input']}") from None
         reason = first_problem(error) if isinstance(error, ValidationError) else error
         raise DryfitError(f"The trace {path} is damaged ({reason}). Make it again with `dryfit trace`.") from error
     kernels = [_MARKERS.get(kernel.name, kernel) for kernel in stored.kernels]

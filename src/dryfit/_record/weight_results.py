@@ -121,3 +121,22 @@ class Evaluation(Result):
     tokens: int  # those that were predicted
     window: int | None
     caches: list[CacheQuality]
+
+
+class ManifestSummary(Result):
+    """What `show` makes of a manifest without its shards. A figure is None where the manifest cannot tell.
+
+    A tied head is stored twice, and only newer manifests say how many parameters the model has. For the others,
+    `params` counts all that is stored, and `bits_per_param_if_tied` counts the head once.
+    """
+
+    format: Literal["dryfit-weights-manifest"] = "dryfit-weights-manifest"
+    quant: str | None
+    legacy: bool
+    params: int | None
+    nbytes: int
+    bits_per_param: float | None
+    bits_per_param_if_tied: float | None
+    tensor_count: int
+    shard_count: int
+    shards: list[Shard]

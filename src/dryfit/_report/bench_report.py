@@ -1,16 +1,17 @@
 """The layout of a benchmark."""
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from dryfit._record.bench_result import Bench, Machine, Run
 from dryfit._report import units
 from dryfit._report.charts import INK, PALETTE
-from dryfit._report.document import Document, Table, document_for
+from dryfit._report.document import Document, Table, document_for, shortened
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 _LAYERS_SHOWN = 15
+_DRAWN_SET_UPS = 16
 
 
 def machine_line(machine: Machine) -> str:
@@ -75,20 +76,41 @@ def _layer_table(run: Run) -> Table:
     )
 
 
+class Rate(NamedTuple):
+    set_up: str
+    phase: str
+    samples_per_second: float | None
+    low: float | None = None
+    high: float | None = None
+    status: str = ""
+
+
 def _draw(axes: "Axes", bench: Bench) -> None:
-    set_ups = list(dict.fromkeys(run.set_up for run in bench.runs))
-    phases = list(dict.fromkeys(run.phase for run in bench.runs))
+    rates = [
+        Rate(r.set_up, r.phase, r.samples_per_second, r.samples_per_second_low, r.samples_per_second_high, r.status)
+        for r in bench.runs
+    ]
+    draw_rates(axes, rates, "Samples a second (median, with the quartiles)")
+
+
+def draw_rates(axes: "Axes", rates: list[Rate], title: str) -> None:
+    """A group of bars for each set-up, and a colour for each phase."""
+    every_set_up = list(dict.fromkeys(rate.set_up for rate in rates))
+    set_ups = every_set_up[:_DRAWN_SET_UPS]
+    phases = list(dict.fromkeys(rate.phase for rate in rates))[: len(PALETTE)]
     height = 0.8 / len(phases)
     for number, phase in enumerate(phases):
-        runs = [run for run in bench.runs if run.phase == phase]
-        rows = [set_ups.index(run.set_up) - 0.4 + (number + 0.5) * height for run in runs]
-        axes.barh(rows, [run.samples_per_second or 0 for run in runs], height, color=PALETTE[number], label=phase)
-        for row, run in zip(rows, runs, strict=True):
-            high = run.samples_per_second_high or 0
-            axes.plot([run.samples_per_second_low or 0, high], [row, row], color=INK, linewidth=1)
-            label = units.digits(run.samples_per_second) if run.samples_per_second else run.status
-            axes.annotate(label, (high, row), (4, 0), textcoords="offset points", va="center", fontsize=8)
-    axes.set_yticks(range(len(set_ups)), set_ups)
+        shown = [rate for rate in rates if rate.phase == phase and rate.set_up in set_ups]
+        rows = [set_ups.index(rate.set_up) - 0.4 + (number + 0.5) * height for rate in shown]
+        widths = [rate.samples_per_second or 0 for rate in shown]
+        axes.barh(rows, widths, height, color=PALETTE[number], label=shortened(phase, 24))
+        for row, width, rate in zip(rows, widths, shown, strict=True):
+            if rate.low and rate.high:
+                axes.plot([rate.low, rate.high], [row, row], color=INK, linewidth=1)
+            label = units.digits(width) if width else rate.status
+            axes.annotate(label, (rate.high or width, row), (4, 0), textcoords="offset points", va="center", fontsize=8)
+    axes.set_yticks(range(len(set_ups)), [shortened(set_up, 52) for set_up in set_ups])
     axes.margins(x=0.1)
-    axes.set(xlabel="Samples a second (median, with the quartiles)", ylim=(len(set_ups) - 0.5, -0.5), xlim=(0, None))
+    title += f"; the first {len(set_ups)} of {len(every_set_up):,}" * (set_ups != every_set_up)
+    axes.set(xlabel=title, ylim=(len(set_ups) - 0.5, -0.5), xlim=(0, None))
     axes.legend(loc="lower left", bbox_to_anchor=(0, 1), ncols=3)

@@ -1,16 +1,17 @@
 """The layout of a comparison."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
 from dryfit._record.comparison_result import Comparison, Ratio
+from dryfit._record.file_results import MemoryLog
 from dryfit._record.memory_result import Memory
-from dryfit._record.recording_result import Recording
-from dryfit._record.results import Result
+from dryfit._record.recording_result import Recording, module_samples
+from dryfit._record.results import Record
 from dryfit._report import units
 from dryfit._report.charts import INK, PALETTE
-from dryfit._report.document import Document, Table, printable
-from dryfit._report.recording_report import byte_scale, places_among
+from dryfit._report.document import Document, Table, printable, shortened
+from dryfit._report.timelines import byte_scale, places_among, thinned
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -21,11 +22,12 @@ _SPELLED: dict[str, Callable[[float], str]] = {
     "flops": units.flops,
     "count": units.count,
     "usd": units.dollars,
+    "number": lambda value: units.digits(value, 4),
 }
 _DRAWN_ROWS = 16
 
 
-def comparison_document(comparison: Comparison, sources: tuple[Result, Result] | None = None) -> Document:
+def comparison_document(comparison: Comparison, sources: tuple[Record, Record] | None = None) -> Document:
     """With its `sources` at hand, memory is drawn as two timelines."""
     document = Document("Comparison", warnings=comparison.warnings, assumptions=comparison.assumptions)
     document.headline = [("A", comparison.a), ("B", comparison.b)]
@@ -36,7 +38,7 @@ def comparison_document(comparison: Comparison, sources: tuple[Result, Result] |
     columns = ["Figure", "A", "B", "B / A", "Range", "B is"]
     document.tables = [Table("", columns, [_row(row) for row in comparison.rows], (0, 5))]
     document.records = [row.model_dump() for row in comparison.rows]
-    timelines = [source for source in sources or () if isinstance(source, Memory | Recording)]
+    timelines = [source for source in sources or () if isinstance(source, Memory | Recording | MemoryLog)]
     if timelines:
         document.chart = lambda axes: _draw_timelines(axes, comparison, timelines)
     elif any(row.ratio is not None for row in comparison.rows):
@@ -59,12 +61,19 @@ def _labels(comparison: Comparison) -> list[str]:
     return [printable(f"{side}: {'…' * (len(name) > 30)}{name[-30:]}") for side, name in names.items()]
 
 
-def _draw_timelines(axes: "Axes", comparison: Comparison, results: list[Memory | Recording]) -> None:
+def _draw_timelines(axes: "Axes", comparison: Comparison, results: list[Memory | Recording | MemoryLog]) -> None:
+    """A log names no phases to line up, so beside one, both are drawn sample by sample."""
     scale, unit = byte_scale(max(result.peak_allocated_bytes for result in results))
-    reference = results[0].timeline
+    timelines = [result.timeline for result in results if not isinstance(result, MemoryLog)]
     for name, result, color in zip(_labels(comparison), results, PALETTE, strict=False):
-        heights = [sample.allocated_bytes / scale for sample in result.timeline]
-        axes.plot(places_among(result.timeline, reference), heights, color=color, label=name)
+        if isinstance(result, MemoryLog) or len(timelines) < len(results):
+            sizes = result.allocated_bytes if isinstance(result, MemoryLog) else module_samples(result.timeline)
+            places: Sequence[float] = range(len(sizes))
+        else:
+            sizes = [sample.allocated_bytes for sample in result.timeline]
+            places = places_among(result.timeline, timelines[0])
+        shown = thinned(sizes)
+        axes.plot([places[i] for i in shown], [sizes[i] / scale for i in shown], color=color, label=name)
     axes.set(xticks=[], xlabel="Module by module, through each step", ylabel=f"Allocated {unit}", ylim=(0, None))
     axes.legend(loc="lower left", bbox_to_anchor=(0, 1), ncols=2)
 
@@ -80,7 +89,7 @@ def _draw_ratios(axes: "Axes", comparison: Comparison) -> None:
         axes.annotate(f"{row.ratio:.2f}", (row.ratio_high or 0, place), (4, 0), textcoords="offset points", va="center")
     if comparison.fail_over is not None:
         axes.axvline(1 + comparison.fail_over / 100, color=PALETTE[-1], linestyle="--", linewidth=1)
-    axes.set_yticks(places, [printable(row.name.removesuffix(", a sample")) for row in rows])
+    axes.set_yticks(places, [shortened(row.name.removesuffix(", a sample")) for row in rows])
     axes.margins(x=0.1)
     axes.set(xlabel="As a multiple of A; less is better", ylim=(len(rows) - 0.5, -0.5), xlim=(0, None))
     axes.legend(loc="lower left", bbox_to_anchor=(0, 1), ncols=2)

@@ -3,13 +3,15 @@
 import re
 import shlex
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
 from dryfit._record.results import Result
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
+
+_UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
 
 
 @dataclass
@@ -31,13 +33,25 @@ class Document:
     assumptions: list[str] = field(default_factory=list)
     records: list[dict[str, Any]] = field(default_factory=list)  # the rows of a CSV file, as plain numbers
     chart: Callable[["Axes"], None] | None = None
-    sections: list["Document"] = field(default_factory=list)  # that only a page has room for
+    sections: list["Document"] = field(default_factory=list)
+    brief_tables: list[Table] | None = None  # for a terminal, where `tables` would be too long
     sketch: Callable[[int], list[str]] | None = None  # the chart in characters, given the terminal's width
+
+    def with_sections(self) -> list["Document"]:
+        return [self, *(part for section in self.sections for part in section.with_sections())]
+
+    def charted(self) -> list["Document"]:
+        return [part for part in self.with_sections() if part.chart]
 
 
 def printable(text: str) -> str:
-    """Without control characters, which a terminal would obey and XML forbids."""
-    return re.sub(r"[\x00-\x1f\x7f-\x9f]", " ", text)
+    """Without the characters that a terminal would obey, that reorder the text around them, or that XML forbids."""
+    return _UNPRINTABLE.sub(" ", text)
+
+
+def shortened(name: str, length: int = 44) -> str:
+    """For a chart, where a long label would crowd out the plot."""
+    return printable(name if len(name) <= length else f"{name[: length // 2]}…{name[1 - length // 2 :]}")
 
 
 def document_for(result: Result, topic: str) -> Document:
@@ -47,3 +61,8 @@ def document_for(result: Result, topic: str) -> Document:
         warnings=result.warnings,
         assumptions=result.assumptions,
     )
+
+
+def document_of_file(result: Result, topic: str) -> Document:
+    """For another tool's file, which has a name but no flags."""
+    return replace(document_for(result, topic), subtitle="")

@@ -1,21 +1,18 @@
 """The layout of a memory estimate."""
 
-from itertools import groupby, pairwise
+from itertools import groupby
 from typing import TYPE_CHECKING
 
 from dryfit._record.memory_result import Contents, Memory, TimelinePoint
 from dryfit._report import units
 from dryfit._report.charts import INK, PALETTE
 from dryfit._report.document import Document, Table, document_for
-from dryfit._report.recording_report import byte_scale, places_among
+from dryfit._report.timelines import byte_scale, places_among, sketch_of, thinned
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-_SKETCH_ROWS = 6
-_EIGHTHS = " ▁▂▃▄▅▆▇█"
 _TENSORS_SHOWN = 5
-_DRAWN_POINTS = 900
 
 
 def memory_document(memory: Memory) -> Document:
@@ -86,13 +83,6 @@ def _widened(memory: Memory) -> list[TimelinePoint]:
     return [point for point in memory.timeline for _ in range(copies if point.phase == "optimizer" else 1)]
 
 
-def _thinned(points: list[TimelinePoint]) -> list[TimelinePoint]:
-    """The fullest of each few, since a chart has no more pixels and a page must stay small."""
-    step = -(-len(points) // _DRAWN_POINTS)
-    groups = (points[first : first + step] for first in range(0, len(points), step))
-    return [max(group, key=lambda point: (point.event == "peak", point.allocated_bytes)) for group in groups]
-
-
 def _spans(points: list[TimelinePoint]) -> list[tuple[int, str, int, int]]:
     """Each stretch of one phase: its step, its name, and its first and last point."""
     runs = groupby(enumerate(points), lambda item: (item[1].step, item[1].phase))
@@ -100,25 +90,21 @@ def _spans(points: list[TimelinePoint]) -> list[tuple[int, str, int, int]]:
 
 
 def _sketch(memory: Memory, width: int) -> list[str]:
-    top = units.size(memory.peak_allocated_bytes)
-    points, columns = _widened(memory), max(width - len(top) - 2, 10)
-    starts = [column * len(points) // columns for column in range(columns + 1)]
-    fullest = [max(p.allocated_bytes for p in points[a : max(b, a + 1)]) for a, b in pairwise(starts)]
-    heights = [round(8 * _SKETCH_ROWS * nbytes / (memory.peak_allocated_bytes or 1)) for nbytes in fullest]
-    lines = []
-    for row in reversed(range(_SKETCH_ROWS)):
-        label = {_SKETCH_ROWS - 1: top, 0: "0"}.get(row, "")
-        lines.append(f"{label:>{len(top)}} │" + "".join(_EIGHTHS[min(max(h - 8 * row, 0), 8)] for h in heights))
+    points = _widened(memory)
+    lines = sketch_of([point.allocated_bytes for point in points], width)
+    indent = lines[0].index("│") + 1
+    columns = len(lines[0]) - indent
     legend = ""
     for step, phase, first, last in _spans(points):
         name = f"{phase} {step}" if memory.steps > 1 else phase
         if (last - first) * columns // len(points) > len(name):
             legend = legend.ljust(first * columns // len(points)) + name
-    return [*lines, " " * (len(top) + 2) + legend]
+    return [*lines, " " * indent + legend]
 
 
 def _draw(axes: "Axes", memory: Memory) -> None:
-    points = _thinned(_widened(memory))
+    points = _widened(memory)
+    points = [points[place] for place in thinned([p.allocated_bytes + (p.event == "peak") for p in points])]
     scale, unit = byte_scale(memory.peak_reserved_bytes)
     positions = range(len(points))
     colors = dict(zip(Contents.model_fields, PALETTE, strict=False))

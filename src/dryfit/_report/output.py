@@ -1,7 +1,8 @@
 """Writes a result in the format that a file's extension names."""
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from contextlib import suppress
 from pathlib import Path
 
 from dryfit._record.errors import DryfitError
@@ -9,6 +10,7 @@ from dryfit._record.files import write_atomically
 from dryfit._record.results import Record
 from dryfit._report.charts import draw
 from dryfit._report.document import Document
+from dryfit._report.documents import Layout, document_of
 from dryfit._report.page import to_html
 from dryfit._report.text_files import to_csv, to_markdown
 
@@ -23,29 +25,38 @@ _RENDERERS: dict[str, Callable[[Document], str | bytes]] = {
 }
 
 
-def check_destination(output: Destination) -> None:
-    """Call it before the work, so that a slip in the name costs nothing."""
-    if output is None:
-        return
-    path = Path(output)
-    if path.suffix.lower() not in (".json", *_RENDERERS):
-        raise DryfitError(f"The format of {path} is not known. End its name in .json, {', '.join(_RENDERERS)}.")
-    check_folder(path)
+def check_destinations(output: Destination, *others: Destination, inputs: Iterable[object] = ()) -> None:
+    """Call it before the work, so that a slip in a name costs nothing.
+
+    `output` is for the result and `others` are for files of a fixed format. None may be among the `inputs`.
+    """
+    if output is not None and Path(output).suffix.lower() not in (".json", *_RENDERERS):
+        raise DryfitError(f"The format of {output} is not known. End its name in .json, {', '.join(_RENDERERS)}.")
+    paths = [path for path in (output, *others) if path is not None]
+    if len(set(map(os.path.realpath, paths))) < len(paths):
+        raise DryfitError(f"{paths[-1]} is named for two outputs. Give each a file of its own.")
+    read = [each for given in inputs for each in (given if isinstance(given, list | tuple) else [given])]
+    for path in paths:
+        if not os.path.isdir(Path(path).parent):  # noqa: PTH112  (Path.is_dir raises for a very long name)
+            raise DryfitError(f"Cannot write {path}: there is no folder {Path(path).parent}. Make it first.")
+        if any(_is_same_file(path, each) for each in read):
+            raise DryfitError(f"{path} is an input, which writing there would destroy. Choose another name.")
 
 
-def check_folder(output: Destination) -> None:
-    if output is not None and not Path(output).parent.is_dir():
-        raise DryfitError(f"Cannot write {output}: there is no folder {Path(output).parent}. Make it first.")
+def _is_same_file(path: str | os.PathLike[str], other: object) -> bool:
+    with suppress(OSError, ValueError):
+        return isinstance(other, str | os.PathLike) and Path(path).samefile(other)
+    return False
 
 
-def write_output(output: Destination, result: Record, document: Callable[[], Document]) -> None:
+def write_output(output: Destination, result: Record, layout: Layout = document_of) -> None:
     if output is None:
         return
     suffix = Path(output).suffix.lower()
     if suffix == ".json":
         write_atomically(output, result.to_json() + "\n")
         return
-    laid_out = document()
-    if suffix in (".svg", ".png") and laid_out.chart is None:
+    document = layout(result)
+    if suffix in (".svg", ".png") and not document.charted():
         raise DryfitError(f"This result has no chart to write to {output}. Use .json, .csv, .md or .html.")
-    write_atomically(output, _RENDERERS[suffix](laid_out))
+    write_atomically(output, _RENDERERS[suffix](document))

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Literal
 from dryfit._record.profile_result import Cost, Layer, Profile
 from dryfit._report import units
 from dryfit._report.charts import PALETTE
-from dryfit._report.document import Document, Table, document_for
+from dryfit._report.document import Document, Table, document_for, shortened
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -152,7 +152,7 @@ def _draw(axes: "Axes", profile: Profile) -> None:
         shares = [100 * getattr(row, label) for row in shown]
         name = "FLOPs" if label == "flops_share" else "bytes moved"
         axes.barh([index + offset for index in range(len(shown))], shares, 0.4, color=color, label=name)
-    axes.set_yticks(range(len(shown)), [row.name.removeprefix("aten.") for row in shown])
+    axes.set_yticks(range(len(shown)), [shortened(row.name.removeprefix("aten.")) for row in shown])
     axes.invert_yaxis()
     axes.set_xlabel("Share of the model's total (%)")
     axes.legend(loc="lower right")

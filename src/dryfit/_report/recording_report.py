@@ -1,16 +1,14 @@
 """The layout of measured memory, alone or over a prediction."""
 
-from collections.abc import Sequence
 from itertools import groupby
 from typing import TYPE_CHECKING
 
-import numpy as np
-
-from dryfit._record.recording_result import Recording, Sample
+from dryfit._record.recording_result import Recording
 from dryfit._report import units
 from dryfit._report.bench_report import machine_line
 from dryfit._report.charts import INK, PALETTE
 from dryfit._report.document import Document, document_for
+from dryfit._report.timelines import byte_scale
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -29,31 +27,6 @@ def recording_document(recording: Recording) -> Document:
     document.records = [sample.model_dump() for sample in recording.timeline]
     document.chart = lambda axes: _draw(axes, recording)
     return document
-
-
-def byte_scale(nbytes: float) -> tuple[int, str]:
-    return (2**30, "GiB") if nbytes >= 2**30 else (2**20, "MiB")
-
-
-def places_among(samples: Sequence[Sample], reference: Sequence[Sample]) -> list[float]:
-    """Where each sample falls among another timeline's: as far through the same phase of the same step."""
-
-    def phase_of(sample: Sample) -> tuple[int, str]:
-        return sample.step, "forward" if sample.phase in ("prefill", "decode") else sample.phase
-
-    def stretches(points: Sequence[Sample]) -> list[tuple[tuple[int, str], list[int]]]:
-        return [(key, list(run)) for key, run in groupby(range(len(points)), lambda index: phase_of(points[index]))]
-
-    places: list[float] = []
-    unmatched = stretches(reference)
-    for key, own in stretches(samples):
-        if any(key == other for other, _ in unmatched):
-            unmatched = unmatched[[other for other, _ in unmatched].index(key) :]
-            theirs = unmatched.pop(0)[1]
-            places += np.linspace(theirs[0], theirs[-1], len(own)).tolist()
-        else:
-            places += [np.nan] * len(own)
-    return places
 
 
 def _draw(axes: "Axes", recording: Recording) -> None:

@@ -4,10 +4,12 @@ import math
 from typing import TYPE_CHECKING, Any
 
 from dryfit._report import units
-from dryfit._report.document import printable
+from dryfit._report.document import shortened
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
+
+_MOST_LABELS = 64
 
 
 def finish_scatter(axes: "Axes", labelled: list[tuple[str, float, float]], x_title: str, y_title: str) -> None:
@@ -31,11 +33,11 @@ def finish_scatter(axes: "Axes", labelled: list[tuple[str, float, float]], x_tit
     figure.draw_without_rendering()
     centres = (axes.transData.transform(point) for line in axes.lines for point in line.get_xydata())  # type: ignore[union-attr]
     taken = [Bbox([centre - 2, centre + 2]) for centre in centres]
-    for label, x, y in labelled:
+    for label, x, y in labelled[:_MOST_LABELS]:
         for right, up in ((-1, 1), (1, -1), (1, 1), (-1, -1)):
             alignment: dict[str, Any] = {"ha": "left" if right > 0 else "right", "va": "bottom" if up > 0 else "top"}
             text = axes.annotate(
-                printable(label), (x, y), (4 * right, 2 * up), textcoords="offset points", size=8, **alignment
+                shortened(label), (x, y), (4 * right, 2 * up), textcoords="offset points", size=8, **alignment
             )
             text.set_in_layout(False)
             box = text.get_window_extent()

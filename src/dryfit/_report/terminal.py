@@ -8,6 +8,7 @@ from rich.text import Text
 from dryfit._report.document import Document, Table, printable
 
 _PIPED_WIDTH = 140
+_MOST_ROWS = 1000
 
 
 def plain(text: str, style: str = "") -> Text:
@@ -15,13 +16,16 @@ def plain(text: str, style: str = "") -> Text:
     return Text(printable(text), style)
 
 
-def print_document(document: Document) -> None:
+def to_terminal(document: Document) -> str:
+    """Laid out for standard output's width and colours."""
     console = Console(highlight=False)
     if not console.is_terminal:
         console.width = _PIPED_WIDTH
     with console.capture() as captured:
-        _lay_out(console, document)
-    print("\n".join(line.rstrip() for line in captured.get().splitlines()))  # rich pads every line of a table
+        for part in document.with_sections():
+            _lay_out(console, part)
+            console.print()
+    return "\n".join(line.rstrip() for line in captured.get().splitlines()).rstrip()  # rich pads a table's lines
 
 
 def _lay_out(console: Console, document: Document) -> None:
@@ -35,7 +39,7 @@ def _lay_out(console: Console, document: Document) -> None:
         console.print()
         for line in document.sketch(min(console.width, 100)):
             console.print(plain(line), no_wrap=True)
-    for table in document.tables:
+    for table in document.brief_tables or document.tables:
         console.print()
         _print_table(console, table)
     notes = [(plain("Warning", "bold yellow"), plain(warning)) for warning in document.warnings]
@@ -68,8 +72,10 @@ def _print_table(console: Console, table: Table) -> None:
             overflow="fold",
             min_width=None if is_text else widest,
         )
-    for row in table.rows:
+    for row in table.rows[:_MOST_ROWS]:
         drawn.add_row(*map(plain, row))
     console.print(drawn)
+    if len(table.rows) > _MOST_ROWS:
+        console.print(plain(f"And {len(table.rows) - _MOST_ROWS:,} more rows, which --json and -o give.", "dim"))
     if table.caption:
         console.print(plain(table.caption, "dim"))

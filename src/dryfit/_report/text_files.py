@@ -15,8 +15,16 @@ def _escaped(text: str) -> str:
 
 
 def to_markdown(document: Document) -> str:
+    return "\n".join(map(_section, document.with_sections()))
+
+
+def _section(document: Document) -> str:
     blocks = [f"# {_escaped(document.title)}", _escaped(document.subtitle)]
-    blocks.append("\n".join(f"- **{_escaped(label)}:** {_escaped(value)}" for label, value in document.headline))
+    blocks.append(
+        "\n".join(
+            f"- {f'**{_escaped(label)}:** ' * bool(label)}{_escaped(value)}" for label, value in document.headline
+        )
+    )
     for table in document.tables:
         rule = [":--" if index in table.text_columns else "--:" for index in range(len(table.columns))]
         rows = [map(_escaped, table.columns), rule, *(map(_escaped, row) for row in table.rows)]

@@ -5,15 +5,15 @@ from collections import Counter
 from typing import TYPE_CHECKING
 
 from dryfit._record.results import Result
-from dryfit._record.weight_results import Evaluation, Packed, Unpacked, Verified, WeightPlan
+from dryfit._record.weight_results import Evaluation, Packed, Shard, Unpacked, Verified, WeightPlan
 from dryfit._report import units
-from dryfit._report.charts import PALETTE
-from dryfit._report.document import Document, Table, document_for, printable
+from dryfit._report.charts import PALETTE, draw_columns
+from dryfit._report.document import Document, Table, document_for, shortened
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-_BRIEF_SHARDS = 24
+BRIEF_SHARDS = 24
 
 
 def _document(result: Result, topic: str, *flags: str, legacy: bool = False) -> Document:
@@ -23,7 +23,7 @@ def _document(result: Result, topic: str, *flags: str, legacy: bool = False) -> 
     return document
 
 
-def _size(nbytes: int) -> str:
+def exact_size(nbytes: int) -> str:
     return f"{units.size(nbytes)} ({nbytes:,} bytes)"
 
 
@@ -31,8 +31,7 @@ def _folded(name: str) -> str:
     return re.sub(r"\.\d+\.", ".*.", name)
 
 
-def plan_document(plan: WeightPlan, *, brief: bool = False) -> Document:
-    """`brief` folds the layers, for a terminal."""
+def plan_document(plan: WeightPlan) -> Document:
     document = _document(plan, "weight cache", legacy=plan.legacy)
     document.headline = [("Parameters", f"{plan.params:,}")]
     if plan.nbytes is None:
@@ -51,13 +50,11 @@ def plan_document(plan: WeightPlan, *, brief: bool = False) -> Document:
         document.chart = lambda axes: _draw_sizes(axes, {s.quant: s.nbytes for s in plan.schemes})
         return document
     document.headline += [
-        ("Size", f"{_size(plan.nbytes)}, {plan.bits_per_param:.3f} bits a parameter"),
+        ("Size", f"{exact_size(plan.nbytes)}, {plan.bits_per_param:.3f} bits a parameter"),
         ("Holds", f"{len(plan.tensors):,} tensors in {len(plan.shards):,} shards"),
     ]
-    shown = plan.shards[:_BRIEF_SHARDS] if brief else plan.shards
-    rows = [[shard.path, f"{shard.nbytes:,}", f"{shard.tensor_count:,}"] for shard in shown]
-    rest = f"And {len(plan.shards) - len(shown):,} more." if plan.shards[len(shown) :] else ""
-    document.tables = [_tensor_table(plan, brief), Table("", ["Shard", "Bytes", "Tensors"], rows, caption=rest)]
+    document.tables = [_tensor_table(plan), shard_table(plan.shards)]
+    document.brief_tables = [_folded_tensor_table(plan), shard_table(plan.shards, BRIEF_SHARDS)]
     document.records = [tensor.to_dict() for tensor in plan.tensors]
     by_weight: Counter[str] = Counter()
     for tensor in plan.tensors:
@@ -66,16 +63,24 @@ def plan_document(plan: WeightPlan, *, brief: bool = False) -> Document:
     return document
 
 
-def _tensor_table(plan: WeightPlan, brief: bool) -> Table:
-    if not brief:
-        rows = [
-            [t.name, t.weight * plan.legacy, units.shape(t.shape), t.dtype, t.shard, f"{t.offset:,}", f"{t.nbytes:,}"]
-            for t in plan.tensors
-        ]
-        columns = ["Tensor", "Of", "Shape", "Dtype", "Shard", "Offset", "Bytes"]
-        if plan.legacy:
-            return Table("", columns, rows, range(5))
-        return Table("", [columns[0], *columns[2:]], [[row[0], *row[2:]] for row in rows], range(4))
+def shard_table(shards: list[Shard], limit: int | None = None) -> Table:
+    rows = [[shard.path, f"{shard.nbytes:,}", f"{shard.tensor_count:,}"] for shard in shards[:limit]]
+    rest = len(shards) - len(rows)
+    return Table("", ["Shard", "Bytes", "Tensors"], rows, caption=f"And {rest:,} more." * bool(rest))
+
+
+def _tensor_table(plan: WeightPlan) -> Table:
+    rows = [
+        [t.name, t.weight, units.shape(t.shape), t.dtype, t.shard, f"{t.offset:,}", f"{t.nbytes:,}"]
+        for t in plan.tensors
+    ]
+    columns = ["Tensor", "Of", "Shape", "Dtype", "Shard", "Offset", "Bytes"]
+    if plan.legacy:  # whose tensors are only numbered
+        return Table("", columns, rows, range(5))
+    return Table("", [columns[0], *columns[2:]], [[row[0], *row[2:]] for row in rows], range(4))
+
+
+def _folded_tensor_table(plan: WeightPlan) -> Table:
     kinds = Counter(
         (_folded(t.weight if plan.legacy else t.name), units.shape(t.shape), t.dtype, t.nbytes) for t in plan.tensors
     )
@@ -85,24 +90,32 @@ def _tensor_table(plan: WeightPlan, brief: bool) -> Table:
 
 
 def _draw_sizes(axes: "Axes", sizes: dict[str, int], remark: str = "") -> None:
-    bars = axes.barh(list(sizes), [nbytes / 2**20 for nbytes in sizes.values()], color=PALETTE[0])
+    bars = axes.barh(
+        range(len(sizes)), [n / 2**20 for n in sizes.values()], color=PALETTE[0], tick_label=list(map(shortened, sizes))
+    )
     axes.bar_label(bars, [units.size(nbytes) for nbytes in sizes.values()], padding=3)
     axes.invert_yaxis()
     axes.margins(x=0.1)
     axes.set_xlabel(f"MiB on disk{remark}")
 
 
+def draw_shards(axes: "Axes", shards: list[Shard]) -> None:
+    draw_columns(axes, [shard.nbytes / 2**20 for shard in shards], PALETTE[0])
+    axes.set(xlabel="Shard", ylabel="MiB")
+
+
 def pack_document(packed: Packed) -> Document:
     document = _document(packed, f"packed into {packed.directory}", "--method", packed.method, legacy=packed.legacy)
     shard_names = {shard.path for shard in packed.shards}
     document.headline = [
-        ("Size", f"{_size(packed.nbytes)}, {packed.bits_per_param:.3f} bits a parameter"),
+        ("Size", f"{exact_size(packed.nbytes)}, {packed.bits_per_param:.3f} bits a parameter"),
         ("Source", f"{units.size(packed.source_bytes)}, {packed.params:,} parameters"),
         ("Time", f"{units.duration(packed.seconds)} with --threads {packed.threads}"),
         ("Shards", f"{len(packed.shards):,}"),
         ("Beside them", ", ".join(name for name in packed.files if name not in shard_names)),
     ]
     document.records = [shard.to_dict() for shard in packed.shards]
+    document.chart = lambda axes: draw_shards(axes, packed.shards)
     return document
 
 
@@ -179,7 +192,7 @@ def _draw_quality(axes: "Axes", evaluation: Evaluation) -> None:
         range(len(losses)),
         [loss for _, loss in losses],
         color=[PALETTE[0] if cache.method == "refined" else PALETTE[1] for cache, _ in losses],
-        tick_label=[f"{printable(cache.name)}\n{units.size(cache.nbytes)}" for cache, _ in losses],
+        tick_label=[f"{shortened(cache.name)}\n{units.size(cache.nbytes)}" for cache, _ in losses],
     )
     labels = [
         f"{loss:.4f}, perplexity {_perplexity(c.perplexity)}" if c.perplexity else f"{loss:.2%}" for c, loss in losses

@@ -1,38 +1,63 @@
 """Lines up two results."""
 
 import math
+from itertools import product
 
 from dryfit._record.bench_result import Bench, Run
+from dryfit._record.calibration import Calibration
+from dryfit._record.catalog_result import Hardware
 from dryfit._record.comparison_result import Comparison, Ratio
 from dryfit._record.errors import DryfitError
+from dryfit._record.file_results import BenchLog, LoggedRun, MemoryLog, Parts
 from dryfit._record.memory_result import Memory
+from dryfit._record.profile_result import Profile
 from dryfit._record.recording_result import Recording
-from dryfit._record.results import Result, basis_of
+from dryfit._record.results import Record
 from dryfit._record.speed_result import Speed
+from dryfit._record.split_result import Split
+from dryfit._record.weight_results import ManifestSummary, Packed, Unpacked, Verified, WeightPlan
 from dryfit._record.workload import Workload, flag
-from dryfit._search.figures import Figure, figure_of_run, figures_of, time_for_a_sample
+from dryfit._search.figures import Figure, figure_of_run, figures_of, highest_sample, time_for_a_sample
 
 Pairs = dict[str, tuple[Figure, Figure]]
 
 
-def comparison_of(a: Result, b: Result, names: tuple[str, str], fail_over: float | None) -> Comparison:
+# The kinds of one group have figures in common.
+_GROUPS = (
+    (Bench, BenchLog, Speed),
+    (Memory, Recording, MemoryLog),
+    (Split, Parts),
+    (WeightPlan, Packed, Verified, ManifestSummary),
+)
+_COUNTED = (Profile, WeightPlan, Packed, Verified, Unpacked, ManifestSummary, Hardware)
+_WITHOUT_FLAGS = (BenchLog, MemoryLog, Parts, ManifestSummary)  # whose workloads only name a file
+
+
+def comparison_of(a: Record, b: Record, names: tuple[str, str], fail_over: float | None) -> Comparison:
     pairs, warnings = _pairs(a, b)
     if not pairs:
-        raise DryfitError(f"{names[0]} and {names[1]} have no figure in common. Make both with the same flags.")
+        raise DryfitError(f"{names[0]} and {names[1]} have no figure in common. Give two of like set-ups.")
     rows = [
         _ratio(name, *pair, fail_over or 0.0)
         for name, pair in pairs.items()
         if pair[0].value != 0 or pair[1].value != 0
     ]
-    is_measured = all(figure.is_measured or figure.value is None for pair in pairs.values() for figure in pair)
-    workloads = [result.workload or Workload(model=name) for result, name in zip((a, b), names, strict=True)]
+    is_measured = all(any(pair[side].is_measured for pair in pairs.values()) for side in (0, 1))
+    workloads = [None if isinstance(result, _WITHOUT_FLAGS) else getattr(result, "workload", None) for result in (a, b)]
+    differences = _workload_differences(workloads[0], workloads[1]) if workloads[0] and workloads[1] else []
+    # Doubts about how a file was read, or about its times, are doubts about the comparison.
+    doubts = [
+        f"{side}: {warning}"
+        for side, result in (("A", a), ("B", b))
+        if isinstance(result, _WITHOUT_FLAGS)
+        for warning in result.warnings
+    ]
+    is_noise_unknown = any(isinstance(result, BenchLog | Parts | Calibration) for result in (a, b))
     return Comparison(
-        workload=workloads[1],
-        assumptions=[],
-        warnings=_machine_warnings(a, b) + _workload_differences(*workloads) + warnings,
-        basis=basis_of(
-            **{"measured" if is_measured else "counted" if a.format == "dryfit-profile" else "predicted": ["ratio"]}
-        ),
+        workload=workloads[1] or Workload(model=names[1]),
+        assumptions=["Single times have no spread, so a small difference in them may be noise"] * is_noise_unknown,
+        warnings=_machine_warnings(a, b) + differences + warnings + doubts,
+        basis={"ratio": "measured" if is_measured else "counted" if isinstance(a, _COUNTED) else "predicted"},
         a=names[0],
         b=names[1],
         fail_over=fail_over,
@@ -41,50 +66,69 @@ def comparison_of(a: Result, b: Result, names: tuple[str, str], fail_over: float
     )
 
 
-def _pairs(a: Result, b: Result) -> tuple[Pairs, list[str]]:
-    if isinstance(a, Speed) and isinstance(b, Bench):
+def _pairs(a: Record, b: Record) -> tuple[Pairs, list[str]]:
+    if type(a) is not type(b) and not any(isinstance(a, group) and isinstance(b, group) for group in _GROUPS):
+        kinds = " with ".join(getattr(result, "format", "").removeprefix("dryfit-") for result in (a, b))
+        raise DryfitError(f"Cannot compare {kinds}. Give two of one kind, or a prediction and its measurement.")
+    if isinstance(a, Speed) and isinstance(b, Bench | BenchLog):
         return _predicted_and_measured(a, b), []
-    if isinstance(a, Bench) and isinstance(b, Speed):
+    if isinstance(a, Bench | BenchLog) and isinstance(b, Speed):
         return {name: (second, first) for name, (first, second) in _predicted_and_measured(b, a).items()}, []
-    if type(a) is not type(b) and not all(isinstance(result, Memory | Recording) for result in (a, b)):
-        kinds = " with ".join(result.format.removeprefix("dryfit-") for result in (a, b))
-        raise DryfitError(f"Cannot compare {kinds}. Give two of one kind, speed and bench, or memory and a recording.")
-    first, second = figures_of(a), figures_of(b)
+    has_log = isinstance(a, MemoryLog) or isinstance(b, MemoryLog)
+    first, second = (
+        {"highest sample": highest_sample(result)}
+        if has_log and isinstance(result, Memory | Recording)
+        else figures_of(result)
+        for result in (a, b)
+    )
     pairs = {name: (first[name], second[name]) for name in first if name in second}
-    if isinstance(a, Bench) and isinstance(b, Bench) and not pairs:
-        return _across_set_ups(a, b), []
-    alone = sorted(first.keys() ^ second.keys())
+    if isinstance(a, Bench | BenchLog) and isinstance(b, Bench | BenchLog) and not pairs:
+        return _across_set_ups(a, b)
+    alone = sorted(first.keys() ^ second.keys()) if type(a) is type(b) else []
     return pairs, [f"Only one of the two has {'; '.join(alone[:3])}{' and more' * (len(alone) > 3)}"] * bool(alone)
 
 
-def _across_set_ups(a: Bench, b: Bench) -> Pairs:
-    """Two benchmarks of one set-up each are compared whatever changed between them."""
-    if any(len({run.set_up for run in bench.runs}) != 1 for bench in (a, b)):
-        return {}
-    matching = ((x, y) for x in a.runs for y in b.runs if x.phase == y.phase and x.seconds and y.seconds)
-    return {f"{x.phase}, a sample": (figure_of_run(x), figure_of_run(y)) for x, y in matching}
+def _across_set_ups(a: Bench | BenchLog, b: Bench | BenchLog) -> tuple[Pairs, list[str]]:
+    """Benchmarks of one set-up each are compared whatever changed. A log's runs may have any name, and go by order."""
+    first, second = _by_set_up(a), _by_set_up(b)
+    if len(first) == len(second) == 1:
+        matches, warnings = [("", first[x], second[y]) for x, y in product(first, second)], []
+    elif isinstance(a, Bench) and isinstance(b, Bench):
+        return {}, []
+    else:
+        is_one_to_many = 1 in (len(first), len(second))
+        names = product(first, second) if is_one_to_many else zip(first, second, strict=False)
+        matches = [(f" ({x}; {y})", first[x], second[y]) for x, y in names]
+        warnings = ["The runs have different names, and are paired in their order"] * (not is_one_to_many)
+    pairs = {f"{phase}{name}, a sample": (x[phase], y[phase]) for name, x, y in matches for phase in x if phase in y}
+    return pairs, warnings
 
 
-def _predicted_and_measured(speed: Speed, bench: Bench) -> Pairs:
+def _by_set_up(bench: Bench | BenchLog) -> dict[str, dict[str, Figure]]:
+    figures: dict[str, dict[str, Figure]] = {}
+    for run in bench.runs:
+        phases = figures.setdefault(run.set_up, {})
+        if run.seconds:
+            phases[run.phase] = figure_of_run(run)
+    return figures
+
+
+def _predicted_and_measured(speed: Speed, bench: Bench | BenchLog) -> Pairs:
     """A step is the forward phase in inference, and in training with no optimizer it is forward and backward."""
     asked = speed.workload
     same = "forward" if asked.mode != "train" else "forward+backward" if asked.optimizer == "none" else "step"
 
-    def matches(run: Run) -> bool:
-        is_same_work = (run.batch, run.precision, bench.workload.mode) == (
-            asked.micro_batch,
-            asked.precision,
-            asked.mode,
-        )
+    def matches(run: Run | LoggedRun) -> bool:
+        wanted = asked.micro_batch, asked.precision, asked.mode
+        is_same_work = isinstance(run, LoggedRun) or (run.batch, run.precision, bench.workload.mode) == wanted
         return is_same_work and run.phase in (same, "step") and bool(run.seconds)
 
-    if not any(map(matches, bench.runs)):
+    runs = [run for run in bench.runs if matches(run)]
+    if not runs:
         flags = f"--mode {asked.mode} --batch {asked.micro_batch} --precision {asked.precision} --phase {same}"
         raise DryfitError(f"The benchmark did not time the step that was predicted. Run it with {flags}.")
     predicted = time_for_a_sample(speed)
-    return {
-        f"{run.phase} ({run.set_up}), a sample": (predicted, figure_of_run(run)) for run in filter(matches, bench.runs)
-    }
+    return {f"{run.phase} ({run.set_up}), a sample": (predicted, figure_of_run(run)) for run in runs}
 
 
 def _ratio(name: str, a: Figure, b: Figure, percent: float) -> Ratio:
@@ -101,17 +145,18 @@ def _ratio(name: str, a: Figure, b: Figure, percent: float) -> Ratio:
     return Ratio(name=name, unit=a.unit, a=a.value, b=b.value, is_regression=is_regression, **figures)
 
 
-def _machine_warnings(a: Result, b: Result) -> list[str]:
-    machines = [result.machine for result in (a, b) if isinstance(result, Bench | Recording)]
+def _machine_warnings(a: Record, b: Record) -> list[str]:
+    machines = [result.machine for result in (a, b) if isinstance(result, Bench | Recording | Calibration)]
     if len(machines) == 2:
         first, second = (machine.model_dump(exclude={"versions"}) | machine.versions for machine in machines)
         changes = [
             f"{key} {first[key]} and {second[key]}" for key in first if second.get(key, first[key]) != first[key]
         ]
         return [f"The machines differ: {'; '.join(changes)}"] * bool(changes)
-    if not machines:
+    predictions = [result for result in (a, b) if isinstance(result, Speed | Memory)]
+    if not (machines and predictions):
         return []
-    card = (b if isinstance(a, Bench | Recording) else a).workload.gpu
+    card = predictions[0].workload.gpu
     words = (card or "?").replace("-", " ").split()[:2]
     if card == "local" or all(word in machines[0].name.lower() for word in words):
         return []

@@ -1,17 +1,22 @@
 """The figures by which a result can be compared with another. In each, less is better."""
 
+from collections import defaultdict
 from typing import Any, NamedTuple
 
 from dryfit._estimate.timings import Quartiles
 from dryfit._record.bench_result import Bench, Run
+from dryfit._record.calibration import Calibration
+from dryfit._record.catalog_result import Hardware
+from dryfit._record.file_results import BenchLog, LoggedRun, MemoryLog, Parts
 from dryfit._record.memory_result import Memory
 from dryfit._record.plan_result import Plan
 from dryfit._record.profile_result import Profile
 from dryfit._record.rank_result import Ranking
-from dryfit._record.recording_result import Recording
+from dryfit._record.recording_result import Recording, module_samples
 from dryfit._record.results import Record
 from dryfit._record.speed_result import Speed
 from dryfit._record.split_result import Split
+from dryfit._record.weight_results import Evaluation, ManifestSummary, Packed, Unpacked, Verified, WeightPlan
 
 
 class Figure(NamedTuple):
@@ -24,7 +29,9 @@ class Figure(NamedTuple):
     is_measured: bool = False
 
 
-def figure_of_run(run: Run) -> Figure:
+def figure_of_run(run: Run | LoggedRun) -> Figure:
+    if isinstance(run, LoggedRun):
+        return Figure("seconds", 1 / run.samples_per_second, is_measured=True)
     if not run.seconds:
         return Figure("seconds", None)
     low, median, high = Quartiles.of(run.seconds)
@@ -36,6 +43,8 @@ def figures_of(result: Record) -> dict[str, Figure]:
         case Bench():
             rows = (run for run in result.runs if run.seconds or run.status == "out of memory")
             return {f"{run.phase} ({run.set_up}), a sample": figure_of_run(run) for run in rows}
+        case BenchLog():
+            return {f"{run.phase} ({run.set_up}), a sample": figure_of_run(run) for run in result.runs}
         case Speed():
             return {"time for a sample": time_for_a_sample(result)}
         case Split():
@@ -60,8 +69,62 @@ def figures_of(result: Record) -> dict[str, Figure]:
             rates = (
                 (f"{model} on {s.name}, a sample", rate) for s in result.systems for model, rate in s.throughput.items()
             )
+            if result.workload is None:  # in a measured table, a blank is unknown and no failure
+                return {name: Figure("seconds", 1 / rate, is_measured=True) for name, rate in rates if rate}
             return {name: Figure("seconds", 1 / rate if rate else None) for name, rate in rates}
+        case MemoryLog():
+            growth = {} if result.growth_bytes_per_step is None else {"growth a step": result.growth_bytes_per_step}
+            sizes = {"highest sample": result.peak_allocated_bytes} | growth
+            return {name: Figure("bytes", nbytes, is_measured=True) for name, nbytes in sizes.items()}
+        case Parts():
+            return {
+                "slowest stage": Figure("seconds", max(part.seconds for part in result.parts), is_measured=True),
+                "all stages": Figure("seconds", result.seconds, is_measured=True),
+                "heaviest stage's FLOPs": Figure("flops", max(part.flops for part in result.parts)),
+                "all stages' FLOPs": Figure("flops", result.flops),
+                "largest stage's parameters": Figure("count", max(part.params for part in result.parts)),
+                "all stages' parameters": Figure("count", result.params),
+            }
+        case WeightPlan() if result.nbytes is None:
+            return {f"size in {scheme.quant}": Figure("bytes", scheme.nbytes) for scheme in result.schemes}
+        case WeightPlan() | Packed() | ManifestSummary():
+            largest = max((shard.nbytes for shard in result.shards), default=0)
+            figures = {"size": Figure("bytes", result.nbytes), "largest shard": Figure("bytes", largest)}
+            figures["shards"] = Figure("count", len(result.shards))
+            if result.params:
+                figures["parameters"] = Figure("count", result.params)
+                figures["bits a parameter"] = Figure("number", result.bits_per_param)
+            return figures
+        case Verified():
+            return {"size": Figure("bytes", result.nbytes), "shards": Figure("count", result.shard_count)}
+        case Unpacked():
+            return {"size": Figure("bytes", result.nbytes)}
+        case Evaluation():
+            return {
+                f"{name} of {cache.name}" if len(result.caches) > 1 else name: Figure("number", loss, is_measured=True)
+                for cache in result.caches
+                for name, loss in (
+                    ("weight error", cache.relative_rmse),
+                    ("perplexity", cache.perplexity),
+                    ("KL", cache.kl),
+                )
+                if loss is not None
+            }
+        case Hardware():
+            return {
+                f"an hour of {card.id}": Figure("usd", card.usd_per_gpu_hour) for card in result.gpus if card.prices
+            }
+        case Calibration():
+            seconds: defaultdict[str, float] = defaultdict(float)
+            for probe in result.probes:
+                seconds[probe.name] += probe.seconds
+            return {name: Figure("seconds", total, is_measured=True) for name, total in seconds.items()}
     return {}
+
+
+def highest_sample(result: Memory | Recording) -> Figure:
+    """What a log of this run would show as its peak."""
+    return Figure("bytes", max(module_samples(result.timeline), default=0), is_measured=isinstance(result, Recording))
 
 
 def time_for_a_sample(result: Speed | Split) -> Figure:

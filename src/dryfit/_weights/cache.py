@@ -5,8 +5,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from dryfit._formats.json_file import read_as
 from dryfit._formats.weight_configs import CHAT_CONFIG_NAME, ORIGIN_NAME, ChatConfig, Origin
-from dryfit._formats.weight_manifest import MANIFEST_NAMES, Manifest, read_as, read_manifest
+from dryfit._formats.weight_manifest import MANIFEST_NAMES, Manifest, read_manifest
 from dryfit._record.errors import DryfitError, ModelError
 from dryfit._record.weight_families import FAMILIES
 from dryfit._record.weight_schemes import CACHE_SCHEMES, Array, find_scheme

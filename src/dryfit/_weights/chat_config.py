@@ -6,8 +6,8 @@ from typing import Any, TypeVar
 
 from pydantic import BaseModel
 
+from dryfit._formats.json_file import read_as
 from dryfit._formats.weight_configs import TOKENIZER_FILES, ChatConfig, TokenIds, token_ids
-from dryfit._formats.weight_manifest import read_as
 from dryfit._record.errors import ModelError
 from dryfit._record.weight_schemes import CacheScheme
 from dryfit._weights.architecture import Architecture, rope_of

@@ -14,7 +14,8 @@ import safetensors
 from numpy.typing import NDArray
 from pydantic import BaseModel
 
-from dryfit._formats.weight_manifest import read_as, refuse_lfs_pointer
+from dryfit._formats.json_file import read_as
+from dryfit._formats.text_file import refuse_lfs_pointer
 from dryfit._record.errors import ModelError, summarize
 from dryfit._record.trace import ITEM_BYTES
 from dryfit._weights.floats import numpy_dtype

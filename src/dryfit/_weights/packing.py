@@ -6,8 +6,9 @@ import shutil
 import time
 from pathlib import Path
 
+from dryfit._formats.text_file import refuse_lfs_pointer
 from dryfit._formats.weight_configs import CHAT_CONFIG_NAME, COMPANION_FILES, ORIGIN_NAME, TOKENIZER_FILES, Origin
-from dryfit._formats.weight_manifest import BFLOAT16_MANIFEST_NAMES, MANIFEST_NAMES, Manifest, refuse_lfs_pointer
+from dryfit._formats.weight_manifest import BFLOAT16_MANIFEST_NAMES, MANIFEST_NAMES, Manifest
 from dryfit._record.results import basis_of
 from dryfit._record.weight_results import Method, Packed
 from dryfit._record.weight_schemes import CacheScheme

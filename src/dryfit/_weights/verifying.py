@@ -4,7 +4,8 @@ import stat
 from collections.abc import Iterator
 from pathlib import Path
 
-from dryfit._formats.weight_manifest import ManifestShard, is_lfs_pointer
+from dryfit._formats.text_file import is_lfs_pointer
+from dryfit._formats.weight_manifest import ManifestShard
 from dryfit._record.errors import DryfitError
 from dryfit._record.results import basis_of
 from dryfit._record.weight_results import Problem, Verified

@@ -1,7 +1,6 @@
 """Groups the parts that an info.json describes into fewer stages."""
 
 import math
-from collections import defaultdict
 from itertools import pairwise
 
 import numpy as np
@@ -14,9 +13,9 @@ from dryfit._record.results import basis_of
 from dryfit._record.split_result import Measure, Split, Stage, imbalance_of
 from dryfit._record.workload import Workload
 from dryfit._search.splitting.partition import Problem, best_partition
+from dryfit._search.summaries import noise_warnings
 
 _ITEM_BYTES = 4
-_NOISY_RATIO = 2
 
 
 def regrouped(info: PartsInfo, workload: Workload, by: Measure) -> Split:
@@ -88,20 +87,3 @@ def _given_bounds(workload: Workload, count: int, parts: int) -> list[int]:
             f"--at cannot be {','.join(workload.at)}. Name {parts - 1} different parts, from 1 to {count - 1}."
         )
     return [0, *cuts, count]
-
-
-def noise_warnings(info: PartsInfo) -> list[str]:
-    """Parts with the same work and output should take the same time, so their spread shows the times' noise."""
-    alike: defaultdict[tuple[object, ...], list[int]] = defaultdict(list)
-    for part, flops in enumerate(info.flops):
-        alike[flops, info.params[part], *info.shapes[part + 1]].append(part)
-    pairs = [
-        (min(parts, key=info.times.__getitem__), max(parts, key=info.times.__getitem__)) for parts in alike.values()
-    ]
-    ratio, fast, slow = max((info.times[slow] / (info.times[fast] or math.inf), fast, slow) for fast, slow in pairs)
-    if ratio < _NOISY_RATIO:
-        return []
-    return [
-        f"Parts {fast} and {slow} do equal work, but their times differ {ratio:.3g}-fold, so the times are noisy. "
-        "Trust --by flops, or measure again with --export"
-    ]

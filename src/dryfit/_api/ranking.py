@@ -8,13 +8,13 @@ from pydantic import BaseModel, ConfigDict, PositiveFloat, PositiveInt
 
 from dryfit._api.subject import Loss, Subject
 from dryfit._formats.price_file import PriceFiles, known_prices
-from dryfit._formats.throughput_table import check_table_destination, read_systems, write_systems
+from dryfit._formats.text_file import read_text
+from dryfit._formats.throughput_table import check_table_destination, parse_systems, write_systems
 from dryfit._hardware.gpus import find_gpu
 from dryfit._record.errors import DryfitError, WorkloadError, suggest
 from dryfit._record.rank_result import Order, Ranking, System, overall
 from dryfit._record.workload import WorkloadOptions, flag, parse_options
-from dryfit._report.output import Destination, check_destination, write_output
-from dryfit._report.rank_report import rank_document
+from dryfit._report.output import Destination, check_destinations, write_output
 from dryfit._search import ranking
 from dryfit._search.evaluator import Evaluator
 from dryfit._search.systems import Contender, predicted_system
@@ -62,37 +62,44 @@ def rank(
     """
     limits = {"by": by.replace("-", "_"), "max_gpus": max_gpus, "max_watts": max_watts, "max_price": max_price}
     options = parse_options(_Options, limits)
-    check_destination(output)
+    check_destinations(output, export_table, inputs=[*models, table, prices, workload.get("hardware")])
     check_table_destination(export_table)
     names = [m for model in models for m in (model if isinstance(model, list | tuple) else [model])]
-    given = {name: value for name, value in workload.items() if value is not None}
+    given: dict[str, Any] = {name: value for name, value in workload.items() if value is not None}
     if table is not None:
         if given or prices or live_prices:
             raise WorkloadError(f"A table is measured already, so {flag(next(iter(given), 'prices'))} cannot apply.")
-        result = _measured(table, list(map(str, names)), options)
+        result = _measured(table, read_text(table), list(map(str, names)), options)
     elif names:
         result = _predicted(names, (args, kwargs, loss), given, options, baseline, prices, live_prices)
     else:
         raise WorkloadError("There is nothing to rank. Name a model, or give --table FILE.")
 
-    by_purchase = table is not None
-    chosen = baseline if by_purchase else result.baseline
-    reference = ranking.find_system(chosen, result.systems) if chosen else _slowest(result.systems)
+    result = _finished(result, options, baseline if table is not None else result.baseline, given.get("gpus"))
+    result = result.model_copy(update={"systems": [s for s in result.systems if s.pareto or not pareto]})
+    write_output(output, result)
+    if export_table is not None:
+        write_systems(export_table, result.systems)
+    return result
+
+
+def ranking_of_table(path: object, text: str) -> Ranking:
+    return _finished(_measured(path, text, [], _Options()), _Options())
+
+
+def _finished(result: Ranking, options: _Options, baseline: str | None = None, gpus: int | None = None) -> Ranking:
+    by_purchase = result.workload is None
+    reference = ranking.find_system(baseline, result.systems) if baseline else _slowest(result.systems)
     systems = ranking.with_ratios(result.systems, reference, by_purchase)
-    if not by_purchase:  # single cards and the baseline were predicted only to compare with
-        systems = [system for system in systems if system.gpus == given.get("gpus", system.gpus)]
-    systems = ranking.ranked((s for s in systems if options.admits(s, by_purchase)), options.by, by_purchase)
-    result = result.model_copy(
+    # With a count of GPUs, single cards and the baseline were predicted only to compare with.
+    wanted = (system for system in systems if gpus in (None, system.gpus) and options.admits(system, by_purchase))
+    return result.model_copy(
         update={
-            "systems": [system for system in systems if system.pareto or not pareto],
+            "systems": ranking.ranked(wanted, options.by, by_purchase),
             "baseline": reference.name if reference else None,
             "warnings": result.warnings + (ranking.slower_than_fewer(result.systems) if by_purchase else []),
         }
     )
-    write_output(output, result, lambda: rank_document(result))
-    if export_table is not None:
-        write_systems(export_table, result.systems)
-    return result
 
 
 def _slowest(systems: list[System]) -> System | None:
@@ -100,8 +107,8 @@ def _slowest(systems: list[System]) -> System | None:
     return min(complete, key=lambda system: overall(system.throughput), default=None)
 
 
-def _measured(table: str | os.PathLike[str], models: list[str], options: _Options) -> Ranking:
-    systems = read_systems(table)
+def _measured(table: object, text: str, models: list[str], options: _Options) -> Ranking:
+    systems = parse_systems(table, text)
     columns = list(systems[0].throughput)
     for model in models:
         if model not in columns:
