@@ -21,6 +21,7 @@ from dryfit._hardware.gpus import builtin_gpus
 from dryfit._record import trace_file
 from dryfit._record.collector import collector_paused
 from dryfit._record.errors import DryfitError
+from dryfit._record.files import name_of
 from dryfit._record.results import Record
 from dryfit._search.summaries import memory_log_summary, parts_summary
 from dryfit._transform.quantize import quantize
@@ -40,7 +41,7 @@ def result_in(path: FilePath, samples_per_step: int | None = None) -> Record:
 
 
 def _recognised(path: FilePath, text: str, samples_per_step: int | None) -> Record:
-    name, saved = os.fsencode(path).decode(errors="replace"), saved_format(text)
+    name, saved = name_of(path), saved_format(text)
     if saved == trace_file.FORMAT:
         return profile_of(quantize(trace_file.load_trace(path, text)))
     if saved == "dryfit-origin" or '"conv_template"' in text:  # these only accompany a manifest

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any, Unpack
 
-from pydantic import BaseModel, NonNegativeInt
+from pydantic import BaseModel, Field
 
 from dryfit._api.subject import Loss, Subject
 from dryfit._estimate.flops import USER_RULES
@@ -22,7 +22,7 @@ from dryfit._transform.quantize import quantize
 
 
 class _ProfileOptions(BaseModel):
-    depth: NonNegativeInt | None = None
+    depth: int | None = Field(default=None, ge=0, le=10_000)
     by: View = "module"
 
 

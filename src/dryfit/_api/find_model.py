@@ -8,6 +8,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from functools import cache
 from importlib.resources import files
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -17,11 +18,15 @@ from dryfit._formats.result_file import saved_format
 from dryfit._formats.text_file import read_text
 from dryfit._record import trace_file
 from dryfit._record.errors import DryfitError, ModelError, suggest, summarize
+from dryfit._record.files import name_of
 from dryfit._record.model_spec import ModelSpec
 from dryfit._record.trace import Trace
 
-MAX_LAYERS = 10_000
-_DEPTH_SETTING = re.compile(r"(\w*_)?(layers?|blocks|depth)")
+# transformers makes an object for each of these, even on the meta device.
+_MOST_IN_A_CONFIG = {
+    re.compile(r"(n|num)_(\w+_)?(layers?|experts)|(en|de)coder_layers|depth"): 10_000,
+    re.compile(r"num_labels"): 1_000_000,
+}
 _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
 _FILE_SUFFIXES = (".json", ".trace", ".py", ".pt", ".pth", ".bin", ".safetensors", ".onnx", ".gguf")
 
@@ -51,7 +56,7 @@ def find_model(model: object) -> ModelSpec:
     if name and os.path.exists(path):  # noqa: PTH110  (Path.exists raises for a very long name)
         folder = path if path.is_dir() else path.parent
         has_weights = (path.is_dir() or path.name == "config.json") and any(folder.glob("*.safetensors"))
-        spec = _from_file(name, path / "config.json" if path.is_dir() else path)
+        spec = _from_file(name_of(name), path / "config.json" if path.is_dir() else path)
         return replace(spec, checkpoint=str(folder.resolve()) if has_weights else None)
     library, _, rest = name.partition(":")
     if library == "timm":
@@ -85,9 +90,10 @@ def _from_file(name: str, path: Path) -> ModelSpec:
 
 def _settings(fields: dict[str, Any]) -> Any:
     """Each object of a config. JSON has no infinity, so transformers writes {"__float__": "Infinity"}."""
-    for name, value in fields.items():
-        if _DEPTH_SETTING.fullmatch(name) and isinstance(value, int) and value > MAX_LAYERS:
-            raise ModelError(f"The config's {name} is {value}, over the limit of {MAX_LAYERS:,}. Correct it.")
+    for (name, value), (setting, limit) in product(fields.items(), _MOST_IN_A_CONFIG.items()):
+        least = 0 if name in ("num_hidden_layers", "n_layer") else -limit  # elsewhere -1 may mean all, or none
+        if isinstance(value, int) and not least <= value <= limit and setting.fullmatch(name):
+            raise ModelError(f"The config's {name} is {value}, outside the limits of 0 to {limit:,}. Correct it.")
     return float(str(fields["__float__"])) if fields.keys() == {"__float__"} else fields
 
 

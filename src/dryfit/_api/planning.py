@@ -49,8 +49,8 @@ class _Options(BaseModel):
     samples: float | None = Field(default=None, gt=0, le=1e20)
     epochs: float | None = Field(default=None, gt=0, le=1e9)
     global_batch: int | None = Field(default=None, ge=1, le=MAX_BATCH)
-    budget: float | None = Field(default=None, gt=0)
-    deadline: float | None = Field(default=None, gt=0)
+    budget: float | None = Field(default=None, gt=0, le=1e12)
+    deadline: float | None = Field(default=None, gt=0, le=1e9)
     max_gpus: int = Field(default=MAX_GPUS, ge=1, le=MAX_GPUS)
     by: Goal = "cost"
 

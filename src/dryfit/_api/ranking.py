@@ -4,16 +4,17 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any, Unpack
 
-from pydantic import BaseModel, ConfigDict, PositiveFloat, PositiveInt
+from pydantic import BaseModel, ConfigDict, Field
 
 from dryfit._api.subject import Loss, Subject
+from dryfit._formats.numbers import MAX_NUMBER
 from dryfit._formats.price_file import PriceFiles, known_prices
 from dryfit._formats.text_file import read_text
 from dryfit._formats.throughput_table import check_table_destination, parse_systems, write_systems
 from dryfit._hardware.gpus import find_gpu
 from dryfit._record.errors import DryfitError, WorkloadError, suggest
 from dryfit._record.rank_result import Order, Ranking, System, overall
-from dryfit._record.workload import WorkloadOptions, flag, parse_options
+from dryfit._record.workload import MAX_GPUS, WorkloadOptions, flag, parse_options
 from dryfit._report.output import Destination, check_destinations, write_output
 from dryfit._search import ranking
 from dryfit._search.evaluator import Evaluator
@@ -27,9 +28,9 @@ class _Options(BaseModel):
     model_config = ConfigDict(allow_inf_nan=False)
 
     by: Order = "throughput"
-    max_gpus: PositiveInt | None = None
-    max_watts: PositiveFloat | None = None
-    max_price: PositiveFloat | None = None
+    max_gpus: int | None = Field(default=None, ge=1, le=MAX_GPUS)
+    max_watts: float | None = Field(default=None, gt=0, le=MAX_NUMBER)
+    max_price: float | None = Field(default=None, gt=0, le=MAX_NUMBER)
 
     def admits(self, system: System, by_purchase: bool) -> bool:
         """A system whose figure is unknown cannot be shown to be within a limit."""

@@ -13,6 +13,7 @@ from dryfit._formats.text_file import FilePath
 from dryfit._record.comparison_result import Comparison
 from dryfit._record.errors import DryfitError, WorkloadError, summarize
 from dryfit._record.file_results import MemoryLog
+from dryfit._record.files import name_of
 from dryfit._record.result_kinds import File, Files
 from dryfit._record.results import Record
 from dryfit._record.workload import parse_options
@@ -74,7 +75,7 @@ def _named(given: Record | FilePath, samples_per_step: int | None = None) -> tup
     with _trusting(given):
         result = result_in(given, samples_per_step)
         _lay_out(result)
-    return os.fsencode(given).decode(errors="replace"), result
+    return name_of(given), result
 
 
 def _flattened(path: str, result: Any) -> list[File]:

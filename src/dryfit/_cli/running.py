@@ -39,9 +39,8 @@ def working(debug: bool, *, spinner: bool = True) -> Iterator[None]:
 
 def print_result(result: Record, as_json: bool, layout: Layout = document_of) -> None:
     """A reader that leaves early, as `head` does, is no fault, and the exit status still tells of any check."""
-    text = result.to_json() if as_json else to_terminal(layout(result))
     try:
-        print(text, flush=True)
+        print(result.to_json() if as_json else to_terminal(layout(result)), flush=True)
     except OSError as error:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes once more as it exits
         if not isinstance(error, BrokenPipeError):

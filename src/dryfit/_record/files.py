@@ -15,6 +15,11 @@ from typing import Any
 from dryfit._record.errors import DryfitError
 
 
+def name_of(path: str | os.PathLike[str]) -> str:
+    """A path as text that can be saved, even if its bytes are not UTF-8."""
+    return os.fsencode(path).decode(errors="replace")
+
+
 def write_atomically(path: str | os.PathLike[str], content: str | bytes) -> None:
     """Replaces the file in one move, so a failure leaves what was there. A link to it stays a link."""
     data = content.encode(errors="replace") if isinstance(content, str) else content

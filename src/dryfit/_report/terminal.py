@@ -35,7 +35,7 @@ def _lay_out(console: Console, document: Document) -> None:
     if document.headline:
         console.print()
         _print_pairs(console, [(plain(label, "bold"), plain(value)) for label, value in document.headline])
-    if document.sketch:
+    if document.sketch and not console.options.ascii_only:
         console.print()
         for line in document.sketch(min(console.width, 100)):
             console.print(plain(line), no_wrap=True)

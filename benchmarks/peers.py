@@ -1,0 +1,174 @@
+"""dryfit beside the counters and calculators that people use, on the same models in one run.
+
+./run pip install fvcore thop ptflops torchinfo calflops
+./run python benchmarks/peers.py MEASUREMENTS counting_cases.py
+
+A count is right within 10% of the closed form, which leaves room for the biases and activations that some tools add.
+Multiply-adds are doubled. Each peer gets real weights on the CPU, and a module of no arguments where it needs one.
+"""
+
+import argparse
+import contextlib
+import csv
+import io
+import logging
+import runpy
+import warnings
+from collections.abc import Callable, Iterator
+from functools import partial
+from importlib.metadata import version
+from pathlib import Path
+
+import calflops
+import fvcore.nn
+import ptflops
+import thop
+import torch
+import torchinfo
+import torchvision
+import transformers
+from accelerate.commands.estimate import estimate_training_usage
+from memory import memtracker_peak, optimizer_of, read, workload_of
+from torch import nn
+from torch.utils.flop_counter import FlopCounterMode
+
+import dryfit
+
+RESULTS = Path(__file__).parent / "results/peers.csv"
+TOLERANCE = 0.1
+
+
+def stock_models() -> Iterator[tuple[str, nn.Module, tuple, int]]:
+    """Each with its multiply-adds, worked out by hand."""
+
+    def blocks(layers: int, tokens: int, width: int) -> int:
+        return layers * tokens * (12 * width**2 + 2 * tokens * width)
+
+    def tokens(count: int) -> tuple:
+        return (torch.full((1, count), 5),)
+
+    gpt2 = transformers.GPT2LMHeadModel(transformers.GPT2Config(use_cache=False))
+    yield "GPT-2", gpt2, tokens(1024), blocks(12, 1024, 768) + 1024 * 768 * 50257
+    bert = transformers.BertModel(transformers.BertConfig(return_dict=False), add_pooling_layer=False)
+    yield "BERT", bert, tokens(512), blocks(12, 512, 768)
+    sizes = {"hidden_size": 512, "intermediate_size": 1408, "num_attention_heads": 8, "num_key_value_heads": 2}
+    llama = transformers.LlamaModel(
+        transformers.LlamaConfig(num_hidden_layers=4, use_cache=False, return_dict=False, **sizes)
+    )
+    yield "Llama", llama, tokens(2048), 4 * 2048 * 512 * (2 * 512 + 2 * 128 + 3 * 1408 + 2 * 2048)
+    image = (torch.randn(1, 3, 224, 224),)
+    yield "ViT-B/16", torchvision.models.vit_b_16(), image, blocks(12, 197, 768) + 196 * 768 * 768 + 768 * 1000
+    convolutions = ((224, 3, 64), (112, 64, 128), (56, 128, 256), (56, 256, 256), (28, 256, 512), (28, 512, 512))
+    macs = sum(9 * side**2 * inward * outward for side, inward, outward in (*convolutions, *[(14, 512, 512)] * 2))
+    yield "VGG-11", torchvision.models.vgg11(), image, macs + 4096 * (25088 + 4096 + 1000)
+    lstm = nn.LSTM(256, 512, bidirectional=True, batch_first=True)
+    yield "LSTM", nn.Sequential(lstm), (torch.randn(1, 100, 256),), 2 * 100 * 4 * 512 * (256 + 512)
+    upsample = nn.Sequential(nn.ConvTranspose2d(64, 32, 4, 2, 1))
+    yield "Transposed convolution", upsample, (torch.randn(1, 64, 32, 32),), 32 * 32 * 64 * 32 * 16
+
+
+def flop_counter_mode(model: nn.Module, args: tuple) -> float:
+    with torch.no_grad(), FlopCounterMode(display=False) as counter:
+        model(*args)
+    return counter.get_total_flops()
+
+
+class Called(nn.Module):
+    """For a tool that takes one tensor only."""
+
+    def __init__(self, model: nn.Module, args: tuple) -> None:
+        super().__init__()
+        self.model, self.args = model, args
+
+    def forward(self, _: torch.Tensor) -> object:
+        return self.model(*self.args)
+
+
+COUNTERS: dict[str, Callable[[nn.Module, tuple], float]] = {
+    "dryfit": lambda model, args: dryfit.profile(model, args=args).forward_flops,
+    "FlopCounterMode": flop_counter_mode,
+    "fvcore": lambda model, args: 2 * fvcore.nn.FlopCountAnalysis(model, args).total(),
+    "thop": lambda model, args: 2 * thop.profile(model, args, verbose=False)[0],
+    "ptflops": lambda model, args: 2 * ptflops.get_model_complexity_info(Called(model, args), (1,), False, False)[0],
+    "torchinfo": lambda model, args: 2 * torchinfo.summary(model, input_data=list(args), verbose=0).total_mult_adds,
+    "calflops": lambda model, args: 2 * calflops.calculate_flops(Called(model, args), (1,), output_as_string=False)[1],
+}
+
+
+def count_errors(
+    build: Callable[[], Iterator[tuple[str, nn.Module, tuple, int]]],
+) -> Iterator[tuple[str, str, float | str]]:
+    """Each tool gets models of its own, as some leave hooks and buffers behind. One that raises is wrong."""
+    for tool, count in COUNTERS.items():
+        for name, model, args, flops in build():
+            try:
+                with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
+                    outcome: float | str = count(model.eval(), args) / flops - 1
+            except Exception as error:
+                outcome = type(error).__name__
+            yield tool, name, outcome
+
+
+def memory_errors(measurements: Path) -> Iterator[tuple[str, str, float]]:
+    """Training with Adam in fp32 on one GPU, which is what the simpler calculators describe."""
+    for row in read(measurements / "memory/peaks.csv"):
+        is_plain = (row["parallel"], row["autocast"], row["param_dtype"]) == ("none", "none", "float32")
+        if not (is_plain and row["image_size"] and row["metric"] == "max_memory_allocated" and row["gpu"] == "L40S"):
+            continue
+        build, example, loss = workload_of(row)
+        with torch.device("meta"):
+            model = build()
+        summary = torchinfo.summary(model, input_data=example, verbose=0, mode="train")
+        peaks = {
+            "dryfit": dryfit.memory(
+                model, args=(example,), loss=loss, optimizer=optimizer_of(row)
+            ).peak_allocated_bytes,
+            "MemTracker": memtracker_peak(build, example, loss, torch.optim.Adam),
+            "torchinfo": summary.total_input + summary.total_output_bytes + summary.total_param_bytes,
+            "accelerate": max(estimate_training_usage(summary.total_param_bytes, "float32").values()),
+        }
+        for tool, peak in peaks.items():
+            yield tool, row["id"], peak / int(row["bytes"]) - 1
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("measurements", type=Path)
+    parser.add_argument("cases", type=Path, help="A module whose CASES build small models with known FLOPs.")
+    options = parser.parse_args()
+    warnings.simplefilter("ignore")
+    logging.disable(logging.WARNING)
+    cases = runpy.run_path(str(options.cases))["CASES"]
+
+    def hard_cases() -> Iterator[tuple[str, nn.Module, tuple, int]]:
+        for name, build in cases.items():
+            case = build()
+            yield name, case["model"], case["args"], case["forward_flops"]
+
+    suites = {
+        "stock models": partial(count_errors, lambda: ((*model, 2 * macs) for *model, macs in stock_models())),
+        "hard cases": partial(count_errors, hard_cases),
+        "training memory": partial(memory_errors, options.measurements),
+    }
+    with RESULTS.open("w", newline="") as file:
+        writer = csv.writer(file, lineterminator="\n")
+        writer.writerow(["suite", "tool", "version", "case", "error"])
+        for suite, run in suites.items():
+            by_tool: dict[str, list[float | str]] = {}
+            for tool, name, error in run():
+                by_tool.setdefault(tool, []).append(error)
+                package = "torch" if tool in ("FlopCounterMode", "MemTracker") else tool
+                writer.writerow(
+                    [suite, tool, version(package), name, error if isinstance(error, str) else f"{error:+.1%}"]
+                )
+            for tool, errors in by_tool.items():
+                known = [error for error in errors if not isinstance(error, str)]
+                right = sum(abs(error) <= TOLERANCE for error in known)
+                print(
+                    f"{suite}: {tool} has {right} of {len(errors)} right; {min(known):+.1%} to {max(known):+.1%}",
+                    flush=True,
+                )
+
+
+if __name__ == "__main__":
+    main()
