@@ -4,7 +4,7 @@
 ./run python benchmarks/peers.py MEASUREMENTS counting_cases.py
 
 A count is right within 10% of the closed form, which leaves room for the biases and activations that some tools add.
-Multiply-adds are doubled. Each peer gets real weights on the CPU, and a module of no arguments where it needs one.
+Multiply-adds are doubled. Each peer is tried on the CPU and on the meta device, and keeps its better count.
 """
 
 import argparse
@@ -12,9 +12,10 @@ import contextlib
 import csv
 import io
 import logging
+import multiprocessing
 import runpy
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from importlib.metadata import version
 from pathlib import Path
@@ -95,18 +96,31 @@ COUNTERS: dict[str, Callable[[nn.Module, tuple], float]] = {
 }
 
 
-def count_errors(
-    build: Callable[[], Iterator[tuple[str, nn.Module, tuple, int]]],
-) -> Iterator[tuple[str, str, float | str]]:
-    """Each tool gets models of its own, as some leave hooks and buffers behind. One that raises is wrong."""
-    for tool, count in COUNTERS.items():
-        for name, model, args, flops in build():
-            try:
-                with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
-                    outcome: float | str = count(model.eval(), args) / flops - 1
-            except Exception as error:
-                outcome = type(error).__name__
-            yield tool, name, outcome
+def count_errors(models: Iterable[tuple[str, nn.Module, tuple, int]]) -> Iterator[tuple[str, str, float | str]]:
+    for name, model, args, flops in models:
+        for tool, count in COUNTERS.items():
+            outcomes = [apart(partial(error_on, device, count, model, args, flops)) for device in ("cpu", "meta")]
+            errors = [outcome for outcome in outcomes if not isinstance(outcome, str)]
+            yield tool, name, outcomes[0] if tool == "dryfit" else min(errors, key=abs, default=outcomes[0])
+
+
+def error_on(device: str, count: Callable, model: nn.Module, args: tuple, flops: int) -> float | str:
+    try:
+        with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
+            moved = tuple(arg.to(device) if isinstance(arg, torch.Tensor) else arg for arg in args)
+            return float(count(model.to(device).eval(), moved)) / flops - 1
+    except Exception as error:
+        return type(error).__name__
+
+
+def apart(work: Callable[[], float | str]) -> float | str:
+    """In a process of its own, since some tools leave hooks on the model and patches on torch."""
+    context = multiprocessing.get_context("fork")
+    outcome = context.SimpleQueue()
+    process = context.Process(target=lambda: outcome.put(work()))
+    process.start()
+    process.join()
+    return "crash" if outcome.empty() else outcome.get()
 
 
 def memory_errors(measurements: Path) -> Iterator[tuple[str, str, float]]:
@@ -138,6 +152,8 @@ def main() -> None:
     options = parser.parse_args()
     warnings.simplefilter("ignore")
     logging.disable(logging.WARNING)
+    torch.set_num_threads(1)  # a pool of threads does not survive a fork
+    dryfit.profile(nn.Linear(1, 1), input="1")  # so that each fork need not import it
     cases = runpy.run_path(str(options.cases))["CASES"]
 
     def hard_cases() -> Iterator[tuple[str, nn.Module, tuple, int]]:
@@ -146,8 +162,8 @@ def main() -> None:
             yield name, case["model"], case["args"], case["forward_flops"]
 
     suites = {
-        "stock models": partial(count_errors, lambda: ((*model, 2 * macs) for *model, macs in stock_models())),
-        "hard cases": partial(count_errors, hard_cases),
+        "stock models": partial(count_errors, ((*model, 2 * macs) for *model, macs in stock_models())),
+        "hard cases": partial(count_errors, hard_cases()),
         "training memory": partial(memory_errors, options.measurements),
     }
     with RESULTS.open("w", newline="") as file:

@@ -14,7 +14,7 @@ from dryfit._record.results import basis_of
 from dryfit._record.trace import EXIT, FORWARD_PHASES, NO_CALL, Op
 
 _LARGEST_TENSORS = 10
-# How far a fit can be off, as a share of the card: the peak's error, and the context's and NCCL's. See docs/memory.md.
+# How far a fit can be off, as a share of the card: the peak's error, and the context's and NCCL's.
 _ERROR_ON_ONE_GPU = 0.03
 _ERROR_OTHERWISE = 0.08
 

@@ -1,4 +1,4 @@
-"""Saving and loading traces. The format is JSON, described in docs/internals.md."""
+"""Saving and loading traces. The format is JSON, described in docs/formats.md."""
 
 import os
 from typing import Any, Literal, NamedTuple

@@ -1,1 +1,1 @@
-"""The time model: kernels, the host that launches them, and collectives. docs/speed.md explains it."""
+"""The time model: kernels, the host that launches them, and collectives. docs/predictions.md explains it."""
