@@ -39,7 +39,7 @@ def test_the_default_method_keeps_gpt2_usable():
 
 def test_the_conversation_template_builds_the_tokenizers_prompt():
     source = find_source(SMOL, keep_names=False)
-    chat, warnings = chat_config_of(source.folder, source.config, source.architecture, find_scheme("q4f16_1"), None)
+    chat, warnings = chat_config_of(source.folder, source.architecture, find_scheme("q4f16_1"), None)
     template, tokenizer = chat["conv_template"], transformers.AutoTokenizer.from_pretrained(source.folder)
     messages = [{"role": role, "content": role * 2} for role in ("user", "assistant", "user")]
     prompt = template["system_template"].format(system_message=template["system_message"])

@@ -125,11 +125,14 @@ def test_the_first_form_of_manifest(tmp_path):
     assert [(problem.file, problem.kind) for problem in weights.verify(tmp_path).problems] == [("b", "truncated")]
 
 
-@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
-def test_files_as_windows_saves_them(cache, encoding):
+def test_files_as_windows_saves_them(cache):
     for path in cache.glob("*.json"):
-        path.write_text(path.read_text(), encoding=encoding, newline="\r\n")
+        path.write_text(path.read_text(), encoding="utf-8-sig", newline="\r\n")
     assert weights.verify(cache).ok
+    chat = cache / "mlc-chat-config.json"
+    chat.write_text(chat.read_text(encoding="utf-8-sig"), encoding="utf-16")
+    with pytest.raises(DryfitError, match=r"mlc-chat-config\.json is not UTF-8"):
+        weights.verify(cache)
 
 
 @pytest.mark.parametrize("text", ["", "{", "7", '{"records": [{}]}', "version https://git-lfs.github.com/spec/v1"])

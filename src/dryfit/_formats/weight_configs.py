@@ -1,10 +1,17 @@
-"""The two files beside a manifest that say what a cache holds: MLC's chat config, and dryfit's note of its origin."""
+"""The files beside the weights: MLC's chat config, dryfit's note of a cache's origin, and how any of them is read."""
 
-from typing import Any, Literal
+import json
+import math
+import os
+import stat
+from pathlib import Path
+from typing import Annotated, Any, Literal, TypeVar
 
-from pydantic import BaseModel
+from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, ValidationError, field_validator
 
-from dryfit._formats.weight_manifest import Count
+from dryfit._formats.tables import json_object_in, read_text
+from dryfit._formats.weight_manifest import Count, refuse_lfs_pointer
+from dryfit._record.errors import DryfitError, first_problem
 from dryfit._record.weight_results import Method
 
 CHAT_CONFIG_NAME = "mlc-chat-config.json"
@@ -19,29 +26,55 @@ TOKENIZER_FILES = (
 )
 # MLC does not read these, but an unpacked model should have them.
 COMPANION_FILES = ("special_tokens_map.json", "chat_template.jinja", "generation_config.json")
-TokenIds = int | list[int] | None
+# By their names in safetensors.
+CHECKPOINT_DTYPES = {
+    **{f"I{bits}": f"int{bits}" for bits in (8, 16, 32, 64)},
+    **{f"U{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
+    **{"F16": "float16", "BF16": "bfloat16", "F32": "float32", "F64": "float64", "BOOL": "bool"},
+}
+_ORIGIN_VERSION = 1
+_MAX_AXES, _MAX_ITEMS = 32, 2**48
+
+
+def check_shape(shape: tuple[int, ...]) -> tuple[int, ...]:
+    """A tensor with an empty axis takes no bytes, so no file's size limits its other axes. numpy does."""
+    if len(shape) > _MAX_AXES or math.prod(filter(None, shape)) > _MAX_ITEMS:
+        raise ValueError(f"a tensor may have {_MAX_AXES} axes and {_MAX_ITEMS:.1e} elements at most")
+    return shape
+
+
+def _check_dtype(dtype: str) -> str:
+    if dtype not in CHECKPOINT_DTYPES.values():
+        raise ValueError("the dtype is not known")
+    return dtype
+
+
+def _listed(stated: Any) -> Any:
+    return stated if isinstance(stated, list) else [] if stated is None else [stated]
+
+
+TokenId = Annotated[int, Field(ge=-1, lt=2**31, strict=True)]  # early Llama configs pad with -1
+TokenIds = Annotated[list[TokenId], BeforeValidator(_listed)]  # files hold one, several or null
+_PlainTensor = tuple[
+    Annotated[tuple[Count, ...], AfterValidator(check_shape)], Annotated[str, AfterValidator(_check_dtype)]
+]
 
 
 class _Stops(BaseModel):
-    stop_token_ids: list[int] = []
+    stop_token_ids: TokenIds = []
 
 
 class ChatConfig(BaseModel):
     """What is read of it. Files of 2023 have hardly any of this."""
 
-    model_config = {
-        "protected_namespaces": (),
-        "alias_generator": lambda name: name.replace("settings", "model_config"),
-    }
-
     model_type: str | None = None
     model_lib: str | None = None
     quantization: str | None = None
-    settings: dict[str, Any] | None = None
-    vocab_size: int | None = None
+    settings: dict[str, Any] | None = Field(default=None, alias="model_config")
+    vocab_size: Count | None = None
     conv_template: _Stops | str | None = None
-    bos_token_id: TokenIds = None
-    eos_token_id: TokenIds = None
+    bos_token_id: TokenIds = []
+    eos_token_id: TokenIds = []
     tokenizer_files: list[str] = []
 
     @property
@@ -58,12 +91,59 @@ class Origin(BaseModel):
     """What MLC's own files do not say. No runtime reads it."""
 
     format: Literal["dryfit-origin"] = "dryfit-origin"
-    format_version: Literal[1] = 1
+    format_version: Annotated[int, Field(ge=1, strict=True)] = _ORIGIN_VERSION
     quant: str
     method: Method
     config: dict[str, Any]  # the source's
-    plain_tensors: dict[str, tuple[tuple[Count, ...], str]] | None = None  # shapes and dtypes, under --keep-names
+    plain_tensors: dict[str, _PlainTensor] | None = None  # shapes and dtypes, under --keep-names
+
+    @field_validator("format_version")
+    @classmethod
+    def _check_version(cls, version: int) -> int:
+        if version > _ORIGIN_VERSION:
+            raise ValueError(f"version {version} needs a newer dryfit, so upgrade it")
+        return version
 
 
-def token_ids(stated: Any) -> list[int]:
-    return [number for number in (stated if isinstance(stated, list) else [stated]) if isinstance(number, int)]
+def json_text(content: dict[str, Any]) -> str:
+    """JSON has no infinity or NaN, so they are spelled as transformers does."""
+    return json.dumps(json.loads(json.dumps(content), parse_constant=lambda name: {"__float__": name}), indent=2)
+
+
+def is_present(path: Path) -> bool:
+    """A broken link counts, so that a download that stopped is reported and not taken for a file left out."""
+    return os.path.lexists(path)
+
+
+def check_fetched(path: Path) -> None:
+    """Before it is opened, since opening a pipe would wait for ever."""
+    try:
+        if not stat.S_ISREG(path.stat().st_mode):
+            raise DryfitError(f"{path} is not a file. Fetch it again.")
+        refuse_lfs_pointer(path)
+    except (OSError, ValueError) as error:  # the second is for a name that the system cannot spell
+        raise DryfitError(f"Cannot read {path}: {getattr(error, 'strerror', error)}. Check the path.") from error
+
+
+def read_json_object(path: Path) -> dict[str, Any]:
+    """Nothing may stand around the object: it would then be a piece of a list, or of a file that is damaged."""
+    check_fetched(path)
+    text = read_text(path).lstrip()
+    content, rest = json_object_in(path, text)
+    if not text.startswith("{") or rest.strip():
+        raise DryfitError(f"{path} must hold one JSON object and nothing else. Fetch or write it again.")
+    return dict(content)
+
+
+Model = TypeVar("Model", bound=BaseModel)
+
+
+def read_as(kind: type[Model], path: Path) -> Model:
+    try:
+        return kind.model_validate(read_json_object(path))
+    except ValidationError as error:
+        raise DryfitError(f"{path} is faulty ({first_problem(error)}). Correct it, or fetch it again.") from error
+
+
+def read_or_default(kind: type[Model], path: Path) -> Model:
+    return read_as(kind, path) if is_present(path) else kind()

@@ -1,20 +1,31 @@
 """A cache on disk, dryfit's or anyone's, and the layout that its config calls for."""
 
+import os
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from dryfit._formats.weight_configs import CHAT_CONFIG_NAME, ORIGIN_NAME, ChatConfig, Origin
-from dryfit._formats.weight_manifest import MANIFEST_NAMES, Manifest, read_as, read_manifest
+from dryfit._formats.weight_configs import (
+    CHAT_CONFIG_NAME,
+    ORIGIN_NAME,
+    ChatConfig,
+    Origin,
+    check_fetched,
+    is_present,
+    read_as,
+    read_or_default,
+)
+from dryfit._formats.weight_manifest import MANIFEST_NAMES, Manifest, read_manifest
 from dryfit._record.errors import DryfitError, ModelError
 from dryfit._record.weight_families import FAMILIES
 from dryfit._record.weight_schemes import CACHE_SCHEMES, Array, find_scheme
-from dryfit._weights.architecture import Weight, architecture_of
+from dryfit._weights.architecture import UnsupportedModel, architecture_of
 from dryfit._weights.chat_config import transformers_config_of
 from dryfit._weights.checkpoint import SavedTensor
 from dryfit._weights.layout import Layout, lay_out
 from dryfit._weights.source import plain_weights
+from dryfit._weights.weight import Weight
 
 
 class UnknownLayout(ModelError):
@@ -77,32 +88,32 @@ class Cache:
     def _expected_weights(self) -> list[Weight]:
         if self.origin is not None and self.origin.plain_tensors is not None:
             return plain_weights(self.origin.plain_tensors)
-        # The chat config goes before the note of origin, since it is what the library is compiled from.
-        config = self.given_config or (transformers_config_of(self.chat) if self.chat.settings else self.config)
+        if self.given_config:
+            name, config = "--model", self.given_config
+        elif self.chat.settings or self.origin is None:  # the library is compiled from it, so it goes before the origin
+            name, config = str(self.folder / CHAT_CONFIG_NAME), transformers_config_of(self.chat)
+        else:
+            name, config = str(self.folder / ORIGIN_NAME), self.origin.config
         model_type = config.get("model_type")
-        if model_type is None:
+        if model_type is None or not (self.given_config or self.chat.settings or self.origin):
             raise UnknownLayout("no config in the folder gives the model's sizes; --model MODEL can")
         if str(model_type) not in FAMILIES:
             raise UnknownLayout(f"dryfit knows the tensors of {', '.join(FAMILIES)}, and not of {model_type}")
         try:
-            return architecture_of("the model", config).weights(legacy=self.is_legacy)
-        except ModelError as error:
+            return architecture_of(name, config).weights(legacy=self.is_legacy)
+        except UnsupportedModel as error:
             raise UnknownLayout(str(error).partition(". ")[0]) from error
 
 
 def open_cache(place: Path, config: Mapping[str, Any] | None = None) -> Cache:
     """`place` is the folder, or a manifest in it."""
     path = place
-    if place.is_dir():
-        found = [place / name for name in MANIFEST_NAMES if (place / name).exists()]
+    if os.path.isdir(place):  # noqa: PTH112  (Path.is_dir raises for a very long name)
+        found = [place / name for name in MANIFEST_NAMES if is_present(place / name)]
         if not found:
             raise DryfitError(f"{place} has no {' or '.join(MANIFEST_NAMES)}. Name a cache's folder, or its manifest.")
         path = found[0]
-    chat, origin = path.with_name(CHAT_CONFIG_NAME), path.with_name(ORIGIN_NAME)
-    return Cache(
-        path,
-        read_manifest(path),
-        read_as(ChatConfig, chat) if chat.exists() else ChatConfig(),
-        read_as(Origin, origin) if origin.exists() else None,
-        config,
-    )
+    check_fetched(path)
+    manifest, chat = read_manifest(path), read_or_default(ChatConfig, path.with_name(CHAT_CONFIG_NAME))
+    origin = path.with_name(ORIGIN_NAME)
+    return Cache(path, manifest, chat, read_as(Origin, origin) if is_present(origin) else None, config)

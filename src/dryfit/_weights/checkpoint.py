@@ -1,9 +1,9 @@
 """A folder of safetensors, read a few rows at a time."""
 
-import json
 import math
 import mmap
 import re
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -12,21 +12,18 @@ from typing import Any
 import numpy as np
 import safetensors
 from numpy.typing import NDArray
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
-from dryfit._formats.weight_manifest import read_as, refuse_lfs_pointer
+from dryfit._formats.weight_configs import CHECKPOINT_DTYPES, check_fetched, check_shape, is_present, read_as
 from dryfit._record.errors import ModelError, summarize
 from dryfit._record.trace import ITEM_BYTES
+from dryfit._record.weight_schemes import Array
 from dryfit._weights.floats import numpy_dtype
 
 INDEX_NAME = "model.safetensors.index.json"
 SINGLE_NAME = "model.safetensors"
-_DTYPES = {
-    **{
-        f"{letter}{bits}": f"{kind}{bits}" for letter, kind in (("I", "int"), ("U", "uint")) for bits in (8, 16, 32, 64)
-    },
-    **{"F16": "float16", "BF16": "bfloat16", "F32": "float32", "F64": "float64", "BOOL": "bool"},
-}
+WEIGHTS_KEY = "transformers_weights"  # with which a config names another file or index than those two
+_NUMBERED_NAME = re.compile(r"(.*)-\d{5}-of-(\d{5})\.safetensors")
 _WINDOW_ITEMS = 2**20
 
 
@@ -40,7 +37,7 @@ class SavedTensor:
 
     @property
     def nbytes(self) -> int:
-        return math.prod(self.shape) * ITEM_BYTES[self.dtype]
+        return Array(self.shape, self.dtype).nbytes
 
     def as_matrix(self) -> "SavedTensor":
         """What is no matrix becomes one column."""
@@ -73,16 +70,23 @@ class SavedTensor:
 
 
 class _Index(BaseModel):
-    weight_map: dict[str, str]
+    weight_map: dict[str, str] = Field(min_length=1)
 
 
-def read_checkpoint(place: Path) -> dict[str, SavedTensor]:
-    tensors: dict[str, SavedTensor] = {}
-    for path in [place] if place.is_file() else _files_in(place):
-        for tensor in _read_header(path):
-            if tensor.name in tensors:
-                raise ModelError(f"{tensor.name} is in both {tensors[tensor.name].path} and {path}. Remove one file.")
-            tensors[tensor.name] = tensor
+def weights_in(folder: Path, named: object = None) -> Path:
+    """The file or the index that transformers would load, or else the folder. `named` is the config's choice."""
+    if named is None:
+        return next(filter(is_present, (folder / SINGLE_NAME, folder / INDEX_NAME)), folder)
+    if not isinstance(named, str) or not stays_inside(named):
+        raise ModelError(f"{WEIGHTS_KEY} in the config.json of {folder} must name a file in that folder. Correct it.")
+    return folder / named
+
+
+def read_checkpoint(place: Path, folder: Path) -> dict[str, SavedTensor]:
+    """`place` is a file of safetensors, an index of such files in `folder`, or the folder itself."""
+    if place.suffix == ".json" and place != folder:
+        return _read_indexed(place, folder)
+    tensors = _read_files(_files_in(folder) if place == folder else [place])
     if not tensors:
         raise ModelError(
             f"{place} has no safetensors weights, and dryfit loads no pickle such as pytorch_model.bin. "
@@ -91,38 +95,60 @@ def read_checkpoint(place: Path) -> dict[str, SavedTensor]:
     return tensors
 
 
-def _files_in(folder: Path) -> list[Path]:
-    """With transformers' own order of preference."""
-    if (folder / SINGLE_NAME).exists():
-        return [folder / SINGLE_NAME]
-    if not (folder / INDEX_NAME).exists():
-        return sorted(folder.glob("*.safetensors"))
-    names = sorted(set(read_as(_Index, folder / INDEX_NAME).weight_map.values()))
+def _read_indexed(index: Path, folder: Path) -> dict[str, SavedTensor]:
+    files = read_as(_Index, index).weight_map
+    names = sorted(set(files.values()))
     if outside := [name for name in names if not stays_inside(name)]:
-        raise ModelError(f"{folder / INDEX_NAME} names {outside[0]!r}, which leaves the folder. Correct it.")
-    return [folder / name for name in names]
+        raise ModelError(f"{index} names {outside[0]!r}, which leaves the folder. Correct it.")
+    tensors = _read_files([folder / name for name in names])
+    if lacking := files.keys() - tensors.keys():
+        raise ModelError(f"{index} lists {min(lacking)}, which {files[min(lacking)]} lacks. Fetch both again.")
+    return tensors
+
+
+def _files_in(folder: Path) -> list[Path]:
+    """Without an index, only their names can show that one is missing."""
+    paths = sorted(folder.glob("*.safetensors"))
+    series = Counter(match.groups() for path in paths if (match := _NUMBERED_NAME.fullmatch(path.name)))
+    for (stem, total), count in series.items():
+        if count < int(total):
+            raise ModelError(f"{folder} has {count} of the {int(total)} files {stem}-*.safetensors. Fetch the others.")
+    return paths
+
+
+def _read_files(paths: list[Path]) -> dict[str, SavedTensor]:
+    tensors: dict[str, SavedTensor] = {}
+    for path in paths:
+        for tensor in _read_header(path):
+            if tensor.name in tensors:
+                raise ModelError(f"{tensor.name} is in both {tensors[tensor.name].path} and {path}. Remove one file.")
+            tensors[tensor.name] = tensor
+    return tensors
 
 
 def stays_inside(relative_path: str) -> bool:
-    """By its spelling, on any system and as a URL. Links are followed, since Hugging Face's cache is made of them."""
-    steps = re.split(r"[/\\]", relative_path.lower().replace("%2e", "."))
-    return bool(steps[0]) and ".." not in steps and not re.search(r"[:\x00]", relative_path)
+    """By its spelling, on any system and as a URL, which drops tabs, line breaks and spaces at its ends.
+
+    Links are followed, since Hugging Face's cache is made of them.
+    """
+    steps = re.split(r"[/\\]", relative_path.strip(" ").lower().replace("%2e", "."))
+    return bool(steps[0]) and ".." not in steps and not re.search(r"[:\x00-\x1f]", relative_path)
 
 
 def _read_header(path: Path) -> Iterator[SavedTensor]:
+    """The library gives no offsets, but it checks that the tensors lie end to end, up to the end of the file."""
+    check_fetched(path)
     try:
-        refuse_lfs_pointer(path)
-        # The library checks every size against the file, but does not tell where a tensor lies.
-        with safetensors.safe_open(path, "np"), path.open("rb") as file:
-            header_bytes = int.from_bytes(file.read(8), "little")
-            header = json.loads(file.read(header_bytes))
+        with safetensors.safe_open(path, "np") as file:
+            slices = {name: file.get_slice(name) for name in file.offset_keys()}
+            entries = [(name, check_shape(tuple(s.get_shape())), s.get_dtype()) for name, s in slices.items()]
+        offset = path.stat().st_size
     except OSError as error:
         raise ModelError(f"Cannot read {path}: {error.strerror or error}. Fetch it again.") from error
-    except safetensors.SafetensorError as error:
-        raise ModelError(f"{path} does not hold what its header says ({error}). Fetch it again.") from error
-    header.pop("__metadata__", None)
-    for name, entry in header.items():
-        if entry["dtype"] not in _DTYPES:
-            raise ModelError(f"{name} in {path} is {entry['dtype']}. Pack from weights of 16 bits or more.")
-        offset = 8 + header_bytes + entry["data_offsets"][0]
-        yield SavedTensor(name, path, offset, tuple(entry["shape"]), _DTYPES[entry["dtype"]])
+    except (safetensors.SafetensorError, ValueError) as error:
+        raise ModelError(f"{path} does not hold what its header says ({summarize(error)}). Fetch it again.") from error
+    for name, shape, dtype in reversed(entries):
+        if dtype not in CHECKPOINT_DTYPES:
+            raise ModelError(f"{name} in {path} is {dtype}. Pack from real weights of 16 bits or more.")
+        offset -= Array(shape, CHECKPOINT_DTYPES[dtype]).nbytes
+        yield SavedTensor(name, path, offset, shape, CHECKPOINT_DTYPES[dtype])

@@ -1,10 +1,13 @@
 """Judges caches against their source. A scheme is judged by packing it, so the figures are those of real files."""
 
+import os
 import shutil
 import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+from dryfit._formats.tables import read_text
+from dryfit._formats.weight_configs import check_fetched
 from dryfit._record.errors import DryfitError
 from dryfit._record.results import basis_of
 from dryfit._record.weight_results import CacheQuality, Evaluation, Method
@@ -19,21 +22,15 @@ from dryfit._weights.unpacking import unpack_cache
 from dryfit._weights.verifying import sound_layout
 from dryfit._weights.weight_error import layout_from, weight_errors
 
-MAX_TEXT_BYTES = 2**28
 _WORST_COUNT = 5
 _FEW_TOKENS = 1000
 _UNRELATED_ERROR = 0.5  # three bits lose a quarter
 
 
 def read_sample(path: Path) -> str:
-    try:
-        if path.stat().st_size > MAX_TEXT_BYTES:
-            raise DryfitError(f"{path} is over the limit of {MAX_TEXT_BYTES // 2**20} MiB. Give a part of it.")
-        text = path.read_text(encoding="utf-8-sig")
-    except OSError as error:
-        raise DryfitError(f"Cannot read {path}: {error.strerror}. Give --text the path of a text file.") from error
-    except UnicodeDecodeError as error:
-        raise DryfitError(f"{path} is not UTF-8 text. Save it in UTF-8.") from error
+    if os.path.isfile(path):  # noqa: PTH113  (Path.is_file raises for a very long name)
+        check_fetched(path)  # not of a pipe, which can be read only once
+    text = read_text(path)
     if "\0" in text:
         raise DryfitError(f"{path} holds zero bytes, so it is not UTF-8 text. Save it in UTF-8.")
     if not text.strip():

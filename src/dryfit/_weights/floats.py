@@ -23,6 +23,12 @@ def as_float32(stored: NDArray[Any], dtype: str) -> Floats:
         return stored.astype(np.float32, copy=False)
 
 
+def checked_float32(name: str, stored: NDArray[Any], dtype: str, target_dtype: str) -> Floats:
+    values = as_float32(stored, dtype)
+    check_range(name, float(np.maximum(values.max(), -values.min())), dtype, target_dtype)
+    return values
+
+
 def check_range(name: str, peak: float, source_dtype: str, target_dtype: str) -> None:
     """`peak` is the largest magnitude as a kernel saw it, where float16's infinity is 65,536 and its NaNs are more."""
     if not math.isfinite(peak) or (source_dtype == "float16" and peak >= _FLOAT16_OVERFLOW):

@@ -1,15 +1,11 @@
 """Rewrites the head of a GPT so that it computes the same probabilities and loses less to quantization."""
 
-from typing import Any
-
 import numpy as np
-from numpy.typing import NDArray
 
 from dryfit._record.weight_families import HEAD
 from dryfit._record.weight_schemes import CacheScheme
-from dryfit._weights.checkpoint import SavedTensor
 from dryfit._weights.encoding import Adjustment
-from dryfit._weights.floats import Floats, as_float32, check_range
+from dryfit._weights.floats import Floats, checked_float32
 from dryfit._weights.source import Source
 
 _LARGEST_FACTOR = 4
@@ -29,16 +25,11 @@ def head_adjustments(source: Source, scheme: CacheScheme) -> dict[str, Adjustmen
         return {}
     family, table = architecture.family, source.tensors[architecture.token_table if architecture.tied else HEAD]
     norm = [family.prefix + entry.name for entry in family.final_norm]
-    gain, *_ = [_checked(source.tensors[name], source.tensors[name].read(), scheme) for name in norm]
-    total = sum(_checked(table, rows, scheme).sum(axis=0).astype(np.float64) for _, rows in table.windows())
+    # The rewrite would hide a bad value, or spread it.
+    gain, *_ = [checked_float32(t.name, t.read(), t.dtype, scheme.dtype) for t in (source.tensors[n] for n in norm)]
+    windows = (checked_float32(table.name, rows, table.dtype, scheme.dtype) for _, rows in table.windows())
+    total = sum(rows.sum(axis=0).astype(np.float64) for rows in windows)
     mean, sizes = np.asarray(total / table.shape[0], np.float32), np.abs(gain)
     ratios = sizes / np.median(sizes) if np.median(sizes) else np.ones_like(sizes)
     factors: Floats = np.exp2(np.rint(np.log2(np.sqrt(ratios).clip(1 / _LARGEST_FACTOR, _LARGEST_FACTOR))))
     return {HEAD: lambda rows: (rows - mean) * factors} | dict.fromkeys(norm, lambda column: column / factors[:, None])
-
-
-def _checked(tensor: SavedTensor, stored: NDArray[Any], scheme: CacheScheme) -> Floats:
-    """The rewrite would hide a bad value, or spread it."""
-    values = as_float32(stored, tensor.dtype)
-    check_range(tensor.name, float(np.maximum(values.max(), -values.min())), tensor.dtype, scheme.dtype)
-    return values

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from dryfit._formats.weight_manifest import NARROWING_FORMAT, Manifest, ManifestRecord, ManifestShard, stored_bytes
 from dryfit._record.weight_schemes import Array, CacheScheme
-from dryfit._weights.architecture import Weight, count_params
+from dryfit._weights.weight import Weight, count_params
 
 SHARD_CAP_BYTES = 32 * 2**20
 
@@ -26,6 +26,10 @@ class Layout:
     scheme: CacheScheme
     stored: list[StoredWeight]
     params: int
+
+    @property
+    def weights(self) -> list[Weight]:
+        return [stored.weight for stored in self.stored]
 
     @property
     def arrays(self) -> dict[str, Array]:

@@ -4,7 +4,7 @@ import os
 from collections import Counter
 from collections.abc import Iterator
 
-from dryfit._formats.weight_configs import CHAT_CONFIG_NAME, ChatConfig, token_ids
+from dryfit._formats.weight_configs import CHAT_CONFIG_NAME, ORIGIN_NAME, ChatConfig, check_fetched, is_present
 from dryfit._formats.weight_manifest import (
     BFLOAT16_MANIFEST_NAMES,
     MANIFEST_NAMES,
@@ -19,9 +19,11 @@ from dryfit._record.errors import DryfitError
 from dryfit._record.weight_results import Problem, ProblemKind
 from dryfit._record.weight_schemes import CACHE_SCHEMES, Array
 from dryfit._report import units
+from dryfit._weights.architecture import architecture_of
 from dryfit._weights.cache import Cache
 from dryfit._weights.checkpoint import stays_inside
 from dryfit._weights.layout import Layout
+from dryfit._weights.weight import first_difference
 
 Fault = tuple[ProblemKind, str | None, str]  # with the tensor and the message
 
@@ -36,8 +38,9 @@ def manifest_problems(cache: Cache, layout: Layout | None) -> list[Problem]:
     problems += problems_in(name, _across_shards(cache.manifest))
     problems += problems_in(name, _against_layout(cache, layout) if layout else _unpaired(cache))
     problems += problems_in(CHAT_CONFIG_NAME, _in_chat_config(cache.chat))
+    problems += problems_in(ORIGIN_NAME, _against_origin(cache, layout)) if layout else []
     for twin in (*MANIFEST_NAMES, *BFLOAT16_MANIFEST_NAMES) if name in MANIFEST_NAMES else ():
-        if twin != name and (cache.folder / twin).exists():
+        if twin != name and is_present(cache.folder / twin):
             problems += problems_in(twin, _against_twin(cache, twin))
     return problems
 
@@ -97,6 +100,19 @@ def _against_layout(cache: Cache, layout: Layout) -> Iterator[Fault]:
             yield "config", name, f"The config has no place for it in {quant}"
 
 
+def _against_origin(cache: Cache, layout: Layout) -> Iterator[Fault]:
+    """`unpack` writes that config beside the weights, so it has to describe them."""
+    if cache.origin is None or cache.is_plain or cache.given_config:
+        return
+    try:
+        weights = architecture_of(ORIGIN_NAME, cache.origin.config).weights()
+    except DryfitError as error:
+        yield "config", None, str(error)
+        return
+    if name := first_difference(weights, layout.weights):
+        yield "config", name, f"Its config and {CHAT_CONFIG_NAME} disagree on it. Correct one, or remove this file"
+
+
 def _unpaired(cache: Cache) -> Iterator[Fault]:
     """Whatever the architecture, codes and scales come in pairs whose shapes the scheme relates."""
     held, scheme = cache.arrays, CACHE_SCHEMES.get(cache.quant or "")
@@ -117,6 +133,7 @@ def _unpaired(cache: Cache) -> Iterator[Fault]:
 
 def _against_twin(cache: Cache, name: str) -> Iterator[Fault]:
     try:
+        check_fetched(cache.folder / name)
         twin = read_manifest(cache.folder / name)
     except DryfitError as error:
         yield "manifest", None, str(error)
@@ -137,7 +154,7 @@ def runtime_warnings(cache: Cache) -> Iterator[str]:
         yield f"Runtimes since March 2025 call {dtype} {RENAMED_DTYPES[dtype]}. Rename it in the manifest"
     if lacking := [name for name in chat.tokenizer_files if not (stays_inside(name) and _is_there(cache, name))]:
         yield f"{CHAT_CONFIG_NAME} lists tokenizer files that the folder lacks: {', '.join(lacking)}"
-    ends = token_ids(chat.eos_token_id)
+    ends = chat.eos_token_id
     if ends and chat.stop_token_ids and set(ends).isdisjoint(chat.stop_token_ids):
         yield (
             f"conv_template stops on the token ids {chat.stop_token_ids}, but the model ends on {ends}, so answers "

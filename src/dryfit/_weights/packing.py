@@ -1,13 +1,18 @@
 """Packs a checkpoint into a cache."""
 
-import json
 import re
-import shutil
 import time
 from pathlib import Path
 
-from dryfit._formats.weight_configs import CHAT_CONFIG_NAME, COMPANION_FILES, ORIGIN_NAME, TOKENIZER_FILES, Origin
-from dryfit._formats.weight_manifest import BFLOAT16_MANIFEST_NAMES, MANIFEST_NAMES, Manifest, refuse_lfs_pointer
+from dryfit._formats.weight_configs import (
+    CHAT_CONFIG_NAME,
+    COMPANION_FILES,
+    ORIGIN_NAME,
+    TOKENIZER_FILES,
+    Origin,
+    json_text,
+)
+from dryfit._formats.weight_manifest import BFLOAT16_MANIFEST_NAMES, MANIFEST_NAMES, Manifest
 from dryfit._record.results import basis_of
 from dryfit._record.weight_results import Method, Packed
 from dryfit._record.weight_schemes import CacheScheme
@@ -21,6 +26,7 @@ from dryfit._weights.planning import format_notes, shards_of, workload_of
 from dryfit._weights.shards import write_shards
 from dryfit._weights.source import Source
 from dryfit._weights.staging import staged
+from dryfit._weights.tokenizer_files import copy_tokenizer
 
 _OWN_FILES = {
     *MANIFEST_NAMES,
@@ -44,13 +50,6 @@ def is_cache_file(name: str) -> bool:
     return name in _OWN_FILES or bool(re.fullmatch(r"params_shard_\d+\.bin", name))
 
 
-def copy_tokenizer(source: Path, target: Path) -> None:
-    for path in (source / name for name in (*TOKENIZER_FILES, *COMPANION_FILES)):
-        if path.is_file():
-            refuse_lfs_pointer(path)
-            shutil.copyfile(path, target / path.name)
-
-
 def pack_cache(
     source: Source,
     target: Path,
@@ -63,21 +62,8 @@ def pack_cache(
 ) -> Packed:
     started, refines = time.perf_counter(), method == "refined"
     layout = lay_out(source.weights(legacy=scheme.legacy), scheme)
-    manifest, warnings = layout.manifest(), list(source.warnings)
-    assumptions = format_notes([scheme], source.config.get("model_type"))
-    origin, texts = Origin(quant=scheme.name, method=method, config=dict(source.config)), {}
-    if source.architecture is None:
-        origin.plain_tensors = {name: (tensor.shape, tensor.dtype) for name, tensor in source.tensors.items()}
-        warnings.append(f"This is a plain cache: TVM loads it, but it has no {CHAT_CONFIG_NAME} for MLC or WebLLM")
-    else:
-        chat, chat_warnings = chat_config_of(source.folder, source.config, source.architecture, scheme, conversation)
-        texts[CHAT_CONFIG_NAME] = json.dumps(chat, indent=2)
-        warnings += chat_warnings
-        if conversation is None and (guess := chat["conv_template"]["name"]) != PLAIN:
-            assumptions.append(
-                f"The chat template is taken to be {guess}, by its markers; --conv-template overrides it"
-            )
-    texts[ORIGIN_NAME] = origin.model_dump_json(indent=2)
+    manifest = layout.manifest()
+    texts, assumptions, warnings = _configs_of(source, scheme, method, conversation)
     is_quantized = any(stored.is_quantized for stored in layout.stored)
     if scheme.bits and not is_quantized:
         warnings.append("Nothing was quantized: no matrix has a name that ends in .weight")
@@ -122,6 +108,26 @@ def pack_cache(
         shards=shards_of(manifest),
         files=files,
     )
+
+
+def _configs_of(
+    source: Source, scheme: CacheScheme, method: Method, conversation: str | None
+) -> tuple[dict[str, str], list[str], list[str]]:
+    """The text of each file that describes the cache, with assumptions and warnings."""
+    assumptions, warnings = format_notes([scheme], source.config.get("model_type")), list(source.warnings)
+    origin, texts = Origin(quant=scheme.name, method=method, config=dict(source.config)), {}
+    if source.architecture is None:
+        origin.plain_tensors = {name: (tensor.shape, tensor.dtype) for name, tensor in sorted(source.tensors.items())}
+        warnings.append(f"This is a plain cache: TVM loads it, but it has no {CHAT_CONFIG_NAME} for MLC or WebLLM")
+    else:
+        chat, chat_warnings = chat_config_of(source.folder, source.architecture, scheme, conversation)
+        texts[CHAT_CONFIG_NAME] = json_text(chat)
+        warnings += chat_warnings
+        if conversation is None and (guess := chat["conv_template"]["name"]) != PLAIN:
+            assumptions.append(
+                f"The chat template is taken to be {guess}, by its markers; --conv-template overrides it"
+            )
+    return texts | {ORIGIN_NAME: json_text(dict(origin))}, assumptions, warnings
 
 
 def _manifest_texts(manifest: Manifest) -> dict[str, str]:

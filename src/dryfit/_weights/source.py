@@ -10,8 +10,9 @@ import numpy as np
 
 from dryfit._record.errors import ModelError
 from dryfit._record.weight_families import HEAD, ROUTER, Kind
-from dryfit._weights.architecture import Architecture, Part, Weight, architecture_of, ignored_settings
-from dryfit._weights.checkpoint import SavedTensor, read_checkpoint
+from dryfit._weights.architecture import Architecture, architecture_of, ignored_settings
+from dryfit._weights.checkpoint import WEIGHTS_KEY, SavedTensor, read_checkpoint, weights_in
+from dryfit._weights.weight import Part, Weight
 
 # A plain cache has only the names to go by.
 _TABLE = re.compile(r"embed|(^|\.)(wte|wpe|shared)\.")
@@ -21,6 +22,7 @@ _TABLE = re.compile(r"embed|(^|\.)(wte|wpe|shared)\.")
 class Source:
     name: str
     folder: Path
+    place: Path  # of the weights: a file, an index, or the folder
     config: Mapping[str, Any]
     architecture: Architecture | None  # None for a plain cache
     tensors: Mapping[str, SavedTensor]  # by the name of a part
@@ -58,13 +60,15 @@ def check_packable(name: str, config: Mapping[str, Any], *, keep_names: bool) ->
 
 def open_source(name: str, place: Path, config: Mapping[str, Any], *, keep_names: bool) -> Source:
     check_packable(name, config, keep_names=keep_names)
-    folder, saved = place if place.is_dir() else place.parent, read_checkpoint(place)
+    folder = place if place.is_dir() else place.parent
+    place = weights_in(folder, config.get(WEIGHTS_KEY)) if place == folder else place
+    saved = read_checkpoint(place, folder)
     if keep_names:
         if clash := next((key for key in saved if key.rpartition(".")[2] in ("q_weight", "q_scale")), None):
             raise ModelError(
                 f"{name} has {clash}, so it is quantized already. Pack from the model that it was made of."
             )
-        return Source(name, folder, config, None, saved, [])
+        return Source(name, folder, place, config, None, saved, [])
     architecture = architecture_of(name, config)
     family, table = architecture.family, architecture.token_table
     warnings = ignored_settings(config, family)
@@ -89,7 +93,7 @@ def open_source(name: str, place: Path, config: Mapping[str, Any], *, keep_names
         )
     if unused:
         warnings.append(f"Left out, as no part of the language model: {', '.join(unused[:5])}")
-    return Source(name, folder, config, architecture, used, warnings)
+    return Source(name, folder, place, config, architecture, used, warnings)
 
 
 def _matching(model: str, tensors: Mapping[str, SavedTensor], name: str, shape: tuple[int, ...]) -> SavedTensor:

@@ -42,16 +42,13 @@ def staged(target: Path, needed_bytes: int, force: bool, is_own: Callable[[str],
     try:
         final.parent.mkdir(parents=True, exist_ok=True)
         with _alone(lock):
-            # What a killed run left.
-            if replaced.exists() and not final.exists():
-                replaced.rename(final)
-            for leftover in (partial, replaced):
-                shutil.rmtree(leftover, ignore_errors=True)
+            _settle(final, replaced)  # what a killed run left
+            shutil.rmtree(partial, ignore_errors=True)
             if (free_bytes := shutil.disk_usage(final.parent).free) < needed_bytes:
                 needed, free = units.size(needed_bytes), units.size(free_bytes)
                 raise DryfitError(f"{target} needs {needed}, and its disk has {free} free. Make room first.")
-            partial.mkdir()
             try:
+                partial.mkdir()
                 yield partial
                 for path in partial.iterdir():
                     flush(path)
@@ -85,14 +82,22 @@ def _alone(path: Path) -> Iterator[None]:
 def _swap_in(partial: Path, final: Path, replaced: Path) -> None:
     if not final.exists():
         partial.rename(final)
-    elif not _exchanged(partial, final):
+        return
+    shutil.copymode(final, partial)  # a private folder stays private
+    if _exchanged(partial, final):
+        return
+    try:
         final.rename(replaced)
-        try:
-            partial.rename(final)
-        except BaseException:
-            replaced.rename(final)
-            raise
-        shutil.rmtree(replaced, ignore_errors=True)
+        partial.rename(final)
+    finally:
+        _settle(final, replaced)
+
+
+def _settle(final: Path, replaced: Path) -> None:
+    """Ends a swap in two steps, wherever it stopped: the old folder comes back unless the new one is in place."""
+    if replaced.exists() and not final.exists():
+        replaced.rename(final)
+    shutil.rmtree(replaced, ignore_errors=True)
 
 
 def _exchanged(first: Path, second: Path) -> bool:

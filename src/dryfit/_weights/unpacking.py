@@ -1,6 +1,5 @@
 """Restores a cache as a folder that transformers loads."""
 
-import json
 import re
 from collections.abc import Iterator
 from dataclasses import replace
@@ -11,21 +10,22 @@ import numpy as np
 import safetensors.numpy
 from numpy.typing import NDArray
 
-from dryfit._formats.weight_configs import COMPANION_FILES, TOKENIZER_FILES
+from dryfit._formats.weight_configs import COMPANION_FILES, TOKENIZER_FILES, json_text
 from dryfit._record.results import basis_of
 from dryfit._record.weight_families import FAMILIES, HEAD
 from dryfit._record.weight_results import Unpacked
 from dryfit._record.weight_schemes import Array
 from dryfit._report.weight_progress import progress
 from dryfit._weights.cache import Cache
-from dryfit._weights.checkpoint import INDEX_NAME, SINGLE_NAME
+from dryfit._weights.checkpoint import INDEX_NAME, SINGLE_NAME, WEIGHTS_KEY
 from dryfit._weights.decoding import decode
 from dryfit._weights.layout import Layout, StoredWeight, fill_shards
-from dryfit._weights.packing import copy_tokenizer
 from dryfit._weights.planning import workload_of
 from dryfit._weights.staging import staged
+from dryfit._weights.tokenizer_files import copy_tokenizer
 
 FILE_CAP_BYTES = 2**29  # a file is built in memory
+_STORAGE_KEYS = ("torch_dtype", "quantization_config", WEIGHTS_KEY)
 _OWN_FILES = {"config.json", SINGLE_NAME, INDEX_NAME, *TOKENIZER_FILES, *COMPANION_FILES}
 
 
@@ -33,7 +33,7 @@ def is_model_file(name: str) -> bool:
     return name in _OWN_FILES or bool(re.fullmatch(r"model-\d{5}-of-\d{5}\.safetensors", name))
 
 
-def untied(layout: Layout) -> Iterator[StoredWeight]:
+def _untied(layout: Layout) -> Iterator[StoredWeight]:
     """A stored head is a tensor of its own, even where it was copied from the table: the two no longer agree."""
     for stored in layout.stored:
         if stored.weight.name == HEAD:
@@ -45,18 +45,13 @@ def untied(layout: Layout) -> Iterator[StoredWeight]:
 
 def unpack_cache(cache: Cache, layout: Layout, target: Path, *, force: bool = False) -> Unpacked:
     scheme, records = layout.scheme, cache.tensors()
-    weights = {stored.weight.name: stored for stored in untied(layout)}
+    weights = {stored.weight.name: stored for stored in _untied(layout)}
     sizes = {name: Array(s.weight.shape, s.weight.dtype or scheme.dtype).nbytes for name, s in weights.items()}
     files = list(fill_shards(sizes, FILE_CAP_BYTES))
-    config = {key: value for key, value in cache.config.items() if key != "torch_dtype"} | {"dtype": scheme.dtype}
     assumptions = [f"The values are those that {scheme.name} decodes to, and not the source's"]
-    if not cache.is_plain:
-        family = FAMILIES[config["model_type"]]
-        config.pop("auto_map", None)  # its code is not copied
-        config["architectures"] = [family.class_name]
-        config["tie_word_embeddings"] = HEAD not in weights
-        if family.rewrites_head and scheme.bits and cache.origin and cache.origin.method == "refined":
-            assumptions.append("The head is untied, centred and scaled as it was packed, with the final norm to match")
+    is_refined = scheme.bits and cache.origin and cache.origin.method == "refined"
+    if is_refined and not cache.is_plain and FAMILIES[cache.config["model_type"]].rewrites_head:
+        assumptions.append("The head is untied, centred and scaled as it was packed, with the final norm to match")
 
     total_bytes = sum(sizes.values())
     weight_map: dict[str, str] = {}
@@ -71,10 +66,10 @@ def unpack_cache(cache: Cache, layout: Layout, target: Path, *, force: bool = Fa
             weight_map |= dict.fromkeys(tensors, file)
         if len(files) > 1:
             index = {"metadata": {"total_size": total_bytes}, "weight_map": weight_map}
-            (folder / INDEX_NAME).write_text(json.dumps(index, indent=2), encoding="utf-8")
+            (folder / INDEX_NAME).write_text(json_text(index), encoding="utf-8")
         copy_tokenizer(cache.folder, folder)
         if cache.config:
-            (folder / "config.json").write_text(json.dumps(config, indent=2), encoding="utf-8")
+            (folder / "config.json").write_text(json_text(_config_for(cache, layout)), encoding="utf-8")
         written = sorted(path.name for path in folder.iterdir())
     return Unpacked(
         workload=workload_of(str(cache.folder), scheme.name),
@@ -87,6 +82,17 @@ def unpack_cache(cache: Cache, layout: Layout, target: Path, *, force: bool = Fa
         tensor_count=len(weight_map),
         files=written,
     )
+
+
+def _config_for(cache: Cache, layout: Layout) -> dict[str, Any]:
+    """The source's config, less what was true only of the source's files."""
+    config = {key: value for key, value in cache.config.items() if key not in _STORAGE_KEYS}
+    config["dtype"] = layout.scheme.dtype
+    if not cache.is_plain:
+        config.pop("auto_map", None)  # its code is not copied
+        config["architectures"] = [FAMILIES[config["model_type"]].class_name]
+        config["tie_word_embeddings"] = all(weight.name != HEAD for weight in layout.weights)
+    return config
 
 
 def _save(tensors: dict[str, NDArray[Any]], path: Path) -> None:

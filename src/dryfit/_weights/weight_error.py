@@ -10,19 +10,17 @@ from dryfit._record.weight_results import TensorError
 from dryfit._weights.cache import Cache
 from dryfit._weights.decoding import decode
 from dryfit._weights.encoding import Adjustment
-from dryfit._weights.floats import as_float32
+from dryfit._weights.floats import checked_float32
 from dryfit._weights.layout import Layout, lay_out
 from dryfit._weights.source import Source
+from dryfit._weights.weight import first_difference
 
 
 def layout_from(source: Source, cache: Cache, layout: Layout) -> Layout:
     """The cache's layout with the source's parts, since a cache does not say whether its head was a tied one."""
     weights = source.weights(legacy=layout.scheme.legacy)
-    held = {(stored.weight.name, stored.weight.shape) for stored in layout.stored}
-    if differing := held ^ {(weight.name, weight.shape) for weight in weights}:
-        raise ModelError(
-            f"{cache.folder} was not packed from {source.name}: they differ in {min(differing)[0]}. Name its source."
-        )
+    if name := first_difference(weights, layout.weights):
+        raise ModelError(f"{cache.folder} was not packed from {source.name}: they differ in {name}. Name its source.")
     return lay_out(weights, layout.scheme)
 
 
@@ -38,7 +36,7 @@ def weight_errors(
         for name, decoded in decode(stored, records, layout.scheme).items():
             tensor = source.tensors[name].as_matrix()
             for first, rows in tensor.windows():
-                exact = as_float32(rows, tensor.dtype)
+                exact = checked_float32(name, rows, tensor.dtype, "float32")
                 exact = adjust(exact) if adjust else exact
                 difference = decoded.reshape(tensor.shape)[first : first + len(rows)] - exact
                 squares += [np.square(values).sum(dtype=np.float64) for values in (difference, exact)]

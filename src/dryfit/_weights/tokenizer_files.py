@@ -1,0 +1,106 @@
+"""The tokenizer's files beside a checkpoint or a cache: what MLC needs to know of them, and copying them."""
+
+import shutil
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel
+
+from dryfit._formats.tables import read_text
+from dryfit._formats.weight_configs import (
+    COMPANION_FILES,
+    TOKENIZER_FILES,
+    TokenId,
+    check_fetched,
+    is_present,
+    read_json_object,
+    read_or_default,
+)
+from dryfit._record.errors import ModelError
+
+
+class _AddedToken(BaseModel):
+    id: TokenId
+    content: str
+
+
+class Tokenizer(BaseModel):
+    """What is read of tokenizer.json."""
+
+    added_tokens: list[_AddedToken] = []
+    normalizer: dict[str, Any] | None = None
+    pre_tokenizer: dict[str, Any] | None = None
+    post_processor: dict[str, Any] | None = None
+    decoder: dict[str, Any] | None = None
+
+    @property
+    def adds_special_tokens(self) -> bool:
+        return any(step.get("special_tokens") for step in _steps(self.post_processor, "TemplateProcessing"))
+
+    def mlc_info(self, has_sentencepiece: bool) -> dict[str, Any]:
+        if self.decoder is None:
+            is_byte_level, prepends, strips = not has_sentencepiece, has_sentencepiece, has_sentencepiece
+        else:
+            is_byte_level, strips = bool(_steps(self.decoder, "ByteLevel")), bool(_steps(self.decoder, "Strip"))
+            schemes = [step.get("prepend_scheme") or "never" for step in _steps(self.pre_tokenizer, "Metaspace")]
+            prepends = bool(_steps(self.normalizer, "Prepend")) or any(scheme != "never" for scheme in schemes)
+        return {
+            "token_postproc_method": "byte_level" if is_byte_level else "byte_fallback",
+            "prepend_space_in_encode": prepends,
+            "strip_space_in_decode": strips,
+        }
+
+
+def _steps(stage: dict[str, Any] | None, kind: str) -> list[dict[str, Any]]:
+    """A stage's steps of that type, however its sequences nest."""
+    found, waiting = [], list[Any]([stage])
+    while waiting:
+        item = waiting.pop()
+        if isinstance(item, list):
+            waiting += item
+        elif isinstance(item, dict) and item.get("type") == kind:
+            found.append(item)
+        elif isinstance(item, dict):
+            waiting += item.values()
+    return found
+
+
+class _NamedTemplate(BaseModel):
+    name: str
+    template: str
+
+
+class _TokenizerConfig(BaseModel):
+    chat_template: str | list[_NamedTemplate] | None = None
+
+
+def read_chat_template(folder: Path) -> str:
+    """The one that transformers would apply. It is empty for a model that has none."""
+    if is_present(path := folder / "chat_template.jinja"):
+        return _read_plain_text(path)
+    stated = read_or_default(_TokenizerConfig, folder / "tokenizer_config.json").chat_template or ""
+    if isinstance(stated, str):
+        return stated
+    return next((entry for entry in stated if entry.name == "default"), stated[0]).template
+
+
+def _read_plain_text(path: Path) -> str:
+    check_fetched(path)
+    if "\0" in (text := read_text(path)):
+        raise ModelError(f"{path} holds zero bytes, so it is not UTF-8 text. Save it in UTF-8, or fetch it again.")
+    return text
+
+
+def copy_tokenizer(source: Path, target: Path) -> None:
+    """Each file is checked, since a damaged one would otherwise show only in the runtime."""
+    for path in filter(is_present, (source / name for name in (*TOKENIZER_FILES, *COMPANION_FILES))):
+        check_fetched(path)
+        if not path.stat().st_size:
+            raise ModelError(f"{path} is empty. Fetch it again, or remove it.")
+        if path.suffix == ".model":
+            shutil.copyfile(path, target / path.name)
+            continue
+        if path.suffix == ".json":
+            read_json_object(path)
+        # Written as it was read, for the tokenizers library stops at a byte-order mark.
+        (target / path.name).write_bytes(_read_plain_text(path).encode())
