@@ -103,3 +103,21 @@ def test_a_text_that_cannot_be_used(tmp_path, model, content, options, message):
     (tmp_path / "text.txt").write_bytes(content)
     with pytest.raises(DryfitError, match=message):
         weights.eval(tmp_path / "model", quant="q0f16", text=tmp_path / "text.txt", **options)
+
+
+def test_the_source_that_runs_is_the_file_that_was_named(tmp_path, model):
+    folder = tmp_path / "model"
+    (folder / "tuned.safetensors").write_bytes((folder / "model.safetensors").read_bytes())
+    edit_tensors(folder, lambda tensors: tensors["lm_head.weight"].neg_())
+    (folder / "config.json").write_text((folder / "config.json").read_text(), encoding="utf-8-sig")
+    assert weights.eval(folder / "tuned.safetensors", quant="q0f16", text=tmp_path / "text.txt").caches[0].kl < 1e-4
+
+
+def test_a_source_with_a_weight_spoiled_or_missing(tmp_path, model):
+    weights.pack(tmp_path / "model", tmp_path / "cache", quant="q0f16")
+    edit_tensors(tmp_path / "model", lambda tensors: tensors["lm_head.weight"].fill_(torch.nan))
+    with pytest.raises(DryfitError, match=r"lm_head\.weight holds NaN"):
+        weights.eval(tmp_path / "model", tmp_path / "cache")
+    edit_tensors(tmp_path / "model", lambda tensors: tensors.pop("lm_head.weight"))
+    with pytest.raises(DryfitError, match=r"lacks lm_head\.weight"):
+        weights.eval(tmp_path / "model", quant="q0f16", keep_names=True, text=tmp_path / "text.txt")
