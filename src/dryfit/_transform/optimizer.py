@@ -25,6 +25,7 @@ _RULES = {
 }
 _MIN_8BIT_ELEMENTS = 4096
 _8BIT_BLOCK = 256
+_SYNC = Kernel("aten._local_scalar_dense")
 
 
 def optimizer_ops(edit: Edit, trained: list[TensorSpec], workload: Workload) -> tuple[list[Op], list[Op]]:
@@ -49,19 +50,19 @@ def optimizer_ops(edit: Edit, trained: list[TensorSpec], workload: Workload) -> 
     return [Op(LIFETIME, "optimizer", allocates=state)], every_step
 
 
-def optimizer_needs(optimizer: str, nbytes: float, elements: float) -> tuple[float, float, float]:
-    """For trained weights of this size, at the least: bytes of state, of temporaries, and moved in a step."""
+class OptimizerNeeds(NamedTuple):
+    state_bytes: float
+    temporary_bytes: float
+    moved_bytes: float  # in a step
+
+
+def optimizer_needs(optimizer: str, nbytes: float, elements: float) -> OptimizerNeeds:
+    """At the least, for trained weights of this size."""
     if optimizer == "none":
-        return 0, 0, 0
+        return OptimizerNeeds(0, 0, 0)
     rule = _RULES[optimizer]
-    return (
-        rule.states * (elements if optimizer == "adamw-8bit" else nbytes),
-        rule.has_temporary * nbytes,
-        rule.passes * nbytes,
-    )
-
-
-_SYNC = Kernel("aten._local_scalar_dense")
+    state_bytes = rule.states * (elements if optimizer == "adamw-8bit" else nbytes)
+    return OptimizerNeeds(state_bytes, rule.has_temporary * nbytes, rule.passes * nbytes)
 
 
 def _state_sizes(spec: TensorSpec, optimizer: str, rule: _Rule) -> list[int]:

@@ -11,7 +11,7 @@ from dryfit._transform.fusion import fuse
 from dryfit._transform.in_flight import scheduled_passes
 from dryfit._transform.optimizer import optimizer_ops
 from dryfit._transform.quantize import quantize
-from dryfit._transform.replication import Buckets, data_parallel
+from dryfit._transform.replication import Buckets, data_parallel, uses_ddp
 from dryfit._transform.sharding import shard, shard_numel
 from dryfit._transform.tensor_parallel import tensor_parallel
 
@@ -47,8 +47,7 @@ def _training_program(trace: Trace, mesh: Mesh, stage: int | None) -> Program:
     gradients = tuple({gradient: None for _, gradient in ready.values()})
     needs_accumulation = workload.accumulate > 1 or workload.keep_grads
     accumulating = _accumulating(edit, ready) if needs_accumulation else trace.ops
-    uses_ddp = mesh.replicas > 1 and mesh.sharding in (None, "zero1") and not mesh.in_one_process
-    buckets = Buckets(edit, mesh) if uses_ddp else None
+    buckets = Buckets(edit, mesh) if uses_ddp(mesh) else None
 
     def micro_batches(first: list[Op]) -> list[Part]:
         """DDP reduces only in the last, as it does under no_sync."""

@@ -11,6 +11,11 @@ _BUCKET_BYTES = 25 * 2**20
 _COALESCED_BYTES = 10 * 2**20
 
 
+def uses_ddp(mesh: Mesh) -> bool:
+    """In training. ZeRO-1 is DDP with a sharded optimizer."""
+    return mesh.replicas > 1 and mesh.sharding in (None, "zero1") and not mesh.in_one_process
+
+
 class Buckets:
     """DDP's second copy of the gradients, in buckets filled in the order that gradients are ready."""
 

@@ -5,7 +5,7 @@ from dryfit._record.results import basis_of
 from dryfit._search.evaluator import SEARCHED_COUNTS, SPARE_MEMORY
 from dryfit._search.planning import reasons
 from dryfit._search.planning.candidates import Candidate
-from dryfit._search.planning.search import Allows, Best, Score, Search
+from dryfit._search.planning.search import TIE, Allows, Best, Score, Search
 from dryfit._search.planning.space import Machine
 
 _NOT_INCLUDED = ["data loading", "evaluation", "saving checkpoints", "restarts", "start-up and idle time", "storage"]
@@ -49,12 +49,11 @@ def _price_warnings(machine: Machine) -> list[str]:
 
 
 def plan_of(search: Search, assumptions: list[str], warnings: list[str]) -> Plan:
-    job, goal = search.job, Score._fields.index(search.job.by)
-    everything = search.candidates.everything()
+    job, everything = search.job, search.candidates.everything()
     winner = search.best(everything, job.by, search.is_within_limits, must_retrace=True)
-    by_card = {card: _best_of_card(search, own, winner) for card, own in _most_promising_first(search, goal)}
-    chosen = sorted((c for c in by_card.values() if c), key=lambda c: search.score(c)[goal])
-    if winner and search.score(chosen[0])[goal] < search.score(winner.candidate)[goal] * (1 - 1e-9):
+    by_card = {card: _best_of_card(search, own, winner) for card, own in _most_promising_first(search)}
+    chosen = sorted((c for c in by_card.values() if c), key=search.figure)
+    if winner and _leads(search, chosen[0], winner.candidate):
         winner = winner._replace(candidate=chosen[0])  # the budget had left it open, and it was retraced since
     chosen.sort(key=lambda c: winner is not None and c is not winner.candidate)
     simplest = _simplest(search, everything, winner.candidate) if winner else None
@@ -66,12 +65,7 @@ def plan_of(search: Search, assumptions: list[str], warnings: list[str]) -> Plan
         return set_up_of(search, candidate).model_copy(update={"within_error": is_near})
 
     plans, shown_front = [shown(c) for c in chosen if c.fits], list(map(shown, front))
-    ruled_out = [RuledOut(gpu=card, reason=reason) for card, reason in search.candidates.reasons.items()]
-    ruled_out += [
-        RuledOut(gpu=card, reason=_why_not(search, search.candidates.by_card[card]))
-        for card, candidate in by_card.items()
-        if candidate is None and card not in search.candidates.reasons
-    ]
+    ruled_out = _ruled_out(search, by_card)
     if not all(set_up.retraced for set_up in plans + shown_front):
         assumptions = [*assumptions, "Rows marked ≈ are estimated from a few blocks; --exact retraces all"]
     plan = Plan(
@@ -96,11 +90,23 @@ def plan_of(search: Search, assumptions: list[str], warnings: list[str]) -> Plan
     return plan.model_copy(update={"explanation": explanation, "warnings": warnings + reasons.risks(plan)})
 
 
-def _most_promising_first(search: Search, goal: int) -> list[tuple[str, list[Candidate]]]:
+def _ruled_out(search: Search, best_by_card: dict[str, Candidate | None]) -> list[RuledOut]:
+    why = dict(search.candidates.reasons)
+    for card, best in best_by_card.items():
+        if best is None and card not in why:
+            why[card] = _why_not(search, search.candidates.by_card[card])
+    return [RuledOut(gpu=card, reason=reason) for card, reason in why.items()]
+
+
+def _leads(search: Search, candidate: Candidate, winner: Candidate) -> bool:
+    return search.figure(candidate) < search.figure(winner) * (1 - TIE)
+
+
+def _most_promising_first(search: Search) -> list[tuple[str, list[Candidate]]]:
     """So that what is left of the budget goes to the nearest rivals."""
 
     def promise(item: tuple[str, list[Candidate]]) -> float:
-        return min((search.bound(c)[goal] for c in item[1] if c.is_timed), default=float("inf"))
+        return min((search.bound(c).of(search.job.by) for c in item[1] if c.is_timed), default=float("inf"))
 
     return sorted(search.candidates.by_card.items(), key=promise)
 
@@ -108,18 +114,15 @@ def _most_promising_first(search: Search, goal: int) -> list[tuple[str, list[Can
 def _best_of_card(search: Search, own: list[Candidate], winner: Best | None) -> Candidate | None:
     if winner is None or (own and own[0].machine.gpu is winner.candidate.machine.gpu):
         return winner and winner.candidate
-    goal = Score._fields.index(search.job.by)
-    least = search.score(winner.candidate)[goal]
     found = search.best(own, search.job.by, search.is_within_limits)
-    if found and search.score(found.candidate)[goal] < least * (1 - 1e-9):  # it would lead, so it must be sure
+    if found and _leads(search, found.candidate, winner.candidate):  # then it must be sure
         found = search.best(own, search.job.by, search.is_within_limits, must_retrace=True)
     return found and found.candidate
 
 
 def _within_error(search: Search, candidate: Candidate, winner: Candidate) -> bool:
-    goal = Score._fields.index(search.job.by)
     spread = min(c.outcome.spread if c.outcome else _SKETCH_SPREAD for c in (candidate, winner))
-    return 1 / spread <= search.score(candidate)[goal] / search.score(winner)[goal] <= spread
+    return 1 / spread <= search.figure(candidate) / search.figure(winner) <= spread
 
 
 def _intricacy(candidate: Candidate) -> tuple[int, bool]:
@@ -131,13 +134,12 @@ def _intricacy(candidate: Candidate) -> tuple[int, bool]:
 
 
 def _simplest(search: Search, everything: list[Candidate], winner: Candidate) -> Candidate:
-    goal = Score._fields.index(search.job.by)
-    most = search.score(winner)[goal] * (winner.outcome.spread if winner.outcome else 1)
+    most = search.figure(winner) * (winner.outcome.spread if winner.outcome else 1)
 
     def allows(score: Score, candidate: Candidate) -> bool:
-        return score[goal] <= most and search.is_within_limits(score, candidate)
+        return score.of(search.job.by) <= most and search.is_within_limits(score, candidate)
 
-    near = [candidate for candidate in everything if search.bound(candidate)[goal] <= most]
+    near = [candidate for candidate in everything if search.bound(candidate).of(search.job.by) <= most]
     for level in sorted({level for level in map(_intricacy, near) if level < _intricacy(winner)}):
         found = search.best((c for c in near if _intricacy(c) == level), search.job.by, allows)
         if found and _within_error(search, found.candidate, winner):
@@ -162,9 +164,14 @@ def _front(search: Search, everything: list[Candidate], winner: Candidate | None
         if (found := search.best(everything, "cost", within(seconds))) is None:
             break
         points.append(found.candidate)
+    return _undominated(search, [*points, fastest.candidate, *([winner] if winner else [])])
+
+
+def _undominated(search: Search, points: list[Candidate]) -> list[Candidate]:
+    """From the fastest on, less each that costs more than a faster one."""
     front: list[Candidate] = []
-    for point in sorted({*points, fastest.candidate, *[winner] * bool(winner)}, key=lambda c: search.score(c)[1::-1]):  # type: ignore[arg-type]
-        if point and (not front or search.score(point).cost < search.score(front[-1]).cost * (1 + 1e-9)):
+    for point in sorted(dict.fromkeys(points), key=lambda c: (search.score(c).time, search.score(c).cost)):
+        if not front or search.score(point).cost < search.score(front[-1]).cost * (1 + TIE):
             front.append(point)
     return front
 

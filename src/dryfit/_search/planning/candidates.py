@@ -10,8 +10,9 @@ from dryfit._hardware.prices import Offer
 from dryfit._record.errors import DryfitError
 from dryfit._record.workload import AUTOCAST_DTYPES, Workload
 from dryfit._search.evaluator import SPARE_MEMORY, suited_precision
-from dryfit._search.planning.bounds import Card, Need, Pace, need_of, pace_of
+from dryfit._search.planning.need import Need, need_of
 from dryfit._search.planning.outcomes import Outcome
+from dryfit._search.planning.pace import Card, Pace, pace_of
 from dryfit._search.planning.sketches import PassTimes, Sketch, Sketches
 from dryfit._search.planning.space import Job, Machine, Way, machines_of, ways_of, workload_of
 
@@ -83,28 +84,19 @@ class Candidates:
 
     def _fitting(self, gpu: Gpu, machines: list[Machine]) -> list[Candidate]:
         """Those that the memory bound does not rule out."""
-        base, found, failures, least = self._bases[gpu.id], [], [], math.inf
-        families: dict[tuple[bool, int, bool], Callable[[int], Sketch] | None] = {}
+        base, found, least_fullness = self._bases[gpu.id], [], math.inf
+        families = _Families(self._sketches, base)
         for machine in machines:
             size, too_large = (machine.gpus, machine.gpus_per_node), set()
             card = self._cards.setdefault((gpu.id, machine.gpus_per_node), Card(gpu, machine.gpus_per_node))
-            ways = self._ways[size] = self._ways.get(size) or list(ways_of(self.job, *size))
-            self.searched += len(ways)
-            for way in ways:
+            if size not in self._ways:
+                self._ways[size] = list(ways_of(self.job, *size))
+            self.searched += len(self._ways[size])
+            for way in self._ways[size]:
                 mesh, has_master = way.mesh, self._has_master(gpu.id, way)
                 if (mesh, way.checkpointing) in too_large:  # at a smaller batch already
                     continue
-                try:
-                    if (kind := (way.checkpointing, mesh.tensor, has_master)) not in families:
-                        families[kind] = None
-                        families[kind] = self._sketches.family(_simplest_like(base, way, has_master))
-                    if (family := families[kind]) is None:
-                        continue
-                    sketch = family(way.batch)
-                except DryfitError as error:  # this way cannot exist; another may
-                    failures.append(error)
-                    continue
-                if mesh.pipeline > 1 and mesh.pipeline > sum(unit.copies for unit in sketch.census.units):
+                if (sketch := families.sketch(way, has_master)) is None:
                     continue
                 need = self._needs.get((id(sketch), way, has_master)) or need_of(base, way, sketch, has_master)
                 self._needs[id(sketch), way, has_master] = need
@@ -114,13 +106,13 @@ class Candidates:
                     pace = pace_of(base, way, sketch, _flops_only(sketch, base, card), card, has_master, shares)
                     found.append(Candidate(machine, way, sketch, need, limit, pace))
                     continue
-                least = min(least, fullness)
+                least_fullness = min(least_fullness, fullness)
                 if mesh.pipeline == 1 and way.microbatches != 2:  # the next has one micro-batch, and may hold less
                     too_large.add((mesh, way.checkpointing))
                 if self.nearest is None or fullness < self.nearest[0]:
                     self.nearest = (fullness, machine, way)
         if not found:
-            self.reasons[gpu.id] = self._why_none(machines, least, failures)
+            self.reasons[gpu.id] = self._why_none(machines, least_fullness, families.failures)
         return found
 
     def _why_none(self, machines: list[Machine], fullness: float, failures: list[DryfitError]) -> str:
@@ -148,6 +140,31 @@ class Candidates:
         shares = candidate.need.shares_that_fit(candidate.limit_bytes / SLACK)
         candidate.pace = pace_of(base, way, sketch, times, card, self._has_master(name, way), shares)
         candidate.is_timed = True
+
+
+class _Families:
+    """One card's sketches. Ways that trace alike are a family, whose sketches differ only in the batch."""
+
+    def __init__(self, sketches: Sketches, base: Workload) -> None:
+        self.failures: list[DryfitError] = []
+        self._sketches, self._base = sketches, base
+        self._known: dict[tuple[bool, int, bool], Callable[[int], Sketch] | None] = {}
+
+    def sketch(self, way: Way, has_master: bool) -> Sketch | None:
+        """None if the model cannot run this way. It may run another."""
+        key = (way.checkpointing, way.mesh.tensor, has_master)
+        try:
+            if key not in self._known:
+                self._known[key] = None  # which stays if it fails, so that it is tried once
+                self._known[key] = self._sketches.family(_simplest_like(self._base, way, has_master))
+            if (family := self._known[key]) is None:
+                return None
+            sketch = family(way.batch)
+        except DryfitError as error:
+            self.failures.append(error)
+            return None
+        stages = way.mesh.pipeline
+        return sketch if stages == 1 or stages <= sum(unit.copies for unit in sketch.census.units) else None
 
 
 def _simplest_like(base: Workload, way: Way, has_master: bool) -> Workload:

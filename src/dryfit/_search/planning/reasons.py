@@ -19,10 +19,8 @@ def _measure(plan: Plan, set_up: SetUp) -> float:
 
 def why_it_won(plan: Plan, outcome: Outcome | None) -> list[str]:
     assert outcome is not None
-    best, (superlative, verb) = (
-        plan.plans[0],
-        _WORDS[plan.by if plan.plans[0].usd_per_hour or plan.by != "cost" else "time"],
-    )
+    best = plan.plans[0]
+    superlative, verb = _WORDS["time" if plan.by == "cost" and not best.usd_per_hour else plan.by]
     limits = " within the limits" * bool(plan.budget_usd or plan.deadline_hours)
     proof = f"; none can be over {plan.optimality_gap:.0%} better" if (plan.optimality_gap or 0) >= 0.005 else ""
     lines = [f"Of {plan.set_ups_searched:,} set-ups it is the {superlative}{limits}{proof}"]
@@ -69,11 +67,10 @@ def why_none(plan: Plan, search: Search) -> list[str]:
         return [f"Nothing meets the {limit}. The nearest, {nearest.machine}, takes {nearest.hours:,.3g} hours{cost}"]
     tried = [c for c in search.candidates.everything() if c.outcome and c.outcome.peak_reserved_bytes]
     options = [(c.outcome.peak_reserved_bytes / c.limit_bytes, c.machine, c.way) for c in tried if c.outcome]
-    if not options and search.candidates.nearest is None:
+    closest = min(options, key=lambda option: option[0], default=search.candidates.nearest)
+    if closest is None:
         return ["No set-up can run the job"]
-    fullness, machine, way = (
-        min(options, key=lambda option: option[0]) if options else search.candidates.nearest or options[0]
-    )
+    fullness, machine, way = closest
     method = " ".join(filter(None, (way.mesh.spelled(), "checkpointing" * way.checkpointing, f"batch {way.batch}")))
     return [
         f"Nothing fits. The nearest is {machine.gpus}x {machine.gpu.id} with {method}, "

@@ -1,12 +1,12 @@
 """Censuses of a model in each way that it can be traced, and their kernels' times on each card."""
 
 from collections.abc import Callable, Hashable
-from functools import cache, cached_property
+from functools import cache, cached_property, lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from dryfit._estimate.census import Census, Peaks, census_of, kernel_toward
+from dryfit._estimate.census import Census, Peaks, Unit, census_of, kernel_toward
 from dryfit._estimate.speed import POWER_SHARES
 from dryfit._estimate.timing.device import Device
 from dryfit._estimate.timing.host import host_units
@@ -31,6 +31,29 @@ class PassTimes(NamedTuple):
     backward_seconds: float
     host_seconds: float
     powered_seconds: float  # weighted by the share of the card's power that each kernel draws
+
+
+class Weights(NamedTuple):
+    """The whole model's, before any sharding. The last two count only those that are trained."""
+
+    stored_bytes: float
+    trained_bytes: float
+    updated_bytes: float  # what the optimizer works on, which under FSDP's mixed precision is fp32
+    elements: float
+    tensors: float
+
+
+@lru_cache(maxsize=256)
+def weights_of(units: tuple[Unit, ...], has_master: bool) -> Weights:
+    trained_bytes = sum(unit.trained_bytes * unit.copies for unit in units)
+    elements = sum(unit.trained_elements * unit.copies for unit in units)
+    return Weights(
+        stored_bytes=sum(unit.stored_bytes * unit.copies for unit in units),
+        trained_bytes=trained_bytes,
+        updated_bytes=4 * elements if has_master else trained_bytes,
+        elements=elements,
+        tensors=sum(unit.tensors * unit.copies for unit in units),
+    )
 
 
 class Sketch:
@@ -63,7 +86,7 @@ class Sketch:
         return list(self._extrapolated(lambda census: census.product_flops).tolist())
 
     @cached_property
-    def collectives(self) -> list[list[float]]:
+    def all_reduces(self) -> list[list[float]]:
         """Tensor parallelism's all-reduces: the bytes, and how many run in forward and in backward."""
         return list(self._extrapolated(lambda census: census.all_reduces).tolist())
 
