@@ -132,6 +132,16 @@ def test_quantization_shrinks_the_linear_layers_only(config_file, options, own, 
     assert any("not modelled" in warning for warning in result.warnings) == (bits == 16)
 
 
+@pytest.mark.parametrize(
+    "own", [{"bits": -4}, {"bits": 4, "group_size": "row"}, {"config_groups": [4]}, {"bits": 4, "ignore": 7}]
+)
+def test_a_quantization_config_that_makes_no_sense_is_not_modelled(config_file, own):
+    model = config_file(LLAMA | {"quantization_config": {"quant_method": "gptq", **own}})
+    result = dryfit.memory(model, mode="infer", seq=16, precision="bf16")
+    assert result.breakdown.weights == pytest.approx(2 * LLAMA_PARAMS, rel=0.002)
+    assert any("not modelled" in warning for warning in result.warnings)
+
+
 def test_autocast_keeps_no_copy_of_a_quantized_weight(config_file):
     plain, packed = (
         dryfit.memory(config_file(LLAMA), seq=4, precision="amp-bf16", lora=2, quant=quant) for quant in (None, "nf4")

@@ -18,7 +18,7 @@ from dryfit._estimate.flops import factor_positions, matrix_flops
 from dryfit._record.module_tree import repeated_blocks
 from dryfit._record.trace import BACKWARD_PHASES, ENTER, GRADIENT_READY, Kernel, TensorSpec, Trace
 
-_ROOT = 0
+ROOT = 0  # the unit of all that lies outside the blocks
 
 
 class Unit(NamedTuple):
@@ -129,11 +129,9 @@ def kernel_toward(kernel: Kernel, other: Kernel, share: float) -> Kernel:
 
 def census_of(trace: Trace, timed: Trace) -> Census:
     """`timed` is the same pass as it runs, which under --compile is fused."""
-    stands_for, blocks = trace.facts.get("stands_for", {}), set(repeated_blocks(trace.modules))
-    copies, unit_of = [1], [_ROOT]
-    for index, module in enumerate(trace.modules[1:], start=1):
+    stands_for, copies = trace.facts.get("stands_for", {}), [1]
+    for module in trace.modules[1:]:
         copies.append(copies[module.parent] * stands_for.get(module.name, 1))
-        unit_of.append(index if index in blocks else unit_of[module.parent])
     of_call = [copies[call.module] for call in trace.calls] + [1]  # the last is for work outside the model
 
     played = [(op.kernel, op.phase in BACKWARD_PHASES, of_call[op.call] * trace.repeats(op.phase)) for op in timed.ops]
@@ -154,21 +152,33 @@ def census_of(trace: Trace, timed: Trace) -> Census:
     sizes = np.array([storage.nbytes for storage in trace.storages] + [0], float)
     roles = np.array([storage.role for storage in trace.storages] + [""])
     is_typical = np.array([of_call[op.call] == 1 for op in trace.ops])
-    units, ops = _units(trace, copies, unit_of), sum(of_call[op.call] for op in trace.ops)
+    units, ops = _units(trace, copies), sum(of_call[op.call] for op in trace.ops)
     arrays = sizes, np.array(multiples, float), roles, np.array([born, dies]), is_typical
     return Census(*_tally(played), units, ops, *arrays, block_input, played)
 
 
-def _units(trace: Trace, copies: list[int], unit_of: list[int]) -> list[Unit]:
+def units_of_modules(trace: Trace) -> list[int]:
+    """For each module, the block that it lies in, or else the root."""
+    blocks, units = set(repeated_blocks(trace.modules)), [ROOT]
+    for index, module in enumerate(trace.modules[1:], start=1):
+        units.append(index if index in blocks else units[module.parent])
+    return units
+
+
+def _units(trace: Trace, copies: list[int]) -> list[Unit]:
+    unit_of = units_of_modules(trace)
     trained = {op.reads[0] for op in trace.ops if op.kernel is GRADIENT_READY}
     owners = {number: index for index, module in enumerate(trace.modules) for number in module.parameters}
-    totals: defaultdict[tuple[int, int], Counter[str]] = defaultdict(Counter, {(_ROOT, 1): Counter()})
+    totals: defaultdict[tuple[int, int], Counter[str]] = defaultdict(Counter, {(ROOT, 1): Counter()})
     for number, (_, spec, storage) in enumerate(trace.parameters):
-        owner, trains = owners.get(number, _ROOT), storage in trained
+        owner, trains = owners.get(number, ROOT), storage in trained
         totals[unit_of[owner], copies[owner]].update(
             stored_bytes=trace.storages[storage].nbytes,
             trained_bytes=spec.nbytes * trains,
             trained_elements=spec.numel * trains,
             tensors=trains,
         )
-    return [Unit(*(total[name] for name in Unit._fields[:-1]), copies=count) for (_, count), total in totals.items()]  # type: ignore[call-arg,misc]
+    return [
+        Unit(total["stored_bytes"], total["trained_bytes"], total["trained_elements"], total["tensors"], count)
+        for (_, count), total in totals.items()
+    ]

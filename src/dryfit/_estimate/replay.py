@@ -5,8 +5,7 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from dryfit._estimate.allocator import Allocator, Block, ExpandableAllocator, OutOfMemory
-from dryfit._estimate.kinds import kind_of
-from dryfit._estimate.scratch import cublas_workspace_bytes, scratch_bytes
+from dryfit._estimate.scratch import cublas_workspace_bytes, scratch_bytes, uses_cublas
 from dryfit._hardware.gpus import Gpu
 from dryfit._record.program import Part, Program
 from dryfit._record.trace import Kernel, Op, Role
@@ -40,13 +39,8 @@ class Replay:
 
     def run(self, steps: int, observe: Callable[[int, Moment, bool], None] | None = None) -> None:
         """`observe` is called twice for each op: at its fullest, and after it, when the last argument is True."""
-        allocator, trace = self.allocator, self.program.trace
-        runs = {(op.kernel, op.phase == "backward") for op in trace.ops}
-        threads = {in_backward for kernel, in_backward in runs if kind_of(kernel) in ("matmul", "rnn")}
-        for _ in threads if cublas_workspace_bytes(self._gpu) else ():
-            allocator.allocate(cublas_workspace_bytes(self._gpu))
-        for storage in trace.resident:
-            self._allocate(storage)
+        allocator = self.allocator
+        self._allocate_residents()
         position = 0
         for step, part in self._parts(steps):
             for index, op in enumerate(part.ops):
@@ -67,6 +61,16 @@ class Replay:
                 if observe:
                     observe(position, Moment(step, part.ops, index), True)
                 position += 1
+
+    def _allocate_residents(self) -> None:
+        """cuBLAS has a workspace for each thread that calls it, and autograd runs backward on a thread of its own."""
+        trace = self.program.trace
+        if workspace_bytes := cublas_workspace_bytes(self._gpu):
+            runs = {(op.kernel, op.phase == "backward") for op in trace.ops}
+            for _ in {in_backward for kernel, in_backward in runs if uses_cublas(kernel)}:
+                self.allocator.allocate(workspace_bytes)
+        for storage in trace.resident:
+            self._allocate(storage)
 
     def _parts(self, steps: int) -> Iterator[tuple[int, Part]]:
         """A part that repeats is played once: its later rounds find the same blocks free."""

@@ -4,6 +4,7 @@ import math
 
 from dryfit._estimate.allocator import MIB
 from dryfit._estimate.flops import factor_positions
+from dryfit._estimate.kinds import kind_of
 from dryfit._hardware.gpus import Gpu
 from dryfit._record.parallel import Mesh
 from dryfit._record.trace import Kernel, TensorSpec
@@ -26,6 +27,10 @@ def context_bytes(gpu: Gpu, mesh: Mesh, is_training: bool) -> int:
     return (_LARGE_CONTEXT_BYTES if (gpu.capability or 90) >= 90 else _CONTEXT_BYTES) + nccl
 
 
+def uses_cublas(kernel: Kernel) -> bool:
+    return kind_of(kernel) in ("matmul", "rnn")
+
+
 def cublas_workspace_bytes(gpu: Gpu) -> int:
     """Each thread that multiplies matrices keeps one, so training has two."""
     if gpu.device != "cuda":
@@ -39,11 +44,11 @@ def scratch_bytes(kernel: Kernel) -> list[int]:
     if name.endswith("attention_backward"):
         return _attention_backward_scratch(kernel)
     if name == "_softmax_backward_data":  # the product of the gradient and the output
-        return [kernel.inputs[0].numel * kernel.inputs[0].item_bytes]
+        return [_dense_bytes(kernel.inputs[0])]
     if name in ("_softmax", "_log_softmax", "_log_softmax_backward_data", "native_layer_norm"):
-        return [_dense_bytes(spec) for spec in kernel.inputs[:1] if not is_contiguous(spec)]
+        return [_dense_bytes(spec) for spec in kernel.inputs[:1] if not _is_contiguous(spec)]
     if name == "native_layer_norm_backward":
-        return [_dense_bytes(spec) for spec in kernel.inputs[:2] if not is_contiguous(spec)]
+        return [_dense_bytes(spec) for spec in kernel.inputs[:2] if not _is_contiguous(spec)]
     if factors := factor_positions(kernel):
         return [_dense_bytes(kernel.inputs[factor]) for factor in factors if not _suits_cublas(kernel.inputs[factor])]
     return []
@@ -65,7 +70,7 @@ def _dense_bytes(spec: TensorSpec) -> int:
     return spec.numel * spec.item_bytes
 
 
-def is_contiguous(spec: TensorSpec) -> bool:
+def _is_contiguous(spec: TensorSpec) -> bool:
     """Row-major, going by the order of the strides, which stays true when a rewrite has cut an axis."""
     strides = [stride for size, stride in zip(spec.shape, spec.strides, strict=True) if size > 1]
     return not strides or (strides == sorted(strides, reverse=True) and strides[-1] == 1)

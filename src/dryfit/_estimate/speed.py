@@ -2,11 +2,13 @@
 
 from collections import defaultdict
 from collections.abc import Callable
+from typing import Any
 
 from dryfit._estimate.profile import uncounted_warnings
 from dryfit._estimate.timing.collectives import network_gbs_per_node
 from dryfit._estimate.timing.device import Device
 from dryfit._estimate.timing.kernel_time import Constants, fitted_constants
+from dryfit._estimate.timing.products import multiplied_dtype
 from dryfit._estimate.timing.schedule import Cost, Schedule, Span, costs_of
 from dryfit._estimate.timing.uncertainty import range_of
 from dryfit._hardware.gpus import Gpu
@@ -33,6 +35,16 @@ def joules_of(gpu: Gpu, seconds_by_bound: dict[Bound, float]) -> float:
     return gpu.watts * sum(POWER_SHARES[bound] * seconds for bound, seconds in seconds_by_bound.items())
 
 
+def step_figures(seconds: float, spread: float, samples: int) -> dict[str, Any]:
+    """`spread` is the factor to either end of the range."""
+    return {
+        "step_seconds": seconds,
+        "step_seconds_low": seconds / spread,
+        "step_seconds_high": seconds * spread,
+        "samples_per_second": samples / seconds,
+    }
+
+
 def speed_from(schedule: Schedule, program: Program, gpu: Gpu, constants: Constants) -> Speed:
     trace, costs, seconds = program.trace, schedule.costs, schedule.seconds
     workload = trace.workload
@@ -54,10 +66,7 @@ def speed_from(schedule: Schedule, program: Program, gpu: Gpu, constants: Consta
     later_tokens = (workload.new_tokens or 1) - 1
     unknown = {kernel.name for kernel, cost in costs.items() if cost.time.work.kind == "unknown"}
     figures = {
-        "step_seconds": seconds,
-        "step_seconds_low": seconds / spread,
-        "step_seconds_high": seconds * spread,
-        "samples_per_second": samples / seconds,
+        **step_figures(seconds, spread, samples),
         "tokens_per_second": tokens and tokens * samples / seconds,
         "first_token_seconds": by_phase.get("prefill"),
         "next_token_seconds": by_phase["decode"] / later_tokens if later_tokens else None,
@@ -73,7 +82,7 @@ def speed_from(schedule: Schedule, program: Program, gpu: Gpu, constants: Consta
         assumptions=[*trace.assumptions, *_assumptions(program, gpu)],
         warnings=[*trace.warnings, *uncounted_warnings(list(unknown)), *doubts],
         basis=basis_of(predicted=figures),
-        **figures,  # type: ignore[arg-type]
+        **figures,
     )
 
 
@@ -87,8 +96,7 @@ def _useful_seconds_at_peak(program: Program, gpu: Gpu, costs: dict[Kernel, Cost
     seconds = 0.0
     for kernel, total in flops.items():
         allows_tf32 = device.tf32_matmul or costs[kernel].time.work.kind != "matmul"
-        dtype = kernel.inputs[0].dtype if kernel.inputs else "float32"
-        dtype = {"fp8": "float8", "int8": "int8"}.get(kernel.arguments.get("method", ""), dtype)
+        dtype = multiplied_dtype(kernel, kernel.inputs[0].dtype if kernel.inputs else "float32")
         seconds += total / device.matrix_rate(dtype, allows_tf32=allows_tf32)[0]
     return seconds * trace.workload.accumulate
 

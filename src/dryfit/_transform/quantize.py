@@ -1,57 +1,17 @@
 """Stores the linear layers' weights in fewer bits."""
 
 import math
-import re
-from collections.abc import Container, Mapping
+from collections.abc import Container
 from dataclasses import replace
-from typing import Any, Literal, NamedTuple
 
 from dryfit._estimate.flops import product_of
 from dryfit._record.errors import WorkloadError
 from dryfit._record.trace import FORWARD_PHASES, LIFETIME, Kernel, Op, TensorSpec, Trace
 from dryfit._record.weight_schemes import CACHE_SCHEMES, CacheScheme, check_cache_workload
 from dryfit._transform.editing import Edit, renamed
+from dryfit._transform.schemes import SCHEMES, Scheme, scheme_of_checkpoint
 from dryfit._transform.weight_cache import cached_bytes
 from dryfit._transform.weight_products import WeightProduct, WeightUses, weight_uses
-
-
-class Scheme(NamedTuple):
-    """`method` is how a forward product runs. Backward always expands the weight first."""
-
-    name: str
-    bits: float  # for each weight, with its share of the scales
-    method: Literal["expand", "fused", "int8", "fp8"]
-    kept: tuple[str, ...] = ()  # modules that stay as they are
-
-
-SCHEMES = {
-    "nf4": Scheme("nf4", 4 + 32 / 64, "expand"),  # bitsandbytes' default: an fp32 scale for each 64 weights
-    "int8": Scheme("int8", 8, "int8"),
-    "fp8": Scheme("fp8", 8, "fp8"),
-}
-
-
-def scheme_of_checkpoint(config: Mapping[str, Any]) -> Scheme | None:
-    """The scheme that a transformers `quantization_config` describes; None for one that is not modelled."""
-    method = str(config.get("quant_method") or "bitsandbytes").lower()
-    scheme = None
-    if method == "bitsandbytes" and config.get("load_in_4bit"):
-        scale_bits = 8 / 64 + 32 / (64 * 256) if config.get("bnb_4bit_use_double_quant") else 32 / 64
-        scheme = Scheme("nf4", 4 + scale_bits, "expand")
-    elif method == "bitsandbytes" and config.get("load_in_8bit"):
-        scheme = SCHEMES["int8"]
-    elif method in ("fp8", "fbgemm_fp8"):
-        scheme = SCHEMES["fp8"]
-    elif method == "mxfp4":
-        scheme = Scheme(method, 4 + 8 / 32, "fused")
-    elif method in ("gptq", "awq", "compressed-tensors"):
-        groups = list((config.get("config_groups") or {}).values())
-        weights = groups[0].get("weights") or {} if groups else config
-        bits, group = weights.get("bits") or weights.get("num_bits"), weights.get("group_size") or -1
-        if isinstance(bits, int):  # each group has a 16-bit scale and a zero point
-            scheme = Scheme(method, bits + ((16 + bits) / group if group > 0 else 0), "fused")
-    kept = config.get("modules_to_not_convert") or config.get("llm_int8_skip_modules") or config.get("ignore") or ()
-    return scheme and scheme._replace(kept=tuple(map(str, kept)))
 
 
 def quantize(trace: Trace) -> Trace:
@@ -78,11 +38,6 @@ def quantize(trace: Trace) -> Trace:
     return _quantized(trace, scheme)
 
 
-def _is_kept(name: str, scheme: Scheme) -> bool:
-    patterns = (re.escape(kept.removeprefix("re:").replace(".*", "*").rstrip("$")) for kept in scheme.kept)
-    return any(re.search(rf"(^|\.){pattern.replace(re.escape('*'), '.*')}\.", name) for pattern in patterns)
-
-
 def _quantized(trace: Trace, scheme: Scheme) -> Trace:
     uses, edit = weight_uses(trace), Edit(trace)
     keeps_trainable = trace.workload.lora or trace.workload.mode == "train"
@@ -90,7 +45,7 @@ def _quantized(trace: Trace, scheme: Scheme) -> Trace:
         number
         for number in {product.parameter for product in uses.products.values()} - uses.tables - uses.heads
         if not (keeps_trainable and trace.parameters[number].spec.requires_grad)
-        and not _is_kept(trace.parameters[number].name, scheme)
+        and not scheme.keeps(trace.parameters[number].name)
     }
     if not chosen:
         return replace(trace, warnings=(*trace.warnings, f"The model has no linear layer to store in {scheme.name}"))

@@ -4,12 +4,11 @@ from collections import defaultdict
 from dataclasses import dataclass
 from itertools import groupby
 
-from dryfit._record.module_tree import repeated_blocks
+from dryfit._estimate.census import ROOT, units_of_modules
 from dryfit._record.parallel import Mesh, gathers_in_16_bits
 from dryfit._record.trace import BACKWARD_PHASES, GRADIENT_READY, LIFETIME, NO_CALL, Op, Parameter, TensorSpec, Trace
 from dryfit._transform.editing import Edit, ceil_div, collective, copy_kernel, gradients_of
 
-_ROOT = 0
 _GATHER_STREAM, _REDUCE_STREAM = 1, 2
 
 
@@ -24,7 +23,7 @@ class _Visit:
 
 def shard(trace: Trace, mesh: Mesh) -> Trace:
     edit, ops = Edit(trace), list(trace.ops)
-    unit_of_module = _unit_of_module(trace)
+    unit_of_module = units_of_modules(trace)
     units = _units(trace, unit_of_module)
     has_master = gathers_in_16_bits(trace.workload)
     shards = {parameter.storage: parameter for parameter in trace.parameters}
@@ -39,22 +38,15 @@ def shard(trace: Trace, mesh: Mesh) -> Trace:
     return sharded.assuming(note) if mesh.sharding == "fsdp" else sharded
 
 
-def _unit_of_module(trace: Trace) -> list[int]:
-    blocks, units = set(repeated_blocks(trace.modules)), [_ROOT]
-    for index, module in enumerate(trace.modules[1:], start=1):
-        units.append(index if index in blocks else units[module.parent])
-    return units
-
-
 def _units(trace: Trace, unit_of_module: list[int]) -> dict[int, list[Parameter]]:
     """A parameter that several blocks hold belongs to the root."""
     holders: defaultdict[int, set[int]] = defaultdict(set)
     for module, unit in zip(trace.modules, unit_of_module, strict=True):
         for number in module.parameters:
             holders[number].add(unit)
-    units: dict[int, list[Parameter]] = {_ROOT: []}
+    units: dict[int, list[Parameter]] = {ROOT: []}
     for number, parameter in enumerate(trace.parameters):
-        units.setdefault(holders[number].pop() if len(holders[number]) == 1 else _ROOT, []).append(parameter)
+        units.setdefault(holders[number].pop() if len(holders[number]) == 1 else ROOT, []).append(parameter)
     return units
 
 
@@ -65,7 +57,7 @@ def _visits(trace: Trace, unit_of_module: list[int], units: dict[int, list[Param
         if op.call != NO_CALL
     )
     visits = []
-    for (unit, _), group in groupby((p for p in places if p[0] != _ROOT and p[0] in units), lambda p: p[:2]):
+    for (unit, _), group in groupby((p for p in places if p[0] != ROOT and p[0] in units), lambda p: p[:2]):
         indices = [index for _, _, index in group]
         visits.append(_Visit(unit, indices[0], indices[-1]))
     return visits
@@ -89,7 +81,7 @@ def _shard_of(edit: Edit, parameter: Parameter, ranks: int, has_master: bool) ->
 def _gather_weights(edit: Edit, units: dict[int, list[Parameter]], visits: list[_Visit], mesh: Mesh) -> None:
     """Each gather lands in one flat buffer and is copied out. The next unit's is under way while this one works."""
     ops = edit.trace.ops
-    visits = [_Visit(_ROOT, 0, len(ops) - 1), *visits]
+    visits = [_Visit(ROOT, 0, len(ops) - 1), *visits]
     weights = [tuple(parameter.storage for parameter in units[visit.unit]) for visit in visits]
     sizes = [sum(edit.storages[storage].nbytes for storage in storages) for storages in weights]
     buffers = [(edit.new_storage(nbytes, "temporary", _GATHER_STREAM),) for nbytes in sizes]

@@ -94,7 +94,7 @@ class Stages:
         weights = {w for piece in chunk for w in self._resident[piece] if len(self._pieces.holders[w]) > 1}
         foreign = {w for w in weights if not all(piece in chunk for piece in self._pieces.holders[w])}
         foreign &= self._gradients.keys()
-        result: list[Op] = []
+        foreign_left, result = set(foreign), list[Op]()
 
         def keep_gradient(weight: int, place: Op) -> None:
             foreign_left.remove(weight)
@@ -102,7 +102,6 @@ class Stages:
             result.append(place.beside(LIFETIME, allocates=gradient))
             result.append(place.beside(GRADIENT_READY, reads=(weight,), writes=gradient))
 
-        foreign_left = set(foreign)
         for op in backward:
             made = [storage for storage in op.writes if parts.get(storage) in foreign]
             if not made:

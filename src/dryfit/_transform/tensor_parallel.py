@@ -50,7 +50,7 @@ def tensor_parallel(trace: Trace, degree: int) -> Trace:
         (sliced.add if weight in sliced else sliced.discard)(gradient)
     for storage in sliced:
         edit.resize(storage, ceil_div(trace.storages[storage].nbytes, degree))
-    parameters = [p._replace(spec=_cut(p.spec, degree)) if p.storage in sliced else p for p in trace.parameters]
+    parameters = [p._replace(spec=_sliced_spec(p.spec, degree)) if p.storage in sliced else p for p in trace.parameters]
     return edit.finish(ops, parameters=parameters).assuming(
         "Tensor parallelism splits attention, MLPs, embeddings and the loss; the hidden state between them is whole"
     )
@@ -149,7 +149,7 @@ def _can_be_sliced(spec: TensorSpec) -> bool:
     return spec.numel > 1 and (spec.is_float or (spec.dtype == "bool" and len(spec.shape) > 2))  # dropout's mask
 
 
-def _cut(spec: TensorSpec, degree: int, axis: int | None = None) -> TensorSpec:
+def _sliced_spec(spec: TensorSpec, degree: int, axis: int | None = None) -> TensorSpec:
     if not spec.shape:
         return spec
     shape = list(spec.shape)
@@ -170,5 +170,5 @@ def _sliced_kernel(kernel: Kernel, flags: tuple[bool, ...], degree: int) -> Kern
             axes = {left: -2, output: -2} if flags[left] else {right: -1, output: -1}
     elif kind_of(kernel) == "attention":
         axes = dict.fromkeys(range(len(specs)), 1)
-    cut = [_cut(spec, degree, axes.get(index)) if flags[index] else spec for index, spec in enumerate(specs)]
-    return replace(kernel, inputs=tuple(cut[:output]), outputs=tuple(cut[output:]))
+    own = tuple(_sliced_spec(spec, degree, axes.get(i)) if flags[i] else spec for i, spec in enumerate(specs))
+    return replace(kernel, inputs=own[:output], outputs=own[output:])

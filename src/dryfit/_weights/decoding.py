@@ -37,14 +37,12 @@ def _dequantized(stored: StoredWeight, tensors: list[SavedTensor], scheme: Cache
     shifts = (scheme.bits * np.arange(scheme.codes_per_word)).astype(codes.dtype)
     for start in range(0, rows, step):
         fields = (codes[start : start + step, :, None] >> shifts) & ((1 << scheme.bits) - 1)
-        groups, scale = (
-            fields.astype(np.float32).reshape(len(fields), -1, scheme.group_size),
-            scales[start : start + step],
-        )
+        groups = fields.astype(np.float32).reshape(len(fields), -1, scheme.group_size)
+        scale = scales[start : start + step]
         with np.errstate(all="ignore"):
             if scheme.is_asymmetric:
-                halves = (as_float32(half, "bfloat16")[..., None] for half in (scale & 0xFFFF, scale >> 16))
-                groups = groups * next(halves) + next(halves)
+                size, minimum = (as_float32(half, "bfloat16")[..., None] for half in (scale & 0xFFFF, scale >> 16))
+                groups = groups * size + minimum
             else:  # exact in float32, and so rounded once, on being stored
                 groups = (groups - scheme.zero_code) * as_float32(scale, tensors[1].dtype)[..., None]
             values[start : start + step] = groups.reshape(len(groups), -1)[:, :columns]

@@ -9,7 +9,7 @@ from dryfit._record.weight_results import PlannedTensor, SchemeSize, Shard, Weig
 from dryfit._record.weight_schemes import CACHE_SCHEMES, CacheScheme, find_scheme
 from dryfit._record.workload import Workload
 from dryfit._weights.architecture import architecture_of, ignored_settings
-from dryfit._weights.layout import lay_out
+from dryfit._weights.layout import Layout, lay_out
 
 
 def workload_of(model: str, quant: Any = None) -> Workload:
@@ -37,28 +37,9 @@ def plan_cache(
     architecture = architecture_of(name, config)
     weights = architecture.weights(legacy=legacy)
     schemes = [scheme] if scheme else [find_scheme(quant, legacy=legacy) for quant in CACHE_SCHEMES]
-    sizes = []
-    for each in schemes:
-        layout = lay_out(weights, each)
-        manifest = layout.manifest()
-        sizes.append(
-            SchemeSize(
-                quant=each.name,
-                nbytes=manifest.nbytes,
-                memory_bytes=layout.memory_bytes,
-                bits_per_param=layout.bits_per_param,
-                tensor_count=len(manifest.records),
-                shard_count=len(manifest.shards),
-            )
-        )
-    owners = {record: stored.weight.name for stored in layout.stored for record in stored.arrays}
-    tensors = [
-        PlannedTensor(
-            weight=owners[record.name], shard=shard.path, **record.model_dump(by_alias=False, exclude={"format"})
-        )
-        for shard in (manifest.shards if scheme else ())
-        for record in shard.records
-    ]
+    layouts = [lay_out(weights, each) for each in schemes]
+    manifests = [layout.manifest() for layout in layouts]
+    layout, manifest = layouts[0], manifests[0]
     assumptions = format_notes(schemes, architecture.model_type)
     if architecture.tied and architecture.family.copies_tied_head:
         assumptions.append("The tied head is stored again, as MLC needs, and counts once among the parameters")
@@ -71,8 +52,30 @@ def plan_cache(
         params=layout.params,
         nbytes=manifest.nbytes if scheme else None,
         bits_per_param=layout.bits_per_param if scheme else None,
-        schemes=sizes,
+        schemes=list(map(_size_of, layouts, manifests)),
         shards=shards_of(manifest) if scheme else [],
-        tensors=tensors,
+        tensors=_tensors_of(layout, manifest) if scheme else [],
     )
     return plan, manifest if scheme else None
+
+
+def _size_of(layout: Layout, manifest: Manifest) -> SchemeSize:
+    return SchemeSize(
+        quant=layout.scheme.name,
+        nbytes=manifest.nbytes,
+        memory_bytes=layout.memory_bytes,
+        bits_per_param=layout.bits_per_param,
+        tensor_count=len(manifest.records),
+        shard_count=len(manifest.shards),
+    )
+
+
+def _tensors_of(layout: Layout, manifest: Manifest) -> list[PlannedTensor]:
+    owners = {record: stored.weight.name for stored in layout.stored for record in stored.arrays}
+    return [
+        PlannedTensor(
+            weight=owners[record.name], shard=shard.path, **record.model_dump(by_alias=False, exclude={"format"})
+        )
+        for shard in manifest.shards
+        for record in shard.records
+    ]

@@ -81,19 +81,25 @@ def open_source(name: str, place: Path, config: Mapping[str, Any], *, keep_names
             tensors[HEAD], config = head, {**config, "tie_word_embeddings": False}
             architecture = architecture_of(name, config)
 
-    used = {}
-    for weight in architecture.weights():
-        for part in weight.parts:
-            used[part.name] = _matching(name, tensors, part.name, part.shape[:: -1 if weight.transposed_parts else 1])
-    unused = [key for key in tensors if key not in used and not re.fullmatch(family.ignored, key)]
-    if inner := [key for key in unused if key.startswith((family.prefix, "lm_head."))]:
+    used = {
+        part.name: _matching(name, tensors, part.name, part.shape[::-1] if weight.transposed_parts else part.shape)
+        for weight in architecture.weights()
+        for part in weight.parts
+    }
+    warnings += _unused_warnings(name, architecture, [key for key in tensors if key not in used])
+    return Source(name, folder, place, config, architecture, used, warnings)
+
+
+def _unused_warnings(model: str, architecture: Architecture, names: list[str]) -> list[str]:
+    """A tensor inside the language model cannot be left out, and is refused."""
+    family = architecture.family
+    unused = [name for name in names if not re.fullmatch(family.ignored, name)]
+    if inner := [name for name in unused if name.startswith((family.prefix, "lm_head."))]:
         raise ModelError(
-            f"{name} has {len(inner)} tensors that its config and MLC's {architecture.model_type} have no place for, "
+            f"{model} has {len(inner)} tensors that its config and MLC's {architecture.model_type} have no place for, "
             f"such as {inner[0]}. Correct the config, or add --keep-names for a plain cache."
         )
-    if unused:
-        warnings.append(f"Left out, as no part of the language model: {', '.join(unused[:5])}")
-    return Source(name, folder, place, config, architecture, used, warnings)
+    return [f"Left out, as no part of the language model: {', '.join(unused[:5])}"] if unused else []
 
 
 def _matching(model: str, tensors: Mapping[str, SavedTensor], name: str, shape: tuple[int, ...]) -> SavedTensor:

@@ -6,12 +6,11 @@ allocator's rounding and kernels' scratch, which only a replay of the stage can 
 
 import numpy as np
 
-from dryfit._estimate.kinds import kind_of
 from dryfit._estimate.pipeline.buffers import Buffers
 from dryfit._estimate.pipeline.cuts import FIRST_PASS
 from dryfit._estimate.pipeline.pieces import Floats, Held, Indices, Pieces, running_total
 from dryfit._estimate.pipeline.timetable import Order
-from dryfit._estimate.scratch import cublas_workspace_bytes
+from dryfit._estimate.scratch import cublas_workspace_bytes, uses_cublas
 from dryfit._hardware.gpus import Gpu
 from dryfit._record.program import Program
 from dryfit._record.trace import BACKWARD_PHASES, GRADIENT_READY
@@ -37,12 +36,9 @@ class _Curves:
 
     def __init__(self, pieces: Pieces, sizes: list[int]) -> None:
         count, makers = pieces.count, pieces.of_storage
-        forward_peaks, backward_peaks, at_cut, from_later = (
-            [0] * count,
-            [0] * count,
-            [0] * (count + 1),
-            [0] * (count + 1),
-        )
+        forward_peaks, backward_peaks = [0] * count, [0] * count
+        at_cut = [0] * (count + 1)  # alive as forward passes each cut
+        from_later = [0] * (count + 1)  # made after each cut, and alive as backward passes it
         by_maker, kept = [0] * count, None
         alive, later, current = 0, 0, count - 1
         for op, piece in zip(pieces.trace.ops, pieces.of_op, strict=True):
@@ -136,13 +132,14 @@ def _training_bytes(undivided: Program) -> tuple[int, int, int]:
     buckets = sum(trace.storages[s].nbytes for s in trace.resident if trace.storages[s].role == "gradient")
     gradients = {op.writes[0] for op in trace.ops if op.kernel is GRADIENT_READY}
     update = [s for op in undivided.later_step[-1].ops if op.phase == "optimizer" for s in op.allocates]
-    return state + buckets, *(sum(trace.storages[s].nbytes for s in storages) for storages in (gradients, update))  # type: ignore[return-value]
+    gradient_bytes, update_bytes = (sum(trace.storages[s].nbytes for s in own) for own in (gradients, update))
+    return state + buckets, gradient_bytes, update_bytes
 
 
 def _workspaces(pieces: Pieces, gpu: Gpu) -> list[tuple[tuple[int, ...], float]]:
     """One for each thread that multiplies matrices."""
     ops = pieces.trace.ops
-    products = {kernel for kernel in {op.kernel for op in ops} if kind_of(kernel) in ("matmul", "rnn")}
+    products = {kernel for kernel in {op.kernel for op in ops} if uses_cublas(kernel)}
     threads: dict[bool, set[int]] = {}
     for op, piece in zip(ops, pieces.of_op, strict=True):
         if op.kernel in products:

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from dryfit._estimate.pipeline.cuts import FIRST_PASS
 from dryfit._estimate.pipeline.pieces import Floats, Pieces, running_total
 from dryfit._estimate.speed import speed_from
 from dryfit._estimate.timing.collectives import collective_seconds
@@ -12,7 +13,7 @@ from dryfit._estimate.timing.schedule import Schedule, costs_of
 from dryfit._hardware.gpus import Gpu
 from dryfit._record.program import Program
 from dryfit._record.speed_result import Speed
-from dryfit._record.trace import NO_CALL, NO_NODE, Kernel
+from dryfit._record.trace import NO_CALL, NO_NODE, Kernel, Op
 
 
 class PieceTimes(NamedTuple):
@@ -29,18 +30,22 @@ def times_of(pieces: Pieces, undivided: Program, gpu: Gpu) -> PieceTimes:
     schedule = Schedule(undivided, costs_of(undivided, gpu, constants), constants)
     totals, closing_seconds = np.zeros((2, pieces.count)), 0.0
     for (ops, _), seconds in zip(undivided.later_step, schedule.op_seconds, strict=True):
-        end = len(ops)
-        while (
-            end and ops[end - 1].call == NO_CALL and ops[end - 1].node == NO_NODE and "decode" not in ops[end - 1].phase
-        ):
-            end -= 1
+        end = _closing_start(ops)
         closing_seconds += sum(seconds[end:])
         of_op = pieces.of_op if ops is pieces.trace.ops else pieces.assign(ops)
-        rows = [op.phase not in ("forward", "prefill") for op in ops[:end]]
+        rows = [op.phase not in FIRST_PASS for op in ops[:end]]
         np.add.at(totals, (np.array(rows, int), np.array(of_op[:end], int)), seconds[:end])
     forward, later = totals / undivided.trace.workload.accumulate
     speed = speed_from(schedule, undivided, gpu, constants)
     return PieceTimes(running_total(forward), running_total(later), closing_seconds, speed)
+
+
+def _closing_start(ops: list[Op]) -> int:
+    """The ops from here on belong to no module, autograd node or token, and so to no piece."""
+    for index in reversed(range(len(ops))):
+        if ops[index].call != NO_CALL or ops[index].node != NO_NODE or "decode" in ops[index].phase:
+            return index + 1
+    return 0
 
 
 class Link(NamedTuple):

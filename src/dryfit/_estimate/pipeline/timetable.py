@@ -6,8 +6,8 @@ With three stages and four micro-batches, forward as digits and backward as lett
             . 1 2 3 4 . . a b c d .               . 1 2 . a 3 b 4 c . d .
             . . 1 2 3 4 a b c d . .               . . 1 a 2 b 3 c 4 d . .
 
-Both take as long, but under 1f1b a stage holds the activations of no more micro-batches than there are stages after
-it. Interleaving deals the chunks out in turn, so that the pipeline fills sooner.
+Both take as long, but under 1f1b a stage holds the activations of at most one micro-batch for itself and one for each
+later stage. Interleaving deals the chunks out in turn, so that the pipeline fills sooner.
 """
 
 from collections.abc import Sequence

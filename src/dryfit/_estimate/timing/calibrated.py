@@ -45,7 +45,7 @@ def kernel_times(kernels: Iterable[Kernel], device: Device) -> dict[Kernel, Kern
     times = _first_estimates(kernels, device)
     table = _corrections(device.gpu)
     for kernel, time in times.items():
-        keys = _kinds(kernel, time.work) if time.seconds else []
+        keys = _classes(kernel, time.work) if time.seconds else []
         if found := next((key for key in keys if key in table), None):
             times[kernel] = time._replace(seconds=time.seconds * table[found].factor_at(_place(kernel, time.work)))
     return times
@@ -53,7 +53,7 @@ def kernel_times(kernels: Iterable[Kernel], device: Device) -> dict[Kernel, Kern
 
 def is_probed(kernel: Kernel, gpu: Gpu) -> bool:
     table = _corrections(gpu)
-    return any(key in table for key in _kinds(kernel, work_of(kernel))[:-1])
+    return any(key in table for key in _classes(kernel, work_of(kernel))[:-1])
 
 
 def _first_estimates(kernels: Iterable[Kernel], device: Device) -> dict[Kernel, KernelTime]:
@@ -71,7 +71,7 @@ def _first_estimates(kernels: Iterable[Kernel], device: Device) -> dict[Kernel, 
 
 @lru_cache(maxsize=4)
 def _corrections(gpu: Gpu) -> Mapping[Hashable, _Correction]:
-    """For each kind of kernel."""
+    """For each class of kernel."""
     assert gpu.calibration is not None
     device, rows = Device(gpu), defaultdict(list)
     times = _first_estimates([kernel for probe in gpu.calibration.probes for kernel in probe.kernels], device)
@@ -83,13 +83,13 @@ def _corrections(gpu: Gpu) -> Mapping[Hashable, _Correction]:
         error = math.log((probe.seconds - host * (gpu.device == "cpu")) / estimate)
         for kernel in probe.kernels:
             if times[kernel].seconds >= _MAIN_SHARE * estimate:
-                for key in _kinds(kernel, times[kernel].work):
+                for key in _classes(kernel, times[kernel].work):
                     rows[key].append((_place(kernel, times[kernel].work), error))
     return {key: _Correction(*map(np.array, zip(*found, strict=True))) for key, found in rows.items()}
 
 
-def _kinds(kernel: Kernel, work: Work) -> list[Hashable]:
-    """From the narrowest to the widest. Kernels of one kind have places with the same axes."""
+def _classes(kernel: Kernel, work: Work) -> list[Hashable]:
+    """From the narrowest to the widest. Kernels of one class have places with the same axes."""
     name, arguments = kernel.name.removesuffix("_"), kernel.arguments
     width = max((spec.item_bytes for spec in (kernel.inputs + kernel.outputs)[:1] if spec.is_float), default=4)
     if work.kind == "matmul" and (factors := factor_positions(kernel)):

@@ -7,7 +7,7 @@ from typing import Literal
 from dryfit._hardware.gpus import Gpu
 from dryfit._record.trace import Kernel
 
-Link = Literal["nvlink", "pcie", "network"]
+LinkKind = Literal["nvlink", "pcie", "network"]
 
 _PCIE_3_GBS = 15.75
 _NETWORK_LATENCY_SECONDS = 20e-6
@@ -21,7 +21,7 @@ def network_gbs_per_node(gpu: Gpu, gpus_per_node: int) -> float:
     return gpus_per_node * (25 if gpu.capability == 80 else 50)
 
 
-def link_of(kernel: Kernel, gpu: Gpu, gpus_per_node: int) -> Link:
+def link_kind_of(kernel: Kernel, gpu: Gpu, gpus_per_node: int) -> LinkKind:
     if kernel.arguments["ranks"] * kernel.arguments["stride"] > gpus_per_node:
         return "network"
     return "nvlink" if gpu.link_gbs else "pcie"
@@ -41,7 +41,7 @@ def collective_seconds(kernel: Kernel, gpu: Gpu, gpus_per_node: int, constants: 
         is_direct = in_node * stride <= 2 and "GeForce" not in gpu.name
         efficiency = constants["pcie_pair_efficiency" if is_direct else "pcie_shared_efficiency"]
         gbs = _PCIE_3_GBS * 2 ** (gpu.pcie_generation - 3) * efficiency
-    if link_of(kernel, gpu, gpus_per_node) == "network":
+    if link_kind_of(kernel, gpu, gpus_per_node) == "network":
         ports = network_gbs_per_node(gpu, gpus_per_node) * in_node / gpus_per_node
         gbs = min(gbs if in_node > 1 else math.inf, ports * _NETWORK_EFFICIENCY)
         nodes = math.ceil(ranks / in_node)  # an all-reduce may take a tree; the others go round the ring

@@ -79,6 +79,11 @@ def has_grouped_kernel(kernel: Kernel, device: Device) -> bool:
     return kernel.inputs[0].dtype == "bfloat16" and (device.gpu.capability or 0) // 10 in (9, 10)
 
 
+def multiplied_dtype(kernel: Kernel, operand_dtype: str) -> str:
+    """Under fp8 and int8 quantization the product itself is narrow, though its operands are recorded as they were."""
+    return {"fp8": "float8_e4m3fn", "int8": "int8"}.get(kernel.arguments.get("method", ""), operand_dtype)
+
+
 def matmul_launches(kernel: Kernel, work: Work, device: Device) -> list[Launch]:
     factors = factor_positions(kernel)
     if factors is None:  # only its FLOPs are known, so it is taken as a cube
@@ -86,11 +91,10 @@ def matmul_launches(kernel: Kernel, work: Work, device: Device) -> list[Launch]:
         dtype = kernel.inputs[0].dtype if kernel.inputs else "float32"
         return [_product_launch(device, Product(1, side, side, side), dtype, work.bytes_moved)]
     left, right = (kernel.inputs[position] for position in factors)
-    product, dtype, nbytes = product_of(kernel), left.dtype, float(work.bytes_moved)
+    product, dtype, nbytes = product_of(kernel), multiplied_dtype(kernel, left.dtype), float(work.bytes_moved)
     if bits := kernel.arguments.get("weight_bits"):
         weight_bytes = min(right.nbytes, product.count * product.k * product.n * right.item_bytes)
         nbytes -= weight_bytes * (1 - bits / 8 / right.item_bytes)
-        dtype = {"fp8": "float8_e4m3fn", "int8": "int8"}.get(kernel.arguments["method"], dtype)
     rows = (_row_length(left), _row_length(right), product.n)
     traits = (
         *map(max, *(_misalignment(size, left.item_bytes) for size in rows)),

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from dryfit._estimate.flops import matrix_flops
 from dryfit._estimate.kinds import kind_of
 from dryfit._estimate.timing.calibrated import is_probed
-from dryfit._estimate.timing.collectives import link_of
+from dryfit._estimate.timing.collectives import link_kind_of
 from dryfit._estimate.timing.kernel_time import Constants
 from dryfit._estimate.timing.schedule import Cost, Schedule
 from dryfit._hardware.gpus import Gpu, builtin_gpus
@@ -70,7 +70,7 @@ def _widths(
     for kernel, seconds in schedule.link_seconds.items():
         # A collective that is hidden here would show on a slower link.
         at_risk = max(schedule.link_wait_seconds, 0.3 * min(on_links, schedule.seconds))
-        doubtful[link_of(kernel, gpu, workload.gpus_per_node)] += at_risk * seconds / on_links
+        doubtful[link_kind_of(kernel, gpu, workload.gpus_per_node)] += at_risk * seconds / on_links
     for name, seconds in doubtful.items():
         width, reason = _DOUBTS[name]
         share = seconds / schedule.seconds

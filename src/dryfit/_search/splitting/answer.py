@@ -3,6 +3,7 @@
 import numpy as np
 
 from dryfit._estimate.pipeline.timetable import MAX_SLOTS, slots_of
+from dryfit._estimate.speed import step_figures
 from dryfit._record.results import basis_of
 from dryfit._record.split_result import Split, Stage, imbalance_of
 from dryfit._search.splitting.pipeline import Pipeline
@@ -14,7 +15,7 @@ _WARNED_GAP = 0.02
 def split_of(pipeline: Pipeline) -> Split:
     chain, modules = pipeline.chain, Placement(pipeline).modules_by_chunk()
     stages = [_stage(pipeline, number, modules) for number in range(chain.order.stages)]
-    (spread, doubts), seconds = pipeline.spread, pipeline.step_seconds
+    spread, doubts = pipeline.spread
     cards = ",".join(card.gpu.id for card in chain.cards) if len({card.gpu for card in chain.cards}) > 1 else None
     timetable = slots_of(chain.order, pipeline.turn_ends, pipeline.seconds)
     assumptions = [*chain.cards[0].undivided.trace.assumptions, *pipeline.assumptions()]
@@ -38,10 +39,7 @@ def split_of(pipeline: Pipeline) -> Split:
         imbalance=imbalance_of(stages, pipeline.by),
         optimality_gap=None if chain.workload.at else pipeline.division.gap,
         fits=None if chain.workload.gpu is None else all(stage.fits for stage in stages),
-        step_seconds=seconds,
-        step_seconds_low=seconds / spread,
-        step_seconds_high=seconds * spread,
-        samples_per_second=pipeline.samples_per_step / seconds,
+        **step_figures(pipeline.step_seconds, spread, pipeline.samples_per_step),
         bubble=pipeline.bubble,
         stages=stages,
         timetable=timetable,

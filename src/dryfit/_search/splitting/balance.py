@@ -11,6 +11,7 @@ from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from dryfit._estimate.memory import Footprint
 from dryfit._estimate.pipeline.pieces import Floats, Indices
@@ -54,7 +55,7 @@ class _Search:
     def __init__(self, chain: Chain, by: Measure, *, must_fit: bool = False, as_share: bool = False) -> None:
         self._chain, self._by, self._must_fit = chain, by, must_fit
         chunks = range(chain.order.chunks)
-        self._units = [chain.card(chunk).capacity_bytes if as_share else 1 for chunk in chunks]
+        self._divisors = [chain.card(chunk).capacity_bytes if as_share else 1 for chunk in chunks]
         self._replayed: list[dict[range, Footprint]] = [{} for _ in chunks]
         self._peak_errors, self._fit_errors = [0.0] * len(chunks), [0.0] * len(chunks)
         limits = [Limit(chain.card(c).peak_floor.additive(c), chain.card(c).capacity_bytes) for c in chunks if must_fit]
@@ -73,11 +74,7 @@ class _Search:
             fits = not self._must_fit or all(footprint.fits for footprint in footprints(chain, division))
             if chain.order.chunks_per_stage > 1:  # a replay says nothing of one chunk alone
                 return division if fits else None
-            is_known = all(chunk in known for chunk, known in zip(division.chunks, self._replayed, strict=True))
-            for chunk, known, footprint in zip(
-                division.chunks, self._replayed, footprints(chain, division), strict=True
-            ):
-                known[chunk] = footprint
+            is_known = self._remember(division)
             if fits:
                 costs = [float(self._cost(stage, *_ends(chunk))[0]) for stage, chunk in enumerate(division.chunks)]
                 candidate = (max(costs), sum(cost**2 for cost in costs), found.bounds)
@@ -90,6 +87,13 @@ class _Search:
                 guessed_rounds += max(1, min(int(effort / rounds / _PROOF_EFFORT * 4), _GUESSED_ROUNDS))
                 self._learn_errors(division.chunks)
         return best and Division(best[2], max(1 - lower_bound / best[0], 0.0) if best[0] else 0.0)
+
+    def _remember(self, division: Division) -> bool:
+        """Keeps each stage's replay, and says whether all of them were known already."""
+        is_known = all(chunk in known for chunk, known in zip(division.chunks, self._replayed, strict=True))
+        for stage, footprint in enumerate(footprints(self._chain, division)):
+            self._replayed[stage][division.chunks[stage]] = footprint
+        return is_known
 
     def _learn_errors(self, chunks: Sequence[range]) -> None:
         for stage, chunk in enumerate(chunks):
@@ -105,7 +109,7 @@ class _Search:
             return self._chain.flops[0] + self._chain.flops[1]
         if self._by == "time":
             return card.times.forward + card.times.later
-        return card.peak_floor.additive(chunk) / self._units[chunk]
+        return card.peak_floor.additive(chunk) / self._divisors[chunk]
 
     def _cost(self, chunk: int, starts: Indices, ends: Indices) -> Floats:
         if self._by == "flops":
@@ -114,19 +118,25 @@ class _Search:
             cost = np.add(*self._chain.seconds(chunk, starts, ends))
         if self._by != "memory" and not self._must_fit:
             return cost
+        peak, fits = self._memory(chunk, starts, ends)
+        if self._by == "memory":
+            cost = peak / self._divisors[chunk]
+        return np.where(fits, cost, math.inf) if self._must_fit else cost
+
+    def _memory(self, chunk: int, starts: Indices, ends: Indices) -> tuple[Floats, NDArray[np.bool_]]:
+        """Each run's peak and whether it fits: from its replay if there was one, and else from its floor."""
         card = self._chain.card(chunk)
         floor = card.peak_floor.between(chunk, starts, ends)
         peak, fits = floor + self._peak_errors[chunk], floor + self._fit_errors[chunk] <= card.capacity_bytes
-        if replayed := self._replayed[chunk]:
-            base = self._chain.pieces.count + 1
-            rows = sorted((run.start * base + run.stop, f.peak_allocated_bytes, f.fits) for run, f in replayed.items())
-            keys, peaks, verdicts = map(np.array, zip(*rows, strict=True))
-            wanted = starts * base + ends
-            row = keys.searchsorted(wanted).clip(max=len(keys) - 1)
-            peak, fits = (np.where(keys[row] == wanted, a[row], b) for a, b in ((peaks, peak), (verdicts, fits)))
-        if self._by == "memory":
-            cost = peak / self._units[chunk]
-        return np.where(fits, cost, math.inf) if self._must_fit else cost
+        if not (replayed := self._replayed[chunk]):
+            return peak, fits
+        base = self._chain.pieces.count + 1  # makes one sortable number of a run's two ends
+        rows = sorted((run.start * base + run.stop, f.peak_allocated_bytes, f.fits) for run, f in replayed.items())
+        keys, peaks, verdicts = map(np.array, zip(*rows, strict=True))
+        wanted = starts * base + ends
+        row = keys.searchsorted(wanted).clip(max=len(keys) - 1)
+        is_replayed = keys[row] == wanted
+        return np.where(is_replayed, peaks[row], peak), np.where(is_replayed, verdicts[row], fits)
 
 
 def _ends(chunk: range) -> tuple[Indices, Indices]:

@@ -1,16 +1,17 @@
 """A chain with its cuts chosen: the time of its step, and its fullest stage."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
 from dryfit._estimate.memory import Footprint
 from dryfit._estimate.pipeline.timetable import Turn, play
-from dryfit._estimate.speed import joules_of
-from dryfit._estimate.timing.collectives import link_of
+from dryfit._estimate.speed import joules_of, step_figures
+from dryfit._estimate.timing.collectives import link_kind_of
 from dryfit._estimate.timing.uncertainty import pipeline_range
 from dryfit._record.program import Program
 from dryfit._record.speed_result import Speed
@@ -107,7 +108,7 @@ class Pipeline:
         chain, on_links = self.chain, dict[str, float]()
         for number, chunk in enumerate(self.chunks):
             link = chain.link(number, number + 1 if number + 1 < len(self.chunks) else number - 1)
-            kind = link_of(link.kernel("broadcast", 0), link.gpu, link.gpus_per_node)
+            kind = link_kind_of(link.kernel("broadcast", 0), link.gpu, link.gpus_per_node)
             sending = sum(chain.sending_seconds(number, np.array(chunk.start), np.array(chunk.stop)))
             on_links[kind] = on_links.get(kind, 0) + float(sending) / math.fsum(self.seconds[0] + self.seconds[1])
         speeds = [card.times.undivided for card in chain.cards]
@@ -124,7 +125,7 @@ class Pipeline:
         passes = 1 if order.has_backward else order.microbatches  # an undivided training step has them all
         share = min(passes / order.stages, seconds / whole.step_seconds)
 
-        def with_waiting(parts: dict, name: str) -> dict:  # type: ignore[type-arg]
+        def with_waiting(parts: Mapping[Any, float], name: str) -> dict[Any, float]:
             scaled = {key: spent * share for key, spent in parts.items()}
             return scaled | {name: scaled.get(name, 0.0) + seconds - whole.step_seconds * share}
 
@@ -133,10 +134,7 @@ class Pipeline:
         (spread, warnings), samples = self.spread, self.samples_per_step
         prefill_seconds, later_tokens = max(self.turn_ends.values()), (chain.workload.new_tokens or 1) - 1
         figures = {
-            "step_seconds": seconds,
-            "step_seconds_low": seconds / spread,
-            "step_seconds_high": seconds * spread,
-            "samples_per_second": samples / seconds,
+            **step_figures(seconds, spread, samples),
             "tokens_per_second": whole.tokens_per_second
             and whole.tokens_per_second / whole.samples_per_second * samples / seconds,
             "first_token_seconds": whole.first_token_seconds and prefill_seconds,
