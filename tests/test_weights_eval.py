@@ -91,8 +91,8 @@ def test_another_models_cache_is_noticed(tmp_path, model):
 @pytest.mark.parametrize(
     ("content", "options", "message"),
     [
-        (TEXT.encode("utf-16"), {}, "not UTF-8"),
-        (TEXT.encode("utf-16-le"), {}, "not UTF-8"),
+        ("w5 é w6".encode("latin-1"), {}, "old encoding"),
+        (TEXT.encode() + bytes(9), {}, "is binary"),
         (b" \n", {}, "is empty"),
         (b"w5", {}, "makes 1 tokens"),
         (TEXT.encode(), {"window": 28}, "Use 27 or less"),

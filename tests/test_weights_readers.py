@@ -18,7 +18,6 @@ from weight_fixtures import cache, llama, saved_llama, small_pieces  # noqa: F40
 from weight_reference import SETTINGS, contents, edit_json, save_model, save_tensors
 
 from dryfit import DryfitError, weights
-from dryfit._formats.weight_configs import read_json_object
 from dryfit._weights.architecture import architecture_of
 from dryfit._weights.checkpoint import read_checkpoint, stays_inside
 from dryfit._weights.evaluating import read_sample
@@ -190,14 +189,24 @@ def test_an_origin_that_describes_another_model(tmp_path, cache, changes):
         weights.unpack(cache, tmp_path / "restored")
 
 
+def test_json_that_only_dryfit_would_read(llama, cache):
+    for path in (cache / CHAT, llama / "generation_config.json"):
+        path.write_text(f"```json\n{path.read_text()}\n```")
+    assert f"Runtimes cannot read {CHAT}" in weights.verify(cache).warnings[0]
+    with pytest.raises(DryfitError, match=r"generation_config\.json must hold one JSON object"):
+        pack(llama)
+
+
 def test_an_origin_from_a_newer_dryfit(cache):
     edit_json(cache / ORIGIN, lambda origin: origin.update(format_version=2, method="newer"))
-    with pytest.raises(DryfitError, match="version 2 needs a newer dryfit"):
+    with pytest.raises(DryfitError, match="version 2, which is newer"):
         weights.verify(cache)
 
 
 @pytest.mark.parametrize("where", ["dryfit._weights.shards._write_block", "os.fsync", "shutil.copymode"])
-def test_ctrl_c_changes_nothing(tmp_path, llama, cache, monkeypatch, where):
+def test_ctrl_c_changes_nothing(tmp_path, llama, cache, monkeypatch, request, where):
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)  # a job in the background ignores it
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, handler))
     weights.unpack(cache, tmp_path / "restored")
     before, pending = [contents(folder) for folder in sorted(tmp_path.iterdir())], []
 
@@ -272,7 +281,7 @@ def test_any_value_anywhere_is_refused_or_gives_a_sound_result(workshop, file, p
             assert weights.verify(result.directory).ok
             assert packed_json(path.parent)["vocab_size"] == 101
         else:
-            restored = read_json_object(workshop / "restored" / "config.json")
+            restored = json.loads((workshop / "restored" / "config.json").read_text())
             assert architecture_of("restored", restored).vocab_size == 101
     finally:
         path.write_text(original)
@@ -301,10 +310,11 @@ def test_a_checkpoint_reads_as_in_the_library_even_with_a_byte_changed(workshop,
         }
 
 
-@given(st.binary(max_size=12) | st.text(max_size=12).map(str.encode))
-def test_a_text_is_read_whole_or_refused(workshop, content):
-    (workshop / "text.txt").write_bytes(content)
-    try:
-        assert read_sample(workshop / "text.txt").split() == content.decode("utf-8-sig").split() != []
-    except DryfitError as error:
-        assert "text.txt" in str(error)
+@given(st.text(st.characters(codec="utf-8", exclude_characters="\ufeff")), st.sampled_from(["utf-8-sig", "utf-16"]))
+def test_a_text_is_read_whole_or_refused(workshop, text, encoding):
+    (workshop / "text.txt").write_bytes(text.encode(encoding))
+    if text.strip() and "\0" not in text:
+        assert read_sample(workshop / "text.txt").split() == text.split()
+    else:
+        with pytest.raises(DryfitError, match=r"text\.txt is (empty|binary)"):
+            read_sample(workshop / "text.txt")

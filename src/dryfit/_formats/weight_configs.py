@@ -5,13 +5,14 @@ import math
 import os
 import stat
 from pathlib import Path
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, Field, ValidationError, field_validator
+from pydantic import AfterValidator, BaseModel, BeforeValidator, Field
 
-from dryfit._formats.tables import json_object_in, read_text
-from dryfit._formats.weight_manifest import Count, refuse_lfs_pointer
-from dryfit._record.errors import DryfitError, first_problem
+from dryfit._formats.json_file import Model, read_as
+from dryfit._formats.text_file import refuse_lfs_pointer
+from dryfit._formats.weight_manifest import Count
+from dryfit._record.errors import DryfitError
 from dryfit._record.weight_results import Method
 
 CHAT_CONFIG_NAME = "mlc-chat-config.json"
@@ -32,7 +33,6 @@ CHECKPOINT_DTYPES = {
     **{f"U{bits}": f"uint{bits}" for bits in (8, 16, 32, 64)},
     **{"F16": "float16", "BF16": "bfloat16", "F32": "float32", "F64": "float64", "BOOL": "bool"},
 }
-_ORIGIN_VERSION = 1
 _MAX_AXES, _MAX_ITEMS = 32, 2**48
 
 
@@ -91,18 +91,11 @@ class Origin(BaseModel):
     """What MLC's own files do not say. No runtime reads it."""
 
     format: Literal["dryfit-origin"] = "dryfit-origin"
-    format_version: Annotated[int, Field(ge=1, strict=True)] = _ORIGIN_VERSION
+    format_version: Literal[1] = 1
     quant: str
     method: Method
     config: dict[str, Any]  # the source's
     plain_tensors: dict[str, _PlainTensor] | None = None  # shapes and dtypes, under --keep-names
-
-    @field_validator("format_version")
-    @classmethod
-    def _check_version(cls, version: int) -> int:
-        if version > _ORIGIN_VERSION:
-            raise ValueError(f"version {version} needs a newer dryfit, so upgrade it")
-        return version
 
 
 def json_text(content: dict[str, Any]) -> str:
@@ -125,25 +118,10 @@ def check_fetched(path: Path) -> None:
         raise DryfitError(f"Cannot read {path}: {getattr(error, 'strerror', error)}. Check the path.") from error
 
 
-def read_json_object(path: Path) -> dict[str, Any]:
-    """Nothing may stand around the object: it would then be a piece of a list, or of a file that is damaged."""
+def read_fetched(kind: type[Model], path: Path) -> Model:
     check_fetched(path)
-    text = read_text(path).lstrip()
-    content, rest = json_object_in(path, text)
-    if not text.startswith("{") or rest.strip():
-        raise DryfitError(f"{path} must hold one JSON object and nothing else. Fetch or write it again.")
-    return dict(content)
-
-
-Model = TypeVar("Model", bound=BaseModel)
-
-
-def read_as(kind: type[Model], path: Path) -> Model:
-    try:
-        return kind.model_validate(read_json_object(path))
-    except ValidationError as error:
-        raise DryfitError(f"{path} is faulty ({first_problem(error)}). Correct it, or fetch it again.") from error
+    return read_as(kind, path)
 
 
 def read_or_default(kind: type[Model], path: Path) -> Model:
-    return read_as(kind, path) if is_present(path) else kind()
+    return read_fetched(kind, path) if is_present(path) else kind()

@@ -13,7 +13,7 @@ from dryfit._formats.weight_configs import (
     Origin,
     check_fetched,
     is_present,
-    read_as,
+    read_fetched,
     read_or_default,
 )
 from dryfit._formats.weight_manifest import MANIFEST_NAMES, Manifest, read_manifest
@@ -116,4 +116,4 @@ def open_cache(place: Path, config: Mapping[str, Any] | None = None) -> Cache:
     check_fetched(path)
     manifest, chat = read_manifest(path), read_or_default(ChatConfig, path.with_name(CHAT_CONFIG_NAME))
     origin = path.with_name(ORIGIN_NAME)
-    return Cache(path, manifest, chat, read_as(Origin, origin) if is_present(origin) else None, config)
+    return Cache(path, manifest, chat, read_fetched(Origin, origin) if is_present(origin) else None, config)

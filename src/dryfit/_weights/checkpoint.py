@@ -14,7 +14,7 @@ import safetensors
 from numpy.typing import NDArray
 from pydantic import BaseModel, Field
 
-from dryfit._formats.weight_configs import CHECKPOINT_DTYPES, check_fetched, check_shape, is_present, read_as
+from dryfit._formats.weight_configs import CHECKPOINT_DTYPES, check_fetched, check_shape, is_present, read_fetched
 from dryfit._record.errors import ModelError, summarize
 from dryfit._record.trace import ITEM_BYTES
 from dryfit._record.weight_schemes import Array
@@ -96,7 +96,7 @@ def read_checkpoint(place: Path, folder: Path) -> dict[str, SavedTensor]:
 
 
 def _read_indexed(index: Path, folder: Path) -> dict[str, SavedTensor]:
-    files = read_as(_Index, index).weight_map
+    files = read_fetched(_Index, index).weight_map
     names = sorted(set(files.values()))
     if outside := [name for name in names if not stays_inside(name)]:
         raise ModelError(f"{index} names {outside[0]!r}, which leaves the folder. Correct it.")

@@ -1,13 +1,11 @@
 """Judges caches against their source. A scheme is judged by packing it, so the figures are those of real files."""
 
-import os
 import shutil
 import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from dryfit._formats.tables import read_text
-from dryfit._formats.weight_configs import check_fetched
+from dryfit._formats.text_file import read_text
 from dryfit._record.errors import DryfitError
 from dryfit._record.results import basis_of
 from dryfit._record.weight_results import CacheQuality, Evaluation, Method
@@ -28,14 +26,7 @@ _UNRELATED_ERROR = 0.5  # three bits lose a quarter
 
 
 def read_sample(path: Path) -> str:
-    if os.path.isfile(path):  # noqa: PTH113  (Path.is_file raises for a very long name)
-        check_fetched(path)  # not of a pipe, which can be read only once
-    text = read_text(path)
-    if "\0" in text:
-        raise DryfitError(f"{path} holds zero bytes, so it is not UTF-8 text. Save it in UTF-8.")
-    if not text.strip():
-        raise DryfitError(f"{path} is empty. Give a few pages like those that the model will meet.")
-    return text
+    return read_text(path)
 
 
 def evaluate(

@@ -1,8 +1,10 @@
 """The faults that show without a shard: within the manifest, and between it and the config."""
 
+import json
 import os
 from collections import Counter
 from collections.abc import Iterator
+from pathlib import Path
 
 from dryfit._formats.weight_configs import CHAT_CONFIG_NAME, ORIGIN_NAME, ChatConfig, check_fetched, is_present
 from dryfit._formats.weight_manifest import (
@@ -148,6 +150,9 @@ def runtime_warnings(cache: Cache) -> Iterator[str]:
     chat, today, old = cache.chat, *MANIFEST_NAMES
     if cache.manifest_path.name == old and not (cache.folder / today).exists():
         yield f"Runtimes since late 2025 read only {today}. Copy {old} to that name"
+    for path in (cache.manifest_path, cache.folder / CHAT_CONFIG_NAME):
+        if is_present(path) and not _is_plain_json(path):
+            yield f"Runtimes cannot read {path.name}. Save it as JSON alone, in UTF-8"
     if cache.manifest.metadata is None:
         yield "The manifest has no metadata, which TVM's Python loader needs"
     for dtype in sorted({record.dtype for record in cache.manifest.records} & set(RENAMED_DTYPES)):
@@ -160,6 +165,15 @@ def runtime_warnings(cache: Cache) -> Iterator[str]:
             f"conv_template stops on the token ids {chat.stop_token_ids}, but the model ends on {ends}, so answers "
             "may run on or break off. Correct stop_token_ids"
         )
+
+
+def _is_plain_json(path: Path) -> bool:
+    """dryfit's own reader also takes UTF-16, and passes over a title or a code fence."""
+    try:
+        json.loads(path.read_text(encoding="utf-8-sig"))
+    except (OSError, ValueError):
+        return False
+    return True
 
 
 def _is_there(cache: Cache, name: str) -> bool:

@@ -6,14 +6,14 @@ from typing import Any
 
 from pydantic import BaseModel
 
-from dryfit._formats.tables import read_text
+from dryfit._formats.json_file import json_in
+from dryfit._formats.text_file import read_text
 from dryfit._formats.weight_configs import (
     COMPANION_FILES,
     TOKENIZER_FILES,
     TokenId,
     check_fetched,
     is_present,
-    read_json_object,
     read_or_default,
 )
 from dryfit._record.errors import ModelError
@@ -77,30 +77,32 @@ class _TokenizerConfig(BaseModel):
 def read_chat_template(folder: Path) -> str:
     """The one that transformers would apply. It is empty for a model that has none."""
     if is_present(path := folder / "chat_template.jinja"):
-        return _read_plain_text(path)
+        check_fetched(path)
+        return read_text(path)
     stated = read_or_default(_TokenizerConfig, folder / "tokenizer_config.json").chat_template or ""
     if isinstance(stated, str):
         return stated
     return next((entry for entry in stated if entry.name == "default"), stated[0]).template
 
 
-def _read_plain_text(path: Path) -> str:
-    check_fetched(path)
-    if "\0" in (text := read_text(path)):
-        raise ModelError(f"{path} holds zero bytes, so it is not UTF-8 text. Save it in UTF-8, or fetch it again.")
-    return text
-
-
 def copy_tokenizer(source: Path, target: Path) -> None:
     """Each file is checked, since a damaged one would otherwise show only in the runtime."""
     for path in filter(is_present, (source / name for name in (*TOKENIZER_FILES, *COMPANION_FILES))):
         check_fetched(path)
-        if not path.stat().st_size:
-            raise ModelError(f"{path} is empty. Fetch it again, or remove it.")
-        if path.suffix == ".model":
-            shutil.copyfile(path, target / path.name)
+        if path.suffix == ".json":  # rewritten, for the tokenizers library stops at a byte-order mark
+            (target / path.name).write_bytes(_bare_object(path).encode())
             continue
-        if path.suffix == ".json":
-            read_json_object(path)
-        # Written as it was read, for the tokenizers library stops at a byte-order mark.
-        (target / path.name).write_bytes(_read_plain_text(path).encode())
+        if path.suffix != ".model":
+            read_text(path)  # which refuses what is empty or binary
+        elif not path.stat().st_size:
+            raise ModelError(f"{path} is empty. Fetch it again.")
+        shutil.copyfile(path, target / path.name)
+
+
+def _bare_object(path: Path) -> str:
+    """No runtime passes over a title or a code fence, as dryfit's own reader does."""
+    text = read_text(path)
+    json_in(path, text, as_config=dict)
+    if not (text.lstrip().startswith("{") and text.rstrip().endswith("}")):
+        raise ModelError(f"{path} must hold one JSON object and nothing else. Fetch or write it again.")
+    return text
