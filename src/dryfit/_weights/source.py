@@ -10,8 +10,9 @@ import numpy as np
 
 from dryfit._record.errors import ModelError
 from dryfit._record.weight_families import HEAD, ROUTER, Kind
-from dryfit._weights.architecture import Architecture, Part, Weight, architecture_of, ignored_settings
-from dryfit._weights.checkpoint import SavedTensor, read_checkpoint
+from dryfit._weights.architecture import Architecture, architecture_of, ignored_settings
+from dryfit._weights.checkpoint import WEIGHTS_KEY, SavedTensor, read_checkpoint, weights_in
+from dryfit._weights.weight import Part, Weight
 
 # A plain cache has only the names to go by.
 _TABLE = re.compile(r"embed|(^|\.)(wte|wpe|shared)\.")
@@ -21,6 +22,7 @@ _TABLE = re.compile(r"embed|(^|\.)(wte|wpe|shared)\.")
 class Source:
     name: str
     folder: Path
+    place: Path  # of the weights: a file, an index, or the folder
     config: Mapping[str, Any]
     architecture: Architecture | None  # None for a plain cache
     tensors: Mapping[str, SavedTensor]  # by the name of a part
@@ -58,13 +60,15 @@ def check_packable(name: str, config: Mapping[str, Any], *, keep_names: bool) ->
 
 def open_source(name: str, place: Path, config: Mapping[str, Any], *, keep_names: bool) -> Source:
     check_packable(name, config, keep_names=keep_names)
-    folder, saved = place if place.is_dir() else place.parent, read_checkpoint(place)
+    folder = place if place.is_dir() else place.parent
+    place = weights_in(folder, config.get(WEIGHTS_KEY)) if place == folder else place
+    saved = read_checkpoint(place, folder)
     if keep_names:
         if clash := next((key for key in saved if key.rpartition(".")[2] in ("q_weight", "q_scale")), None):
             raise ModelError(
                 f"{name} has {clash}, so it is quantized already. Pack from the model that it was made of."
             )
-        return Source(name, folder, config, None, saved, [])
+        return Source(name, folder, place, config, None, saved, [])
     architecture = architecture_of(name, config)
     family, table = architecture.family, architecture.token_table
     warnings = ignored_settings(config, family)
@@ -77,19 +81,25 @@ def open_source(name: str, place: Path, config: Mapping[str, Any], *, keep_names
             tensors[HEAD], config = head, {**config, "tie_word_embeddings": False}
             architecture = architecture_of(name, config)
 
-    used = {}
-    for weight in architecture.weights():
-        for part in weight.parts:
-            used[part.name] = _matching(name, tensors, part.name, part.shape[:: -1 if weight.transposed_parts else 1])
-    unused = [key for key in tensors if key not in used and not re.fullmatch(family.ignored, key)]
-    if inner := [key for key in unused if key.startswith((family.prefix, "lm_head."))]:
+    used = {
+        part.name: _matching(name, tensors, part.name, part.shape[::-1] if weight.transposed_parts else part.shape)
+        for weight in architecture.weights()
+        for part in weight.parts
+    }
+    warnings += _unused_warnings(name, architecture, [key for key in tensors if key not in used])
+    return Source(name, folder, place, config, architecture, used, warnings)
+
+
+def _unused_warnings(model: str, architecture: Architecture, names: list[str]) -> list[str]:
+    """A tensor inside the language model cannot be left out, and is refused."""
+    family = architecture.family
+    unused = [name for name in names if not re.fullmatch(family.ignored, name)]
+    if inner := [name for name in unused if name.startswith((family.prefix, "lm_head."))]:
         raise ModelError(
-            f"{name} has {len(inner)} tensors that its config and MLC's {architecture.model_type} have no place for, "
+            f"{model} has {len(inner)} tensors that its config and MLC's {architecture.model_type} have no place for, "
             f"such as {inner[0]}. Correct the config, or add --keep-names for a plain cache."
         )
-    if unused:
-        warnings.append(f"Left out, as no part of the language model: {', '.join(unused[:5])}")
-    return Source(name, folder, config, architecture, used, warnings)
+    return [f"Left out, as no part of the language model: {', '.join(unused[:5])}"] if unused else []
 
 
 def _matching(model: str, tensors: Mapping[str, SavedTensor], name: str, shape: tuple[int, ...]) -> SavedTensor:
