@@ -18,9 +18,9 @@ from weight_fixtures import cache, llama, saved_llama, small_pieces  # noqa: F40
 from weight_reference import SETTINGS, contents, edit_json, save_model, save_tensors
 
 from dryfit import DryfitError, weights
+from dryfit._formats.text_file import read_text
 from dryfit._weights.architecture import architecture_of
 from dryfit._weights.checkpoint import read_checkpoint, stays_inside
-from dryfit._weights.evaluating import read_sample
 
 INDEX, CHAT, ORIGIN = "model.safetensors.index.json", "mlc-chat-config.json", "dryfit-origin.json"
 LFS_POINTER = b"version https://git-lfs.github.com/spec/v1\n"
@@ -314,7 +314,7 @@ def test_a_checkpoint_reads_as_in_the_library_even_with_a_byte_changed(workshop,
 def test_a_text_is_read_whole_or_refused(workshop, text, encoding):
     (workshop / "text.txt").write_bytes(text.encode(encoding))
     if text.strip() and "\0" not in text:
-        assert read_sample(workshop / "text.txt").split() == text.split()
+        assert read_text(workshop / "text.txt").split() == text.split()
     else:
         with pytest.raises(DryfitError, match=r"text\.txt is (empty|binary)"):
-            read_sample(workshop / "text.txt")
+            read_text(workshop / "text.txt")

@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 from dryfit._api.weight_options import WeightOptions, check_chartless_destination, listed
 from dryfit._api.weight_source import Place, find_config, find_source, local_path
+from dryfit._formats.text_file import read_text
 from dryfit._record.errors import WorkloadError
 from dryfit._record.files import write_atomically
 from dryfit._record.weight_results import Evaluation, ManifestSummary, Method, Packed, Unpacked, Verified, WeightPlan
@@ -133,7 +134,7 @@ def eval(
     `text` is the path of a file to measure perplexity and KL on. Without it, only the weights are compared.
     """
     from dryfit._weights.cache import open_cache
-    from dryfit._weights.evaluating import evaluate, read_sample
+    from dryfit._weights.evaluating import evaluate
 
     check_destinations(output, inputs=[model, text, directories])
     options = parse_options(WeightOptions, {"tokens": tokens, "window": window})
@@ -148,7 +149,7 @@ def eval(
         raise WorkloadError("--keep-names makes a plain cache. Drop it, or --legacy.")
     if text is None and (tokens or window):
         raise WorkloadError("--tokens and --window apply to a text. Add --text FILE.")
-    sample = None if text is None else read_sample(local_path(text))
+    sample = None if text is None else read_text(local_path(text))
     caches = [open_cache(local_path(directory)) for directory in directories]
     result = evaluate(
         functools.cache(lambda is_plain: find_source(model, keep_names=is_plain)),

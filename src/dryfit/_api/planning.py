@@ -119,18 +119,18 @@ def plan(
             data_parallel_only=emit is not None,
         )
         notes = [*reference.assumptions, *_assumptions(job, offers, prices is None and not live_prices)]
-        result = plan_of(_search(subject, job, offers, exact), notes, [*reference.warnings, *price_list.warnings])
+        result, best = plan_of(_search(subject, job, offers, exact), notes, [*reference.warnings, *price_list.warnings])
         if not result.front:
             result = result.model_copy(update={"changes": list(_changes(subject, job, offers))})
-    if emit is not None and not result.plans:
+    if emit is not None and best is None:
         result = result.model_copy(update={"warnings": [*result.warnings, "With no plan, --emit wrote nothing"]})
-    elif emit is not None:
+    if emit is not None and best is not None:
         with new_folder(emit) as folder:
-            for name, text in launch_files(result, _chosen(subject, result), subject.spec).items():
+            for name, text in launch_files(result, best, subject.spec).items():
                 (folder / name).write_text(text, encoding="utf-8")
             (folder / "launch.sh").chmod(0o755)
-    has_page = output is not None and Path(output).suffix.lower() == ".html" and result.plans
-    write_output(output, result, lambda _: _page(subject, result) if has_page else plan_document(result))
+    has_page = output is not None and Path(output).suffix.lower() == ".html"
+    write_output(output, result, lambda _: _page(subject, result, best) if has_page and best else plan_document(result))
     return result
 
 
@@ -200,17 +200,7 @@ def _changes(subject: Subject, job: Job, offers: Mapping[str, list[Offer]]) -> I
             yield Change(flags=Workload(model="").replace(**fields).flags(), plan=set_up_of(search, best.candidate))
 
 
-def _chosen(subject: Subject, result: Plan) -> Workload:
-    best = result.plans[0]
-    fields = best.model_dump(include={"gpu", "gpus", "parallel", "precision", "batch", "accumulate", "checkpointing"})
-    for name in ("microbatches", "gpus_per_node"):
-        if (flag := f"--{name.replace('_', '-')}") in best.flags:
-            fields[name] = int(best.flags[best.flags.index(flag) + 1])
-    return result.workload.replace(**fields)
-
-
-def _page(subject: Subject, result: Plan) -> Document:
-    workload = _chosen(subject, result)
+def _page(subject: Subject, result: Plan, workload: Workload) -> Document:
     trace, gpu = subject.trace(workload), subject.gpu(workload)
     memory = memory_document(memory_of(Step(trace, gpu).fullest_program, gpu))
     return with_details(plan_document(result), memory, profile_document(profile_of(trace), "module", None))

@@ -120,7 +120,7 @@ def _checked_saved_trace(trace: Trace, workload: Workload, gpu: Gpu) -> Trace:
         raise WorkloadError(
             f"Under FSDP, {workload.precision} runs other ops, so --parallel changes the trace. {again}"
         )
-    if workload.gpu is None or holds_for(trace, gpu):
+    if workload.gpu is None or holds_for(trace.kernel_choice, gpu):
         return trace
     if gpu.kernel_family not in trace.kernel_choice.alike_on:
         raise WorkloadError(f"--gpu {gpu.id} would run other kernels than this trace holds. {again}")

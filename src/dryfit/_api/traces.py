@@ -1,21 +1,24 @@
 """The traces of one model: from this run, from the cache, or made now."""
 
+import json
 from contextlib import suppress
 from typing import Any
 
-from dryfit._hardware.gpus import KERNEL_FAMILIES, Gpu
+from pydantic import TypeAdapter
+
+from dryfit._hardware.gpus import Gpu
 from dryfit._record.cache import Cache
 from dryfit._record.errors import DryfitError
 from dryfit._record.model_spec import ModelSpec
-from dryfit._record.trace import Trace
+from dryfit._record.trace import KernelChoice, Trace
 from dryfit._record.trace_file import load_trace, trace_text
 from dryfit._record.workload import CAPTURE_FIELDS, Workload
 
 _NAMED_KINDS = ("config", "timm", "torchvision", "uniskip")
+_CHOICES = TypeAdapter(list[KernelChoice])
 
 
-def holds_for(trace: Trace, gpu: Gpu) -> bool:
-    choice = trace.kernel_choice
+def holds_for(choice: KernelChoice, gpu: Gpu) -> bool:
     return gpu.kernel_family in choice.same_on and choice.bandwidth_gbs in (None, gpu.bandwidth_gbs)
 
 
@@ -30,7 +33,7 @@ class Traces:
 
     def get(self, workload: Workload, gpu: Gpu, *, shallow: bool = False) -> Trace:
         key = _key(workload, shallow)
-        trace = next((trace for trace in self._made.get(key, ()) if holds_for(trace, gpu)), None)
+        trace = next((trace for trace in self._made.get(key, ()) if holds_for(trace.kernel_choice, gpu)), None)
         if trace is None:
             trace = self._cached(key, gpu) or self._capture(key, workload, gpu, shallow)
             is_shallow = "stands_for" in trace.facts
@@ -39,13 +42,12 @@ class Traces:
         return trace
 
     def _cached(self, key: tuple[Any, ...], gpu: Gpu) -> Trace | None:
-        """A trace is filed under the first family that it holds for, and under a bandwidth if that mattered."""
-        for family in KERNEL_FAMILIES if self.cache else ():
-            for bandwidth in (None, gpu.bandwidth_gbs):
-                assert self.cache is not None
-                if gpu.kernel_family in (self.cache.get(("families", key, family, bandwidth)) or "").split():
-                    with suppress(DryfitError):
-                        return load_trace("in the cache", self.cache.get((key, family, bandwidth)) or "")
+        if self.cache is None:
+            return None
+        for choice in _choices(self.cache, key):
+            if holds_for(choice, gpu):
+                with suppress(DryfitError):
+                    return load_trace("in the cache", self.cache.get((key, choice)) or "")
         return None
 
     def _capture(self, key: tuple[Any, ...], workload: Workload, gpu: Gpu, shallow: bool) -> Trace:
@@ -57,11 +59,14 @@ class Traces:
         if self.cache:
             choice, text = trace.kernel_choice, trace_text(trace)
             for known_as in {key, _key(trace.workload, "stands_for" in trace.facts)}:
-                self.cache.put((known_as, choice.same_on[0], choice.bandwidth_gbs), text)
-                self.cache.put(
-                    ("families", known_as, choice.same_on[0], choice.bandwidth_gbs), " ".join(choice.same_on)
-                )
+                self.cache.put((known_as, choice), text)
+                self.cache.put(known_as, json.dumps(list(dict.fromkeys([choice, *_choices(self.cache, known_as)]))))
         return trace
+
+
+def _choices(cache: Cache, key: tuple[Any, ...]) -> list[KernelChoice]:
+    """The cards that a workload's traces are filed under. Of two runs that add one at once, one may be forgotten."""
+    return _CHOICES.validate_json(cache.get(key) or "[]")
 
 
 def _key(workload: Workload, shallow: bool) -> tuple[Any, ...]:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable
+from itertools import groupby
 
 from dryfit._record.errors import WorkloadError, suggest
 from dryfit._record.rank_result import ByModel, Order, System, overall
@@ -51,15 +52,24 @@ def ranked(systems: Iterable[System], by: Order, by_purchase: bool) -> list[Syst
 
 
 def slower_than_fewer(systems: list[System]) -> list[str]:
-    warnings = []
-    for system in systems:
-        fewer = [other for other in systems if other.gpu == system.gpu and other.gpus < system.gpus]
-        beaten: dict[str, list[str]] = {}
-        for model, speed in system.throughput.items():
-            best = max(fewer, key=lambda other: other.throughput.get(model) or 0, default=None)
-            if speed and best and speed < (best.throughput.get(model) or 0):
-                beaten.setdefault(best.name, []).append(model)
-        if beaten:
-            comparisons = "; ".join(f"than {name} on {', '.join(models)}" for name, models in beaten.items())
-            warnings.append(f"{system.name} is slower {comparisons}")
-    return warnings
+    beaten: dict[int, dict[str, list[str]]] = {}  # by a system's place: the models that each smaller one wins
+    places = sorted(range(len(systems)), key=lambda place: (systems[place].gpu, systems[place].gpus))
+    for _, of_one_card in groupby(places, lambda place: systems[place].gpu):
+        fastest: dict[str, tuple[float, str]] = {}
+        for _, of_one_count in groupby(of_one_card, lambda place: systems[place].gpus):
+            speeds = [
+                (p, model, speed) for p in of_one_count for model, speed in systems[p].throughput.items() if speed
+            ]
+            for place, model, speed in speeds:
+                if model in fastest and speed < fastest[model][0]:
+                    beaten.setdefault(place, {}).setdefault(fastest[model][1], []).append(model)
+            for place, model, speed in speeds:
+                fastest[model] = max(fastest.get(model, (0, "")), (speed, systems[place].name))
+    return [
+        f"{systems[place].name} is slower {'; '.join(_than(*winner) for winner in beaten[place].items())}"
+        for place in sorted(beaten)
+    ]
+
+
+def _than(name: str, models: list[str]) -> str:
+    return f"than {name} on {', '.join(models)}"

@@ -5,7 +5,6 @@ import tempfile
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from dryfit._formats.text_file import read_text
 from dryfit._record.errors import DryfitError
 from dryfit._record.results import basis_of
 from dryfit._record.weight_results import CacheQuality, Evaluation, Method
@@ -23,10 +22,6 @@ from dryfit._weights.weight_error import layout_from, weight_errors
 _WORST_COUNT = 5
 _FEW_TOKENS = 1000
 _UNRELATED_ERROR = 0.5  # three bits lose a quarter
-
-
-def read_sample(path: Path) -> str:
-    return read_text(path)
 
 
 def evaluate(

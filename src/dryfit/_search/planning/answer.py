@@ -2,6 +2,7 @@
 
 from dryfit._record.plan_result import Plan, RuledOut, SetUp
 from dryfit._record.results import basis_of
+from dryfit._record.workload import Workload
 from dryfit._search.evaluator import SEARCHED_COUNTS, SPARE_MEMORY
 from dryfit._search.planning import reasons
 from dryfit._search.planning.candidates import Candidate
@@ -48,7 +49,8 @@ def _price_warnings(machine: Machine) -> list[str]:
     return [f"No instance has {machine.gpus} of these, so the price is by the GPU of {nearest}; renting may cost more"]
 
 
-def plan_of(search: Search, assumptions: list[str], warnings: list[str]) -> Plan:
+def plan_of(search: Search, assumptions: list[str], warnings: list[str]) -> tuple[Plan, Workload | None]:
+    """With the best plan's whole workload."""
     job, everything = search.job, search.candidates.everything()
     winner = search.best(everything, job.by, search.is_within_limits, must_retrace=True)
     by_card = {card: _best_of_card(search, own, winner) for card, own in _most_promising_first(search)}
@@ -87,7 +89,8 @@ def plan_of(search: Search, assumptions: list[str], warnings: list[str]) -> Plan
         not_included=_NOT_INCLUDED,
     )
     explanation = reasons.why_it_won(plan, winner.candidate.outcome) if winner else reasons.why_none(plan, search)
-    return plan.model_copy(update={"explanation": explanation, "warnings": warnings + reasons.risks(plan)})
+    plan = plan.model_copy(update={"explanation": explanation, "warnings": warnings + reasons.risks(plan)})
+    return plan, winner and search.candidates.workload(winner.candidate.machine, winner.candidate.way)
 
 
 def _ruled_out(search: Search, best_by_card: dict[str, Candidate | None]) -> list[RuledOut]:
