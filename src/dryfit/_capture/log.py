@@ -10,7 +10,6 @@ from dryfit._capture import torch_private
 from dryfit._capture.assumptions import Assumed
 from dryfit._capture.operators import spec_of
 from dryfit._capture.values import Cell, cell_of, existing_cell
-from dryfit._record.errors import ModelError
 from dryfit._record.trace import (
     ENTER,
     EXIT,
@@ -27,7 +26,11 @@ from dryfit._record.trace import (
     Role,
 )
 
-MAX_OPS = 3_000_000
+MAX_TRACE_OPS = 2_000_000
+
+
+class TooManyOps(BaseException):
+    """Not an Exception, which the model's own code or a fallback of ours might catch and go on from."""
 
 
 class Log:
@@ -42,6 +45,7 @@ class Log:
         self.open_calls: list[int] = []
         self.assumed: dict[Assumed, int] = {}  # with the call that first relied on it
         self.is_open = True
+        self._op_count = 0
         self._guesses: Counter[int] = Counter()
         self._forward_nodes: list[int] = []
         self._forward_calls: list[int] = []
@@ -58,6 +62,12 @@ class Log:
         """How many unknown values the current module call has read."""
         self._guesses[self.call] += 1
         return self._guesses[self.call]
+
+    def count_op(self) -> None:
+        """Ops on the host count too, though they are not kept: a loop may have no others."""
+        self._op_count += 1
+        if self._op_count > MAX_TRACE_OPS:
+            raise TooManyOps(f"more than {MAX_TRACE_OPS:,} ops")
 
     def storage_of(self, tensor: torch.Tensor, role: Role | None = None) -> int:
         """The tensor's storage. One that no op of this run made was there from the start."""
@@ -86,6 +96,7 @@ class Log:
                 self.append(GRADIENT_READY, (self.storage_of(parameter),), [parameter.grad])
 
     def append(self, kernel: Kernel, reads: tuple[int, ...], outputs: Iterable[torch.Tensor] = ()) -> None:
+        self.count_op()
         writes, allocates = [], []
         for tensor in outputs:
             if not tensor.is_meta:
@@ -97,8 +108,6 @@ class Log:
             writes.append(cell.storage)
         phase, call, node = self._position(kernel)
         self.ops.append(Op(kernel, phase, call, reads, tuple(writes), tuple(allocates), (), node))
-        if len(self.ops) > MAX_OPS:
-            raise ModelError(f"The model runs more than {MAX_OPS:,} ops, which is dryfit's limit. Use a shorter input.")
 
     def resized(self, tensor: torch.Tensor) -> None:
         storage = self.storage_of(tensor)

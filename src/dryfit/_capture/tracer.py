@@ -14,7 +14,7 @@ from dryfit._capture.autocast import cuda_autocast_on_meta
 from dryfit._capture.card import Card
 from dryfit._capture.failures import ForwardError, preparation_failure, run_failure
 from dryfit._capture.finish import drop_unused_parameters, restore_in_place_ops, storages_of
-from dryfit._capture.log import Log
+from dryfit._capture.log import Log, TooManyOps
 from dryfit._capture.module_calls import CallTracker, ModelTree
 from dryfit._capture.nested import copy_with_tensors, split_tensors
 from dryfit._capture.operators import dtype_name
@@ -38,30 +38,45 @@ class Tracer:
     def __init__(self, spec: ModelSpec) -> None:
         self._spec = spec
         self._source: Source | None = None
-        self._runs_shallow = True
+        self._has_like_blocks = True  # until a look at the model shows otherwise
 
     def __call__(self, workload: Workload, gpu: Gpu, *, shallow: bool = False) -> Trace:
         """A shallow trace may have only three of many like blocks, and its facts then say what each stands for."""
-        with isolated(), torch.inference_mode(False):
-            source = self._load(workload)
-            if shallow and self._runs_shallow:
-                with fewer_blocks(source.model) as stands_for:
-                    if stands_for:
-                        with suppress(Exception):  # the model may count on its depth
-                            trace = _trace(source, workload, gpu)
-                            return replace(trace, facts={**trace.facts, "stands_for": stands_for})
-                self._runs_shallow = bool(stands_for)
-            try:
-                return _trace(source, workload, gpu)
-            except ForwardError:
-                for other_source, other_workload, note in _other_readings(source, workload):
-                    with suppress(ForwardError):
-                        return _trace(other_source, other_workload, gpu).assuming(note)
-                raise
-            except DryfitError:
-                raise
-            except Exception as error:
-                raise preparation_failure(self._spec.name, error) from error
+        try:
+            with isolated(), torch.inference_mode(False):
+                source = self._load(workload)
+                trace = self._shallow(source, workload, gpu) if shallow else None
+                return trace or self._whole(source, workload, gpu)
+        except TooManyOps as error:
+            # Not a ModelError, after which callers try another batch or run the model for real.
+            raise DryfitError(
+                f"{self._spec.name} runs {error}, which is the limit of a trace. "
+                "Use a shorter --seq or --input, or check that its loops end; --debug shows where it was stopped."
+            ) from error
+
+    def _shallow(self, source: Source, workload: Workload, gpu: Gpu) -> Trace | None:
+        if not self._has_like_blocks:
+            return None
+        with fewer_blocks(source.model) as stands_for:
+            self._has_like_blocks = bool(stands_for)
+            if stands_for:
+                with suppress(Exception):  # the model may count on its depth
+                    trace = _trace(source, workload, gpu)
+                    return replace(trace, facts={**trace.facts, "stands_for": stands_for})
+        return None
+
+    def _whole(self, source: Source, workload: Workload, gpu: Gpu) -> Trace:
+        try:
+            return _trace(source, workload, gpu)
+        except ForwardError:
+            for other_source, other_workload, note in _other_readings(source, workload):
+                with suppress(ForwardError):
+                    return _trace(other_source, other_workload, gpu).assuming(note)
+            raise
+        except DryfitError:
+            raise
+        except Exception as error:
+            raise preparation_failure(self._spec.name, error) from error
 
     def _load(self, workload: Workload) -> Source:
         if self._source is None:
