@@ -5,7 +5,6 @@ import sysconfig
 import traceback
 from pathlib import Path
 
-from dryfit._capture.nested import split_tensors
 from dryfit._capture.operators import dtype_name
 from dryfit._capture.sources.source import Example
 from dryfit._record.errors import ModelError, summarize
@@ -51,7 +50,7 @@ def preparation_failure(name: str, error: Exception) -> ModelError:
 def run_failure(name: str, example: Example, module: str, error: Exception) -> ModelError:
     if reason := _unsupported(name, error):
         return ModelError(reason)
-    inputs = split_tensors((example.args, example.kwargs))[0]
+    inputs = example.inputs()
     shapes = ", ".join(f"{'x'.join(map(str, x.shape)) or 'scalar'}:{dtype_name(x.dtype)}" for x in inputs[:4])
     hint = "".join(f"{warning}. " for warning in example.warnings)
     return ForwardError(

@@ -9,12 +9,24 @@ from torch import Tensor
 from torch.nn.functional import cross_entropy
 from torch.utils.checkpoint import checkpoint
 
-from dryfit._capture.nested import split_tensors
+from dryfit._capture.nested import tensors_outside_caches
 from dryfit._capture.sources.source import Example
 from dryfit._record.errors import ModelError, WorkloadError, summarize
+from dryfit._record.workload import Workload
 
 LOSS_CHUNK_TOKENS = 1024
 SUMMED_OUTPUTS = "The loss is the sum of the model's outputs; a real loss may need more memory (loss= gives one)"
+
+
+def forward_to_loss(model: Any, example: Example, workload: Workload, custom: Callable[[Any], Tensor] | None) -> Tensor:
+    """The outputs are dropped as soon as there is a loss, as transformers' Trainer drops them."""
+    if workload.chunked_loss:
+        loss = _chunked_loss(model, example)
+    else:
+        loss = loss_of(model(*example.args, **example.kwargs), example, custom)
+    if not loss.requires_grad:
+        raise ModelError("The loss depends on no parameter that needs a gradient. Unfreeze some, or use --mode infer.")
+    return loss
 
 
 def loss_of(output: Any, example: Example, custom: Callable[[Any], Tensor] | None) -> Tensor:
@@ -32,7 +44,7 @@ def loss_of(output: Any, example: Example, custom: Callable[[Any], Tensor] | Non
     own = output.get("loss") if isinstance(output, Mapping) else getattr(output, "loss", None)
     if isinstance(own, Tensor):
         return own if own.numel() == 1 else own.mean()
-    outputs = [tensor for tensor in split_tensors(output)[0] if tensor.is_floating_point()]
+    outputs = [tensor for tensor in tensors_outside_caches(output) if tensor.is_floating_point()]
     if not outputs:
         raise ModelError("The model returns no floating-point tensor to train on. Pass loss=, or use --mode infer.")
     classes = example.classes
@@ -46,7 +58,7 @@ def _per_position(classes: Tensor, scores: Tensor) -> Tensor:
     return classes if scores.dim() == 2 else classes.new_zeros(len(scores), *scores.shape[2:])
 
 
-def chunked_loss(model: Any, example: Example) -> Tensor:
+def _chunked_loss(model: Any, example: Example) -> Tensor:
     """A language model's cross-entropy a chunk of tokens at a time, recomputed in backward.
 
     The logits of all tokens never exist at once.

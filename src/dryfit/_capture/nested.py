@@ -20,6 +20,17 @@ def split_tensors(value: Any) -> tuple[list[Tensor], list[Tensor]]:
     return found
 
 
+def tensors_outside_caches(value: Any) -> list[Tensor]:
+    return split_tensors(value)[0]
+
+
+def as_arguments(args: Any) -> tuple[Any, ...]:
+    """A caller's `args`, which may also be None or a lone input."""
+    if isinstance(args, tuple | list):
+        return tuple(args)
+    return () if args is None else (args,)
+
+
 def _collect(value: Any, in_cache: bool, found: tuple[list[Tensor], list[Tensor]], seen: set[int]) -> None:
     if type(value) in PLAIN_TYPES or id(value) in seen or isinstance(value, torch.nn.Module | type | ModuleType):
         return
@@ -59,9 +70,9 @@ class _ReplaceOnCopy(TorchFunctionMode):
         return self._replace(args[0]) if func is Tensor.__deepcopy__ else func(*args, **kwargs or {})
 
 
-def copy_with_tensors(value: Any, replace: Callable[[Tensor], Tensor], memo: dict[int, Any]) -> Any:
+def copy_with_tensors(value: Any, replace: Callable[[Tensor], Tensor], memo: dict[int, Any] | None = None) -> Any:
     """A deep copy with each tensor replaced. What cannot be copied (a lock, an open file) is shared."""
-    kind = type(value)
+    kind, memo = type(value), {} if memo is None else memo
     if kind in PLAIN_TYPES:
         return value
     if id(value) in memo:

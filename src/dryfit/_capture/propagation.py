@@ -8,7 +8,7 @@ import torch
 from dryfit._capture.assumptions import CHOOSERS, HIGH_DRAW, Assumed, assumed_truth, even_choice
 from dryfit._capture.operators import Operator, by_name, describe, tensors_of
 from dryfit._capture.torch_private import OpOverload, tree_map_only
-from dryfit._capture.values import Layout, Value, cell_of, define, view_of
+from dryfit._capture.values import Layout, Value, cell_of, define, is_inexact, is_unknown, view_of
 
 _FILLS = {
     **dict.fromkeys(("empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"), 0),
@@ -29,13 +29,10 @@ class _Operand:
         self.position = position
 
 
-def is_inexact(tensor: torch.Tensor) -> bool:
-    return tensor.dtype.is_floating_point or tensor.dtype.is_complex
-
-
 def can_skip(operator: Operator, outputs: Sequence[torch.Tensor]) -> bool:
     """Whether this call needs no attention as long as one of its operands is unknown."""
-    return not operator.mutated and operator.short_name not in _MAY_DEFINE_FLOATS and all(map(is_inexact, outputs))
+    makes_only_floats = all(is_inexact(output.dtype) for output in outputs)
+    return makes_only_floats and not operator.mutated and operator.short_name not in _MAY_DEFINE_FLOATS
 
 
 def propagate(
@@ -62,8 +59,8 @@ def propagate(
     if name in _OVERWRITES and inputs[0].nbytes == inputs[0].untyped_storage().nbytes():
         define(inputs[0], lambda _: 0)  # what it held no longer matters
 
-    known = [not tensor.is_meta or cell_of(tensor).value is not None for tensor in inputs]
-    if all(known):
+    unknown = [is_unknown(tensor) for tensor in inputs]
+    if not any(unknown):
         _defer(op, args, kwargs, inputs, created, mutated)
         return
     for tensor in mutated:
@@ -71,7 +68,7 @@ def propagate(
     if name in _CLAMPS and isinstance(named.get("min"), int | float):
         cell_of(result).floor = named["min"]
     for _, tensor in created:
-        _assume(name, named, inputs[0], tensor, unknown_is_first=not known[0])
+        _assume(name, named, inputs[0], tensor, unknown_is_first=unknown[0])
 
 
 def _defer(
@@ -111,11 +108,11 @@ def _assume(
     name: str, named: dict[str, Any], source: torch.Tensor, output: torch.Tensor, *, unknown_is_first: bool
 ) -> None:
     shape = tuple(output.shape)
-    if name == "topk" and is_inexact(output):
+    if name == "topk" and is_inexact(output.dtype):
         # Gates that are scattered into zeros must still tell the chosen experts from the rest.
         gate = 1 / max(named["k"], 1)
         define(output, lambda _: gate, assumed=frozenset({Assumed.ROUTING}))
-    elif is_inexact(output):
+    elif is_inexact(output.dtype):
         return
     elif output.dtype == torch.bool:
         is_nan_test = named.get("other") is source and name in ("eq", "ne")

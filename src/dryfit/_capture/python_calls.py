@@ -12,7 +12,7 @@ from torch.overrides import TorchFunctionMode
 from dryfit._capture.assumptions import Assumed
 from dryfit._capture.log import Log
 from dryfit._capture.torch_private import tree_map_only, unrecorded
-from dryfit._capture.values import cell_of, meta_like
+from dryfit._capture.values import is_unknown, meta_like
 
 _META = torch.device("meta")
 _Handler = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]
@@ -110,7 +110,7 @@ class PythonCalls(TorchFunctionMode):
         target = kwargs.get("device") or (rest[0] if rest else None)
         device = target.device if isinstance(target, Tensor) else target
         leaves_device = tensor.is_meta and isinstance(device, torch.device | str) and torch.device(device) != _META
-        if leaves_device and cell_of(tensor).value is None:
+        if leaves_device and is_unknown(tensor):
             # It has no content to move, and the work done on it afterwards must still be seen.
             self._log.assume(Assumed.MOVED)
             dtypes = [value.dtype if isinstance(value, Tensor) else value for value in (*rest, kwargs.get("dtype"))]

@@ -10,7 +10,7 @@ from dryfit._capture.assumptions import Assumed
 from dryfit._capture.log import Log
 from dryfit._capture.operators import describe
 from dryfit._capture.torch_private import OpOverload, tree_leaves, tree_map_only
-from dryfit._capture.values import cell_of, define, meta_like, view_of
+from dryfit._capture.values import cell_of, define, is_unknown, meta_like, view_of
 
 aten = torch.ops.aten
 
@@ -34,10 +34,6 @@ def _assumed_by(tensor: Tensor) -> frozenset[Assumed]:
     return frozenset() if value is None else value.assumed
 
 
-def _is_unknown(tensor: Tensor) -> bool:
-    return tensor.is_meta and cell_of(tensor).value is None
-
-
 def _on_device(content: Tensor, assumed: frozenset[Assumed] | None) -> Tensor:
     """A meta tensor shaped like a CPU result. It holds that result unless `assumed` is None."""
     tensor = meta_like(content)
@@ -56,7 +52,7 @@ def run_with_values(log: Log, op: OpOverload, args: tuple[Any, ...], kwargs: dic
     if rule is not None:
         return rule(log, *args, **kwargs)
     operands = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
-    assumed = None if any(map(_is_unknown, operands)) else frozenset[Assumed]().union(*map(_assumed_by, operands))
+    assumed = None if any(map(is_unknown, operands)) else frozenset[Assumed]().union(*map(_assumed_by, operands))
     return tree_map_only(Tensor, lambda result: _on_device(result, assumed), run_on_host(log, op, args, kwargs))
 
 
@@ -67,7 +63,7 @@ def needs_values(op: OpOverload) -> bool:
 
 def _item(log: Log, tensor: Tensor) -> Any:
     answer = read(log, tensor).item()
-    is_guess = _is_unknown(tensor) or (Assumed.THRESHOLD in _assumed_by(tensor) and tensor.dtype == torch.bool)
+    is_guess = is_unknown(tensor) or (Assumed.THRESHOLD in _assumed_by(tensor) and tensor.dtype == torch.bool)
     if is_guess and log.count_guess() > MAX_GUESSES_PER_CALL:
         log.assume(Assumed.LOOP)
         return type(answer)(not answer)
@@ -77,7 +73,7 @@ def _item(log: Log, tensor: Tensor) -> Any:
 def _selection(log: Log, mask: Tensor) -> tuple[Tensor, frozenset[Assumed]]:
     """A mask's content. One that the weights decide selects everything, which bounds the work from above."""
     assumed = _assumed_by(mask)
-    if _is_unknown(mask) or (Assumed.THRESHOLD in assumed and Assumed.ROUTING not in assumed):
+    if is_unknown(mask) or (Assumed.THRESHOLD in assumed and Assumed.ROUTING not in assumed):
         log.assume(Assumed.SELECTION)
         return torch.ones(mask.shape, dtype=torch.bool, device="cpu"), frozenset({Assumed.SELECTION})
     return read(log, mask), assumed
@@ -99,7 +95,7 @@ def _masked_select(log: Log, source: Tensor, mask: Tensor) -> Tensor:
 
 def _comparison(op: Callable[..., bool]) -> Callable[..., bool]:
     def compare(log: Log, left: Tensor, right: Tensor, *rest: Any) -> bool:
-        if _is_unknown(left) or _is_unknown(right):
+        if is_unknown(left) or is_unknown(right):
             log.assume(Assumed.THRESHOLD)
             return False
         return op(read(log, left), read(log, right), *rest)

@@ -12,7 +12,7 @@ from dryfit._capture.log import Log
 from dryfit._capture.operators import by_name, describe, fingerprint, kernel_of, tensors_of
 from dryfit._capture.shape_rules import SHAPE_RULES
 from dryfit._capture.torch_private import OpOverload, tree_map_only
-from dryfit._capture.values import cell_of, meta_like
+from dryfit._capture.values import cell_of, is_unknown, meta_like
 from dryfit._record.trace import Kernel
 
 aten = torch.ops.aten
@@ -62,7 +62,7 @@ class Recorder(torch_private.DispatchMode):
             reads.check_lookup(args[0], args[1])
         elif op is aten._grouped_mm.default:
             self.log.assume(Assumed.ROUTING)
-        if not (plan.ignores_unknowns and any(t.is_meta and cell_of(t).value is None for t in inputs)):
+        if not (plan.ignores_unknowns and any(map(is_unknown, inputs))):
             propagation.propagate(op, args, kwargs, inputs, result)
         return result
 

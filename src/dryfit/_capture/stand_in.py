@@ -13,7 +13,7 @@ from dryfit._capture import torch_private
 from dryfit._capture.assumptions import Assumed
 from dryfit._capture.nested import PLAIN_TYPES, copy_with_tensors
 from dryfit._capture.shape_rules import channels_last_format
-from dryfit._capture.values import define, view_of
+from dryfit._capture.values import define, is_inexact, view_of
 from dryfit._record.errors import ModelError
 from dryfit._record.workload import WEIGHT_DTYPES
 
@@ -41,7 +41,14 @@ def weight_dtypes(model: nn.Module, precision: str | None) -> tuple[torch.dtype,
     return dtype, None if dtype == own else dtype
 
 
-class Twins:
+def parameter_like(original: nn.Parameter, content: Tensor) -> nn.Parameter:
+    """With the attributes that libraries hang on a parameter."""
+    parameter = nn.Parameter(content, requires_grad=original.requires_grad)
+    vars(parameter).update(vars(original))
+    return parameter
+
+
+class MetaTwins:
     """Makes the meta tensor that stands for a real one, in the workload's dtype and layout."""
 
     def __init__(self, dtype: torch.dtype | None, channels_last: bool) -> None:
@@ -59,12 +66,10 @@ class Twins:
             twin = torch.empty_like(tensor, dtype=dtype, device="meta")
         if isinstance(tensor, nn.Parameter):
             # Weights stay unknown even when they are real, so that real and meta models give one answer.
-            parameter = nn.Parameter(twin, requires_grad=tensor.requires_grad)
-            vars(parameter).update(vars(tensor))
-            return parameter
+            return parameter_like(tensor, twin)
         if view := view_of(tensor, snapshot=False):
             define(twin, lambda operands: operands[0], [view])
-        elif not (dtype.is_floating_point or dtype.is_complex):
+        elif not is_inexact(dtype):
             define(twin, lambda _: 1, assumed=frozenset({Assumed.META_INPUT}))
         return twin.requires_grad_(tensor.requires_grad)
 

@@ -9,28 +9,28 @@ from torch import Tensor, nn
 
 from dryfit._capture import torch_private
 from dryfit._capture.log import Log
-from dryfit._capture.losses import chunked_loss, loss_of
+from dryfit._capture.losses import forward_to_loss
 from dryfit._capture.sources.source import Example
-from dryfit._record.errors import ModelError, WorkloadError
+from dryfit._record.errors import WorkloadError
 from dryfit._record.trace import LIFETIME, Op, Phase
 from dryfit._record.workload import AUTOCAST_DTYPES, Workload
 
 
-def _autocast(workload: Workload) -> AbstractContextManager[Any]:
+def autocast_for(workload: Workload, device_type: str = "cuda") -> AbstractContextManager[Any]:
     dtype = AUTOCAST_DTYPES.get(workload.precision or "")
-    return torch.autocast("cuda", getattr(torch, dtype)) if dtype else nullcontext()
+    return torch.autocast(device_type, getattr(torch, dtype)) if dtype else nullcontext()
+
+
+def exactly(new_tokens: int) -> dict[str, Any]:
+    """The options of `generate` for so many tokens, whichever they turn out to be."""
+    return {"min_new_tokens": new_tokens, "max_new_tokens": new_tokens, "do_sample": False, "num_beams": 1}
 
 
 def train(
     model: nn.Module, example: Example, workload: Workload, log: Log, custom_loss: Callable[[Any], Tensor] | None
 ) -> None:
-    with torch.enable_grad(), _autocast(workload):
-        if workload.chunked_loss:
-            loss = chunked_loss(model, example)
-        else:  # the outputs are dropped as soon as there is a loss, as transformers' Trainer drops them
-            loss = loss_of(model(*example.args, **example.kwargs), example, custom_loss)
-    if not loss.requires_grad:
-        raise ModelError("The loss depends on no parameter that needs a gradient. Unfreeze some, or use --mode infer.")
+    with torch.enable_grad(), autocast_for(workload):
+        loss = forward_to_loss(model, example, workload, custom_loss)
     log.phase = "backward"
     with torch.no_grad():
         torch_private.run_backward(loss)
@@ -38,7 +38,7 @@ def train(
 
 
 def infer(model: nn.Module, example: Example, workload: Workload, log: Log) -> None:
-    with torch.no_grad(), _autocast(workload):
+    with torch.no_grad(), autocast_for(workload):
         output = model(*example.args, **example.kwargs)
     log.append(LIFETIME, ())
     del output
@@ -60,12 +60,9 @@ def generate(model: Any, example: Example, workload: Workload, log: Log) -> None
 
     def run(inputs: dict[str, Any], *upcoming: Phase) -> None:
         phases[:] = upcoming
-        steps = len(upcoming)
-        with torch.no_grad(), _autocast(workload):
+        with torch.no_grad(), autocast_for(workload):
             # The mixin's loop and not a subclass's, which may decide by the tokens when to stop or to start over.
-            GenerationMixin.generate(
-                model, **inputs, min_new_tokens=steps, max_new_tokens=steps, do_sample=False, num_beams=1
-            )
+            GenerationMixin.generate(model, **inputs, **exactly(len(upcoming)))
 
     model.register_forward_pre_hook(next_phase, prepend=True)
     log.phase = "prefill"

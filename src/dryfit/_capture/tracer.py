@@ -16,14 +16,13 @@ from dryfit._capture.failures import ForwardError, preparation_failure, run_fail
 from dryfit._capture.finish import drop_unused_parameters, restore_in_place_ops, storages_of
 from dryfit._capture.log import Log, TooManyOps
 from dryfit._capture.module_calls import CallTracker, ModelTree
-from dryfit._capture.nested import copy_with_tensors, split_tensors
 from dryfit._capture.operators import dtype_name
 from dryfit._capture.session import isolated, recording
 from dryfit._capture.shallow import fewer_blocks
 from dryfit._capture.sources.examples import parse_input
 from dryfit._capture.sources.load import is_transformers_model, load_source
 from dryfit._capture.sources.source import Example, Source
-from dryfit._capture.stand_in import Twins, standing_in, weight_dtypes
+from dryfit._capture.stand_in import MetaTwins, standing_in, weight_dtypes
 from dryfit._hardware.gpus import Gpu
 from dryfit._record.errors import DryfitError, WorkloadError
 from dryfit._record.libraries import imported_versions
@@ -104,7 +103,7 @@ def _other_readings(source: Source, workload: Workload) -> Iterator[tuple[Source
 def _trace(source: Source, workload: Workload, gpu: Gpu) -> Trace:
     model, log = source.model, Log()
     dtype, new_dtype = weight_dtypes(model, workload.precision)
-    twins = Twins(new_dtype, workload.channels_last)
+    twins = MetaTwins(new_dtype, workload.channels_last)
     example = source.example(workload)
     _check_length_is_used(workload, example)
     precision = workload.precision or _PRECISION_OF.get(dtype_name(dtype), "fp32")
@@ -113,15 +112,13 @@ def _trace(source: Source, workload: Workload, gpu: Gpu) -> Trace:
 
     with standing_in(model, twins):
         assumptions = [*source.assumptions, *adapt(model, workload, new_dtype, torch.device("meta"))]
-        example.args, example.kwargs, example.classes = copy_with_tensors(
-            (example.args, example.kwargs, example.classes), twins, {}
-        )
+        example.replace_tensors(twins)
         tree = ModelTree(model)
         for name, parameter in tree.parameters:
             log.add_parameter(name, parameter)
         for buffer in model.buffers():
             log.storage_of(buffer, "buffer")
-        for tensor in split_tensors((example.args, example.kwargs, example.classes))[0]:
+        for tensor in example.tensors():
             log.storage_of(tensor, "input")
         CallTracker(tree, log)
         try:
@@ -161,7 +158,7 @@ def _trace(source: Source, workload: Workload, gpu: Gpu) -> Trace:
 
 def _check_length_is_used(workload: Workload, example: Example) -> None:
     """With inputs of a fixed shape, --seq can only say which axis counts the tokens."""
-    shapes = [tensor.shape for tensor in split_tensors((example.args, example.kwargs))[0]]
+    shapes = [tensor.shape for tensor in example.inputs()]
     if workload.seq and not any(workload.seq in shape[1:] for shape in shapes):
         raise WorkloadError(
             f"The inputs have fixed shapes, and no axis of {workload.seq} tokens. Change them instead of --seq."

@@ -48,6 +48,14 @@ def cell_of(tensor: torch.Tensor) -> Cell:
     return cell
 
 
+def is_unknown(tensor: torch.Tensor) -> bool:
+    return tensor.is_meta and cell_of(tensor).value is None
+
+
+def is_inexact(dtype: torch.dtype) -> bool:
+    return dtype.is_floating_point or dtype.is_complex
+
+
 class Layout(NamedTuple):
     shape: tuple[int, ...]
     strides: tuple[int, ...]
@@ -128,5 +136,5 @@ def define(
     cell_of(tensor).value = Value(fill, operands, assumed)
 
 
-def meta_like(tensor: torch.Tensor, dtype: torch.dtype | None = None) -> torch.Tensor:
-    return torch.empty_strided(tensor.shape, tensor.stride(), dtype=dtype or tensor.dtype, device="meta")
+def meta_like(tensor: torch.Tensor) -> torch.Tensor:
+    return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")

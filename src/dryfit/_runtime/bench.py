@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 import psutil
 import torch
 
-from dryfit._capture.session import seeded
 from dryfit._capture.sources.load import load_source
 from dryfit._capture.sources.source import Source
 from dryfit._capture.stand_in import snapshot
@@ -22,9 +21,11 @@ from dryfit._record.parallel import mesh_of
 from dryfit._record.results import Record
 from dryfit._runtime import devices, null_steps, spreading
 from dryfit._runtime.layer_times import layer_times
-from dryfit._runtime.passes import Passes, optimizer_for
-from dryfit._runtime.real_model import made_real
+from dryfit._runtime.passes import Passes
+from dryfit._runtime.real_model import SharedWeights, made_real
 from dryfit._runtime.sweep import Clock, Sweep, Timer, Work
+
+_HOST = torch.device("cpu")
 
 
 class Outcome(Record):
@@ -43,12 +44,14 @@ class _Built(NamedTuple):
 class Benchmark:
     def __init__(self, job: Job, device: torch.device, clock: Clock) -> None:
         self._job, self._device = job, device
-        self._sweep = Sweep(clock, job.budget_seconds, partial(devices.synchronize, device))
-        self._sweep.is_out_of_memory = devices.is_out_of_memory
+        synchronize = partial(devices.synchronize, device)
+        self._sweep = Sweep(clock, job.budget_seconds, synchronize, is_out_of_memory=devices.is_out_of_memory)
         if mesh_of(job.cases[0].workload).gpus > 1:
             self._sweep.agree = partial(spreading.slowest_rank_seconds, device=device)
+            self._sweep.after_out_of_memory = spreading.require_all_ranks_out_of_memory
         self._timers = {(c, p): Timer(partial(self._prepare, c, p)) for c in job.cases for p in job.phases}
         self._built: dict[Case, _Built] = {}
+        self._weights = SharedWeights()
         self._layers: dict[tuple[Case, BenchPhase], list[LayerTime]] = {}
         self._loading_seconds = 0.0
         self._source: Source
@@ -57,7 +60,7 @@ class Benchmark:
         """`report` gets the rows so far after each round, and the last time after an interruption too."""
         self._sweep.after_round = lambda: report(self._outcome(interrupted=True))
         try:
-            with seeded(), torch.inference_mode(False):
+            with devices.running_on(self._device):
                 self._loading_seconds = self._sweep.timed(self._load)
                 self._sweep.run(list(self._timers.values()))
                 if self._job.layers:
@@ -95,26 +98,38 @@ class Benchmark:
             with swapped_in(), passes.settings():
                 try:
                     yield work
-                finally:  # or each case's gradients would take the others' room
+                except Exception:
+                    if phase == "step":  # the row is over, and its state would take the others' room
+                        passes.optimizer = None
+                    raise
+                finally:  # so would each case's gradients
                     passes.model.zero_grad(set_to_none=not case.workload.keep_grads)
 
         return ready
 
     def _build(self, case: Case) -> _Built:
-        source, workload = self._source, case.workload
-        if mesh_of(workload).sharding:  # it changes the modules' classes, which no swap undoes
+        source, workload, mesh = self._source, case.workload, mesh_of(case.workload)
+        if mesh.sharding:  # it changes the modules' classes, which no swap undoes
             source = replace(source, model=deepcopy(source.model))
         is_updated = "step" in self._job.phases and workload.mode == "train"
+        # The whole model need not fit one card: FSDP moves it a block at a time, and a pipeline only this rank's part.
+        device = _HOST if mesh.pipeline > 1 else self._device
         with made_real(
-            source, workload, self._device, copies=is_updated and self._job.spec.kind == "module"
+            source,
+            workload,
+            device,
+            copies_weights=is_updated and self._job.spec.kind == "module",
+            weight_device=_HOST if mesh.sharding else device,
+            shared=self._weights,
         ) as example:
             model: Any = source.model
             if case.lengths:
                 words = null_steps.sentences(case.lengths, workload.seq or 1, model.embedding.num_embeddings)
-                example.args = (words.to(self._device),)
+                example.args = (words.to(device),)
                 model = null_steps.ENCODERS.get(case.variant, lambda encoder: encoder)(model)
             passes = spreading.spread(Passes(model, example, workload, self._device, source.loss), case.cuts)
-            passes.optimizer = optimizer_for(passes.parameters(), workload) if is_updated else None
+            if is_updated:
+                passes.add_optimizer()
             return _Built(passes, snapshot(source.model))
 
     def _time_layers(self) -> None:
@@ -124,12 +139,9 @@ class Benchmark:
 
         for (case, phase), timer in self._timers.items():
             if timer.ready is not None:
+                has_backward = phase != "forward" and case.workload.mode == "train"
                 with timer.ready():
-                    passes, has_backward = (
-                        self._built[case].passes,
-                        phase != "forward" and case.workload.mode == "train",
-                    )
-                    self._layers[case, phase] = layer_times(passes.model, passes, clock, backward=has_backward)
+                    self._layers[case, phase] = layer_times(self._built[case].passes, clock, backward=has_backward)
 
     def _outcome(self, *, interrupted: bool) -> Outcome:
         runs = [self._row(case, phase) for case, phase in self._timers]
@@ -140,8 +152,8 @@ class Benchmark:
         if case in self._built:  # the inputs may have a batch of their own
             workload = workload.replace(**self._built[case].passes.example.resolved)
         mesh = mesh_of(workload)
-        passes = workload.micro_batches_per_step if phase == "step" or mesh.pipeline > 1 else 1
-        samples = workload.micro_batch * mesh.replicas * passes
+        micro_batches = workload.micro_batches_per_step if phase == "step" or mesh.pipeline > 1 else 1
+        samples = workload.micro_batch * mesh.replicas * micro_batches
         build_seconds = self._loading_seconds + sum(self._timers[case, own].build_seconds for own in self._job.phases)
         figures: dict[str, Any] = {}
         if timer.seconds:

@@ -1,25 +1,66 @@
-"""The devices that work can run on here."""
+"""The devices that work can run on here, and torch's global settings while it does."""
 
 import platform
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from importlib.metadata import version
+from typing import Any
 
 import torch
 
+from dryfit._capture.session import seeded
 from dryfit._record.bench_result import Machine
 from dryfit._record.errors import WorkloadError
 from dryfit._record.libraries import imported_versions
 
-_OUT_OF_MEMORY_WORDS = ("out of memory", "can't allocate memory", "not enough memory", "size calculation overflowed")
+_OUT_OF_MEMORY_WORDS = (
+    "out of memory",
+    "can't allocate memory",
+    "not enough memory",
+    "size calculation overflowed",
+    "STATUS_ALLOC_FAILED",  # cuBLAS and its kin, which allocate outside torch
+    "DEVICE_ALLOCATION_FAILED",  # cuDNN
+)
 
 
 def find_device(name: str | None) -> torch.device:
     """By default the first of CUDA, MPS and the CPU that is here."""
-    counts = {"cuda": torch.cuda.device_count(), "mps": int(torch.backends.mps.is_available()), "cpu": 1}
+    gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0  # the count includes cards that cannot run
+    counts = {"cuda": gpus, "mps": int(torch.backends.mps.is_available()), "cpu": 1}
     present = [kind for kind, count in counts.items() if count]
     kind, _, index = str(name or present[0]).lower().partition(":")
     if kind not in present or (index and not (index.isdecimal() and int(index) < counts[kind])):
         raise WorkloadError(f"There is no device {name!r} here. Use --device {' or '.join(present)}.")
     return torch.device(kind, int(index or 0)) if kind == "cuda" else torch.device(kind)
+
+
+@contextmanager
+def running_on(device: torch.device) -> Iterator[None]:
+    """Seeded, with gradients possible and "cuda" meaning this device. The caller's state comes back afterwards."""
+    with seeded(), torch.inference_mode(False), ExitStack() as on_gpu:
+        if device.type == "cuda":
+            on_gpu.enter_context(torch.cuda.device(device))
+            on_gpu.enter_context(torch.random.fork_rng([device], device_type="cuda"))
+            torch.cuda.manual_seed(0)
+        yield
+
+
+@contextmanager
+def matmul_precision(*, allows_tf32: bool) -> Iterator[None]:
+    """torch has a setting for all backends and one for each, and refuses to read the first if they disagree."""
+    backends: list[Any] = [torch.backends.cuda.matmul, torch.backends.mkldnn.matmul]  # type: ignore[attr-defined]
+    by_backend = [backend.fp32_precision for backend in backends]
+    try:
+        overall = torch.get_float32_matmul_precision()
+    except RuntimeError:
+        overall = "highest"  # its default
+    torch.set_float32_matmul_precision("high" if allows_tf32 else "highest")
+    try:
+        yield
+    finally:
+        torch.set_float32_matmul_precision(overall)
+        for backend, precision in zip(backends, by_backend, strict=True):
+            backend.fp32_precision = precision
 
 
 def synchronize(device: torch.device) -> None:

@@ -38,7 +38,7 @@ def export_parts(spec: ModelSpec, workload: Workload, cuts: Sequence[str], flops
                 f"{spec.name} comes without weights, so the parts hold random ones. Load yours in a factory"
             )
         warnings += [note for note in source.assumptions if "random" in note]
-        with made_real(source, workload, torch.device("cpu"), copies=False) as example, torch.no_grad():
+        with made_real(source, workload, torch.device("cpu"), copies_weights=False) as example, torch.no_grad():
             flat = Flat(source.model, example.args, example.kwargs)
             try:
                 parts, programs = _programs(flat, cuts, is_dynamic=True)

@@ -11,7 +11,7 @@ from torch import Tensor, fx, nn
 from torch.distributed.pipelining import pipe_split
 
 from dryfit._capture import torch_private
-from dryfit._capture.nested import copy_with_tensors, split_tensors
+from dryfit._capture.nested import copy_with_tensors, tensors_outside_caches
 from dryfit._capture.sources.load import is_transformers_model
 from dryfit._record.errors import ModelError, summarize
 
@@ -30,12 +30,12 @@ class Flat(nn.Module):
         self._call = [args, kwargs]  # in a list, which nn.Module leaves alone
 
     def example(self) -> tuple[Tensor, ...]:
-        return tuple(split_tensors(self._call)[0])
+        return tuple(tensors_outside_caches(self._call))
 
     def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
         given = {id(old): new for old, new in zip(self.example(), inputs, strict=True)}
-        args, kwargs = copy_with_tensors(self._call, lambda tensor: given[id(tensor)], {})
-        return tuple(split_tensors(self.model(*args, **kwargs))[0])
+        args, kwargs = copy_with_tensors(self._call, lambda tensor: given[id(tensor)])
+        return tuple(tensors_outside_caches(self.model(*args, **kwargs)))
 
 
 class Part(NamedTuple):

@@ -50,12 +50,14 @@ def _as_rank(
 ) -> None:
     device = find_device(job.device)
     if device.type == "cuda":
+        if local_rank >= torch.cuda.device_count():
+            raise WorkloadError(f"This machine has {torch.cuda.device_count()} GPUs. Lower --nproc-per-node.")
         device = torch.device("cuda", local_rank)
         torch.cuda.set_device(device)
     owns_group = not dist.is_initialized()
     if owns_group:
         backend, ranks = "nccl" if device.type == "cuda" else "gloo", mesh_of(job.cases[0].workload).gpus
-        dist.init_process_group(backend, address, _TIMEOUT, ranks, rank)
+        dist.init_process_group(backend, init_method=address, timeout=_TIMEOUT, world_size=ranks, rank=rank)
     Benchmark(job, device, clock).run(report)
     if owns_group:
         dist.destroy_process_group()

@@ -16,9 +16,9 @@ from dryfit._runtime.passes import Passes
 _PASSES = 5
 
 
-def layer_times(model: nn.Module, passes: Passes, clock: Callable[[], float], *, backward: bool) -> list[LayerTime]:
+def layer_times(passes: Passes, clock: Callable[[], float], *, backward: bool) -> list[LayerTime]:
     """`clock` must wait for the device, so these add up to more than an unwatched pass takes."""
-    named = dict(model.named_modules())
+    named = dict(passes.model.named_modules())
     runs = [_Watch(named, clock).run(passes, backward) for _ in range(_PASSES)]
     return [
         LayerTime(

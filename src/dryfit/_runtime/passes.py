@@ -8,12 +8,17 @@ import torch
 from torch import Tensor, nn
 
 from dryfit._capture import torch_private
-from dryfit._capture.losses import chunked_loss, loss_of
+from dryfit._capture.losses import forward_to_loss
 from dryfit._capture.sources.source import Example
-from dryfit._record.errors import ModelError, WorkloadError
-from dryfit._record.workload import AUTOCAST_DTYPES, Workload
+from dryfit._capture.steps import autocast_for, exactly
+from dryfit._record.errors import WorkloadError
+from dryfit._record.parallel import gathers_in_16_bits
+from dryfit._record.workload import Workload
+from dryfit._runtime.devices import matmul_precision
 
 _LEARNING_RATE = 1e-6  # so that made-up data cannot drive the weights to values that change the speed
+_SCALE_BACKOFF = 1 / 16
+_MAX_BACKOFFS = 8  # from torch's first scale of 2**16 to 2**-16
 
 
 def check_runnable(workload: Workload) -> None:
@@ -32,9 +37,8 @@ def optimizer_for(
         return torch.optim.SGD(trained, _LEARNING_RATE, 0.9 * (workload.optimizer == "sgd-momentum"), foreach=foreach)
     if workload.optimizer == "adamw-fused":
         return torch.optim.AdamW(trained, _LEARNING_RATE, fused=True)
-    return (torch.optim.Adam if workload.optimizer == "adam" else torch.optim.AdamW)(
-        trained, _LEARNING_RATE, foreach=foreach
-    )
+    adam = torch.optim.Adam if workload.optimizer == "adam" else torch.optim.AdamW
+    return adam(trained, _LEARNING_RATE, foreach=foreach)
 
 
 class Passes:
@@ -50,8 +54,25 @@ class Passes:
     ) -> None:
         self.model, self.example, self.workload, self.device, self.custom_loss = model, example, workload, device, loss
         self.optimizer: torch.optim.Optimizer | None = None
-        self.autocast_dtype = AUTOCAST_DTYPES.get(workload.precision or "")
-        self._scaler = torch.amp.GradScaler(device.type, enabled=workload.precision == "amp-fp16")
+        scales_loss = workload.precision == "amp-fp16"
+        self._scaler = torch.amp.GradScaler(device.type, backoff_factor=_SCALE_BACKOFF, enabled=scales_loss)
+
+    def add_optimizer(self, *, foreach: bool | None = None) -> None:
+        self.optimizer = optimizer_for(self.parameters(), self.workload, foreach=foreach)
+        if self.optimizer is not None and self.workload.mode == "train" and self._scaler.is_enabled():
+            self._settle_loss_scale(self.optimizer)
+
+    def _settle_loss_scale(self, optimizer: torch.optim.Optimizer) -> None:
+        """While gradients overflow, the scaler skips the optimizer, whose time and state would then go unmeasured."""
+        with self.settings():
+            for _ in range(_MAX_BACKOFFS):
+                scale = self._scaler.get_scale()
+                self.forward_backward()
+                self._scaler.unscale_(optimizer)
+                self._scaler.update()
+                if self._scaler.get_scale() >= scale:
+                    break
+        self.model.zero_grad()
 
     def parameters(self) -> Iterator[nn.Parameter]:
         yield from self.model.parameters()
@@ -59,40 +80,27 @@ class Passes:
     @contextmanager
     def settings(self) -> Iterator[None]:
         """What the precision asks of torch as a whole."""
-        before = torch.get_float32_matmul_precision()
-        torch.set_float32_matmul_precision("high" if self.workload.precision == "tf32" else "highest")
-        try:
-            compiling = torch_private.compiling_every_shape() if self.workload.compile else nullcontext()
-            with torch.inference_mode(False), torch.set_grad_enabled(self.workload.mode == "train"), compiling:
-                yield
-        finally:
-            torch.set_float32_matmul_precision(before)
+        with (
+            matmul_precision(allows_tf32=self.workload.precision == "tf32"),
+            torch.inference_mode(False),
+            torch.set_grad_enabled(self.workload.mode == "train"),
+            torch_private.compiling_every_shape() if self.workload.compile else nullcontext(),
+        ):
+            yield
 
     def autocast(self) -> AbstractContextManager[Any]:
-        dtype = self.autocast_dtype
-        return torch.autocast(self.device.type, getattr(torch, dtype)) if dtype else nullcontext()
+        return nullcontext() if gathers_in_16_bits(self.workload) else autocast_for(self.workload, self.device.type)
 
     def forward(self) -> Any:
         args, kwargs = self.example.args, self.example.kwargs
         with self.autocast():
-            if self.workload.mode != "generate":
-                return self.model(*args, **kwargs)
-            count = self.workload.new_tokens
-            return self.model.generate(
-                *args, **kwargs, min_new_tokens=count, max_new_tokens=count, do_sample=False, num_beams=1
-            )
+            if self.workload.mode == "generate":
+                return self.model.generate(*args, **kwargs, **exactly(self.workload.new_tokens or 1))
+            return self.model(*args, **kwargs)
 
     def loss(self) -> Tensor:
         with self.autocast():
-            if self.workload.chunked_loss:
-                loss = chunked_loss(self.model, self.example)
-            else:
-                loss = loss_of(self.model(*self.example.args, **self.example.kwargs), self.example, self.custom_loss)
-        if not loss.requires_grad:
-            raise ModelError(
-                "The loss depends on no parameter that needs a gradient. Unfreeze some, or use --mode infer."
-            )
-        return loss
+            return forward_to_loss(self.model, self.example, self.workload, self.custom_loss)
 
     def forward_backward(self) -> None:
         self.zero_grad()

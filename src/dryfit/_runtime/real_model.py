@@ -3,54 +3,59 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
+from weakref import WeakValueDictionary
 
 import torch
 from torch import Tensor, nn
 
 from dryfit._capture.adapt import adapt
-from dryfit._capture.nested import copy_with_tensors
 from dryfit._capture.shape_rules import channels_last_format
 from dryfit._capture.sources.source import Example, Source
-from dryfit._capture.stand_in import standing_in, weight_dtypes
-from dryfit._capture.values import view_of
+from dryfit._capture.stand_in import parameter_like, standing_in, weight_dtypes
+from dryfit._capture.values import is_inexact, view_of
 from dryfit._record.errors import ModelError
 from dryfit._record.workload import Workload
 
+# By the original's id, the dtype and the layout. An entry lasts for as long as some run uses it.
+SharedWeights = WeakValueDictionary[tuple[int, torch.dtype, torch.memory_format], Tensor]
+
 
 @dataclass
-class RealTwins:
+class _RealTwins:
     """Makes a tensor's counterpart on a device, in the workload's dtype and layout."""
 
     device: torch.device
-    dtype: torch.dtype | None = None
-    channels_last: bool = False
-    copies_weights: bool = False  # because the run will update them. Buffers and inputs are always copied
+    weight_device: torch.device
+    dtype: torch.dtype | None
+    channels_last: bool
+    copies_weights: bool  # because the run will update them. Buffers and inputs are always copied
+    shared: SharedWeights
 
     def __call__(self, tensor: Tensor) -> Tensor:
-        content = _content_of(tensor) if tensor.is_meta else tensor.detach()
+        dtype = self.dtype if self.dtype and tensor.is_floating_point() else tensor.dtype
         is_reordered = self.channels_last and tensor.dim() in (4, 5)
-        twin = content.to(
-            self.device,
-            self.dtype if self.dtype and tensor.is_floating_point() else tensor.dtype,
-            copy=self.copies_weights or not isinstance(tensor, nn.Parameter),
-            memory_format=channels_last_format(tensor) if is_reordered else torch.preserve_format,
-        )
-        if isinstance(tensor, nn.Parameter):
-            parameter = nn.Parameter(twin, requires_grad=tensor.requires_grad)
-            vars(parameter).update(vars(tensor))
-            return parameter
-        return twin.requires_grad_(tensor.requires_grad)
+        layout = channels_last_format(tensor) if is_reordered else torch.preserve_format
+        if not isinstance(tensor, nn.Parameter):
+            twin = _content_of(tensor).to(self.device, dtype, copy=True, memory_format=layout)
+            return twin.requires_grad_(tensor.requires_grad)
+        key = (id(tensor), dtype, layout)
+        if (earlier := self.shared.get(key)) is not None:
+            return parameter_like(tensor, earlier.detach().to(self.weight_device))
+        twin = _content_of(tensor).to(self.weight_device, dtype, copy=self.copies_weights, memory_format=layout)
+        parameter = self.shared[key] = parameter_like(tensor, twin)
+        return parameter
 
 
 def _content_of(tensor: Tensor) -> Tensor:
-    """What the meta tensor is known to hold, or else ordinary numbers."""
+    """A meta tensor gets what it is known to hold, or else ordinary numbers."""
+    if not tensor.is_meta:
+        return tensor.detach()
     if view := view_of(tensor):
         return view.evaluate().clone()
-    if not (tensor.is_floating_point() or tensor.is_complex()):
+    if not is_inexact(tensor.dtype):
         return torch.ones_like(tensor, device="cpu")
-    scale = 0.02 if isinstance(tensor, nn.Parameter) else 1.0
-    return torch.rand_like(tensor, device="cpu").sub_(0.5 if scale < 1 else 0).mul_(scale)
+    uniform = torch.rand_like(tensor, device="cpu")
+    return uniform.sub_(0.5).mul_(0.02) if isinstance(tensor, nn.Parameter) else uniform
 
 
 def require_weights(model: nn.Module, name: str) -> None:
@@ -59,13 +64,21 @@ def require_weights(model: nn.Module, name: str) -> None:
 
 
 @contextmanager
-def made_real(source: Source, workload: Workload, device: torch.device, *, copies: bool) -> Iterator[Example]:
+def made_real(
+    source: Source,
+    workload: Workload,
+    device: torch.device,
+    *,
+    copies_weights: bool,
+    weight_device: torch.device | None = None,
+    shared: SharedWeights | None = None,
+) -> Iterator[Example]:
     """Inside, `source.model` is on the device and adapted to the workload, and the example is ready for it."""
     _, new_dtype = weight_dtypes(source.model, workload.precision)
-    twins = RealTwins(device, new_dtype, workload.channels_last, copies)
+    shared = SharedWeights() if shared is None else shared
+    twins = _RealTwins(device, weight_device or device, new_dtype, workload.channels_last, copies_weights, shared)
     example = source.example(workload)
     with standing_in(source.model, twins):
-        example.assumptions += adapt(source.model, workload, twins.dtype, device)
-        tensors: Any = (example.args, example.kwargs, example.classes)
-        example.args, example.kwargs, example.classes = copy_with_tensors(tensors, twins, {})
+        example.assumptions += adapt(source.model, workload, new_dtype, twins.weight_device)
+        example.replace_tensors(twins)
         yield example

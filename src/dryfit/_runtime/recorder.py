@@ -12,8 +12,6 @@ from torch import Tensor, nn
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from dryfit._capture import torch_private
-from dryfit._capture.nested import split_tensors
-from dryfit._capture.session import seeded
 from dryfit._capture.sources.load import load_source
 from dryfit._estimate.growth import growth_per_step
 from dryfit._record.errors import DryfitError, ModelError, WorkloadError, summarize
@@ -24,7 +22,7 @@ from dryfit._record.workload import Workload
 from dryfit._report import units
 from dryfit._runtime import devices
 from dryfit._runtime.meters import meter_for
-from dryfit._runtime.passes import Passes, optimizer_for
+from dryfit._runtime.passes import Passes
 from dryfit._runtime.real_model import made_real
 
 MAX_MODULE_SAMPLES = 100_000  # after these, a long loop is sampled only where its phases change
@@ -162,12 +160,13 @@ class MemoryRecorder:
 def measure_memory(spec: ModelSpec, workload: Workload, device: torch.device, steps: int) -> Recording:
     """Runs the workload's own steps. The optimizer works on all tensors at once, as it does on CUDA."""
     try:
-        with seeded(), torch.inference_mode(False):
+        with devices.running_on(device):
             source = load_source(spec, workload.image, "random")
-            with made_real(source, workload, device, copies=spec.kind == "module") as example:
+            with made_real(source, workload, device, copies_weights=spec.kind == "module") as example:
                 passes = Passes(source.model, example, workload, device, source.loss)
-                passes.optimizer = optimizer_for(passes.parameters(), workload, foreach=True)
-                inputs = split_tensors((example.args, example.kwargs, example.classes))[0]
+                passes.add_optimizer(foreach=True)
+                torch.cuda.empty_cache()  # or blocks from earlier work would count as reserved
+                inputs = example.tensors()
                 with passes.settings(), MemoryRecorder(source.model, workload, inputs=inputs) as recorder:
                     recorder.step()
                     for _ in range(steps):

@@ -1,6 +1,7 @@
 """Wraps a model's passes for torch.compile, DDP, FSDP or a pipeline."""
 
 from collections.abc import Iterator, Sequence
+from datetime import timedelta
 from typing import Any
 
 import torch
@@ -9,16 +10,30 @@ from torch import Tensor, nn
 
 from dryfit._capture.losses import loss_of
 from dryfit._capture.module_calls import ModelTree
-from dryfit._capture.nested import split_tensors
+from dryfit._record.errors import WorkloadError
 from dryfit._record.module_tree import repeated_blocks
 from dryfit._record.parallel import gathers_in_16_bits, mesh_of
-from dryfit._runtime.passes import Passes
+from dryfit._runtime.passes import Passes, optimizer_for
+
+_AGREEMENT_TIMEOUT = timedelta(seconds=60)
 
 
 def slowest_rank_seconds(seconds: float, device: torch.device) -> float:
     agreed = torch.tensor(seconds, dtype=torch.float64, device=device)
     dist.all_reduce(agreed, dist.ReduceOp.MAX)
     return agreed.item()
+
+
+def require_all_ranks_out_of_memory() -> None:
+    """A row can be dropped only by all ranks together. One that did not run out waits in a collective of that row."""
+    try:
+        apart: Any = dist.new_group(backend="gloo", timeout=_AGREEMENT_TIMEOUT)
+        dist.barrier(apart)
+    except RuntimeError as error:
+        raise WorkloadError(
+            "Only some ranks ran out of memory, so the others cannot go on. Use a smaller --batch, or more --gpus."
+        ) from error
+    dist.destroy_process_group(apart)
 
 
 def spread(passes: Passes, cuts: Sequence[str]) -> Passes:
@@ -50,9 +65,7 @@ def _shard(passes: Passes) -> None:
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
-    dtype = None
-    if gathers_in_16_bits(passes.workload):
-        dtype, passes.autocast_dtype = getattr(torch, passes.workload.compute_dtype), None
+    dtype = getattr(torch, passes.workload.compute_dtype) if gathers_in_16_bits(passes.workload) else None
     mesh = init_device_mesh(passes.device.type, (dist.get_world_size(),))
     tree = ModelTree(passes.model)
     for module in dict.fromkeys([*(tree.instances[block] for block in repeated_blocks(tree.modules)), passes.model]):
@@ -72,9 +85,14 @@ class _PipelinePasses(Passes):
         self._training = (
             schedule_for(*call, self._loss_of, None, self.device) if self.workload.mode == "train" else None
         )
-        inputs = split_tensors((example.args, example.kwargs))[0] if dist.get_rank() == 0 else []
+        example.replace_tensors(lambda tensor: tensor.to(self.device))
+        inputs = example.inputs() if dist.get_rank() == 0 else []
         self._inputs = [torch.cat([tensor] * count) for tensor in inputs]
         self._targets = torch.zeros(count, device=self.device)  # the loss has its own, and torch wants some
+
+    def add_optimizer(self, *, foreach: bool | None = None) -> None:
+        """The schedule runs backward itself, with no loss scale."""
+        self.optimizer = optimizer_for(self.parameters(), self.workload, foreach=foreach)
 
     def _loss_of(self, output: Any, _: Tensor) -> Tensor:
         first: Tensor = output if isinstance(output, Tensor) else output[0]

@@ -16,6 +16,14 @@ _WARM_UP_CALLS = 5
 _LEAST_SECONDS = 1e-9  # below a coarse clock's tick
 
 
+def timed(work: Work, clock: Clock, synchronize: Callable[[], None]) -> float:
+    synchronize()
+    start = clock()
+    work()
+    synchronize()
+    return max(clock() - start, _LEAST_SECONDS)
+
+
 @dataclass
 class Timer:
     """`prepare` builds what is needed, once. Entering its result readies the work, and is not timed."""
@@ -38,6 +46,7 @@ class Sweep:
     synchronize: Callable[[], None] = lambda: None
     agree: Callable[[float], float] = lambda seconds: seconds
     is_out_of_memory: Callable[[BaseException], bool] = lambda error: isinstance(error, MemoryError)
+    after_out_of_memory: Callable[[], None] = lambda: None
     after_round: Callable[[], None] = lambda: None
 
     def run(self, timers: Sequence[Timer]) -> None:
@@ -54,11 +63,7 @@ class Sweep:
             self.after_round()
 
     def timed(self, work: Work) -> float:
-        self.synchronize()
-        start = self.clock()
-        work()
-        self.synchronize()
-        return max(self.agree(self.clock() - start), _LEAST_SECONDS)
+        return self.agree(timed(work, self.clock, self.synchronize))
 
     def _guarded(self, action: Callable[[Timer], None], timer: Timer) -> None:
         try:
@@ -66,6 +71,7 @@ class Sweep:
         except Exception as error:
             if not self.is_out_of_memory(error):
                 raise
+            self.after_out_of_memory()
             timer.is_done = timer.is_out_of_memory = True
             timer.ready, timer.seconds = None, []
 

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from dryfit._capture.nested import copy_with_tensors, split_tensors
+from dryfit._capture.nested import as_arguments, copy_with_tensors, tensors_outside_caches
 from dryfit._capture.sources.source import Example
-from dryfit._capture.values import define, view_of
+from dryfit._capture.values import define, is_inexact, view_of
 from dryfit._record.errors import ModelError, WorkloadError
 from dryfit._record.workload import Workload, flag
 
@@ -44,8 +44,7 @@ def from_input_flags(workload: Workload, float_dtype: torch.dtype) -> tuple[Tens
     inputs = []
     for shape, dtype in map(parse_input, workload.input):
         shape, dtype = (workload.micro_batch, *shape), dtype or float_dtype
-        is_inexact = dtype.is_floating_point or dtype.is_complex
-        inputs.append(torch.empty(shape, dtype=dtype, device="meta") if is_inexact else filled(shape, 1, dtype))
+        inputs.append(torch.empty(shape, dtype=dtype, device="meta") if is_inexact(dtype) else filled(shape, 1, dtype))
     return tuple(inputs)
 
 
@@ -72,22 +71,22 @@ def from_flags(model: nn.Module, float_dtype: torch.dtype) -> Callable[[Workload
 
 def given(args: Any, kwargs: dict[str, Any] | None) -> Callable[[Workload], Example]:
     """The caller's own inputs. Another batch repeats or cuts the samples of each tensor that has the batch first."""
-    call = (tuple(args) if isinstance(args, tuple | list) else () if args is None else (args,), dict(kwargs or {}))
-    own_batch = next((len(tensor) for tensor in split_tensors(call)[0] if tensor.dim()), 1) or 1
+    call = (as_arguments(args), dict(kwargs or {}))
+    tensors = tensors_outside_caches(call)
+    own_batch = next((len(tensor) for tensor in tensors if tensor.dim()), 1) or 1
 
     def example(workload: Workload) -> Example:
         for name in ("input", "image"):
             if getattr(workload, name):
                 raise WorkloadError(f"The model came with its inputs, so {flag(name)} cannot apply. Drop one of them.")
         batch = workload.batch or own_batch
-        first = next(iter(split_tensors(call)[0]), None)
-        is_text = first is not None and first.dim() == 2 and first.dtype in (torch.int64, torch.int32)
-        resolved = {"batch": batch, "seq": first.shape[1] if first is not None and is_text else workload.seq}
+        is_text = bool(tensors) and tensors[0].dim() == 2 and tensors[0].dtype in (torch.int64, torch.int32)
+        resolved = {"batch": batch, "seq": tensors[0].shape[1] if is_text else workload.seq}
         if workload.seq not in (None, resolved["seq"]):
             raise WorkloadError(f"The model came with inputs of {resolved['seq']} tokens. Drop --seq, or change them.")
         if batch == own_batch:
             return Example(*call, resolved=resolved)
-        resized = copy_with_tensors(call, lambda tensor: _with_batch(tensor, own_batch, batch), {})
+        resized = copy_with_tensors(call, lambda tensor: _with_batch(tensor, own_batch, batch))
         note = f"The inputs' first axis, of size {own_batch}, is taken as the batch and resized to {batch}"
         return Example(resized[0], resized[1], resolved=resolved, assumptions=[note])
 

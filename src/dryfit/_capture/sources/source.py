@@ -9,6 +9,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from dryfit._capture.nested import copy_with_tensors, tensors_outside_caches
 from dryfit._record.errors import ModelError
 from dryfit._record.workload import Workload
 
@@ -25,6 +26,16 @@ class Example:
     resolved: dict[str, Any] = field(default_factory=dict)  # workload fields that the model decided
     assumptions: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
+
+    def inputs(self) -> list[Tensor]:
+        return tensors_outside_caches((self.args, self.kwargs))
+
+    def tensors(self) -> list[Tensor]:
+        """The inputs and the targets."""
+        return tensors_outside_caches((self.args, self.kwargs, self.classes))
+
+    def replace_tensors(self, twin: Callable[[Tensor], Tensor]) -> None:
+        self.args, self.kwargs, self.classes = copy_with_tensors((self.args, self.kwargs, self.classes), twin)
 
 
 @dataclass

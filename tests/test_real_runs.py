@@ -1,0 +1,75 @@
+"""What a real run must get right on any device, checked on the CPU."""
+
+import pytest
+import torch
+from small_models import Net, linear
+from torch.optim.optimizer import register_optimizer_step_post_hook
+
+import dryfit
+from dryfit._runtime import devices
+
+QUICK = {"input": "4", "time_budget": 1e-3, "device": "cpu"}
+
+
+def watched(look):
+    """A linear layer that calls `look` with itself in each real forward."""
+
+    def forward(net, x):
+        if not x.is_meta:
+            look(net)
+        return net.layer(x)
+
+    return Net(forward, layer=linear(4, 4))
+
+
+def test_fp16_overflow_hides_no_optimizer_state_from_measured_memory():
+    """At its first scale, the loss scaler overflows and skips the step, which then makes no state."""
+    result = dryfit.memory(linear(64, 64), input="64", batch=512, precision="amp-fp16", measure=True, device="cpu")
+    weight_bytes = 4 * 64 * 64
+    inputs_bytes = 4 * 512 * 64
+    assert result.measured.step_end_bytes[0] == pytest.approx(4 * weight_bytes + inputs_bytes, abs=64)
+
+
+def test_fp16_overflow_skips_no_timed_step():
+    steps = []
+    with register_optimizer_step_post_hook(lambda *_: steps.append(1)):
+        (run,) = dryfit.bench(linear(4, 4), batch=512, precision="amp-fp16", phase="step", **QUICK).runs
+    assert len(steps) > len(run.seconds)
+
+
+def test_the_rows_of_a_sweep_share_their_converted_weights():
+    """On a GPU every weight is converted, and a copy for each row would fill the card."""
+    places = set()
+    model = watched(lambda net: places.add((net.layer.weight.dtype, net.layer.weight.data_ptr())))
+    dryfit.bench(model, batch="1,2,3", precision="fp32,bf16", phase="step", **QUICK)
+    assert sorted(str(dtype) for dtype, _ in places) == ["torch.bfloat16", "torch.float32"]
+    assert (torch.float32, model.layer.weight.data_ptr()) not in places
+
+
+def test_a_caller_who_set_tf32_by_backend_can_bench_and_keeps_it():
+    matmul, seen = torch.backends.cuda.matmul, set()
+    before, matmul.fp32_precision = matmul.fp32_precision, "tf32"
+    try:
+        dryfit.bench(watched(lambda _: seen.add(matmul.fp32_precision)), precision="fp32", **QUICK)
+        assert (seen, matmul.fp32_precision) == ({"ieee"}, "tf32")
+    finally:
+        matmul.fp32_precision = before
+
+
+@pytest.mark.parametrize(
+    ("message", "expected"),
+    [
+        ("CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`", True),
+        ("cuDNN error: CUDNN_STATUS_INTERNAL_ERROR_DEVICE_ALLOCATION_FAILED", True),
+        ("CUDA error: CUBLAS_STATUS_INVALID_VALUE", False),
+    ],
+)
+def test_a_library_that_cannot_allocate_is_out_of_memory(message, expected):
+    assert devices.is_out_of_memory(RuntimeError(message)) is expected
+
+
+def test_a_gpu_that_is_listed_but_unusable_is_not_the_default(monkeypatch):
+    """torch counts cards through NVML, which also answers when the driver is too old for its CUDA."""
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    assert devices.find_device(None).type != "cuda"
