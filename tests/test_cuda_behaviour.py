@@ -1,5 +1,6 @@
 """The trace has CUDA's kernels and dtypes, and a real run's lifetimes."""
 
+import importlib
 from collections import Counter
 
 import pytest
@@ -201,3 +202,18 @@ def test_gradients_of_a_reused_weight_are_summed_as_in_a_real_run(body):
     model, x = Net(lambda m, x: m.body(m.body(m.body(x))), body=body), torch.ones(2, 256)
     traced = traced_peak_bytes(dryfit.trace(model, args=(x,)))
     assert traced == pytest.approx(real_peak_bytes(lambda: model(x).sum().backward()), rel=0.005)
+
+
+def test_an_import_during_the_first_trace_keeps_no_tensor_alive(tmp_path, monkeypatch):
+    """torch imports its compiler at some ops' first call, and torch.fx.wrap then leaves a frame that holds itself."""
+    (tmp_path / "keeps_its_frame.py").write_text("import sys\ndef wrap():\n    frame = sys._getframe()\nwrap()")
+    monkeypatch.syspath_prepend(tmp_path)
+
+    def forward(m, x):
+        hidden = m.body(x)
+        importlib.import_module("keeps_its_frame")
+        return hidden.sum()
+
+    model, x = Net(forward, body=blocks(1)), torch.ones(512, 256)
+    first, second = (dryfit.trace(model, args=(x,)) for _ in range(2))
+    assert [op.frees for op in first.ops] == [op.frees for op in second.ops]

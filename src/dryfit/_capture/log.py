@@ -1,6 +1,8 @@
 """The ops of a run as they happen: which module and phase each belongs to, and when storages are born and die."""
 
 import bisect
+import gc
+import sys
 from collections import Counter
 from collections.abc import Iterable
 
@@ -46,6 +48,7 @@ class Log:
         self.assumed: dict[Assumed, int] = {}  # with the call that first relied on it
         self.is_open = True
         self._op_count = 0
+        self._imported_modules = len(sys.modules)
         self._guesses: Counter[int] = Counter()
         self._forward_nodes: list[int] = []
         self._forward_calls: list[int] = []
@@ -97,6 +100,7 @@ class Log:
 
     def append(self, kernel: Kernel, reads: tuple[int, ...], outputs: Iterable[torch.Tensor] = ()) -> None:
         self.count_op()
+        self._collect_after_imports()
         writes, allocates = [], []
         for tensor in outputs:
             if not tensor.is_meta:
@@ -128,6 +132,12 @@ class Log:
         self.calls[self.call] = self.calls[self.call]._replace(output_shapes=shapes)
         self.append(EXIT, tuple(map(self.storage_of, outputs)))
         self.open_calls.pop()
+
+    def _collect_after_imports(self) -> None:
+        """A lazy import can leave its frame in a cycle, which holds each calling frame's tensors to the end."""
+        if len(sys.modules) != self._imported_modules:
+            self._imported_modules = len(sys.modules)
+            gc.collect(0)  # the collector is paused, so all that the run made is still young
 
     def _adopt(self, cell: Cell, tensor: torch.Tensor) -> int:
         cell.owner, cell.storage = self, len(self.storage_bytes)
