@@ -19,6 +19,7 @@ CASES = {
     "llama": (TINY_LLAMA, {"at": "model.layers.0.mlp.up_proj,model.layers.1.self_attn", "schedule": "gpipe"}),
     "tied-llama": (TINY_LLAMA | {"tie_word_embeddings": True}, {"parts": 3, "whole_blocks": True}),
     "skips": (None, {"at": "middle,head"}),
+    "tied-on-one-rank": ("stack", {"at": "2,3,4,5,6", "schedule": "interleaved"}),
 }
 
 
@@ -33,6 +34,10 @@ def model_of(settings):
     torch.manual_seed(0)
     if settings is None:
         return Net(skipping, table=torch.nn.Embedding(96, 8), middle=linear(8, 8), head=linear(16, 96))
+    if settings == "stack":  # rank 0 has chunks 0 and 3
+        stack = torch.nn.Sequential(torch.nn.Embedding(96, 8), *(linear(8, 8) for _ in range(5)), linear(8, 96))
+        stack[4].weight = stack[1].weight
+        return stack
     return from_config(settings)
 
 

@@ -12,6 +12,7 @@ from small_models import GPT2, Net, linear
 from torch import nn
 
 import dryfit
+from dryfit._capture import torch_private
 from dryfit._capture.sources.uniskip import UniSkip
 from dryfit._estimate.timings import is_stable, median_interval, noise_in
 from dryfit._runtime import null_steps
@@ -242,6 +243,8 @@ def test_transformers_workloads_run(config_file, options):
 
 @pytest.mark.parametrize(("parallel", "samples"), [("ddp", 4), ("fsdp", 4), ("pipeline", 2)])
 def test_it_runs_on_torch_distributed(config_file, parallel, samples):
+    if parallel == "pipeline" and not torch_private.pipelines_can_train():
+        pytest.skip("training a pipeline needs torch 2.13")
     options = {"gpus": 2, "parallel": parallel, "phase": "forward,forward+backward,step", "device": "cpu"}
     result = dryfit.bench(config_file(GPT2), seq=4, batch=2, time_budget=0.01, **options)
     assert [(run.status, run.samples) for run in result.runs] == [("done", samples)] * 3

@@ -11,6 +11,9 @@ from safetensors.torch import load_file
 from small_models import GPT2, blocks, from_config
 
 import dryfit
+from dryfit._capture import torch_private
+
+trains = pytest.mark.skipif(not torch_private.pipelines_can_train(), reason="training a pipeline needs torch 2.13")
 
 
 @pytest.fixture(scope="module")
@@ -26,6 +29,7 @@ def run(tmp_path_factory):
             rank.kill()
 
 
+@trains
 @pytest.mark.parametrize("name", pipeline_ranks.CASES)
 def test_the_loss_and_every_gradient_equal_the_undivided_models(run, name):
     folder, _, logs = run
@@ -38,17 +42,19 @@ def test_the_loss_and_every_gradient_equal_the_undivided_models(run, name):
     assert len(files) == 3, logs
     found = [item for file in files for item in load_file(file).items()]
     assert {key for key, _ in found} == expected.keys()
-    assert len(found) == len(expected) + (name != "llama")  # a tied table is on two ranks
+    assert len(found) == len(expected) + (name not in ("llama", "tied-on-one-rank"))  # a tied table is on two ranks
     for key, value in found:
         torch.testing.assert_close(value, expected[key], atol=1e-6, rtol=1e-4, msg=key)
 
 
+@trains
 def test_when_a_rank_dies_the_others_end_with_an_error(run):
     _, statuses, logs = run
     assert statuses == [1, 9, 1]
     assert all("RuntimeError" in logs[rank] for rank in (0, 2))
 
 
+@trains
 def test_the_example_trains_under_torchrun(tmp_path):
     from_config(GPT2).save_pretrained(tmp_path)
     script = Path(__file__).parents[1] / "examples/train_pipeline.py"
@@ -67,3 +73,13 @@ def test_a_schedule_needs_processes_and_a_split():
         dryfit.pipeline_schedule(model, split, args=example)
     with pytest.raises(dryfit.DryfitError, match="no split"):
         dryfit.pipeline_schedule(model, {"stages": 2}, args=example)
+
+
+def test_an_old_torch_is_refused_before_training_starts(monkeypatch):
+    model, example = blocks(2, 8), (torch.ones(1, 8),)
+    split = dryfit.split(model, args=example, parts=2)
+    monkeypatch.setattr(torch, "__version__", type(torch.__version__)("2.12.1"))
+    monkeypatch.setattr(torch.distributed, "is_initialized", lambda: True)
+    monkeypatch.setattr(torch.distributed, "get_world_size", lambda _: 2)
+    with pytest.raises(dryfit.DryfitError, match=r"needs torch 2\.13 or later, and this is 2\.12\.1"):
+        dryfit.pipeline_schedule(model, split, args=example, loss=lambda output, _: output.sum())

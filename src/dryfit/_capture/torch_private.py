@@ -95,9 +95,12 @@ def decompose(op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any]) -> 
     return op._op_dk(_C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
 
 
+def has_cuda_autocast(name: str) -> bool:
+    return bool(_C._dispatch_has_kernel(name) and _C._dispatch_has_kernel_for_dispatch_key(name, "AutocastCUDA"))
+
+
 def ops_with_cuda_autocast() -> set[str]:
-    names = _C._dispatch_get_all_op_names()
-    return {name for name in names if _C._dispatch_has_kernel_for_dispatch_key(name, "AutocastCUDA")}
+    return set(filter(has_cuda_autocast, _C._dispatch_get_all_op_names()))
 
 
 def newest_autograd_node() -> int:
@@ -107,7 +110,11 @@ def newest_autograd_node() -> int:
 
 def running_autograd_node() -> int | None:
     node = _C._current_autograd_node()
-    return None if node is None else int(node._sequence_nr())
+    return None if node is None else number_of_node(node)
+
+
+def number_of_node(node: torch.autograd.graph.Node) -> int:
+    return int(node._sequence_nr())
 
 
 def is_view(tensor: torch.Tensor) -> bool:
@@ -128,8 +135,9 @@ def has_forward_hooks(module: torch.nn.Module) -> bool:
     return bool(module._forward_hooks or module._forward_pre_hooks)
 
 
-def number_of_node(node: torch.autograd.graph.Node) -> int:
-    return int(node._sequence_nr())
+def pipelines_can_train() -> bool:
+    """Before 2.13, a stage demands a gradient for everything that it receives, masks and token ids included."""
+    return bool(torch.__version__ >= "2.13")
 
 
 def pipeline_stage_class() -> Any:

@@ -10,6 +10,7 @@ from torch import Tensor, fx, nn
 from torch.distributed import pipelining
 
 from dryfit._capture import torch_private
+from dryfit._capture.nested import as_arguments
 from dryfit._estimate.pipeline.timetable import Order
 from dryfit._record.errors import WorkloadError
 from dryfit._record.workload import Workload
@@ -17,41 +18,53 @@ from dryfit._runtime.graph_parts import Flat, cut_into_parts
 from dryfit._runtime.real_model import require_weights
 
 
-class _SumsTiedGradients:
-    """Each rank that uses a tied weight has its own copy, and torch leaves each with only its own share."""
+class _MeanGradients:
+    """Completes a step's gradients, where torch gets a weight that is used in several chunks wrong.
+
+    On several ranks, it leaves each copy with only its own share. On one rank, it divides once for each chunk.
+    """
 
     modules: list[nn.Module]
+    microbatches: int
     tied: list[tuple[nn.Parameter, Any]]  # with the group of the ranks that hold it
+    trains: bool
 
     def step(self, *args: Any, **kwargs: Any) -> Any:
         result = super().step(*args, **kwargs)  # type: ignore[misc]
+        if self.trains:
+            self._complete_gradients()
+        return result
+
+    def eval(self, *args: Any, **kwargs: Any) -> Any:
+        """torch's own calls `step` without a backward."""
+        trains, self.trains = self.trains, False
+        try:
+            return super().eval(*args, **kwargs)  # type: ignore[misc]
+        finally:
+            self.trains = trains
+
+    def _complete_gradients(self) -> None:
         for parameter, holders in self.tied:
             if parameter.grad is None:
                 parameter.grad = torch.zeros_like(parameter)
             dist.all_reduce(parameter.grad, group=holders)
-        return result
-
-    def eval(self, *args: Any, **kwargs: Any) -> Any:
-        """torch's own calls `step` without a backward, which leaves nothing to sum."""
-        tied, self.tied = self.tied, []
-        try:
-            return super().eval(*args, **kwargs)  # type: ignore[misc]
-        finally:
-            self.tied = tied
+        for parameter in self.parameters():
+            if parameter.grad is not None:
+                parameter.grad.div_(self.microbatches)
 
     def parameters(self) -> Iterator[nn.Parameter]:
         return nn.ModuleList(self.modules).parameters()
 
 
-class GPipe(_SumsTiedGradients, pipelining.ScheduleGPipe):
+class GPipe(_MeanGradients, pipelining.ScheduleGPipe):
     pass
 
 
-class OneForwardOneBackward(_SumsTiedGradients, pipelining.Schedule1F1B):
+class OneForwardOneBackward(_MeanGradients, pipelining.Schedule1F1B):
     pass
 
 
-class Interleaved(_SumsTiedGradients, pipelining.ScheduleInterleaved1F1B):
+class Interleaved(_MeanGradients, pipelining.ScheduleInterleaved1F1B):
     pass
 
 
@@ -91,8 +104,12 @@ def schedule_for(
 ) -> Any:
     order = Order.of(workload)
     _check_call(model, order, group, args is not None or bool(kwargs))
-    rank, device = dist.get_rank(group), torch.device(device or default_device(group))
-    flat = Flat(model, tuple(args) if isinstance(args, tuple | list) else () if args is None else (args,), kwargs or {})
+    if loss is not None and not torch_private.pipelines_can_train():
+        raise WorkloadError(
+            f"Training a pipeline needs torch 2.13 or later, and this is {torch.__version__}. Upgrade it."
+        )
+    rank, device = dist.get_rank(group), torch.device(device or _default_device(group))
+    flat = Flat(model, as_arguments(args), kwargs or {})
     parts: list[nn.Module] = [
         _StageModule(_on_device(part.module, device)) for part in cut_into_parts(flat, flat.example(), cuts)
     ]
@@ -100,13 +117,15 @@ def schedule_for(
     stage_class = torch_private.pipeline_stage_class()
     stages: list[Any] = [stage_class(parts[k].to(device), k, order.chunks, device, group=group) for k in own]
 
-    schedule: _SumsTiedGradients
+    schedule: _MeanGradients
+    options: dict[str, Any] = {"n_microbatches": order.microbatches, "loss_fn": loss, "scale_grads": False}
     if order.chunks_per_stage > 1:
-        schedule = Interleaved(stages, order.microbatches, loss_fn=loss)
+        schedule = Interleaved(stages, **options)
     else:  # torch's 1F1B refuses fewer micro-batches than stages
         alternates = order.schedule == "1f1b" and order.microbatches >= order.stages and loss is not None
-        schedule = (OneForwardOneBackward if alternates else GPipe)(stages[0], order.microbatches, loss_fn=loss)
-    schedule.modules = [parts[k] for k in own]
+        schedule = (OneForwardOneBackward if alternates else GPipe)(stages[0], **options)
+    schedule.modules, schedule.microbatches = [parts[k] for k in own], order.microbatches
+    schedule.trains = loss is not None
     schedule.tied = [] if loss is None else _tied(model, parts, order.stages, group)
     return schedule
 
@@ -124,9 +143,10 @@ def _check_call(model: nn.Module, order: Order, group: Any, has_inputs: bool) ->
         )
 
 
-def default_device(group: Any = None) -> torch.device:
-    on_gpu = "nccl" in dist.get_backend(group) and torch.cuda.is_available()
-    return torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0))) if on_gpu else torch.device("cpu")
+def _default_device(group: Any) -> torch.device:
+    if "nccl" not in dist.get_backend(group) or not torch.cuda.is_available():
+        return torch.device("cpu")
+    return torch.device("cuda", int(os.environ.get("LOCAL_RANK", torch.cuda.current_device())))
 
 
 def _on_device(part: fx.GraphModule, device: torch.device) -> fx.GraphModule:
