@@ -7,7 +7,7 @@ import torch
 from small_models import GPT2, Net, linear
 
 import dryfit
-from dryfit._capture import log
+from dryfit._capture import log, propagation
 
 REFUSAL = r"^\S+ runs more than 2,000 ops, .*check that its loops end[^\n]*$"
 
@@ -66,6 +66,25 @@ def test_a_factory_that_goes_on_is_not_tried_again_with_real_tensors(cli, tmp_pa
     )
     result = cli("profile", f"{tmp_path / 'net.py'}:build", "--input", "4")
     assert result.exit_code == 2 and "more than 2,000 ops" in " ".join(result.stderr.split())
+
+
+@pytest.mark.parametrize(("is_read_on_the_way", "expected"), [(True, 51), (False, 1)])
+def test_only_a_long_chain_that_is_never_read_is_forgotten(monkeypatch, is_read_on_the_way, expected):
+    monkeypatch.setattr(propagation, "MAX_RECIPE_DEPTH", 10)
+    seen = []
+
+    def forward(net, x):
+        total = x.sum() / 4
+        for _ in range(50):
+            total = total + 1
+            if is_read_on_the_way:
+                total.item()
+        seen.append(total.item())
+        return net.layer(x)
+
+    trace = dryfit.trace(Net(forward, layer=linear(4, 4)), args=(torch.ones(1, 4),), mode="infer")
+    assert seen == [expected]
+    assert any("taken as 1" in note for note in trace.assumptions) != is_read_on_the_way
 
 
 def test_a_generations_ops_do_not_grow_with_its_tokens(config_file):

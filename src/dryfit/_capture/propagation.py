@@ -8,7 +8,10 @@ import torch
 from dryfit._capture.assumptions import CHOOSERS, HIGH_DRAW, Assumed, assumed_truth, even_choice
 from dryfit._capture.operators import Operator, by_name, describe, tensors_of
 from dryfit._capture.torch_private import OpOverload, tree_map_only
-from dryfit._capture.values import Layout, Value, cell_of, define, is_inexact, is_unknown, view_of
+from dryfit._capture.values import Layout, Value, cell_of, define, is_inexact, is_unknown, recipe_depth, view_of
+
+# A recipe takes about 4 KB for each op, so a longer chain that was never read is given up as unknown.
+MAX_RECIPE_DEPTH = 100_000
 
 _FILLS = {
     **dict.fromkeys(("empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"), 0),
@@ -60,7 +63,7 @@ def propagate(
         define(inputs[0], lambda _: 0)  # what it held no longer matters
 
     unknown = [is_unknown(tensor) for tensor in inputs]
-    if not any(unknown):
+    if not any(unknown) and all(recipe_depth(tensor) < MAX_RECIPE_DEPTH for tensor in inputs):
         _defer(op, args, kwargs, inputs, created, mutated)
         return
     for tensor in mutated:

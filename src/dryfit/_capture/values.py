@@ -52,6 +52,12 @@ def is_unknown(tensor: torch.Tensor) -> bool:
     return tensor.is_meta and cell_of(tensor).value is None
 
 
+def recipe_depth(tensor: torch.Tensor) -> int:
+    """The longest chain of ops that reading the tensor would run."""
+    value = cell_of(tensor).value if tensor.is_meta else None
+    return 0 if value is None else value.depth
+
+
 def is_inexact(dtype: torch.dtype) -> bool:
     return dtype.is_floating_point or dtype.is_complex
 
@@ -73,7 +79,7 @@ class Layout(NamedTuple):
 class Value:
     """A recipe for the bytes of one storage."""
 
-    __slots__ = ("assumed", "compute", "content", "operands")
+    __slots__ = ("assumed", "compute", "content", "depth", "operands")
 
     def __init__(
         self,
@@ -85,6 +91,7 @@ class Value:
         self.operands = operands
         self.assumed: frozenset[Assumed] = assumed.union(*(operand.value.assumed for operand in operands))
         self.content: torch.UntypedStorage | None = None
+        self.depth: int = 1 + max((operand.value.depth for operand in operands), default=0)  # 0 once it is computed
 
 
 class View(NamedTuple):
@@ -104,7 +111,7 @@ class View(NamedTuple):
                 continue
             if value.content is None:
                 value.content = value.compute([operand.evaluate() for operand in value.operands])
-                value.operands = ()
+                value.operands, value.depth = (), 0
             pending.pop()
         assert self.value.content is not None
         return self.layout.over(self.value.content)
