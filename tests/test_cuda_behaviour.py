@@ -1,6 +1,7 @@
 """The trace has CUDA's kernels and dtypes, and a real run's lifetimes."""
 
 import importlib
+import re
 from collections import Counter
 
 import pytest
@@ -66,6 +67,9 @@ def test_every_op_that_cuda_autocasts_has_a_policy():
     tables = (autocast.LOWER_PRECISION, autocast.FLOAT32, autocast.FLOAT32_RESULT, autocast.WIDEST)
     ours = {f"aten::{name}" for table in tables for name in table.split()}
     torchs = {name for name in torch_private.ops_with_cuda_autocast() if name.startswith("aten::")}
+    if torch.__version__ < "2.14":  # it still has overloads for named tensors, and lacks two policies
+        torchs = {name for name in torchs if not re.search("[Dd]imname|names_", name)}
+        torchs |= {"aten::rms_norm", "aten::linalg_matrix_sqrth"}
     # The RNN is cast where its kernel is chosen, and autocast refuses binary_cross_entropy.
     assert torchs ^ ours == {"aten::_cudnn_rnn", "aten::binary_cross_entropy"}
 

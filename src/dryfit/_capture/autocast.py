@@ -4,7 +4,6 @@ Whether it is on, and to which dtype, is torch's own CUDA autocast state. So a m
 checkpoint's recomputation work as they do on a GPU, once "meta" is read as "cuda".
 """
 
-import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
@@ -17,6 +16,7 @@ from torch import Tensor
 from dryfit._capture import torch_private
 from dryfit._capture.operators import by_name, tensors_of
 from dryfit._capture.torch_private import OpOverload
+from dryfit._capture.transformers_support import model_files_with
 
 # CUDA's policy for each op. A test holds these lists against torch's registrations.
 LOWER_PRECISION = """
@@ -98,8 +98,8 @@ for _names, _policy in (
     (WIDEST, _in_widest),
 ):
     for _name in _names.split():
-        _packet, _, _overload = _name.partition(".")
-        if hasattr(torch.ops.aten, _packet):  # older releases lack a few
+        if torch_private.has_cuda_autocast(f"aten::{_name}"):  # older releases lack a few ops, or leave them uncast
+            _packet, _, _overload = _name.partition(".")
             _op = getattr(getattr(torch.ops.aten, _packet), _overload or "default")
             torch_private.AUTOCAST_LAYER.register(_op, partial(_apply, _policy, _op))
 
@@ -142,8 +142,7 @@ def cuda_autocast_on_meta(model: torch.nn.Module) -> Iterator[None]:
     by_device = [(torch.autocast, "__init__"), (torch.amp, "is_autocast_available")]
     by_device += [(torch, "is_autocast_enabled"), (torch, "get_autocast_dtype")]
     # transformers' wrapper does nothing on meta, and each model file holds its own reference to it.
-    files = (sys.modules.get(name) for name in {type(module).__module__ for module in model.modules()})
-    by_device += [(file, "maybe_autocast") for file in files if hasattr(file, "maybe_autocast")]
+    by_device += [(file, "maybe_autocast") for file in model_files_with("maybe_autocast", model)]
     replacements += [(owner, name, _meta_as_cuda(getattr(owner, name))) for owner, name in by_device]
     with ExitStack() as stack:
         stack.callback(_cast_weights.clear)

@@ -55,6 +55,9 @@ class CallTracker:
                 module.register_forward_hook(self._exit, always_call=True)
             self._places[id(module)].append(index)
 
+    def module_name(self, call: int) -> str:
+        return "" if call == NO_CALL else self._tree.modules[self._log.calls[call].module].name
+
     def _enter(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         with torch_private.without_function_modes():
             inputs = plain_tensors((args, kwargs))
@@ -75,7 +78,7 @@ class CallTracker:
         places = self._places[id(module)]
         if len(places) == 1:
             return places[0]
-        caller = "" if self._log.call == NO_CALL else self._tree.modules[self._log.calls[self._log.call].module].name
+        caller = self.module_name(self._log.call)
         nearby = [place for place in places if self._tree.modules[place].name.startswith(f"{caller}.")]
         place = min(nearby or places, key=self._call_counts.__getitem__)
         self._call_counts[place] += 1

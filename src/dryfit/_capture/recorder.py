@@ -24,7 +24,7 @@ _MASK_DTYPES = (torch.bool, torch.uint8)
 
 
 class _Plan(NamedTuple):
-    """What the first run of a call taught us. Meta kernels are mostly slow Python, so each runs only once."""
+    """What the first run of a call showed. Meta kernels are mostly slow Python, so each runs only once."""
 
     kernel: Kernel
     replay: Callable[[Arguments, Keywords], Any]

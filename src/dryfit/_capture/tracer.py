@@ -20,9 +20,10 @@ from dryfit._capture.operators import dtype_name
 from dryfit._capture.session import isolated, recording
 from dryfit._capture.shallow import fewer_blocks
 from dryfit._capture.sources.examples import parse_input
-from dryfit._capture.sources.load import is_transformers_model, load_source
+from dryfit._capture.sources.load import load_source
 from dryfit._capture.sources.source import Example, Source
 from dryfit._capture.stand_in import MetaTwins, standing_in, weight_dtypes
+from dryfit._capture.transformers_support import is_transformers_model
 from dryfit._hardware.gpus import Gpu
 from dryfit._record.errors import DryfitError, WorkloadError
 from dryfit._record.libraries import imported_versions
@@ -120,21 +121,21 @@ def _trace(source: Source, workload: Workload, gpu: Gpu) -> Trace:
             log.storage_of(buffer, "buffer")
         for tensor in example.tensors():
             log.storage_of(tensor, "input")
-        CallTracker(tree, log)
+        calls = CallTracker(tree, log)
         try:
             _run(source, example, workload, card)
         except DryfitError:
             raise
         except Exception as error:
             last_call = next((op.call for op in reversed(log.ops) if op.kernel.name != "dryfit.exit"), NO_CALL)
-            raise run_failure(workload.model, example, _module_name(tree, log, last_call), error) from error
+            raise run_failure(workload.model, example, calls.module_name(last_call), error) from error
         described = next(filter(is_transformers_model, tree.instances), None)
         facts: dict[str, Any] = {} if described is None else transformers_support.facts_of(described)
         assumptions += example.assumptions + transformers_support.optional_kernel_notes(model)
 
     drop_unused_parameters(log, len(tree.parameters))
     for assumed, call in log.assumed.items():
-        place = _module_name(tree, log, call)
+        place = calls.module_name(call)
         assumptions.append(assumed.value + (f" (first in {place})" if place else ""))
     if dtype == torch.float64:
         example.warnings.append("The model is in float64. Its sizes are right, but it is timed at fp32's matrix rate")
@@ -178,7 +179,3 @@ def _run(source: Source, example: Example, workload: Workload, card: Card) -> No
             steps.infer(source.model, example, workload, card.log)
         else:
             steps.generate(source.model, example, workload, card.log)
-
-
-def _module_name(tree: ModelTree, log: Log, call: int) -> str:
-    return "" if call == NO_CALL else tree.modules[log.calls[call].module].name

@@ -13,6 +13,23 @@ from dryfit._capture.card import Card
 from dryfit._capture.sources.huggingface_inputs import context_length, setting
 
 
+def is_transformers_model(model: nn.Module) -> bool:
+    # Asking this way spares the import for models that have nothing to do with transformers.
+    library = sys.modules.get("transformers.modeling_utils")
+    return library is not None and isinstance(model, library.PreTrainedModel)
+
+
+def without_peft(model: Any) -> Any:
+    """The model inside peft's wrapper, which passes its keywords on."""
+    return model.get_base_model() if hasattr(model, "get_base_model") else model
+
+
+def model_files_with(name: str, model: nn.Module) -> list[Any]:
+    """The Python modules that define the model's classes and have this global."""
+    files = (sys.modules.get(file) for file in {type(module).__module__ for module in model.modules()})
+    return [file for file in files if hasattr(file, name)]
+
+
 @contextmanager
 def experts_as_on_cuda(card: Card) -> Iterator[None]:
     """transformers chooses how to run experts by asking the device for its bandwidth and its kernels."""
@@ -43,8 +60,7 @@ def facts_of(model: Any) -> dict[str, Any]:
 
 
 def optional_kernel_notes(model: nn.Module) -> list[str]:
-    files = (sys.modules.get(name) for name in {type(module).__module__ for module in model.modules()})
-    if any(hasattr(file, "use_kernel_func_from_hub_with_fallback") for file in files):
+    if model_files_with("use_kernel_func_from_hub_with_fallback", model):
         return [
             "The model can use optional kernels (such as mamba_ssm, causal_conv1d or fla). Its plain PyTorch path was "
             "traced, which is slower and needs more memory"

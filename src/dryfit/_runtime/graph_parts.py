@@ -12,7 +12,7 @@ from torch.distributed.pipelining import pipe_split
 
 from dryfit._capture import torch_private
 from dryfit._capture.nested import copy_with_tensors, tensors_outside_caches
-from dryfit._capture.sources.load import is_transformers_model
+from dryfit._capture.transformers_support import is_transformers_model, without_peft
 from dryfit._record.errors import ModelError, summarize
 
 NO_LIMIT = 2**40
@@ -24,7 +24,7 @@ class Flat(nn.Module):
     def __init__(self, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         super().__init__()
         self.model = model
-        inner = getattr(model, "get_base_model", lambda: model)()  # peft's wrapper passes keywords on
+        inner = without_peft(model)
         if is_transformers_model(inner) and "use_cache" in inspect.signature(inner.forward).parameters:
             kwargs = kwargs | {"use_cache": False}
         self._call = [args, kwargs]  # in a list, which nn.Module leaves alone
@@ -73,7 +73,7 @@ def cut_into_parts(flat: Flat, inputs: tuple[Tensor, ...], cuts: Sequence[str], 
             "Use --at to cut outside any autocast or no_grad region, and before modules that are called once."
         )
     ranges = {str(symbol): (span.lower, span.upper) for symbol, span in program.range_constraints.items()}
-    limits = {
+    limits = {  # export gives 2 as the least of any free size, though the graph also holds for 1
         name: range(int(low) if low > 2 else 1, int(min(high, NO_LIMIT)) + 1) for name, (low, high) in ranges.items()
     }
     return [cutter.part(number)._replace(limits=limits) for number in range(cutter.count)]

@@ -1,7 +1,7 @@
 """Turns MODEL into a Source."""
 
-import sys
 from contextlib import nullcontext
+from functools import partial
 from typing import Any, Literal
 
 from torch import nn
@@ -10,20 +10,16 @@ from dryfit._capture.failures import build_failure
 from dryfit._capture.session import weightless
 from dryfit._capture.sources import examples
 from dryfit._capture.sources.factory import Built, run_factory
+from dryfit._capture.sources.huggingface_inputs import example_for
 from dryfit._capture.sources.source import Building, Source
 from dryfit._capture.sources.uniskip import load_uniskip
 from dryfit._capture.sources.vision import load_timm, load_torchvision
 from dryfit._capture.stand_in import main_dtype
+from dryfit._capture.transformers_support import is_transformers_model, without_peft
 from dryfit._record.errors import DryfitError, ModelError
 from dryfit._record.model_spec import ModelSpec
 
 Weights = Literal["none", "random", "own"]
-
-
-def is_transformers_model(model: nn.Module) -> bool:
-    # Asking this way spares the import for models that have nothing to do with transformers.
-    library = sys.modules.get("transformers.modeling_utils")
-    return library is not None and isinstance(model, library.PreTrainedModel)
 
 
 def load_source(spec: ModelSpec, image: int | None, weights: Weights = "none") -> Source:
@@ -62,7 +58,7 @@ def _load(spec: ModelSpec, image: int | None, weights: Weights) -> Source:
 
 def _from_module(built: Built, assumptions: list[str]) -> Source:
     model: Any = getattr(built.model, "_orig_mod", built.model)  # the eager model inside torch.compile's wrapper
-    described = model.get_base_model() if hasattr(model, "get_base_model") else model  # and the one inside peft's
+    described = without_peft(model)
     if model is not built.model:
         assumptions.append("The model is under torch.compile, and is estimated as eager unless --compile is given")
     if any(getattr(module, "batch_first", True) is False for module in model.modules()):
@@ -70,11 +66,7 @@ def _from_module(built: Built, assumptions: list[str]) -> Source:
     if built.args is not None or built.kwargs is not None:
         example = examples.given(built.args, built.kwargs)
     elif is_transformers_model(described):
-        from dryfit._capture.sources.huggingface_inputs import example_for
-
-        return Source(
-            model, lambda workload: example_for(described, workload, with_labels=False), built.loss, assumptions
-        )
+        example = partial(example_for, described, with_labels=False)
     else:
         example = examples.from_flags(model, main_dtype(model))
     return Source(model, example, built.loss, assumptions)
