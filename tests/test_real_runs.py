@@ -1,12 +1,16 @@
 """What a real run must get right on any device, checked on the CPU."""
 
+from types import SimpleNamespace
+
 import pytest
 import torch
 from small_models import Net, linear
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 import dryfit
-from dryfit._runtime import devices
+from dryfit._runtime import devices, spreading
+from dryfit._runtime.local_card import local_card
+from dryfit._runtime.sweep import Sweep, Timer
 
 QUICK = {"input": "4", "time_budget": 1e-3, "device": "cpu"}
 
@@ -73,3 +77,37 @@ def test_a_gpu_that_is_listed_but_unusable_is_not_the_default(monkeypatch):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 1)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
     assert devices.find_device(None).type != "cuda"
+
+
+def test_a_rank_that_runs_out_of_memory_alone_ends_the_sweep(monkeypatch):
+    def nobody_comes(**_):
+        raise torch.distributed.DistStoreError("wait timeout")
+
+    def prepare():
+        raise MemoryError
+
+    monkeypatch.setattr(torch.distributed, "new_group", nobody_comes)
+    sweep = Sweep(lambda: 0.0, 1, after_out_of_memory=spreading.require_all_ranks_out_of_memory)
+    with pytest.raises(dryfit.DryfitError, match="Only some ranks ran out of memory"):
+        sweep.run([Timer(prepare)])
+
+
+@pytest.mark.parametrize(
+    ("name", "hip", "expected"),
+    [
+        ("NVIDIA A100-SXM4-80GB", None, (80, 108, 1410, 312)),
+        ("A new card", None, (94, 50, 2100, 8)),
+        ("A new card", "7.0", (None, 50, 2100, 8)),
+    ],
+)
+def test_a_gpu_is_described_from_the_table_or_else_from_its_properties(monkeypatch, name, hip, expected):
+    found = SimpleNamespace(
+        major=9, minor=4, multi_processor_count=50, clock_rate=2_100_000, L2_cache_size=2**22, total_memory=79 * 2**30
+    )
+    monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: found)
+    monkeypatch.setattr(torch.version, "hip", hip)
+    monkeypatch.setattr(torch, "rand", lambda *shape, **options: torch.empty(shape, **options | {"device": "meta"}))
+    machine = devices.machine_of(torch.device("cpu")).model_copy(update={"name": name})
+    card = local_card(torch.device("cuda"), machine, lambda _: 2 * 4096**3 / 8e12)
+    assert (card.capability, card.sms, card.boost_mhz, round(card.bf16_tflops)) == expected
+    assert (card.id, card.usable_gib) == ("local", 79)

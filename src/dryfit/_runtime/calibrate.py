@@ -7,35 +7,31 @@ from datetime import UTC, datetime
 from functools import partial
 from typing import Any, NamedTuple
 
-import psutil
 import torch
 from torch import Tensor, nn
 
-from dryfit._capture.session import seeded
 from dryfit._capture.tracer import Tracer
 from dryfit._estimate.timing.device import Device
 from dryfit._estimate.timing.host import AUTOGRAD_COST, host_units
 from dryfit._estimate.timing.kernel_time import KernelTime
 from dryfit._estimate.work import work_of
-from dryfit._hardware.gpus import GIB, Gpu, find_gpu
-from dryfit._record.bench_result import Machine
-from dryfit._record.calibration import LOCAL, Calibration, Probe
-from dryfit._record.errors import WorkloadError
+from dryfit._record.calibration import Calibration, Probe
 from dryfit._record.model_spec import ModelSpec
 from dryfit._record.results import basis_of
 from dryfit._record.trace import NO_CALL, Kernel
 from dryfit._record.workload import Workload
 from dryfit._runtime import devices
+from dryfit._runtime.local_card import local_card
 from dryfit._runtime.passes import optimizer_for
 from dryfit._runtime.probes import Recipe, recipes
-from dryfit._runtime.sweep import Clock, Sweep
+from dryfit._runtime.sweep import Clock, Work, timed
 from dryfit._transform.program import program_of
 
 _PROBE_SECONDS = 0.03  # what the largest probes are sized for
 _LEAST_ELEMENTS = 1.2e7  # in the largest probes, which must outgrow the caches and malloc's heap
 _NOISY_SHARE = 0.2
 _REUSED_BYTES = 30 * 2**20
-_GROUP = 40  # probes; more would overflow oneDNN's cache of compiled kernels, which no one model does
+_GROUP_PROBES = 40  # more would overflow oneDNN's cache of compiled kernels, which no one model does
 
 
 class _Prepared(NamedTuple):
@@ -57,23 +53,23 @@ class _Layer(nn.Module):
 class Calibrator:
     def __init__(self, device: torch.device, clock: Clock) -> None:
         self._device = device
-        self._timed = Sweep(clock, 0, partial(devices.synchronize, device)).timed
+        self._timed = partial(timed, clock=clock, synchronize=partial(devices.synchronize, device))
         self._noise = torch.empty(0)
         self._pins: list[Tensor] = []  # only kept alive; see _settled_heap
 
     def run(self, rounds: int, progress: Callable[[int, int], None]) -> Calibration:
         """A round runs each probe of a group once, as a model runs its layers: from cold."""
-        with seeded(), torch.inference_mode(False), torch.enable_grad():
+        with devices.running_on(self._device), devices.matmul_precision(allows_tf32=False), torch.enable_grad():
             machine = devices.machine_of(self._device)
-            self._gpu = self._card(machine)
+            self._gpu = local_card(self._device, machine, self._best_seconds)
             suite = list(self._suite())
             time_host = self._host_timer()
             random.shuffle(suite)  # so that a slow spell hits no kind of kernel more than another
             self._pins = _settled_heap() if self._device.type == "cpu" else []
             series: list[tuple[float, ...]] = []
             host_seconds = []
-            for first in range(0, len(suite), _GROUP):
-                group = suite[first : first + _GROUP]
+            for first in range(0, len(suite), _GROUP_PROBES):
+                group = suite[first : first + _GROUP_PROBES]
                 timings = [[seconds for prepared in group for seconds in prepared.run()] for _ in range(rounds + 1)]
                 series += zip(*timings[1:], strict=True)  # the first round warms up
                 host_seconds.append(time_host())
@@ -95,45 +91,8 @@ class Calibrator:
             ],
         )
 
-    def _best_seconds(self, work: Callable[[], object]) -> float:
+    def _best_seconds(self, work: Work) -> float:
         return min(self._timed(work) for _ in range(5))
-
-    def _tflops(self, side: int, dtype: torch.dtype) -> float:
-        square = torch.rand(side, side, dtype=dtype, device=self._device)
-        return 2 * side**3 / self._best_seconds(lambda: square @ square) / 1e12
-
-    def _card(self, machine: Machine) -> Gpu:
-        """A card that dryfit knows keeps its specification, which the fitted model is built on."""
-        is_cuda = self._device.type == "cuda"
-        block = torch.rand(2**25, device=self._device)
-        side = 1024 if self._device.type == "cpu" else 4096
-        fields: dict[str, Any] = {
-            "memory_gib": psutil.virtual_memory().total / GIB,
-            "bandwidth_gbs": 2 * block.nbytes / self._best_seconds(lambda: block.mul_(1.0)) / 1e9,
-            "fp32_tflops": self._tflops(side, torch.float32),
-            "sms": machine.threads,
-            "boost_mhz": 1500,  # these three steer only the model of CUDA cards, and energy
-            "l2_mib": 1,
-            "watts": 100,
-        }
-        fields["usable_gib"] = fields["memory_gib"]
-        if is_cuda:
-            found = torch.cuda.get_device_properties(self._device)
-            capability, half = 10 * found.major + found.minor, self._tflops(side, torch.float16)
-            fields |= {
-                "capability": capability,
-                "sms": found.multi_processor_count,
-                "l2_mib": found.L2_cache_size / 2**20,
-            }
-            fields |= {"fp16_tflops": half, "watts": 300} | (
-                {"bf16_tflops": half, "tf32_tflops": half / 2} if capability >= 80 else {}
-            )
-            try:
-                fields = find_gpu(machine.name).model_dump(exclude={"aliases", "purchase_usd"})
-            except WorkloadError:
-                fields["memory_gib"] = found.total_memory / GIB
-            fields["usable_gib"] = found.total_memory / GIB
-        return Gpu(**fields | {"id": LOCAL, "name": f"local {machine.name}", "device": self._device.type})
 
     def _suite(self) -> Iterator[_Prepared]:
         gpu = self._gpu
@@ -145,18 +104,16 @@ class Calibrator:
             for recipe in recipes(most_flops, most_elements):
                 yield self._prepare(recipe, dtype)
         for optimizer in ("adamw", "adamw-fused", "sgd-momentum", "sgd"):
+            workload = Workload(model="").replace(optimizer=optimizer)
             for tensors, share in ((40, 0.001), (12, 0.03), (2, 0.25), (1, 0.8)):
-                yield self._prepare_optimizer(
-                    Workload(model="", optimizer=optimizer), tensors, int(share * most_elements)
-                )  # type: ignore[arg-type]
+                yield self._prepare_optimizer(workload, tensors, int(share * most_elements))
 
     def _random(self, shape: tuple[int, ...], dtype: torch.dtype, channels_last: bool = False) -> Tensor:
         """Copied from one long draw, which is several times quicker than drawing."""
         count = torch.Size(shape).numel()
         if count > len(self._noise):
             self._noise = torch.rand(count, device=self._device).sub_(0.5)
-        layout = torch.channels_last if channels_last and len(shape) == 4 else torch.contiguous_format
-        return self._noise[:count].view(shape).to(dtype, copy=True, memory_format=layout)
+        return self._noise[:count].view(shape).to(dtype, copy=True, memory_format=_layout(shape, channels_last))
 
     def _prepare(self, recipe: Recipe, dtype: torch.dtype) -> _Prepared:
         trains = "backward" in recipe.phases
@@ -216,5 +173,8 @@ def _settled_heap() -> list[Tensor]:
 
 
 def _weightless(shape: tuple[int, ...], dtype: torch.dtype, channels_last: bool) -> Tensor:
-    layout = torch.channels_last if channels_last and len(shape) == 4 else torch.contiguous_format
-    return torch.empty(shape, dtype=dtype, device="meta", memory_format=layout)
+    return torch.empty(shape, dtype=dtype, device="meta", memory_format=_layout(shape, channels_last))
+
+
+def _layout(shape: tuple[int, ...], channels_last: bool) -> torch.memory_format:
+    return torch.channels_last if channels_last and len(shape) == 4 else torch.contiguous_format

@@ -4,7 +4,6 @@ import statistics
 import time
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -17,14 +16,12 @@ from dryfit._record.files import new_folder
 from dryfit._record.model_spec import ModelSpec
 from dryfit._record.parts_info import PartsInfo
 from dryfit._record.workload import Workload
-from dryfit._runtime.graph_parts import NO_LIMIT, Flat, Part, cut_into_parts
+from dryfit._runtime import free_sizes
+from dryfit._runtime.graph_parts import Flat, Part, cut_into_parts
 from dryfit._runtime.real_model import made_real, require_weights
 
 _TIMED_RUNS = range(3, 16)  # as many as fit the time below
 _TIMING_SECONDS = 3.0
-_TRACED_LENGTH = 16
-_ANY_SIZE = range(1, NO_LIMIT + 1)
-_NOTED_LIMIT = 2**16
 
 
 def export_parts(spec: ModelSpec, workload: Workload, cuts: Sequence[str], flops: list[int], folder: Path) -> list[str]:
@@ -42,7 +39,7 @@ def export_parts(spec: ModelSpec, workload: Workload, cuts: Sequence[str], flops
             flat = Flat(source.model, example.args, example.kwargs)
             try:
                 parts, programs = _programs(flat, cuts, is_dynamic=True)
-                warnings += _size_warnings(flat.example()[0], parts[0], workload)
+                warnings += free_sizes.size_warnings(flat.example()[0], parts[0], workload)
             except ModelError:
                 parts, programs = _programs(flat, cuts, is_dynamic=False)
                 warnings.append("The model does not export with free sizes, so the parts take only the traced shapes")
@@ -54,40 +51,18 @@ def export_parts(spec: ModelSpec, workload: Workload, cuts: Sequence[str], flops
     return warnings
 
 
-def _free_axes(tensor: Tensor) -> range:
-    """An image keeps its size. Of other tensors, any axis that the model does not fix may vary."""
-    return range(1 if tensor.dim() > 3 else tensor.dim())
-
-
-def _resized(tensor: Tensor, sizes: dict[int, int]) -> Tensor:
-    for axis, size in sizes.items():
-        tensor = tensor.index_select(axis, torch.arange(size) % tensor.shape[axis])
-    return tensor
-
-
-def _traced_inputs(flat: Flat) -> tuple[Tensor, ...]:
-    """torch.export fixes an axis of size 1, so the batch is 2. Long rows of tokens would only cost time."""
-    example = flat.example()
-    batch = next((len(tensor) for tensor in example if tensor.dim()), 1)
-    is_text = all(tensor.dim() == 2 and not tensor.is_floating_point() for tensor in example)
-    length = {1: _TRACED_LENGTH} if is_text and example[0].shape[1] == 1 else {}
-    return tuple(_resized(t, {0: max(batch, 2)} | length) if t.shape[:1] == (batch,) else t for t in example)
-
-
 def _programs(flat: Flat, cuts: Sequence[str], *, is_dynamic: bool) -> tuple[list[Part], list[ExportedProgram]]:
-    inputs = _traced_inputs(flat) if is_dynamic else flat.example()
-    free = tuple(dict.fromkeys(_free_axes(tensor), Dim.AUTO) for tensor in inputs) if is_dynamic else None
+    inputs = free_sizes.traced_inputs(flat) if is_dynamic else flat.example()
+    free = tuple(dict.fromkeys(free_sizes.free_axes(tensor), Dim.AUTO) for tensor in inputs) if is_dynamic else None
     parts, programs = cut_into_parts(flat, inputs, cuts, free), []
     try:
         for part in parts:
-            varying = tuple(_varying_axes(fake, part) for fake in part.inputs)
-            shapes = tuple({axis: _dim(sizes) for axis, sizes in axes.items()} for axes in varying)
-            programs.append(torch.export.export(part.module, inputs, dynamic_shapes=shapes))
+            programs.append(torch.export.export(part.module, inputs, dynamic_shapes=free_sizes.dynamic_shapes(part)))
             programs[-1].example_inputs = None  # they would be stored as a pickle, and can be large
             inputs = tuple(output.clone() for output in part.module(*inputs))  # export takes one tensor for one input
         _check(flat, programs, flat.example())
         if is_dynamic:
-            _check(flat, programs, _with_other_sizes(flat.example(), parts[0]))
+            _check(flat, programs, free_sizes.with_other_sizes(flat.example(), parts[0]))
     except ModelError:
         raise
     except Exception as error:
@@ -95,40 +70,6 @@ def _programs(flat: Flat, cuts: Sequence[str], *, is_dynamic: bool) -> tuple[lis
             f"Part {len(programs)} does not export ({summarize(error)}). Try other cuts, with --at."
         ) from error
     return parts, programs
-
-
-def _varying_axes(fake: Any, part: Part) -> dict[int, range]:
-    """With the sizes that each may take. A number crosses a cut as the length of an empty tensor."""
-    names = map(str, fake.shape if isinstance(fake, Tensor) else (fake,))
-    return {axis: part.limits.get(name, _ANY_SIZE) for axis, name in enumerate(names) if not name.isdecimal()}
-
-
-def _dim(sizes: range) -> Any:
-    return Dim.AUTO(min=sizes[0] if sizes[0] > 1 else None, max=sizes[-1] if sizes[-1] < NO_LIMIT else None)
-
-
-def _with_other_sizes(example: Sequence[Tensor], first: Part) -> tuple[Tensor, ...]:
-    """Sizes keep their remainder by 8, for a model that needs a multiple of something."""
-
-    def other(size: int, allowed: range) -> int:
-        return next((near for near in (size % 8 + 8, size % 8, size + 8) if near != size and near in allowed), size)
-
-    return tuple(
-        _resized(tensor, {axis: other(tensor.shape[axis], sizes) for axis, sizes in _varying_axes(fake, first).items()})
-        for tensor, fake in zip(example, first.inputs, strict=True)
-    )
-
-
-def _size_warnings(main: Tensor, first: Part, workload: Workload) -> list[str]:
-    axes = _varying_axes(first.inputs[0], first)
-    if workload.seq and main.dim() > 1 and 1 not in axes:
-        return [f"The model does not export with a free length, so the parts take only {main.shape[1]} tokens"]
-    return [
-        f"The model's path depends on axis {axis} of its input, so the parts take only sizes from {sizes[0]}"
-        + (f" to {sizes[-1]}" if sizes[-1] < NO_LIMIT else " up")
-        for axis, sizes in axes.items()
-        if sizes[0] > 1 or sizes[-1] < _NOTED_LIMIT
-    ]
 
 
 def _check(flat: Flat, programs: list[ExportedProgram], inputs: tuple[Tensor, ...]) -> None:

@@ -43,7 +43,7 @@ def recipes(most_flops: float, most_elements: float) -> Iterator[Recipe]:
     yield from _attention(sizes, most_flops)
     yield from _recurrences(most_flops)
     for share in (0.004, 0.03, 0.2, 1):
-        yield from _streaming(share * most_elements, is_everything=share < 1)
+        yield from _streaming(share * most_elements, with_rare_ops=share < 1)
 
 
 def _product(transposed: tuple[bool, bool], left: Tensor, right: Tensor) -> Tensor:
@@ -106,10 +106,9 @@ def _attention(sizes: _Sizes, most_flops: float) -> Iterator[Recipe]:
     for length in (48, 128, 256, 512):
         for options in ({}, {"is_causal": True}, {"dropout_p": 0.1}):
             size = sizes.choice((32, 64, 64))
-            heads = max(
-                round(most_flops / (40 if "dropout_p" in options else 12) / (4 * max(length, 128) * length * size * 2)),
-                1,
-            )
+            wanted_flops = most_flops / (40 if "dropout_p" in options else 12)
+            head_flops = 2 * 4 * max(length, 128) * length * size  # in a batch of 2
+            heads = max(round(wanted_flops / head_flops), 1)
             yield Recipe("attention", partial(_attend, **options), [(2, length, heads, size)] * 3)
 
 
@@ -132,7 +131,7 @@ def _indices(like: Tensor, count: int, limit: int) -> Tensor:
     return torch.arange(count, device=like.device) * 7919 % limit
 
 
-def _streaming(elements: float, *, is_everything: bool) -> Iterator[Recipe]:
+def _streaming(elements: float, *, with_rare_ops: bool) -> Iterator[Recipe]:
     width = 256 if elements < 1e6 else 1024
     rows = max(round(elements / width / 16), 1) * 16
     side = 14 if elements < 1e6 else 56
@@ -143,16 +142,16 @@ def _streaming(elements: float, *, is_everything: bool) -> Iterator[Recipe]:
         "gelu": functional.gelu,
         "silu": functional.silu,
         "softmax": partial(torch.softmax, dim=-1),
+        "log_softmax": partial(torch.log_softmax, dim=-1),
     }
-    unary |= {"log_softmax": partial(torch.log_softmax, dim=-1)}
     rare: dict[str, Callable[..., Any]] = {
         "tanh": torch.tanh,
         "sigmoid": torch.sigmoid,
         "hardswish": functional.hardswish,
         "hardtanh": functional.relu6,
+        "dropout": partial(functional.dropout, p=0.1),
     }
-    rare |= {"dropout": partial(functional.dropout, p=0.1)}
-    for name, function in (unary | rare if is_everything else unary).items():
+    for name, function in (unary | rare if with_rare_ops else unary).items():
         yield Recipe(name, function, [table])
     forward_only: dict[str, tuple[Callable[..., Any], list[Shape]]] = {
         "add": (torch.add, [table, table]),
@@ -179,7 +178,7 @@ def _streaming(elements: float, *, is_everything: bool) -> Iterator[Recipe]:
     normalize = lambda x, w, b: functional.batch_norm(x, w.detach(), b.detach().abs(), w, b)  # noqa: E731
     yield Recipe("batch norm in eval", normalize, [image, channels, channels], ("forward",))
     yield Recipe("embedding", lambda w: functional.embedding(_indices(w, 512, rows), w), [table])
-    if is_everything:
+    if with_rare_ops:
         yield Recipe("group norm", lambda x, w, b: functional.group_norm(x, 8, w, b), [image, channels, channels])
         yield Recipe("max pool", partial(functional.max_pool2d, kernel_size=3, stride=2, padding=1), [image])
         yield Recipe("max pool", partial(functional.max_pool2d, kernel_size=2), [image])
