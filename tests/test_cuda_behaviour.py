@@ -1,5 +1,7 @@
 """The trace has CUDA's kernels and dtypes, and a real run's lifetimes."""
 
+import importlib
+import re
 from collections import Counter
 
 import pytest
@@ -65,6 +67,9 @@ def test_every_op_that_cuda_autocasts_has_a_policy():
     tables = (autocast.LOWER_PRECISION, autocast.FLOAT32, autocast.FLOAT32_RESULT, autocast.WIDEST)
     ours = {f"aten::{name}" for table in tables for name in table.split()}
     torchs = {name for name in torch_private.ops_with_cuda_autocast() if name.startswith("aten::")}
+    if torch.__version__ < "2.14":  # it still has overloads for named tensors, and lacks two policies
+        torchs = {name for name in torchs if not re.search("[Dd]imname|names_", name)}
+        torchs |= {"aten::rms_norm", "aten::linalg_matrix_sqrth"}
     # The RNN is cast where its kernel is chosen, and autocast refuses binary_cross_entropy.
     assert torchs ^ ours == {"aten::_cudnn_rnn", "aten::binary_cross_entropy"}
 
@@ -201,3 +206,18 @@ def test_gradients_of_a_reused_weight_are_summed_as_in_a_real_run(body):
     model, x = Net(lambda m, x: m.body(m.body(m.body(x))), body=body), torch.ones(2, 256)
     traced = traced_peak_bytes(dryfit.trace(model, args=(x,)))
     assert traced == pytest.approx(real_peak_bytes(lambda: model(x).sum().backward()), rel=0.005)
+
+
+def test_an_import_during_the_first_trace_keeps_no_tensor_alive(tmp_path, monkeypatch):
+    """torch imports its compiler at some ops' first call, and torch.fx.wrap then leaves a frame that holds itself."""
+    (tmp_path / "keeps_its_frame.py").write_text("import sys\ndef wrap():\n    frame = sys._getframe()\nwrap()")
+    monkeypatch.syspath_prepend(tmp_path)
+
+    def forward(m, x):
+        hidden = m.body(x)
+        importlib.import_module("keeps_its_frame")
+        return hidden.sum()
+
+    model, x = Net(forward, body=blocks(1)), torch.ones(512, 256)
+    first, second = (dryfit.trace(model, args=(x,)) for _ in range(2))
+    assert [op.frees for op in first.ops] == [op.frees for op in second.ops]

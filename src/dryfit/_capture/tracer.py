@@ -14,16 +14,16 @@ from dryfit._capture.autocast import cuda_autocast_on_meta
 from dryfit._capture.card import Card
 from dryfit._capture.failures import ForwardError, preparation_failure, run_failure
 from dryfit._capture.finish import drop_unused_parameters, restore_in_place_ops, storages_of
-from dryfit._capture.log import Log
+from dryfit._capture.log import Log, TooManyOps
 from dryfit._capture.module_calls import CallTracker, ModelTree
-from dryfit._capture.nested import copy_with_tensors, split_tensors
 from dryfit._capture.operators import dtype_name
 from dryfit._capture.session import isolated, recording
 from dryfit._capture.shallow import fewer_blocks
 from dryfit._capture.sources.examples import parse_input
-from dryfit._capture.sources.load import is_transformers_model, load_source
+from dryfit._capture.sources.load import load_source
 from dryfit._capture.sources.source import Example, Source
-from dryfit._capture.stand_in import Twins, standing_in, weight_dtypes
+from dryfit._capture.stand_in import MetaTwins, standing_in, weight_dtypes
+from dryfit._capture.transformers_support import is_transformers_model
 from dryfit._hardware.gpus import Gpu
 from dryfit._record.errors import DryfitError, WorkloadError
 from dryfit._record.libraries import imported_versions
@@ -38,30 +38,45 @@ class Tracer:
     def __init__(self, spec: ModelSpec) -> None:
         self._spec = spec
         self._source: Source | None = None
-        self._runs_shallow = True
+        self._has_like_blocks = True  # until a look at the model shows otherwise
 
     def __call__(self, workload: Workload, gpu: Gpu, *, shallow: bool = False) -> Trace:
         """A shallow trace may have only three of many like blocks, and its facts then say what each stands for."""
-        with isolated(), torch.inference_mode(False):
-            source = self._load(workload)
-            if shallow and self._runs_shallow:
-                with fewer_blocks(source.model) as stands_for:
-                    if stands_for:
-                        with suppress(Exception):  # the model may count on its depth
-                            trace = _trace(source, workload, gpu)
-                            return replace(trace, facts={**trace.facts, "stands_for": stands_for})
-                self._runs_shallow = bool(stands_for)
-            try:
-                return _trace(source, workload, gpu)
-            except ForwardError:
-                for other_source, other_workload, note in _other_readings(source, workload):
-                    with suppress(ForwardError):
-                        return _trace(other_source, other_workload, gpu).assuming(note)
-                raise
-            except DryfitError:
-                raise
-            except Exception as error:
-                raise preparation_failure(self._spec.name, error) from error
+        try:
+            with isolated(), torch.inference_mode(False):
+                source = self._load(workload)
+                trace = self._shallow(source, workload, gpu) if shallow else None
+                return trace or self._whole(source, workload, gpu)
+        except TooManyOps as error:
+            # Not a ModelError, after which callers try another batch or run the model for real.
+            raise DryfitError(
+                f"{self._spec.name} runs {error}, which is the limit of a trace. "
+                "Use a shorter --seq or --input, or check that its loops end; --debug shows where it was stopped."
+            ) from error
+
+    def _shallow(self, source: Source, workload: Workload, gpu: Gpu) -> Trace | None:
+        if not self._has_like_blocks:
+            return None
+        with fewer_blocks(source.model) as stands_for:
+            self._has_like_blocks = bool(stands_for)
+            if stands_for:
+                with suppress(Exception):  # the model may count on its depth
+                    trace = _trace(source, workload, gpu)
+                    return replace(trace, facts={**trace.facts, "stands_for": stands_for})
+        return None
+
+    def _whole(self, source: Source, workload: Workload, gpu: Gpu) -> Trace:
+        try:
+            return _trace(source, workload, gpu)
+        except ForwardError:
+            for other_source, other_workload, note in _other_readings(source, workload):
+                with suppress(ForwardError):
+                    return _trace(other_source, other_workload, gpu).assuming(note)
+            raise
+        except DryfitError:
+            raise
+        except Exception as error:
+            raise preparation_failure(self._spec.name, error) from error
 
     def _load(self, workload: Workload) -> Source:
         if self._source is None:
@@ -89,7 +104,7 @@ def _other_readings(source: Source, workload: Workload) -> Iterator[tuple[Source
 def _trace(source: Source, workload: Workload, gpu: Gpu) -> Trace:
     model, log = source.model, Log()
     dtype, new_dtype = weight_dtypes(model, workload.precision)
-    twins = Twins(new_dtype, workload.channels_last)
+    twins = MetaTwins(new_dtype, workload.channels_last)
     example = source.example(workload)
     _check_length_is_used(workload, example)
     precision = workload.precision or _PRECISION_OF.get(dtype_name(dtype), "fp32")
@@ -98,31 +113,29 @@ def _trace(source: Source, workload: Workload, gpu: Gpu) -> Trace:
 
     with standing_in(model, twins):
         assumptions = [*source.assumptions, *adapt(model, workload, new_dtype, torch.device("meta"))]
-        example.args, example.kwargs, example.classes = copy_with_tensors(
-            (example.args, example.kwargs, example.classes), twins, {}
-        )
+        example.replace_tensors(twins)
         tree = ModelTree(model)
         for name, parameter in tree.parameters:
             log.add_parameter(name, parameter)
         for buffer in model.buffers():
             log.storage_of(buffer, "buffer")
-        for tensor in split_tensors((example.args, example.kwargs, example.classes))[0]:
+        for tensor in example.tensors():
             log.storage_of(tensor, "input")
-        CallTracker(tree, log)
+        calls = CallTracker(tree, log)
         try:
             _run(source, example, workload, card)
         except DryfitError:
             raise
         except Exception as error:
             last_call = next((op.call for op in reversed(log.ops) if op.kernel.name != "dryfit.exit"), NO_CALL)
-            raise run_failure(workload.model, example, _module_name(tree, log, last_call), error) from error
+            raise run_failure(workload.model, example, calls.module_name(last_call), error) from error
         described = next(filter(is_transformers_model, tree.instances), None)
         facts: dict[str, Any] = {} if described is None else transformers_support.facts_of(described)
         assumptions += example.assumptions + transformers_support.optional_kernel_notes(model)
 
     drop_unused_parameters(log, len(tree.parameters))
     for assumed, call in log.assumed.items():
-        place = _module_name(tree, log, call)
+        place = calls.module_name(call)
         assumptions.append(assumed.value + (f" (first in {place})" if place else ""))
     if dtype == torch.float64:
         example.warnings.append("The model is in float64. Its sizes are right, but it is timed at fp32's matrix rate")
@@ -146,7 +159,7 @@ def _trace(source: Source, workload: Workload, gpu: Gpu) -> Trace:
 
 def _check_length_is_used(workload: Workload, example: Example) -> None:
     """With inputs of a fixed shape, --seq can only say which axis counts the tokens."""
-    shapes = [tensor.shape for tensor in split_tensors((example.args, example.kwargs))[0]]
+    shapes = [tensor.shape for tensor in example.inputs()]
     if workload.seq and not any(workload.seq in shape[1:] for shape in shapes):
         raise WorkloadError(
             f"The inputs have fixed shapes, and no axis of {workload.seq} tokens. Change them instead of --seq."
@@ -166,7 +179,3 @@ def _run(source: Source, example: Example, workload: Workload, card: Card) -> No
             steps.infer(source.model, example, workload, card.log)
         else:
             steps.generate(source.model, example, workload, card.log)
-
-
-def _module_name(tree: ModelTree, log: Log, call: int) -> str:
-    return "" if call == NO_CALL else tree.modules[log.calls[call].module].name

@@ -48,6 +48,20 @@ def cell_of(tensor: torch.Tensor) -> Cell:
     return cell
 
 
+def is_unknown(tensor: torch.Tensor) -> bool:
+    return tensor.is_meta and cell_of(tensor).value is None
+
+
+def recipe_depth(tensor: torch.Tensor) -> int:
+    """The longest chain of ops that reading the tensor would run."""
+    value = cell_of(tensor).value if tensor.is_meta else None
+    return 0 if value is None else value.depth
+
+
+def is_inexact(dtype: torch.dtype) -> bool:
+    return dtype.is_floating_point or dtype.is_complex
+
+
 class Layout(NamedTuple):
     shape: tuple[int, ...]
     strides: tuple[int, ...]
@@ -65,7 +79,7 @@ class Layout(NamedTuple):
 class Value:
     """A recipe for the bytes of one storage."""
 
-    __slots__ = ("assumed", "compute", "content", "operands")
+    __slots__ = ("assumed", "compute", "content", "depth", "operands")
 
     def __init__(
         self,
@@ -77,6 +91,7 @@ class Value:
         self.operands = operands
         self.assumed: frozenset[Assumed] = assumed.union(*(operand.value.assumed for operand in operands))
         self.content: torch.UntypedStorage | None = None
+        self.depth: int = 1 + max((operand.value.depth for operand in operands), default=0)  # 0 once it is computed
 
 
 class View(NamedTuple):
@@ -96,7 +111,7 @@ class View(NamedTuple):
                 continue
             if value.content is None:
                 value.content = value.compute([operand.evaluate() for operand in value.operands])
-                value.operands = ()
+                value.operands, value.depth = (), 0
             pending.pop()
         assert self.value.content is not None
         return self.layout.over(self.value.content)
@@ -128,5 +143,5 @@ def define(
     cell_of(tensor).value = Value(fill, operands, assumed)
 
 
-def meta_like(tensor: torch.Tensor, dtype: torch.dtype | None = None) -> torch.Tensor:
-    return torch.empty_strided(tensor.shape, tensor.stride(), dtype=dtype or tensor.dtype, device="meta")
+def meta_like(tensor: torch.Tensor) -> torch.Tensor:
+    return torch.empty_strided(tensor.shape, tensor.stride(), dtype=tensor.dtype, device="meta")

@@ -11,8 +11,8 @@ from torch import Tensor, fx, nn
 from torch.distributed.pipelining import pipe_split
 
 from dryfit._capture import torch_private
-from dryfit._capture.nested import copy_with_tensors, split_tensors
-from dryfit._capture.sources.load import is_transformers_model
+from dryfit._capture.nested import copy_with_tensors, tensors_outside_caches
+from dryfit._capture.transformers_support import is_transformers_model, without_peft
 from dryfit._record.errors import ModelError, summarize
 
 NO_LIMIT = 2**40
@@ -24,18 +24,18 @@ class Flat(nn.Module):
     def __init__(self, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         super().__init__()
         self.model = model
-        inner = getattr(model, "get_base_model", lambda: model)()  # peft's wrapper passes keywords on
+        inner = without_peft(model)
         if is_transformers_model(inner) and "use_cache" in inspect.signature(inner.forward).parameters:
             kwargs = kwargs | {"use_cache": False}
         self._call = [args, kwargs]  # in a list, which nn.Module leaves alone
 
     def example(self) -> tuple[Tensor, ...]:
-        return tuple(split_tensors(self._call)[0])
+        return tuple(tensors_outside_caches(self._call))
 
     def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
         given = {id(old): new for old, new in zip(self.example(), inputs, strict=True)}
-        args, kwargs = copy_with_tensors(self._call, lambda tensor: given[id(tensor)], {})
-        return tuple(split_tensors(self.model(*args, **kwargs))[0])
+        args, kwargs = copy_with_tensors(self._call, lambda tensor: given[id(tensor)])
+        return tuple(tensors_outside_caches(self.model(*args, **kwargs)))
 
 
 class Part(NamedTuple):
@@ -73,7 +73,7 @@ def cut_into_parts(flat: Flat, inputs: tuple[Tensor, ...], cuts: Sequence[str], 
             "Use --at to cut outside any autocast or no_grad region, and before modules that are called once."
         )
     ranges = {str(symbol): (span.lower, span.upper) for symbol, span in program.range_constraints.items()}
-    limits = {
+    limits = {  # export gives 2 as the least of any free size, though the graph also holds for 1
         name: range(int(low) if low > 2 else 1, int(min(high, NO_LIMIT)) + 1) for name, (low, high) in ranges.items()
     }
     return [cutter.part(number)._replace(limits=limits) for number in range(cutter.count)]
