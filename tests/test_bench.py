@@ -5,6 +5,7 @@ import json
 import random
 import re
 from contextlib import nullcontext
+from unittest import mock
 
 import pytest
 import torch
@@ -14,7 +15,7 @@ from torch import nn
 import dryfit
 from dryfit._capture import torch_private
 from dryfit._capture.sources.uniskip import UniSkip
-from dryfit._estimate.timings import is_stable, median_interval, noise_in
+from dryfit._estimate.noise import is_stable, median_interval, noise_in
 from dryfit._runtime import null_steps
 from dryfit._runtime.sentence_lengths import sentence_lengths
 from dryfit._runtime.sweep import Sweep, Timer
@@ -25,6 +26,11 @@ class Clock:
 
     def __call__(self):
         return self.now
+
+
+def bench_by(clock, *args, **options):
+    with mock.patch("dryfit._api.benchmarking.perf_counter", clock):
+        return dryfit.bench(*args, **options)
 
 
 def costing(clock, forward_seconds, backward_seconds=0.0):
@@ -47,7 +53,7 @@ def costing(clock, forward_seconds, backward_seconds=0.0):
 def test_rates_follow_from_the_timings_and_set_up_stands_apart():
     clock, first = Clock(), iter([7.0])
     model = costing(clock, lambda _: next(first, 0.01), 0.02)
-    result = dryfit.bench(model, input="4", batch=[2, 8], clock=clock, device="cpu")
+    result = bench_by(clock, model, input="4", batch=[2, 8], device="cpu")
     rows = [(run.batch, run.phase, run.samples_per_second, run.microseconds_per_sample) for run in result.runs]
     expected = [("forward", 100, 1e4), ("forward+backward", 100 / 3, 3e4)]
     assert rows == [(batch, phase, pytest.approx(a), pytest.approx(b)) for batch in (2, 8) for phase, a, b in expected]
@@ -61,7 +67,7 @@ def test_a_step_has_all_its_micro_batches_and_the_callers_model_is_left_alone():
     clock = Clock()
     model = nn.Sequential(costing(clock, 0.01), nn.BatchNorm1d(4)).eval()
     before, stream = copy.deepcopy(model.state_dict()), torch.get_rng_state()
-    (run,) = dryfit.bench(model, input="4", batch=2, accumulate=3, phase="step", optimizer="adam", clock=clock).runs
+    (run,) = bench_by(clock, model, input="4", batch=2, accumulate=3, phase="step", optimizer="adam").runs
     assert (run.samples, run.median_seconds) == (6, pytest.approx(0.06))
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
     assert not model.training and all(parameter.grad is None for parameter in model.parameters())
@@ -143,7 +149,7 @@ def test_running_out_of_memory_marks_its_row_and_the_sweep_goes_on():
         return 0.01
 
     clock = Clock()
-    result = dryfit.bench(costing(clock, cost), input="1000000x4", batch="4,16000000,1", phase="forward", clock=clock)
+    result = bench_by(clock, costing(clock, cost), input="1000000x4", batch="4,16000000,1", phase="forward")
     assert [(run.status, run.samples_per_second is None) for run in result.runs] == [
         *[("out of memory", True)] * 2,  # the second is never tried, since the system would kill the process
         ("done", False),
@@ -159,9 +165,9 @@ def test_an_interrupted_sweep_keeps_its_rows(tmp_path):
         return chance.uniform(0.02, 0.06)
 
     options = {"input": "4", "batch": "1,40", "phase": "forward", "time_budget": 2}
-    dryfit.bench(costing(clock, cost), clock=lambda: clock.now, output=tmp_path / "b.json", **options)
+    bench_by(clock, costing(clock, cost), output=tmp_path / "b.json", **options)
     clock.now = 14 - 9.5
-    dryfit.bench(costing(clock, cost), clock=clock, output=tmp_path / "b.json", **options)
+    bench_by(clock, costing(clock, cost), output=tmp_path / "b.json", **options)
     saved = json.loads((tmp_path / "b.json").read_text())
     assert saved["interrupted"] and "interrupted" in saved["warnings"][0]
     assert [run["status"] for run in saved["runs"]] == ["interrupted", "done"]
@@ -171,7 +177,7 @@ def test_an_interrupted_sweep_keeps_its_rows(tmp_path):
 def test_layers_get_their_own_forward_and_backward():
     clock = Clock()
     model = nn.Sequential(costing(clock, 0.01, 0.05), nn.ReLU(inplace=False), nn.Sequential(costing(clock, 0.03, 0.02)))
-    forward, both = dryfit.bench(model, input="4", layers=True, clock=clock).runs
+    forward, both = bench_by(clock, model, input="4", layers=True).runs
     times = {layer.name: (layer.forward_seconds, layer.backward_seconds) for layer in both.layers}
     assert [times[name][0] for name in ("", "0", "1", "2", "2.0")] == pytest.approx([0.04, 0.01, 0, 0.03, 0.03])
     assert forward.layers[0].backward_seconds is None
@@ -187,7 +193,7 @@ def test_layers_get_their_own_forward_and_backward():
             return gradient
 
     model = nn.Sequential(linear(4, 4), nn.Sequential(Net(lambda _, x: Slow.apply(x))), nn.ReLU(inplace=True))
-    (run,) = dryfit.bench(model, input="4", layers=True, phase="forward+backward", clock=clock).runs
+    (run,) = bench_by(clock, model, input="4", layers=True, phase="forward+backward").runs
     assert {layer.name: layer.backward_seconds for layer in run.layers} == {
         "": 0.5,
         "0": 0,

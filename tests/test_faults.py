@@ -47,6 +47,11 @@ def test_a_config_that_would_take_for_ever_to_build_is_refused(config_file, sett
         dryfit.memory(config_file({"text_config": TINY_LLAMA | setting}))
 
 
+def test_more_tokens_than_this_machine_should_hold_are_refused(config_file):
+    with pytest.raises(dryfit.DryfitError, match="tokens is over the limit"):
+        dryfit.memory(config_file(TINY_LLAMA), batch=2**24)
+
+
 def test_an_output_never_replaces_an_input(cli, config_file, tmp_path):
     model, log, table = config_file(TINY_LLAMA), tmp_path / "log.csv", tmp_path / "table.csv"
     log.write_text(MEMORY_LOG)

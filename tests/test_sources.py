@@ -1,6 +1,7 @@
 """Every kind of MODEL, and the message for each way that one can be wrong."""
 
 import json
+import socket
 import textwrap
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
@@ -229,6 +230,15 @@ def test_modules_that_cannot_be_used():
         dryfit.profile("gpt2", batch_size=2)
 
 
+def use_hub(monkeypatch, port, cache):
+    from huggingface_hub import constants
+
+    template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, f"http://127.0.0.1:{port}")
+    monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+    monkeypatch.setattr(constants, "ENDPOINT", f"http://127.0.0.1:{port}")
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(cache))
+
+
 @pytest.fixture
 def hub(monkeypatch, tmp_path):
     """A local stand-in for the Hugging Face Hub. It yields the paths that were asked for."""
@@ -254,11 +264,7 @@ def hub(monkeypatch, tmp_path):
 
     server = HTTPServer(("127.0.0.1", 0), Handler)
     threading.Thread(target=server.serve_forever, daemon=True).start()
-    import huggingface_hub
-
-    download = huggingface_hub.hf_hub_download
-    local = {"endpoint": f"http://127.0.0.1:{server.server_port}", "cache_dir": tmp_path}
-    monkeypatch.setattr(huggingface_hub, "hf_hub_download", lambda *args: download(*args, **local))
+    use_hub(monkeypatch, server.server_port, tmp_path)
     yield asked
     server.shutdown()
 
@@ -266,6 +272,17 @@ def hub(monkeypatch, tmp_path):
 def test_a_hub_id_fetches_only_the_config(hub):
     assert dryfit.profile("team/small", seq=4).params == LLAMA_PARAMS
     assert {path.rpartition("/")[2] for path in hub if path.startswith("/team")} == {"config.json"}
+
+
+def test_without_a_network_a_fetched_config_serves_and_another_is_refused_at_once(hub, monkeypatch, tmp_path):
+    fetched = dryfit.profile("team/small", seq=4)
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        use_hub(monkeypatch, closed.getsockname()[1], tmp_path)
+        monkeypatch.setattr("time.sleep", lambda _: pytest.fail("it waits to try again"))
+        assert dryfit.profile("team/small", seq=4) == fetched
+        with pytest.raises(dryfit.DryfitError, match="could not be reached"):
+            dryfit.profile("team/other")
 
 
 @pytest.mark.parametrize(

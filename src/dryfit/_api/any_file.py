@@ -22,7 +22,7 @@ from dryfit._record import trace_file
 from dryfit._record.collector import collector_paused
 from dryfit._record.errors import DryfitError
 from dryfit._record.files import name_of
-from dryfit._record.results import Record
+from dryfit._record.results import Answer
 from dryfit._search.summaries import memory_log_summary, parts_summary
 from dryfit._transform.quantize import quantize
 
@@ -32,7 +32,7 @@ _KNOWN = (
 )
 
 
-def result_in(path: FilePath, samples_per_step: int | None = None) -> Record:
+def result_in(path: FilePath, samples_per_step: int | None = None) -> Answer:
     """A folder stands for the manifest or the info.json in it."""
     if os.path.isdir(path):  # noqa: PTH112  (Path.is_dir raises for a very long name)
         path = _first_in(Path(path), (*MANIFEST_NAMES, "info.json"))
@@ -40,7 +40,7 @@ def result_in(path: FilePath, samples_per_step: int | None = None) -> Record:
         return _recognised(path, read_text(path), samples_per_step)
 
 
-def _recognised(path: FilePath, text: str, samples_per_step: int | None) -> Record:
+def _recognised(path: FilePath, text: str, samples_per_step: int | None) -> Answer:
     name, saved = name_of(path), saved_format(text)
     if saved == trace_file.FORMAT:
         return profile_of(quantize(trace_file.load_trace(path, text)))
@@ -49,8 +49,7 @@ def _recognised(path: FilePath, text: str, samples_per_step: int | None) -> Reco
         manifest = _first_in(Path(path).parent, MANIFEST_NAMES)
         return _manifest_summary(manifest, read_text(manifest))
     if saved:
-        result: Record = parse_result(path, text)
-        return result
+        return parse_result(path, text)
     if '"dataPath"' in text:
         return _manifest_summary(Path(path), text)
     if looks_like_parts_info(text):
@@ -81,7 +80,7 @@ def _first_in(folder: Path, names: tuple[str, ...]) -> Path:
     return found
 
 
-def _manifest_summary(path: Path, text: str) -> Record:
+def _manifest_summary(path: Path, text: str) -> Answer:
     """The config in the same folder is taken for the manifest's own only if that has its usual name."""
     from dryfit._weights.cache import Cache, open_cache
     from dryfit._weights.manifest_summary import manifest_summary

@@ -1,15 +1,15 @@
 """bench and trimmed."""
 
 import os
-import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from itertools import product
+from time import perf_counter
 from typing import TYPE_CHECKING, Annotated, Any
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
 from dryfit._api.subject import Loss, Subject
-from dryfit._estimate.timings import noise_in
+from dryfit._estimate.noise import noise_in
 from dryfit._formats.benchmark_log import benchmark_log_text
 from dryfit._record.bench_job import Case, Job
 from dryfit._record.bench_result import Bench, BenchPhase, Run
@@ -64,7 +64,6 @@ def bench(
     layers: bool = False,
     device: str | None = None,
     time_budget: float | None = None,
-    clock: Callable[[], float] = time.perf_counter,
     log: Destination = None,
     output: Destination = None,
     **workload: Any,
@@ -88,7 +87,7 @@ def bench(
     mode = subject.workload.mode
     usual: list[BenchPhase] = ["forward", "forward+backward"][: 1 + (mode == "train")]  # type: ignore[assignment]
     phases = options.phase or (["step"] if mode == "generate" else usual)
-    outcome = run_job(Job(subject.spec, cases, phases, device, options.time_budget, layers), clock)
+    outcome = run_job(Job(subject.spec, cases, phases, device, options.time_budget, layers), perf_counter)
     varied = {name: None for name in ("batch", "precision") if len(getattr(options, name)) > 1}
     result = Bench(
         workload=cases[0].workload.replace(**varied, compile=subject.workload.compile),

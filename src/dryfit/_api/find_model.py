@@ -104,6 +104,9 @@ def _fetch_config(repository: str) -> Path:
     nearest = suggest(repository.rpartition("/")[2], builtin_models())
     others = f"{nearest} `dryfit models` lists the models that work offline."
     try:
+        # With no network, a download would retry for half a minute and log each try. This fails at once.
+        if not isinstance(huggingface_hub.try_to_load_from_cache(repository, "config.json"), str):
+            huggingface_hub.get_hf_file_metadata(huggingface_hub.hf_hub_url(repository, "config.json"))
         return Path(huggingface_hub.hf_hub_download(repository, "config.json"))
     except errors.GatedRepoError as error:
         raise ModelError(

@@ -2,7 +2,6 @@
 
 import time
 import warnings
-from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from pydantic import BaseModel, Field
@@ -46,7 +45,6 @@ def calibrate(
     *,
     device: str | None = None,
     rounds: int | None = None,
-    clock: Callable[[], float] = time.perf_counter,
     output: Destination = None,
 ) -> Calibration:
     """Times a suite of kernels on this machine, and saves it as the card `local`, in place of any earlier one."""
@@ -58,7 +56,7 @@ def calibrate(
 
     options = parse_options(_Options, {"rounds": rounds})
     check_destinations(output)
-    calibrator, path = Calibrator(find_device(device), clock), calibration_path()
+    calibrator, path = Calibrator(find_device(device), time.perf_counter), calibration_path()
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
     except OSError as error:

@@ -15,7 +15,7 @@ from dryfit._record.errors import DryfitError, WorkloadError, summarize
 from dryfit._record.file_results import MemoryLog
 from dryfit._record.files import name_of
 from dryfit._record.result_kinds import File, Files
-from dryfit._record.results import Record
+from dryfit._record.results import Answer
 from dryfit._record.workload import parse_options
 from dryfit._report.comparison_report import comparison_document
 from dryfit._report.documents import document_of
@@ -51,7 +51,7 @@ def show(*files: FilePath, samples_per_step: int | None = None, output: Destinat
 
 
 def compare(
-    a: Record | FilePath, b: Record | FilePath, *, fail_over: float | None = None, output: Destination = None
+    a: Answer | FilePath, b: Answer | FilePath, *, fail_over: float | None = None, output: Destination = None
 ) -> Comparison:
     """B over A, for results or the files that `show` reads: two of one kind, or a prediction and a measurement.
 
@@ -67,8 +67,8 @@ def compare(
     return result
 
 
-def _named(given: Record | FilePath, samples_per_step: int | None = None) -> tuple[str, Record]:
-    if isinstance(given, Record) and hasattr(given, "format"):
+def _named(given: Answer | FilePath, samples_per_step: int | None = None) -> tuple[str, Answer]:
+    if isinstance(given, Answer):
         return given.format.removeprefix("dryfit-"), given
     if not isinstance(given, str | os.PathLike):
         raise DryfitError(f"A {type(given).__name__} is no result. Give one of dryfit's, or the path of a file.")
@@ -82,7 +82,7 @@ def _flattened(path: str, result: Any) -> list[File]:
     return result.files if isinstance(result, Files) else [File(path=path, result=result)]
 
 
-def _lay_out(result: Record) -> None:
+def _lay_out(result: Answer) -> None:
     for part in document_of(result).with_sections():
         if part.sketch:
             part.sketch(80)

@@ -4,6 +4,7 @@ import json
 import math
 import os
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Unpack
 
@@ -11,6 +12,7 @@ from pydantic import BaseModel, Field, ValidationError
 
 from dryfit._api.find_model import find_model
 from dryfit._api.subject import Loss, Subject
+from dryfit._api.weight_source import fetch_weights
 from dryfit._estimate.pipeline.fvcore_count import fvcore_flops
 from dryfit._estimate.pipeline.pieces import Pieces
 from dryfit._hardware.gpus import find_gpu
@@ -148,7 +150,10 @@ def _export(subject: Subject, pipeline: Pipeline, folder: str | os.PathLike[str]
     numbers = {module.name: index for index, module in enumerate(trace.modules)}
     flops = fvcore_flops(Pieces(trace, [numbers[name] for name in pipeline.cuts]))
     workload = trace.workload.replace(precision=stored)
-    return export_parts(subject.spec, workload, pipeline.cuts, flops, Path(folder))
+    spec = subject.spec
+    if spec.checkpoint and not Path(spec.checkpoint).is_absolute():  # a repository, and no folder
+        spec = replace(spec, checkpoint=str(fetch_weights(spec.checkpoint)))
+    return export_parts(spec, workload, pipeline.cuts, flops, Path(folder))
 
 
 def pipeline_schedule(

@@ -36,7 +36,7 @@ def find_source(model: Place, *, keep_names: bool) -> "Source":
     path = local_path(name)
     if builtin or not os.path.exists(path):  # noqa: PTH110  (Path.exists raises for a very long name)
         check_packable(name, find_config(model), keep_names=keep_names)
-        path = _fetch(builtin["source"] if builtin else name)
+        path = fetch_weights(builtin["source"] if builtin else name)
     if path.is_dir():
         place, config_path = path, path / "config.json"
     else:
@@ -47,7 +47,7 @@ def find_source(model: Place, *, keep_names: bool) -> "Source":
     return open_source(name, place, config, keep_names=keep_names)
 
 
-def _fetch(repository: str) -> Path:
+def fetch_weights(repository: str) -> Path:
     import huggingface_hub
     from huggingface_hub import errors
 

@@ -28,7 +28,7 @@ from dryfit._record.trace import (
     Role,
 )
 
-MAX_TRACE_OPS = 2_000_000
+MAX_TRACE_OPS = 4_000_000
 
 
 class TooManyOps(BaseException):

@@ -31,6 +31,7 @@ from dryfit._record.model_spec import ModelSpec
 from dryfit._record.trace import NO_CALL, Trace
 from dryfit._record.workload import WEIGHT_DTYPES, Workload
 
+MAX_TOKENS = 2**29
 _PRECISION_OF = {dtype: precision for precision, dtype in WEIGHT_DTYPES.items()}
 
 
@@ -107,6 +108,7 @@ def _trace(source: Source, workload: Workload, gpu: Gpu) -> Trace:
     twins = MetaTwins(new_dtype, workload.channels_last)
     example = source.example(workload)
     _check_length_is_used(workload, example)
+    _check_token_count(example)
     precision = workload.precision or _PRECISION_OF.get(dtype_name(dtype), "fp32")
     workload = workload.replace(**{"batch": workload.micro_batch, "precision": precision} | example.resolved)
     card = Card(gpu, log, fused_attention=workload.attention != "eager")
@@ -155,6 +157,13 @@ def _trace(source: Source, workload: Workload, gpu: Gpu) -> Trace:
         warnings=tuple(example.warnings),
         versions=imported_versions(),
     )
+
+
+def _check_token_count(example: Example) -> None:
+    """Models read their token ids and masks, which then take real memory."""
+    tokens = max((tensor.numel() for tensor in example.inputs() if tensor.dtype == torch.int64), default=0)
+    if tokens > MAX_TOKENS:
+        raise WorkloadError(f"A micro-batch of {tokens:,} tokens is over the limit of {MAX_TOKENS:,}. Lower --batch.")
 
 
 def _check_length_is_used(workload: Workload, example: Example) -> None:

@@ -10,7 +10,7 @@ import typer
 from rich.console import Console
 
 from dryfit._record.errors import DryfitError
-from dryfit._record.results import Record
+from dryfit._record.results import Answer
 from dryfit._report.documents import Layout, document_of
 from dryfit._report.terminal import plain, to_terminal
 
@@ -37,7 +37,7 @@ def working(debug: bool, *, spinner: bool = True) -> Iterator[None]:
         raise typer.Exit(BAD_INPUT) from error
 
 
-def print_result(result: Record, as_json: bool, layout: Layout = document_of) -> None:
+def print_result(result: Answer, as_json: bool, layout: Layout = document_of) -> None:
     """A reader that leaves early, as `head` does, is no fault, and the exit status still tells of any check."""
     try:
         print(result.to_json() if as_json else to_terminal(layout(result)), flush=True)

@@ -1,13 +1,13 @@
 """Reads a result that was saved as JSON."""
 
 import re
-from typing import Any
 
 from pydantic import ValidationError
 
 from dryfit._formats.json_file import check_version, json_in
 from dryfit._record.errors import DryfitError, NewerFormat, first_problem
 from dryfit._record.result_kinds import KINDS
+from dryfit._record.results import Answer
 
 _FORMAT = re.compile(r'"format"\s*:\s*"(dryfit-[\w-]+)"')
 
@@ -18,7 +18,7 @@ def saved_format(text: str) -> str | None:
     return found[1] if found else None
 
 
-def parse_result(path: object, text: str) -> Any:
+def parse_result(path: object, text: str) -> Answer:
     """A later dryfit may add keys within a format's version. They are left out, with a warning."""
     content = json_in(path, text)
     name = str(content.get("format")) if isinstance(content, dict) else ""
@@ -34,7 +34,6 @@ def parse_result(path: object, text: str) -> Any:
         problems = error.errors()
         if any(problem["type"] != "extra_forbidden" for problem in problems):
             raise DryfitError(f"{path} is damaged ({first_problem(error)}). Make it again.") from error
-    if "warnings" in content:
-        keys = ", ".join(list(dict.fromkeys(str(problem["loc"][-1]) for problem in problems))[:5])
-        content["warnings"].append(f"Keys that this dryfit does not know are left out: {keys}. Upgrade it to see them")
-    return kind.model_validate(content, extra="ignore")
+    keys = ", ".join(list(dict.fromkeys(str(problem["loc"][-1]) for problem in problems))[:5])
+    warning = f"Keys that this dryfit does not know are left out: {keys}. Upgrade it to see them"
+    return kind.model_validate(content | {"warnings": [*content.get("warnings", ()), warning]}, extra="ignore")

@@ -5,7 +5,7 @@ from typing import Any, Literal
 from pydantic import NonNegativeFloat, PositiveFloat
 
 from dryfit._record.bench_result import Machine
-from dryfit._record.results import RESULT_FORMAT_VERSION, Basis, Record
+from dryfit._record.results import Answer, Record
 from dryfit._record.trace import Kernel
 
 LOCAL = "local"
@@ -19,14 +19,10 @@ class Probe(Record):
     seconds: PositiveFloat
 
 
-class Calibration(Record):
+class Calibration(Answer):
     """`card` has the fields of a hardware file. `host_op_seconds` is the host's time for one small op."""
 
     format: Literal["dryfit-calibration"] = "dryfit-calibration"
-    format_version: int = RESULT_FORMAT_VERSION
-    assumptions: list[str]
-    warnings: list[str]
-    basis: dict[str, Basis]
     machine: Machine
     date: str
     card: dict[str, Any]

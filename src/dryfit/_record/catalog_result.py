@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from dryfit._record.results import RESULT_FORMAT_VERSION, Record
+from dryfit._record.results import Answer, Record
 
 
 class BuiltinModel(Record):
@@ -11,9 +11,8 @@ class BuiltinModel(Record):
     source: str
 
 
-class Models(Record):
+class Models(Answer):
     format: Literal["dryfit-models"] = "dryfit-models"
-    format_version: int = RESULT_FORMAT_VERSION
     models: list[BuiltinModel]
 
 
@@ -44,8 +43,6 @@ class Card(Record):
         return min((price.usd_per_hour / price.gpus for price in self.prices), default=None)
 
 
-class Hardware(Record):
+class Hardware(Answer):
     format: Literal["dryfit-hardware"] = "dryfit-hardware"
-    format_version: int = RESULT_FORMAT_VERSION
-    warnings: list[str]
     gpus: list[Card]

@@ -5,8 +5,7 @@ from typing import Literal
 
 from pydantic import Field
 
-from dryfit._record.results import RESULT_FORMAT_VERSION, Basis, Record
-from dryfit._record.workload import Workload
+from dryfit._record.results import Answer, Record
 
 ByModel = dict[str, float | None]
 Order = Literal["throughput", "per_dollar", "per_watt"]
@@ -43,15 +42,10 @@ class System(Record):
     notes: dict[str, str] = Field(default_factory=dict)
 
 
-class Ranking(Record):
+class Ranking(Answer):
     """`workload` is the first model's, and None for a measured table."""
 
     format: Literal["dryfit-rank"] = "dryfit-rank"
-    format_version: int = RESULT_FORMAT_VERSION
-    workload: Workload | None
-    assumptions: list[str]
-    warnings: list[str]
-    basis: dict[str, Basis]
     models: list[str]
     by: Order
     baseline: str | None

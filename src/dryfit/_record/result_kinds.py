@@ -14,7 +14,7 @@ from dryfit._record.plan_result import Plan
 from dryfit._record.profile_result import Profile
 from dryfit._record.rank_result import Ranking
 from dryfit._record.recording_result import Recording
-from dryfit._record.results import RESULT_FORMAT_VERSION, Record
+from dryfit._record.results import Answer, Record
 from dryfit._record.speed_result import Speed
 from dryfit._record.split_result import Split
 from dryfit._record.weight_results import Evaluation, ManifestSummary, Packed, Unpacked, Verified, WeightPlan
@@ -30,12 +30,11 @@ class File(Record):
     result: Annotated[OneResult, Field(discriminator="format")]
 
 
-class Files(Record):
+class Files(Answer):
     """The answer of `show` for more than one file."""
 
     format: Literal["dryfit-files"] = "dryfit-files"
-    format_version: int = RESULT_FORMAT_VERSION
     files: list[File]
 
 
-KINDS: dict[str, type[Record]] = {kind.model_fields["format"].default: kind for kind in (*get_args(OneResult), Files)}
+KINDS: dict[str, type[Answer]] = {kind.model_fields["format"].default: kind for kind in (*get_args(OneResult), Files)}

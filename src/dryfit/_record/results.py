@@ -4,7 +4,7 @@ import json
 from collections.abc import Iterable
 from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, Field
 
 from dryfit._record.workload import Workload
 
@@ -23,13 +23,19 @@ class Record(BaseModel):
         return json.dumps(self.to_dict(), indent=2)
 
 
-class Result(Record):
+class Answer(Record):
+    """What any command gives. `workload` is None where no one model was run."""
+
     format: str
-    format_version: int = RESULT_FORMAT_VERSION
+    format_version: int = Field(default=RESULT_FORMAT_VERSION, ge=1)
+    workload: Workload | None = None
+    assumptions: list[str] = Field(default_factory=list)
+    warnings: list[str] = Field(default_factory=list)
+    basis: dict[str, Basis] = Field(default_factory=dict)
+
+
+class Result(Answer):
     workload: Workload
-    assumptions: list[str]
-    warnings: list[str]
-    basis: dict[str, Basis]
 
 
 def basis_of(

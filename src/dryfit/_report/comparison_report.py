@@ -7,7 +7,7 @@ from dryfit._record.comparison_result import Comparison, Ratio
 from dryfit._record.file_results import MemoryLog
 from dryfit._record.memory_result import Memory
 from dryfit._record.recording_result import Recording, module_samples
-from dryfit._record.results import Record
+from dryfit._record.results import Answer
 from dryfit._report import units
 from dryfit._report.charts import INK, PALETTE
 from dryfit._report.document import Document, Table, printable, shortened
@@ -27,7 +27,7 @@ _SPELLED: dict[str, Callable[[float], str]] = {
 _DRAWN_ROWS = 16
 
 
-def comparison_document(comparison: Comparison, sources: tuple[Record, Record] | None = None) -> Document:
+def comparison_document(comparison: Comparison, sources: tuple[Answer, Answer] | None = None) -> Document:
     """With its `sources` at hand, memory is drawn as two timelines."""
     document = Document("Comparison", warnings=comparison.warnings, assumptions=comparison.assumptions)
     document.headline = [("A", comparison.a), ("B", comparison.b)]

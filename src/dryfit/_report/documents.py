@@ -15,7 +15,7 @@ from dryfit._record.profile_result import Profile
 from dryfit._record.rank_result import Ranking
 from dryfit._record.recording_result import Recording
 from dryfit._record.result_kinds import Files
-from dryfit._record.results import Record
+from dryfit._record.results import Answer
 from dryfit._record.speed_result import Speed
 from dryfit._record.split_result import Split
 from dryfit._report import weight_report
@@ -40,7 +40,7 @@ from dryfit._report.split_report import split_document
 Layout = Callable[[Any], Document]
 
 
-def document_of(result: Record) -> Document:
+def document_of(result: Answer) -> Document:
     return _LAYOUTS[type(result)](result)
 
 
@@ -51,10 +51,10 @@ def _files_document(files: Files) -> Document:
         records += [{"file": file.path} | record for record in section.records]
         if file.path not in section.title:
             section.title = f"{file.path}: {section.title}"
-    return Document(f"{len(sections)} files", sections=sections, records=records)
+    return Document(f"{len(sections)} files", warnings=files.warnings, sections=sections, records=records)
 
 
-_LAYOUTS: dict[type[Record], Layout] = {
+_LAYOUTS: dict[type[Answer], Layout] = {
     Bench: bench_document,
     BenchLog: bench_log_document,
     Calibration: calibration_document,

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from dryfit._record.errors import DryfitError
 from dryfit._record.files import write_atomically
-from dryfit._record.results import Record
+from dryfit._record.results import Answer
 from dryfit._report.charts import draw
 from dryfit._report.document import Document
 from dryfit._report.documents import Layout, document_of
@@ -49,7 +49,7 @@ def _is_same_file(path: str | os.PathLike[str], other: object) -> bool:
     return False
 
 
-def write_output(output: Destination, result: Record, layout: Layout = document_of) -> None:
+def write_output(output: Destination, result: Answer, layout: Layout = document_of) -> None:
     if output is None:
         return
     suffix = Path(output).suffix.lower()

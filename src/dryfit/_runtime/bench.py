@@ -13,7 +13,7 @@ import torch
 from dryfit._capture.sources.load import load_source
 from dryfit._capture.sources.source import Source
 from dryfit._capture.stand_in import snapshot
-from dryfit._estimate.timings import Quartiles, is_stable
+from dryfit._estimate.noise import Quartiles, is_stable
 from dryfit._record.bench_job import Case, Job
 from dryfit._record.bench_result import BenchPhase, LayerTime, Machine, Run
 from dryfit._record.errors import DryfitError, ModelError, summarize

@@ -12,7 +12,7 @@ from dryfit._record.file_results import BenchLog, LoggedRun, MemoryLog, Parts
 from dryfit._record.memory_result import Memory
 from dryfit._record.profile_result import Profile
 from dryfit._record.recording_result import Recording
-from dryfit._record.results import Record
+from dryfit._record.results import Answer
 from dryfit._record.speed_result import Speed
 from dryfit._record.split_result import Split
 from dryfit._record.weight_results import ManifestSummary, Packed, Unpacked, Verified, WeightPlan
@@ -33,7 +33,7 @@ _COUNTED = (Profile, WeightPlan, Packed, Verified, Unpacked, ManifestSummary, Ha
 _WITHOUT_FLAGS = (BenchLog, MemoryLog, Parts, ManifestSummary)  # whose workloads only name a file
 
 
-def comparison_of(a: Record, b: Record, names: tuple[str, str], fail_over: float | None) -> Comparison:
+def comparison_of(a: Answer, b: Answer, names: tuple[str, str], fail_over: float | None) -> Comparison:
     pairs, warnings = _pairs(a, b)
     if not pairs:
         raise DryfitError(f"{names[0]} and {names[1]} have no figure in common. Give two of like set-ups.")
@@ -43,7 +43,7 @@ def comparison_of(a: Record, b: Record, names: tuple[str, str], fail_over: float
         if pair[0].value != 0 or pair[1].value != 0
     ]
     is_measured = all(any(pair[side].is_measured for pair in pairs.values()) for side in (0, 1))
-    workloads = [None if isinstance(result, _WITHOUT_FLAGS) else getattr(result, "workload", None) for result in (a, b)]
+    workloads = [None if isinstance(result, _WITHOUT_FLAGS) else result.workload for result in (a, b)]
     differences = _workload_differences(workloads[0], workloads[1]) if workloads[0] and workloads[1] else []
     # Doubts about how a file was read, or about its times, are doubts about the comparison.
     doubts = [
@@ -66,9 +66,9 @@ def comparison_of(a: Record, b: Record, names: tuple[str, str], fail_over: float
     )
 
 
-def _pairs(a: Record, b: Record) -> tuple[Pairs, list[str]]:
+def _pairs(a: Answer, b: Answer) -> tuple[Pairs, list[str]]:
     if type(a) is not type(b) and not any(isinstance(a, group) and isinstance(b, group) for group in _GROUPS):
-        kinds = " with ".join(getattr(result, "format", "").removeprefix("dryfit-") for result in (a, b))
+        kinds = " with ".join(result.format.removeprefix("dryfit-") for result in (a, b))
         raise DryfitError(f"Cannot compare {kinds}. Give two of one kind, or a prediction and its measurement.")
     if isinstance(a, Speed) and isinstance(b, Bench | BenchLog):
         return _predicted_and_measured(a, b), []
@@ -145,7 +145,7 @@ def _ratio(name: str, a: Figure, b: Figure, percent: float) -> Ratio:
     return Ratio(name=name, unit=a.unit, a=a.value, b=b.value, is_regression=is_regression, **figures)
 
 
-def _machine_warnings(a: Record, b: Record) -> list[str]:
+def _machine_warnings(a: Answer, b: Answer) -> list[str]:
     machines = [result.machine for result in (a, b) if isinstance(result, Bench | Recording | Calibration)]
     if len(machines) == 2:
         first, second = (machine.model_dump(exclude={"versions"}) | machine.versions for machine in machines)

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from typing import Any, NamedTuple
 
-from dryfit._estimate.timings import Quartiles
+from dryfit._estimate.noise import Quartiles
 from dryfit._record.bench_result import Bench, Run
 from dryfit._record.calibration import Calibration
 from dryfit._record.catalog_result import Hardware
@@ -13,7 +13,7 @@ from dryfit._record.plan_result import Plan
 from dryfit._record.profile_result import Profile
 from dryfit._record.rank_result import Ranking
 from dryfit._record.recording_result import Recording, module_samples
-from dryfit._record.results import Record
+from dryfit._record.results import Answer
 from dryfit._record.speed_result import Speed
 from dryfit._record.split_result import Split
 from dryfit._record.weight_results import Evaluation, ManifestSummary, Packed, Unpacked, Verified, WeightPlan
@@ -38,7 +38,7 @@ def figure_of_run(run: Run | LoggedRun) -> Figure:
     return Figure("seconds", median / run.samples, low / median, high / median, True)
 
 
-def figures_of(result: Record) -> dict[str, Figure]:
+def figures_of(result: Answer) -> dict[str, Figure]:
     match result:
         case Bench():
             rows = (run for run in result.runs if run.seconds or run.status == "out of memory")
