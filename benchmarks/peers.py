@@ -107,6 +107,8 @@ def count_errors(models: Iterable[tuple[str, nn.Module, tuple, int]]) -> Iterato
 def error_on(device: str, count: Callable, model: nn.Module, args: tuple, flops: int) -> float | str:
     try:
         with contextlib.redirect_stdout(io.StringIO()), contextlib.redirect_stderr(io.StringIO()):
+            if device == "meta" and hasattr(model, "config"):
+                model.config.use_cache = True  # without it transformers reads the positions, which meta tensors lack
             moved = tuple(arg.to(device) if isinstance(arg, torch.Tensor) else arg for arg in args)
             return float(count(model.to(device).eval(), moved)) / flops - 1
     except Exception as error:

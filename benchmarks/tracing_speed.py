@@ -1,4 +1,4 @@
-"""How fast dryfit traces, as a ratio to PyTorch's own tools in the same run, and how that grows with the model.
+"""How fast dryfit traces, as a ratio to PyTorch's own tools in the same run.
 
 ./run python benchmarks/tracing_speed.py
 """
@@ -6,7 +6,6 @@
 import resource
 import statistics
 import time
-import tracemalloc
 from collections.abc import Callable
 
 import torch
@@ -78,19 +77,7 @@ def against_memtracker() -> None:
     print(f"memory, 32-layer Llama: {ours:.2f} s, MemTracker {theirs:.1f} s: {theirs / ours:.0f} times as fast")
 
 
-def growth() -> None:
-    for layers in (32, 320):
-        model = llama(layers, 4096, 14336)
-        (seconds,) = median_seconds(lambda model=model: memory_of(model), rounds=2)
-        tracemalloc.start()
-        memory_of(model)
-        megabytes = tracemalloc.get_traced_memory()[1] / 1e6
-        tracemalloc.stop()
-        print(f"memory, {layers} layers: {1e3 * seconds / layers:.1f} ms and {megabytes / layers:.2f} MB a layer")
-
-
 if __name__ == "__main__":
     against_flop_counter()
     against_memtracker()
-    growth()
     print(f"torch {torch.__version__}, transformers {transformers.__version__}")

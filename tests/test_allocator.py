@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dryfit._estimate.allocator import MIB, Allocator, ExpandableAllocator, OutOfMemory
+from dryfit._estimate.allocator import MIB, Allocator, ExpandableAllocator, OutOfMemory, Pages
 
 
 @pytest.mark.parametrize(
@@ -80,3 +80,21 @@ def test_invariants(kind, actions, capacity_mib):
         allocator.free(block)
     allocator.empty_cache()
     assert allocator.allocated_bytes == allocator.reserved_bytes == 0
+
+
+@given(st.lists(st.tuples(st.integers(0, 20), st.integers(1, 8), st.booleans())))
+def test_runs_of_pages_act_as_a_set_of_them(changes):
+    pages, plain = Pages(), set()
+    for first, length, is_mapped in changes:
+        changed = set(range(first, first + length))
+        assert pages.count(first, first + length) == len(plain & changed)
+        pages.put(first, first + length, is_mapped)
+        plain = plain | changed if is_mapped else plain - changed
+    assert pages.count(0, 99) == len(plain)
+
+
+def test_expandable_segments_take_no_memory_for_each_page():
+    """A long sequence under eager attention asks for this much, and a remedy then tries expandable segments."""
+    allocator = ExpandableAllocator()
+    allocator.allocate(20 * 2**55)
+    assert allocator.reserved_bytes == 20 * 2**55

@@ -2,6 +2,7 @@
 
 import inspect
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -100,3 +101,25 @@ def test_a_stored_weight_cache_verifies_and_unpacks(folder, tmp_path):
     origin.write_text(json.dumps(json.loads(origin.read_text()) | {"format_version": 99}))
     with pytest.raises(dryfit.DryfitError, match="Upgrade dryfit"):
         dryfit.weights.verify(tmp_path / "newer")
+
+
+@pytest.mark.parametrize(
+    ("name", "old", "new"),
+    [
+        ("trace.json", "aten.view", "aten.convolution"),
+        ("trace.json", "aten.detach", "aten.mm"),
+        ("trace.json", "dryfit.enter", "dryfit.gradient_ready"),
+        ("results/calibration.json", "aten.mm", "aten.convolution"),
+        ("results/profile.json", '"depth":1', '"depth":1000000000000'),
+        ("results/memory.json", '"event":"peak"', '"event":"module"'),
+        ("results/weights-eval.json", '"source_perplexity":null', '"source_perplexity":1'),
+    ],
+)
+def test_a_stored_file_that_was_tampered_with_gets_one_line(cli, tmp_path, name, old, new):
+    (tmp_path / "file").write_text((VERSIONS[0] / name).read_text().replace(old, new))
+    run = (
+        cli("hardware", "--hardware", tmp_path / "file")
+        if "calibration" in name
+        else cli("show", tmp_path / "file", "-o", tmp_path / "x.svg")
+    )
+    assert (run.exit_code, run.stderr.count("\n")) == (2, 1) and re.search("damaged|do not agree", run.stderr)

@@ -1,9 +1,14 @@
 import json
 import subprocess
 import sys
+from collections import OrderedDict
+from itertools import pairwise
 
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from small_models import LLAMA
+from torch import nn
 
 import dryfit
 
@@ -68,3 +73,17 @@ def test_these_commands_import_no_torch(saved, arguments):
     names = {line.rpartition("|")[2].strip() for line in imported.splitlines()}
     assert "dryfit._cli.main" in names
     assert not names & {"torch", "transformers", "matplotlib"}
+
+
+@settings(max_examples=12)
+@given(st.lists(st.integers(1, 40), min_size=2, max_size=5), st.text(min_size=1), st.sampled_from(["train", "infer"]))
+def test_any_trace_and_its_results_survive_saving(shown, tmp_path_factory, widths, name, mode):
+    layers = [nn.Sequential(nn.Linear(inward, outward), nn.GELU()) for inward, outward in pairwise(widths)]
+    model, path = (
+        nn.Sequential(OrderedDict({f"_{name}".replace(".", ""): nn.Sequential(*layers)})),
+        tmp_path_factory.mktemp("trace") / "saved",
+    )
+    trace = dryfit.trace(model, input=str(widths[0]), mode=mode, output=path)
+    for command in (dryfit.profile, dryfit.memory, dryfit.speed):
+        result = command(trace, gpu="l4")
+        assert command(path, gpu="l4") == result == shown(result.to_json())

@@ -12,7 +12,7 @@ from dryfit._formats.info_file import looks_like_parts_info, parse_parts_info
 from dryfit._formats.json_file import json_in
 from dryfit._formats.memory_log import parse_memory_log
 from dryfit._formats.price_file import PriceList, looks_like_prices, prices_in
-from dryfit._formats.result_file import parse_result, saved_format
+from dryfit._formats.result_file import parse_result, parse_trace, saved_format
 from dryfit._formats.text_file import FilePath, read_text
 from dryfit._formats.throughput_table import looks_like_throughput
 from dryfit._formats.weight_configs import ChatConfig
@@ -43,7 +43,7 @@ def result_in(path: FilePath, samples_per_step: int | None = None) -> Answer:
 def _recognised(path: FilePath, text: str, samples_per_step: int | None) -> Answer:
     name, saved = name_of(path), saved_format(text)
     if saved == trace_file.FORMAT:
-        return profile_of(quantize(trace_file.load_trace(path, text)))
+        return profile_of(quantize(parse_trace(path, text)))
     if saved == "dryfit-origin" or '"conv_template"' in text:  # these only accompany a manifest
         json_in(path, text, as_config=dict)
         manifest = _first_in(Path(path).parent, MANIFEST_NAMES)

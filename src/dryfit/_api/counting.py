@@ -12,7 +12,7 @@ from dryfit._estimate.timing.device import Device
 from dryfit._estimate.timing.kernel_time import fitted_constants
 from dryfit._estimate.timing.schedule import times_on
 from dryfit._record.errors import WorkloadError
-from dryfit._record.profile_result import Profile
+from dryfit._record.profile_result import MAX_DEPTH, Profile
 from dryfit._record.trace import Kernel, Trace
 from dryfit._record.trace_file import save_trace
 from dryfit._record.workload import WorkloadOptions, parse_options
@@ -22,7 +22,7 @@ from dryfit._transform.quantize import quantize
 
 
 class _ProfileOptions(BaseModel):
-    depth: int | None = Field(default=None, ge=0, le=10_000)
+    depth: int | None = Field(default=None, ge=0, le=MAX_DEPTH)
     by: View = "module"
 
 

@@ -14,7 +14,7 @@ from typing import Any
 
 from dryfit._formats.info_file import looks_like_parts_info, parse_parts_info
 from dryfit._formats.json_file import json_in
-from dryfit._formats.result_file import saved_format
+from dryfit._formats.result_file import parse_trace, saved_format
 from dryfit._formats.text_file import read_text
 from dryfit._record import trace_file
 from dryfit._record.errors import DryfitError, ModelError, suggest, summarize
@@ -75,7 +75,7 @@ def _from_file(name: str, path: Path) -> ModelSpec:
         raise ModelError(f"Name the function that builds the model: {name}:FUNCTION.")
     text = read_text(path)
     if saved_format(text) == trace_file.FORMAT:
-        return ModelSpec(name, "trace", trace_file.load_trace(path, text))
+        return ModelSpec(name, "trace", parse_trace(path, text))
     if looks_like_parts_info(text):
         return ModelSpec(name, "parts", parse_parts_info(path, text))
     content = json_in(path, text, as_config=_settings) if "{" in text else None

@@ -95,6 +95,6 @@ def _trusting(*paths: object) -> Iterator[None]:
         yield
     except DryfitError:
         raise
-    except (ArithmeticError, LookupError, StopIteration, ValueError) as error:
+    except (ArithmeticError, LookupError, StopIteration, TypeError, ValueError) as error:
         names = " or ".join(map(str, paths))
         raise DryfitError(f"The figures in {names} do not agree ({summarize(error)}). Make the file again.") from error

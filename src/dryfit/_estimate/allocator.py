@@ -1,7 +1,7 @@
 """A model of PyTorch's CUDA caching allocator, with its default settings or with expandable segments."""
 
 import math
-from bisect import bisect_left, insort
+from bisect import bisect_left, bisect_right, insort
 from collections import defaultdict
 
 MIB = 2**20
@@ -137,39 +137,55 @@ class Allocator:
         self.peak_reserved_bytes = max(self.peak_reserved_bytes, self.reserved_bytes)
 
 
+class Pages:
+    """A set of pages as runs, since a model that does not fit may ask for petabytes."""
+
+    def __init__(self) -> None:
+        self._edges: list[int] = []  # each run's first page, and the page after its last
+
+    def count(self, first: int, end: int) -> int:
+        start, stop = bisect_right(self._edges, first), bisect_left(self._edges, end)
+        edges = [first] * (start % 2) + self._edges[start:stop] + [end] * (stop % 2)
+        return sum(edges[1::2]) - sum(edges[::2])
+
+    def put(self, first: int, end: int, is_mapped: bool) -> None:
+        start, stop = bisect_left(self._edges, first), bisect_right(self._edges, end)
+        self._edges[start:stop] = [first] * (start % 2 != is_mapped) + [end] * (stop % 2 != is_mapped)
+
+
 class ExpandableAllocator(Allocator):
     """Each pool is one address range, backed by pages only where blocks have been."""
 
     def __init__(self, capacity_bytes: float = math.inf) -> None:
         super().__init__(capacity_bytes)
-        self._mapped: defaultdict[Pool, set[int]] = defaultdict(set)
+        self._mapped: defaultdict[Pool, Pages] = defaultdict(Pages)
 
     def allocate(self, nbytes: int, stream: int = 0) -> Block:
         block = super().allocate(nbytes, stream)
         page_bytes, mapped = _page_bytes(block.pool), self._mapped[block.pool]
-        pages = range(block.address // page_bytes, _round_up(block.address + block.size, page_bytes) // page_bytes)
+        first, end = block.address // page_bytes, _round_up(block.address + block.size, page_bytes) // page_bytes
         try:
             if block.size > self.capacity_bytes:
                 raise OutOfMemory
-            missing = set(pages) - mapped
-            if self.reserved_bytes + len(missing) * page_bytes > self.capacity_bytes:
+            missing_bytes = (end - first - mapped.count(first, end)) * page_bytes
+            if self.reserved_bytes + missing_bytes > self.capacity_bytes:
                 self._retry()
-            self._reserve(len(missing) * page_bytes)
+            self._reserve(missing_bytes)
         except OutOfMemory:
             self.free(block)
             raise
-        mapped |= missing
+        mapped.put(first, end, True)
         return block
 
     def empty_cache(self) -> None:
         """Unmaps the pages that lie wholly inside a free block."""
         for pool, mapped in self._mapped.items():
-            page_bytes, end = _page_bytes(pool), max(mapped, default=0) + 1
-            before = len(mapped)
+            page_bytes = _page_bytes(pool)
             for size, address, _ in pool.free:
-                first = _round_up(address, page_bytes) // page_bytes
-                mapped.difference_update(range(first, min((address + size) // page_bytes, end)))
-            self.reserved_bytes -= (before - len(mapped)) * page_bytes
+                first, end = _round_up(address, page_bytes) // page_bytes, (address + size) // page_bytes
+                if first < end:
+                    self.reserved_bytes -= mapped.count(first, end) * page_bytes
+                    mapped.put(first, end, False)
 
     def _should_split(self, pool: Pool, leftover: int) -> bool:
         return leftover >= _GRAIN

@@ -9,11 +9,11 @@ from typing import Any
 import platformdirs
 from pydantic import ValidationError
 
-from dryfit._formats.result_file import parse_result, saved_format
+from dryfit._formats.result_file import check_kernels, parse_result, saved_format
 from dryfit._formats.tables import Row, column_key, column_keys, possible_headers, rows_under
 from dryfit._formats.text_file import read_text, without_fences
 from dryfit._hardware.gpus import Gpu, builtin_gpus, find_gpu
-from dryfit._record.calibration import LOCAL
+from dryfit._record.calibration import LOCAL, Calibration
 from dryfit._record.errors import DryfitError, first_problem, suggest
 
 # Other names for the fields, as specification tables spell them.
@@ -76,8 +76,13 @@ def calibration_path() -> Path:
 
 def _calibrated_card(path: object, text: str) -> Gpu:
     calibration = parse_result(path, text)
+    if not isinstance(calibration, Calibration):
+        raise DryfitError(
+            f"{path} is a result, and no calibration. Give a file of cards, or one from `dryfit calibrate`."
+        )
+    check_kernels(path, (kernel for probe in calibration.probes for kernel in probe.kernels))
     try:
-        return Gpu(**getattr(calibration, "card", {}), calibration=calibration)
+        return Gpu(**calibration.card, calibration=calibration)
     except (ValidationError, TypeError) as error:
         raise DryfitError(f"{path} is no sound calibration. Run `dryfit calibrate` again.") from error
 

@@ -21,11 +21,11 @@ def read_text(path: FilePath) -> str:
         with Path(path).open("rb") as file:
             head = file.read(_HEAD_BYTES)
             limit = MAX_SAVED_BYTES if b'"dryfit-' in head else MAX_FILE_BYTES
-            is_too_large = os.fstat(file.fileno()).st_size > limit
-            content = b"" if is_too_large else head + file.read(limit + 1 - len(head))
+            size = os.fstat(file.fileno()).st_size  # 0 for a pipe or a device, which may never end
+            content = b"" if size > limit else head + file.read(size or limit)
     except (OSError, ValueError) as error:
         raise DryfitError(f"Cannot read {path}: {getattr(error, 'strerror', error)}. Check the path.") from error
-    if is_too_large or len(content) > limit:
+    if max(size, len(content)) > limit:
         raise DryfitError(f"{path} is over the limit of {limit // 2**20:,} MiB. Check the path, or give a part of it.")
     if content.startswith(_LFS_SIGNATURE):
         raise lfs_pointer_error(path)

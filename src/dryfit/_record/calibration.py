@@ -2,7 +2,7 @@
 
 from typing import Any, Literal
 
-from pydantic import NonNegativeFloat, PositiveFloat
+from pydantic import NonNegativeFloat, PositiveFloat, field_validator
 
 from dryfit._record.bench_result import Machine
 from dryfit._record.results import Answer, Record
@@ -17,6 +17,13 @@ class Probe(Record):
     name: str
     kernels: list[Kernel]
     seconds: PositiveFloat
+
+    @field_validator("kernels")
+    @classmethod
+    def _have_possible_tensors(cls, kernels: list[Kernel]) -> list[Kernel]:
+        if not all(spec.is_possible for kernel in kernels for spec in kernel.inputs + kernel.outputs):
+            raise ValueError("a tensor's layout is impossible")
+        return kernels
 
 
 class Calibration(Answer):

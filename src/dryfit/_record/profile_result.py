@@ -2,7 +2,11 @@
 
 from typing import Literal
 
+from pydantic import Field
+
 from dryfit._record.results import Record, Result
+
+MAX_DEPTH = 10_000
 
 
 class Cost(Record):
@@ -23,7 +27,7 @@ class Layer(Cost):
 
     name: str
     kind: str
-    depth: int
+    depth: int = Field(ge=0, le=MAX_DEPTH)
     input_shapes: list[list[int]]
     output_shapes: list[list[int]]
     params: int

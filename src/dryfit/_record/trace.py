@@ -61,6 +61,11 @@ class TensorSpec(NamedTuple):
         return cls((nbytes,), (1,), "uint8")
 
     @property
+    def is_possible(self) -> bool:
+        is_sized = min(self.shape, default=0) >= 0 and math.prod(filter(None, self.shape)) < 2**63
+        return is_sized and len(self.shape) == len(self.strides) and self.dtype in ITEM_BYTES
+
+    @property
     def is_float(self) -> bool:
         return "float" in self.dtype
 

@@ -93,7 +93,7 @@ def _check_references(stored: _StoredTrace) -> None:
             raise ValueError(fault)
 
     storages = range(len(stored.storages))
-    require(all(storage.nbytes >= 0 for storage in stored.storages), "a storage has a negative size")
+    require(all(0 <= storage.nbytes < 2**63 for storage in stored.storages), "a storage's size is impossible")
     require(bool(stored.modules) and stored.modules[0].parent == -1, "the root module is missing")
     for index, module in enumerate(stored.modules):
         require(index == 0 or 0 <= module.parent < index, f"module {index} has no parent")
@@ -101,14 +101,20 @@ def _check_references(stored: _StoredTrace) -> None:
     require(all(0 <= call.module < len(stored.modules) for call in stored.calls), "a module is missing")
     require(all(parameter.storage in storages for parameter in stored.parameters), "a weight has no storage")
     specs = [spec for kernel in stored.kernels for spec in kernel.inputs + kernel.outputs]
-    for spec in specs + [parameter.spec for parameter in stored.parameters]:
-        is_sound = len(spec.shape) == len(spec.strides) and min(spec.shape, default=0) >= 0
-        require(is_sound and spec.dtype in record.ITEM_BYTES, "a tensor's layout is impossible")
+    specs += [parameter.spec for parameter in stored.parameters]
+    require(all(spec.is_possible for spec in specs), "a tensor's layout is impossible")
+    require(all(len(k.inputs) == len(k.input_names) for k in stored.kernels), "a kernel's inputs lack their names")
+    weights = {parameter.storage for parameter in stored.parameters}
     alive = set(stored.resident)
     require(all(storage in storages for storage in alive), "a resident storage is missing")
     for index, op in enumerate(stored.ops):
         require(op.kernel < len(stored.kernels) and -1 <= op.call < len(stored.calls), f"op {index} is unknown")
-        used = op.reads + op.writes
+        kernel, used = stored.kernels[op.kernel], op.reads + op.writes
+        if kernel.name == record.GRADIENT_READY.name:
+            require(len(op.reads) == len(op.writes) == 1 and op.reads[0] in weights, f"op {index} has no weight")
+        elif kernel.name not in _MARKERS:
+            is_matched = (len(op.reads), len(op.writes)) == (len(kernel.inputs), len(kernel.outputs))
+            require(is_matched, f"op {index} does not match its kernel")
         require(all(s in storages or s == record.HOST for s in used), f"op {index} uses a missing storage")
         require(all(s in storages and s not in alive for s in op.allocates), f"op {index} allocates twice")
         alive.update(op.allocates)

@@ -10,7 +10,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from dryfit._capture.nested import copy_with_tensors, tensors_outside_caches
-from dryfit._record.errors import ModelError
+from dryfit._record.errors import ModelError, install_line
 from dryfit._record.workload import Workload
 
 Building = Callable[[], AbstractContextManager[Any]]  # what a model is built under: without weights, or for real
@@ -50,4 +50,4 @@ def import_extra(package: str, extra: str) -> ModuleType:
     try:
         return importlib.import_module(package)
     except ImportError as error:
-        raise ModelError(f"This needs {package}. Install it with: pip install 'dryfit[{extra}]'") from error
+        raise ModelError(f"This needs {package}. {install_line(extra)}") from error
