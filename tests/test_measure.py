@@ -93,6 +93,8 @@ def test_a_leak_in_inference_shows_although_the_last_step_has_no_next_input():
         ([5, 9, 4, 8, 6, 9, 3, 7, 5, 8, 4, 9], 0),
         ([1, 50, 60], 0),
         ([1, 50, 60, 70, 80], 10),
+        ([1, 50, 60, 70, 80, 90, 100, 100], 8),
+        ([1, *(50 + 30 * (step // 3) for step in range(10))], 10),
         ([10 * step + 15 * (step % 2) for step in range(42)], 10),
     ],
 )

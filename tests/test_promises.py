@@ -109,7 +109,7 @@ def test_a_stored_weight_cache_verifies_and_unpacks(folder, tmp_path):
         ("trace.json", "aten.view", "aten.convolution"),
         ("trace.json", "aten.detach", "aten.mm"),
         ("trace.json", "dryfit.enter", "dryfit.gradient_ready"),
-        ("results/calibration.json", "aten.mm", "aten.convolution"),
+        ("results/calibration.json", "aten.clone", "aten.convolution"),
         ("results/profile.json", '"depth":1', '"depth":1000000000000'),
         ("results/memory.json", '"event":"peak"', '"event":"module"'),
         ("results/weights-eval.json", '"source_perplexity":null', '"source_perplexity":1'),

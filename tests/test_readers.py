@@ -2,6 +2,7 @@
 
 import json
 import re
+import textwrap
 
 import pytest
 from hypothesis import given
@@ -55,6 +56,26 @@ def test_a_unit_or_a_row_number_in_the_header_makes_no_model(shown):
     assert shown(as_csv(rows)) == shown(TEXTS["throughput"])
 
 
+def test_figures_that_are_no_models_are_named_and_left_out(shown):
+    ranking = shown("System,VRAM (GB),Batch size,net\nCard x4,24,64,400\nCard,24,64,125\nMedian,24,64,262\n")
+    assert [(s.gpus, s.throughput, s.scaling_efficiency["net"]) for s in ranking.systems] == [
+        (4, {"net": 400}, 0.8),
+        (1, {"net": 125}, 1),
+    ]
+    assert "VRAM (GB), Batch size" in ranking.warnings[0]
+
+
+def test_a_price_lists_count_and_memory_are_read_and_its_other_figures_named(shown):
+    listing = shown("GPU, hourly prices\nGPU,GPU Count,Memory (GB),$/hr,vCPUs\nA100,8,40,10,96\nA100,2,80,4,24\n")
+    assert {card.id: card.usd_per_gpu_hour for card in listing.gpus} == {"a100-sxm-40gb": 1.25, "a100-sxm-80gb": 2}
+    assert listing.warnings[0].endswith("not read: vCPUs")
+
+
+def test_a_card_of_ones_own_may_lack_what_its_like_has(shown):
+    (card,) = shown('[mine]\nlike = "a10"\nvram = 48\nbf16_tflops = 0\n').gpus
+    assert (card.memory_bytes, card.has_bf16) == (48 * 2**30, False)
+
+
 def lines(spell, header=""):
     return header + "".join(f"{spell(number, mib)}\n" for number, mib in enumerate(MEMORY_MIB))
 
@@ -77,6 +98,27 @@ MEMORY_LOGS = {
         lambda n, mib: f"{n // 10};{mib + 0.0625};{mib}".replace(".", ","), "Step;Reserved MB;Allocated MB\n"
     ),
     "json": json.dumps(MEMORY_MIB),
+    "python": f"memory = {MEMORY_MIB}",
+    "printed": lines(lambda _, mib: f"Allocated: {mib} MB"),
+    "printed-steps": lines(lambda number, mib: f"step {number}: {mib} MB"),
+    "numpy": lines(lambda _, mib: f"{mib / 1024:.18e}", "# allocated_gib\n"),
+    "unit-in-title": lines(lambda number, mib: f"{number // 10},{mib / 1024}", "Memory in gigabytes\nstep,allocated\n"),
+    "spaces": lines(lambda number, mib: f"{number // 10} {mib}", "step allocated_mib\n"),
+    "steps-without-header": lines(lambda number, mib: f"{number // 10},{mib}"),
+    "every-tenth": lines(lambda number, mib: f"{10 * number},{mib}"),
+    "wide": lines(
+        lambda n, mib: f"{n // 10},fc,9000,{n % 3},{mib}", "step,layer,cpu_mem_mb,alloc_delta_mb,memory_mb\n"
+    ),
+    "three-counts": lines(lambda n, mib: f"{n + 1},{n // 10},{int(mib * 2**20)}", "sample,step,allocated_bytes\n"),
+    "spreadsheet": lines(lambda n, mib: f"{n // 10},{mib},", "Memory usage,,\n,,\nstep,allocated_mb,\n")
+    + "Max,318.6,\n",
+    "header-under-gutter": f"Code\n{GUTTER}51\nallocated_mib\n{MEMORY_LOG}",
+    "page-without-gutter": f"Like\n0\nRaw\nHistory\nBlame\n{MEMORY_LOG}",
+    **{
+        f"title {title}": f"{title}\n{MEMORY_LOG}"
+        for title in ("Tesla T4 16GB", "Llama-2-7B", "Run B", "GPU memory, ViT")
+    },
+    "title-and-commas": lines(lambda _, mib: f"{mib:.4f}".replace(".", ","), "GPU memory, ResNet\n"),
     "one-row": ",".join(map(str, MEMORY_MIB)),
 }
 
@@ -99,8 +141,9 @@ def test_what_may_have_lost_samples_is_warned_of(shown, text, doubt):
 
 
 def test_a_benchmark_log_from_another_locale_or_a_noisy_terminal(shown):
+    prefixed = [textwrap.indent(BENCH_LOG, prefix) for prefix in ("> ", "[10:00:00] ", "2026-01-01 10:00:00,123 INFO ")]
     noisy = BENCH_LOG.replace("$ ", "(env) me@box:~$ ").replace("Forward:\n", "FORWARD :\nUserWarning: slow\n")
-    for variant in (re.sub(r"(\d)\.(\d)", r"\1,\2", BENCH_LOG), noisy, BENCH_LOG.replace("---", "—")):
+    for variant in (re.sub(r"(\d)\.(\d)", r"\1,\2", BENCH_LOG), noisy, BENCH_LOG.replace("---", "—"), *prefixed):
         assert shown(variant).runs == shown(BENCH_LOG).runs
 
 
@@ -128,7 +171,17 @@ FAULTS = {
     "negative-memory": (MEMORY_LOG.replace("104.375", "-1"), "line 3"),
     "word-in-memory": (MEMORY_LOG.replace("104.375", "OOM"), "line 3: 'OOM' stands among"),
     "only-gutter": (GUTTER, "only the line numbers"),
-    "either-mark": ("1,024\n2,048\n", "decimals or for thousands"),
+    "either-mark": ("2,048\n1,024\n", "decimals or for thousands"),
+    "some-with-points": ("998\n1.024\n", "decimals or for thousands"),
+    "count-or-decimal": ("0,1234\n1,1236\n2,1236\n", "a count and a figure"),
+    "nvidia-smi-of-two": ("index, memory.used [MiB]\n" + "0, 5 MiB\n1, 7 MiB\n" * 2, "2 devices"),
+    "free-memory": ("time, memory.free [MiB]\n1, 5 MiB\n", "not the memory in use"),
+    "latency": (TEXTS["throughput"].replace("beta", "beta (ms)"), "is a time"),
+    "roughly": (as_csv([THROUGHPUT[0] | {"beta": "~40"}]), "'~40'"),
+    "other-currency": (as_csv([PRICES[0] | {"currency": "EUR"}]), "in EUR"),
+    "other-memory": (as_csv([PRICES[1] | {"VRAM": 48}]), "l4 has 24 GiB"),
+    "other-delimiter": (TEXTS["prices"] + "l4;1;0.8;theirs\n", "line 4: its cells are not parted"),
+    "unknown-figure": (as_csv([CARDS[0] | {"nvlinks": 4}]), "no field 'nvlinks'"),
     "two-devices": ("device,allocated_mb\n0,1.5\n1,2.5\n", "2 devices"),
     "two-columns": ("gpu0_mb,gpu1_mb\n1.5,2.5\n", "gpu0_mb and gpu1_mb"),
     "no-time": (BENCH_LOG.replace("in 2.5", "in 0"), "line 6"),

@@ -167,7 +167,7 @@ def test_a_tied_head_may_be_saved_under_either_name_or_both(tmp_path):
         ({"num_hidden_layers": 1}, "no place for, such as model.layers.1"),
         ({"num_hidden_layers": 3}, "calls for model.layers.2"),
         ({"num_hidden_layers": 5000}, "less than or equal to 4096"),
-        ({"num_hidden_layers": 10**9}, "over the limit of 10,000"),
+        ({"num_hidden_layers": 10**9}, "outside the limits of 0 to 10,000"),
         ({"vocab_size": 100}, r"\[101, 36\].*\[100, 36\]"),
     ],
 )

@@ -27,8 +27,8 @@ from dryfit._search.summaries import memory_log_summary, parts_summary
 from dryfit._transform.quantize import quantize
 
 _KNOWN = (
-    "a result or a trace of dryfit's, an info.json, a memory log, a weight manifest, a benchmark log, or a table of "
-    "throughput, prices or cards"
+    "a result or a trace of dryfit's, an info.json, a memory log, a weight manifest, a benchmark log, or a table "
+    "with a header such as step,allocated_mib; name_gpu,MODEL; gpu,usd_per_hour; or id,like,watts"
 )
 
 

@@ -6,7 +6,7 @@ import re
 import tomllib
 from collections.abc import Mapping
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from importlib.resources import files
 from itertools import product
 from pathlib import Path
@@ -78,7 +78,7 @@ def _from_file(name: str, path: Path) -> ModelSpec:
         return ModelSpec(name, "trace", parse_trace(path, text))
     if looks_like_parts_info(text):
         return ModelSpec(name, "parts", parse_parts_info(path, text))
-    content = json_in(path, text, as_config=_settings) if "{" in text else None
+    content = json_in(path, text, as_config=partial(_settings, path)) if "{" in text else None
     if not isinstance(content, dict):
         raise ModelError(f"{path} holds no JSON object. Pass a config.json, a saved trace or file.py:factory.")
     if str(content.get("format")).startswith("dryfit-"):
@@ -88,12 +88,12 @@ def _from_file(name: str, path: Path) -> ModelSpec:
     return ModelSpec(name, "config", content)
 
 
-def _settings(fields: dict[str, Any]) -> Any:
+def _settings(path: Path, fields: dict[str, Any]) -> Any:
     """Each object of a config. JSON has no infinity, so transformers writes {"__float__": "Infinity"}."""
     for (name, value), (setting, limit) in product(fields.items(), _MOST_IN_A_CONFIG.items()):
         least = 0 if name in ("num_hidden_layers", "n_layer") else -limit  # elsewhere -1 may mean all, or none
         if isinstance(value, int) and not least <= value <= limit and setting.fullmatch(name):
-            raise ModelError(f"The config's {name} is {value}, outside the limits of 0 to {limit:,}. Correct it.")
+            raise ModelError(f"{path}: {name} is {value}, outside the limits of 0 to {limit:,}. Correct it.")
     return float(str(fields["__float__"])) if fields.keys() == {"__float__"} else fields
 
 

@@ -109,7 +109,7 @@ def _slowest(systems: list[System]) -> System | None:
 
 
 def _measured(table: object, text: str, models: list[str], options: _Options) -> Ranking:
-    systems = parse_systems(table, text)
+    systems, warnings = parse_systems(table, text)
     columns = list(systems[0].throughput)
     for model in models:
         if model not in columns:
@@ -118,7 +118,7 @@ def _measured(table: object, text: str, models: list[str], options: _Options) ->
     return Ranking(
         workload=None,
         assumptions=["Figures for a dollar go by the purchase price"],
-        warnings=[],
+        warnings=warnings,
         basis=dict.fromkeys(_FIGURES, "measured"),
         models=models,
         by=options.by,

@@ -8,13 +8,21 @@ _LEAST_RISES = 3
 LEAST_STEPS = _LEAST_RISES + 1
 
 
-def growth_per_step(step_end_bytes: Sequence[int]) -> int:
-    """The mean rise over the later steps, or 0 unless they keep rising.
+def growth_per_step(step_bytes: Sequence[int]) -> int:
+    """The mean rise over the later steps, or 0 unless they keep rising. A leak may skip some steps.
 
     The optimizer's state, a cache that fills and then holds, and batches of changing size do not count.
     """
-    ends = step_end_bytes[-max(len(step_end_bytes) // 2, LEAST_STEPS) :]
-    rises = sum(later > earlier for earlier, later in pairwise(accumulate(ends, max)))
-    half = len(ends) // 2
-    is_climbing = rises >= _LEAST_RISES and min(ends[half:]) > statistics.median(ends[:half]) and ends[-1] > ends[half]
-    return round((ends[-1] - ends[0]) / (len(ends) - 1)) if is_climbing else 0
+    for levels in (step_bytes[-max(len(step_bytes) // 2, LEAST_STEPS) :], step_bytes[1:]):
+        if _keeps_rising(levels):
+            return round((levels[-1] - levels[0]) / (len(levels) - 1))
+    return 0
+
+
+def _keeps_rising(levels: Sequence[int]) -> bool:
+    rises = [step for step, (earlier, later) in enumerate(pairwise(accumulate(levels, max)), 1) if later > earlier]
+    if len(rises) < _LEAST_RISES:
+        return False
+    half, longest_pause = len(levels) // 2, max(later - earlier for earlier, later in pairwise(rises))
+    has_stopped = len(levels) - 1 - rises[-1] > longest_pause
+    return not has_stopped and min(levels[half:]) > statistics.median(levels[:half])

@@ -85,7 +85,7 @@ def _fit(signal: Floats, shift: int) -> _Fit:
     earlier, later = signal[:-shift], signal[shift:]
     errors, sizes = (earlier - later) ** 2, earlier**2 + later**2
     spreads = (earlier - signal.mean()) ** 2 + (later - signal.mean()) ** 2  # a steady climb matches at any shift
-    opening, rest = slice(shift // 2), slice(shift, None)
+    opening, rest = slice(int(shift > 16), shift // 2), slice(shift, None)  # a log may open before the model is built
 
     def mismatch(scale: Floats, *parts: slice) -> float:
         return float(sum(errors[part].sum() for part in parts) / (sum(scale[part].sum() for part in parts) or 1))

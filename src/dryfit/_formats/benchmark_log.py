@@ -18,7 +18,9 @@ _PHASES = {heading.lower().replace(" ", ""): phase for phase, heading in _HEADIN
 _RULE = r"[-–—]{1,9}"  # word processors turn hyphens into dashes
 _SETUP = re.compile(rf"{_RULE} ?(\S+) seconds ?{_RULE}", re.IGNORECASE)
 _TIMING = re.compile(rf"{_RULE} ?(\S+) samples in (\S+) seconds(?: \((\S+) samples/s[^()]*\))? ?{_RULE}", re.IGNORECASE)
-_COMMAND = re.compile(r"(?:\(\S+\) )?(?:\S*@\S*)?[$>] (.+)")
+_COMMAND = re.compile(r"(?:\(\S+\) )?(?:\S*@\S*)?\$ (.+)")
+# A line's number, the mark of a quotation, or a logger's time and level.
+_PREFIX = re.compile(r"^(\d+[:|]? (?=[-$A-Z])|> |\[?(\d{4}-\d\d-\d\d[ T])?\d\d:\d\d:\d\d[\d.,Z]*\]? (INFO:? )?)")
 _NULL_SHARE = re.compile(r"(\d{1,3}(?:\.\d+)?) ?% of the sequence is null", re.IGNORECASE)
 _ROUNDING = 0.01
 
@@ -66,7 +68,7 @@ class _Reader:
         self._mark = decimal_mark(re.findall(r"(?<![\d.,])[\d.,]{1,40}(?= s)", text), ".")
         for number, line in enumerate(text.split("\n"), start=1):
             try:
-                self._read(number, re.sub(r"^\d+[:|]? (?=[-$A-Z])", "", " ".join(line.split()))[:1000])
+                self._read(number, _PREFIX.sub("", " ".join(line.split())[:1000]))
             except ValueError as error:
                 raise DryfitError(f"{path}, line {number}: {error}. Correct it.") from None
 
@@ -79,6 +81,7 @@ class _Reader:
                 self._begin(None)
             self.runs[-1].setup_seconds, self._remarks = self._number(found[1], "the set-up time"), []
         elif found := _TIMING.search(line):
+            self._remarks += [line[: found.start()]] * bool(found.start())  # a heading on the same line
             self._timing(number, *found.groups())
         elif re.search(r"^[-–—]+ ?\d|\d samples in", line):
             raise ValueError(f"the timing {line[:60]!r} is cut short or garbled")

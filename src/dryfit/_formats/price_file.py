@@ -7,13 +7,18 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from dryfit._formats.live_prices import live_listings
-from dryfit._formats.tables import Row, column_key, possible_headers, rows_under, without_unit
+from dryfit._formats.tables import COUNT_KEYS, Row, column_keys, has_figures, possible_headers, rows_under, without_unit
 from dryfit._formats.text_file import FilePath, read_text
 from dryfit._hardware.gpus import Gpu, find_gpu, spelling
 from dryfit._hardware.prices import Offer, builtin_offers
 from dryfit._record.errors import DryfitError
 
-_PRICE_KEYS = tuple(map(column_key, ("usd_per_hour", "usd/hour", "price")))
+_PRICE_KEYS = column_keys(
+    *(f"{figure}{rate}" for figure in ("usd", "$", "price", "cost") for rate in ("/h", "/hr", "/hour", " per hour")),
+    *("price", "cost", "hourly", "hourly price", "hourly rate"),
+)
+_MEMORY_KEYS = column_keys("memory", "memory_gb", "memory_gib", "vram", "vram_gb", "gpu_memory")
+_DEAREST_GPU_HOUR_USD = 200
 PriceFiles = FilePath | Sequence[FilePath] | None
 
 
@@ -44,15 +49,22 @@ def prices_in(path: FilePath, text: str, gpus: Mapping[str, Gpu]) -> PriceList:
 def looks_like_prices(text: str) -> bool:
     """A plan as CSV has these columns too, but its prices are for several instances."""
     return any(
-        "acceleratorname" in keys or ("gpu" in keys and keys & set(_PRICE_KEYS) and "samplespersecond" not in keys)
+        "acceleratorname" in keys or ("gpu" in keys and keys & _PRICE_KEYS and "samplespersecond" not in keys)
         for keys in possible_headers(text)
     )
 
 
 def _catalog_in(path: FilePath, text: str, gpus: Mapping[str, Gpu]) -> "_Catalog":
     catalog = _Catalog(gpus, Path(path).name)
-    for row in rows_under(path, text, ("gpu", "AcceleratorName")):
-        (_read_skypilot if row.has("AcceleratorName") else _read_plain)(row, catalog)
+    rows = rows_under(path, text, ("gpu", "AcceleratorName"))
+    is_skypilots = rows[0].has("AcceleratorName")
+    for row in rows:
+        (_read_skypilot if is_skypilots else _read_plain)(row, catalog)
+    known = _PRICE_KEYS | COUNT_KEYS | _MEMORY_KEYS | column_keys("gpu", "provider", "instance")
+    if not is_skypilots and (
+        unread := [c for c in rows[0].cells if without_unit(c) not in known and has_figures(rows, c)]
+    ):
+        catalog.warnings.append(f"In {catalog.source}, these columns are not read: {_some(unread)}")
     return catalog
 
 
@@ -68,6 +80,8 @@ class _Catalog:
         if not usd_per_hour:
             self._note("have no price, and are left out", instance or gpu.id)
             return
+        if usd_per_hour / count > _DEAREST_GPU_HOUR_USD:
+            self._note(f"cost over ${_DEAREST_GPU_HOUR_USD} a GPU-hour, and may be prices to buy", instance or gpu.id)
         fields = {"provider": provider, "instance": instance, "gpus": count, "usd_per_hour": usd_per_hour}
         self._offers.append(Offer(gpu=gpu.id, source=self.source, **fields))  # type: ignore[arg-type]
 
@@ -106,28 +120,48 @@ def _some(names: list[str]) -> str:
     return ", ".join(names[:8]) + (f" and {len(names) - 8} more" if len(names) > 8 else "")
 
 
+def _has_memory(gpu: Gpu, gib: float) -> bool:
+    return abs(gpu.memory_gib - gib) <= 0.12 * gib  # listings mix up GB and GiB, and leave out what ECC takes
+
+
 def _is_chip(gpu: Gpu, chip: str, gib: float) -> bool:
     chips = {spelling(name)[0] for name in (gpu.id, *gpu.aliases)}
-    if gib and abs(gpu.memory_gib - gib) > 0.12 * gib:
+    if gib and not _has_memory(gpu, gib):
         return False
     return chip in chips or bool(gib and f"quadro{chip}" in chips)  # "RTX6000" has meant three cards
 
 
 def _read_plain(row: Row, catalog: _Catalog) -> None:
-    price_columns = [name for key in _PRICE_KEYS for name in row.cells if without_unit(name) == key]
+    price_columns = row.named(_PRICE_KEYS)
     if not price_columns:
         raise row.fault("there is no column usd_per_hour")
     if re.search(r"[(\[](?!(us)?(\$|usd)? ?((/|per) ?(h|hr|hour))?[)\]])", price_columns[0].lower()):
         raise row.fault(f"{price_columns[0]} is not in US dollars an hour")
-    try:
-        gpu = find_gpu(row.text("gpu"), catalog.gpus)
-    except DryfitError as error:
-        raise DryfitError(f"{row.place}: {error} --hardware adds cards.") from error
-    count = row.number("gpus", "num_gpus")
+    if len(price_columns) > 1:
+        raise row.fault(f"both {price_columns[0]} and {price_columns[1]} give a price")
+    if row.text("currency").upper() not in ("", "USD", "$", "US$"):
+        raise row.fault(f"the price is in {row.text('currency')}, and not in US dollars")
+    gpu, count = _card_of(row, catalog), row.number(*row.named(COUNT_KEYS))
     if count is not None and (count < 1 or count % 1):
         raise row.fault(f"the number of GPUs is {count:g}")
     provider = row.text("provider") or Path(catalog.source).stem
     catalog.add(provider, row.text("instance"), gpu, int(count or 1), row.number(*price_columns))
+
+
+def _card_of(row: Row, catalog: _Catalog) -> Gpu:
+    """A column of memory tells apart the cards that share a name."""
+    try:
+        gpu = find_gpu(row.text("gpu"), catalog.gpus)
+    except DryfitError as error:
+        raise DryfitError(f"{row.place}: {error} --hardware adds cards.") from error
+    stated = re.match(r"\d{1,4}", row.text(*row.named(_MEMORY_KEYS)))
+    if stated is None or _has_memory(gpu, int(stated[0])):
+        return gpu
+    chip, *socket = (word for word in spelling(gpu.id) if not word.endswith("gb"))
+    cards = [card for card in catalog.gpus.values() if _is_chip(card, chip, int(stated[0]))]
+    if not (cards := [card for card in cards if all(word in card.id for word in socket)]):
+        raise row.fault(f"{gpu.id} has {gpu.memory_gib:g} GiB, and not {stated[0]}")
+    return cards[0]
 
 
 def _read_skypilot(row: Row, catalog: _Catalog) -> None:

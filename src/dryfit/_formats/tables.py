@@ -16,10 +16,13 @@ from dryfit._record.errors import DryfitError
 
 MAX_LINES = 2_000_000
 MAX_COLUMNS = 1000
-_DELIMITERS = ",;\t|"
+DELIMITERS = ",;\t|"
 BLANKS = ("", "-", "–", "—", "n/a", "na", "null", "none", "#n/a")
-_SUMMARY_ROW = re.compile(r"((grand )?totals?|sum|average|mean):?", re.IGNORECASE)
+_SUMMARY_ROW = re.compile(
+    r"((grand )?totals?|sum|average|avg|mean|median|min(imum)?|max(imum)?|peak|std(ev)?):?", re.IGNORECASE
+)
 _MARKDOWN_RULE = re.compile(r":?-{2,}:?")
+_FIGURE_CELL = re.compile(r'(^|[,;\t|]) ?"?\$?\d[\d.]{0,40} ?([kmg]i?b)?"? ?($|[,;\t|])|^ *\d+ +\d', re.IGNORECASE)
 _TITLE_LINES = 200
 
 
@@ -29,10 +32,19 @@ def column_key(name: str) -> str:
     return re.sub(r"[\s_-]+", "", name.lower())
 
 
+def has_figures(rows: list["Row"], column: str) -> bool:
+    """As against remarks or names. A figure need not be one that can be read."""
+    return any(re.match(r"[~≈<>$+-]? ?\.?\d", row.text(column)) for row in rows)
+
+
 def column_keys(*names: str) -> frozenset[str]:
     return frozenset(map(column_key, names))
 
 
+COUNT_KEYS = column_keys("gpus", "num_gpu", "num_gpus", "n_gpus", "#gpus", "gpu_count", "count", "quantity", "qty")
+
+
+@lru_cache(4 * MAX_COLUMNS)
 def without_unit(name: str) -> str:
     """The key of a column such as "Price (USD)" or "memory.used [MiB]"."""
     return column_key(re.sub(r"[(\[][^()\[\]]{0,20}[)\]]\s*$", "", name))
@@ -48,6 +60,10 @@ class Row:
 
     def __post_init__(self) -> None:
         self._by_key = {column_key(name): value for name, value in self.cells.items()}
+
+    def named(self, keys: Collection[str]) -> list[str]:
+        """The columns with these keys, whatever unit they state."""
+        return [name for name in self.cells if without_unit(name) in keys]
 
     def has(self, *columns: str) -> bool:
         return any(column_key(column) in self._by_key for column in columns)
@@ -81,7 +97,7 @@ def possible_headers(text: str) -> Iterator[set[str]]:
         yield set(map(without_unit, re.findall(r'"([^"\n]{1,200})"\s*:', head)))
         return
     for line in head.split("\n")[:_TITLE_LINES]:
-        yield {without_unit(cell.strip(' "')[:200]) for cell in re.split(f"[{_DELIMITERS}]", line)[:MAX_COLUMNS]}
+        yield {without_unit(cell.strip(' "')[:200]) for cell in re.split(f"[{DELIMITERS}]", line)[:MAX_COLUMNS]}
 
 
 def rows_under(path: object, text: str, name_columns: Collection[str]) -> list[Row]:
@@ -93,9 +109,9 @@ def rows_under(path: object, text: str, name_columns: Collection[str]) -> list[R
     return rows
 
 
-def rows_in(path: object, text: str, is_wanted: Callable[[str], object]) -> list[Row]:
+def rows_in(path: object, text: str, is_wanted: Callable[[str], object], delimiters: str = DELIMITERS) -> list[Row]:
     check_length(path, text)
-    rows = _json_rows(path, text) if holds_json(text) else _csv_rows(path, text, is_wanted)
+    rows = _json_rows(path, text) if holds_json(text) else _csv_rows(path, text, is_wanted, delimiters)
     return [row for row in rows if not _SUMMARY_ROW.fullmatch(next(filter(None, map(row.text, row.cells)), ""))]
 
 
@@ -115,29 +131,56 @@ def _check_header(path: object, names: list[str]) -> None:
         raise DryfitError(f"{path} has two columns named {repeated}. Remove or rename one.")
 
 
-def _csv_rows(path: object, text: str, is_wanted: Callable[[str], object]) -> list[Row]:
-    text = without_fences(text)
-    for delimiter in _DELIMITERS:
-        reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
-        try:
-            header = next((cells for cells in reader if len(cells) > 1 and any(map(is_wanted, cells))), None)
-            lines = [(reader.line_num, cells) for cells in reader if cells != header and _holds_data(cells)]
-        except csv.Error as error:
-            raise DryfitError(f"{path}, line {reader.line_num}: {error}. Correct it.") from error
-        if header is None:
-            continue
-        names = [name.strip() for name in header]
-        _check_header(path, names)
-        mark = decimal_mark((cell.strip() for _, cells in lines for cell in cells), "." if delimiter == "," else None)
-        rows = []
-        for number, cells in lines:
-            row = Row(f"{path}, line {number}", {n: cell for n, cell in zip(names, cells, strict=False) if n}, mark)
-            is_cut = number == reader.line_num and any(names[len(cells) :]) and not text.endswith("\n")
-            if is_cut or any(map(str.strip, cells[len(names) :])):
-                raise row.fault(f"it has {len(cells)} cells under a header of {len(names)}")
-            rows.append(row)
-        return rows
-    return []
+def _header_of(lines: list[str], is_wanted: Callable[[str], object], delimiters: str) -> tuple[int, str] | None:
+    """Its line and its delimiter. A title may have a wanted word too, so it is the last such line before any figure."""
+    found = None
+    for index, line in enumerate(lines):
+        if found and _FIGURE_CELL.search(line):
+            break
+        for delimiter in delimiters:
+            cells = [cell.strip(' "#') for cell in line.split(delimiter)] if delimiter in line else []
+            if any(cells[1:]) and any(map(is_wanted, cells[:MAX_COLUMNS])):
+                found = index, delimiter
+                break
+    return found
+
+
+def _csv_rows(path: object, text: str, is_wanted: Callable[[str], object], delimiters: str) -> list[Row]:
+    lines = without_fences(text).split("\n")
+    found = _header_of(lines, is_wanted, delimiters)
+    if found is None:
+        return []
+    above, delimiter = found
+    lines[above] = re.sub(r"^# (?=\w)", "", lines[above])  # as numpy writes a header
+    reader = csv.reader(io.StringIO("\n".join(lines[above:])), delimiter=delimiter, skipinitialspace=True)
+    try:
+        header = next(reader)
+        numbered = [(above + reader.line_num, cells) for cells in reader if cells != header]
+    except csv.Error as error:
+        raise DryfitError(f"{path}, line {above + reader.line_num}: {error}. Correct it.") from error
+    names = [name.strip() for name in header]
+    _check_header(path, names)
+    for number, cells in numbered:
+        if (
+            len(cells) == 1
+            and _FIGURE_CELL.search(cells[0])
+            and len(re.split(f"[{DELIMITERS}]", cells[0])) == len(names)
+        ):
+            raise DryfitError(
+                f"{path}, line {number}: its cells are not parted by {delimiter!r} as the header's are. Correct it."
+            )
+    numbered = [(number, cells) for number, cells in numbered if _holds_data(cells)]
+    mark = decimal_mark((cell.strip() for _, cells in numbered for cell in cells), "." if delimiter in ", " else None)
+    rows = []
+    for number, cells in numbered:
+        row = Row(
+            f"{path}, line {number}", {name: cell for name, cell in zip(names, cells, strict=False) if name}, mark
+        )
+        is_cut = number == len(lines) and any(names[len(cells) :])  # a last line with no end
+        if is_cut or any(map(str.strip, cells[len(names) :])):
+            raise row.fault(f"it has {len(cells)} cells under a header of {len(names)}")
+        rows.append(row)
+    return rows
 
 
 def is_remark(line: str) -> bool:

@@ -6,4 +6,4 @@ LIBRARIES = ("torch", "transformers", "timm", "torchvision", "peft")
 
 
 def imported_versions() -> dict[str, str]:
-    return {name: str(sys.modules[name].__version__) for name in LIBRARIES if name in sys.modules}
+    return {name: str(sys.modules[name].__version__) for name in LIBRARIES if sys.modules.get(name)}

@@ -69,10 +69,10 @@ def _growth(log: MemoryLog) -> list[str]:
     lines = [] if first is None else [f"{_change(first)} over the first step, which makes any gradients and state"]
     if log.growth_bytes_per_step is None:
         return [*lines, "too few steps to tell whether it keeps growing"]
-    return [
-        *lines,
-        f"{_change(log.growth_bytes_per_step)} a step after that" if log.growth_bytes_per_step else "none after that",
-    ]
+    if log.growth_bytes_per_step:
+        return [*lines, f"{_change(log.growth_bytes_per_step)} a step after that"]
+    later = log.steps[-1].first_bytes - log.steps[1].first_bytes
+    return [*lines, f"{_change(later)} in all after that, but it does not keep rising" if later else "none after that"]
 
 
 def _draw(axes: "Axes", log: MemoryLog) -> None:

@@ -81,7 +81,7 @@ def memory_log_summary(
             )
         )
         start += length
-    growth = _lasting_growth([step.first_bytes for step in steps[1:]])
+    growth = _lasting_growth([step.first_bytes for step in steps])
     warnings = []
     if growth:
         warnings.append(f"Memory keeps growing, by {growth:,} bytes a step. Look for tensors that the loop keeps")
@@ -101,10 +101,11 @@ def memory_log_summary(
     )
 
 
-def _lasting_growth(levels: list[int]) -> int | None:
-    if len(levels) < 2:
+def _lasting_growth(starts: list[int]) -> int | None:
+    later = starts[1:]
+    if len(later) < 2:
         return None
-    if len(levels) >= LEAST_STEPS:
-        return growth_per_step(levels)
-    keeps_rising = all(later > earlier for earlier, later in pairwise(levels))
-    return round((levels[-1] - levels[0]) / (len(levels) - 1)) if keeps_rising else 0
+    if len(later) >= LEAST_STEPS:
+        return growth_per_step(starts)
+    keeps_rising = all(after > before for before, after in pairwise(later))
+    return round((later[-1] - later[0]) / (len(later) - 1)) if keeps_rising else 0
