@@ -184,6 +184,7 @@ FAULTS = {
     "unknown-figure": (as_csv([CARDS[0] | {"nvlinks": 4}]), "no field 'nvlinks'"),
     "two-devices": ("device,allocated_mb\n0,1.5\n1,2.5\n", "2 devices"),
     "two-columns": ("gpu0_mb,gpu1_mb\n1.5,2.5\n", "gpu0_mb and gpu1_mb"),
+    "many-phases": ("".join(f"Phase {n}:\n--- 1 samples in 1 seconds ---\n" for n in range(33)), "limit of 32"),
     "no-time": (BENCH_LOG.replace("in 2.5", "in 0"), "line 6"),
     "nan-time": (BENCH_LOG.replace("in 2.5", "in nan"), "line 6: the time is 'nan'"),
     "euros": (TEXTS["throughput"].replace("price", "price (EUR)"), "US dollars"),

@@ -13,6 +13,7 @@ from dryfit._record.file_results import BenchLog, LoggedRun
 from dryfit._record.results import basis_of
 from dryfit._record.workload import Workload
 
+MAX_PHASES = 32
 _HEADINGS = {"forward": "Forward", "forward+backward": "Forward + Backward", "step": "Forward + Backward + Step"}
 _PHASES = {heading.lower().replace(" ", ""): phase for phase, heading in _HEADINGS.items()}
 _RULE = r"[-–—]{1,9}"  # word processors turn hyphens into dashes
@@ -65,6 +66,7 @@ class _Reader:
         self.runs: list[_Run] = []
         self.warnings: list[str] = []
         self._remarks: list[str] = []
+        self._phases: set[str] = set()
         self._mark = decimal_mark(re.findall(r"(?<![\d.,])[\d.,]{1,40}(?= s)", text), ".")
         for number, line in enumerate(text.split("\n"), start=1):
             try:
@@ -104,6 +106,9 @@ class _Reader:
         if heading is None:
             raise ValueError("the timing has no heading, such as Forward:")
         phase = _PHASES.get(_key(heading), heading.rstrip(": ").lower())
+        self._phases.add(phase)
+        if len(self._phases) > MAX_PHASES:
+            raise ValueError(f"the log has over the limit of {MAX_PHASES} different headings")
         samples, seconds = self._number(count, "the count of samples"), self._number(duration, "the time")
         if not (seconds and samples) or samples % 1:
             raise ValueError(f"{count} samples cannot take {duration} seconds")

@@ -5,6 +5,7 @@ from typing import NamedTuple
 from dryfit._record.errors import DryfitError
 
 SURE_COUNT = 10  # lines that count up, which measurements would not do by chance
+_MOST_FURNITURE_LINES = 500
 
 
 class Line(NamedTuple):
@@ -14,7 +15,8 @@ class Line(NamedTuple):
 
 def without_line_numbers(path: object, lines: list[Line]) -> tuple[list[Line], int]:
     """They stand all above the file's lines, or each above its own. Gives what follows them, and how many they were."""
-    for start in (index for index, line in enumerate(lines[:1000]) if line.text == "1"):
+    texts = [line.text for line in lines[:_MOST_FURNITURE_LINES]]
+    for start in (index for index, text in enumerate(texts) if text == "1" and "2" in texts[index + 1 : index + 3]):
         rest = lines[start:]
         count, half = _counted(rest), len(rest) // 2
         if count == len(rest) >= SURE_COUNT:

@@ -3,24 +3,18 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from itertools import groupby, pairwise, takewhile
+from itertools import takewhile
 
 from dryfit._formats import memory_columns
+from dryfit._formats.figure_column import column_in, figure_in
 from dryfit._formats.json_file import holds_json, json_in
-from dryfit._formats.line_numbers import SURE_COUNT, Line, without_line_numbers
-from dryfit._formats.memory_columns import UNIT, UNIT_BYTES, names_memory, names_place_in_run, stated_unit
+from dryfit._formats.line_numbers import Line, without_line_numbers
+from dryfit._formats.memory_columns import UNIT_BYTES, names_memory, stated_unit
 from dryfit._formats.numbers import decimal_mark, number_in
-from dryfit._formats.tables import BLANKS, DELIMITERS, check_length, is_remark, rows_in
+from dryfit._formats.tables import DELIMITERS, check_length, rows_in
 from dryfit._formats.text_file import without_fences
 from dryfit._record.errors import DryfitError
 
-_NUMBER = (
-    r"[+-]?(?:\d{1,3}(?:[,.'\xa0\u202f]\d{3})+(?:[.,]\d+)?|\d*[.,]?\d+|\d+\.)(?:e[+-]?\d+)?|[+-]?(?:nan|inf|infinity)"
-)
-_VALUE = re.compile(rf"({_NUMBER}) ?({UNIT})?", re.IGNORECASE)
-_NUMBERED = re.compile(r'(\d{1,12})"?(?:[\s;|:]+|,(?=[^,]*$) ?)"?(\S.*)')
-_LABEL = re.compile(r"(step|iter|iteration) (?=\d)|[a-z _]{0,20}(alloc|mem)[a-z _]{0,20}[:=] ?", re.IGNORECASE)
-_LONGEST_VALUE = 60  # characters
 _MOST_MIB = 2**21  # no device has 2 TiB, so larger figures are bytes
 
 
@@ -73,94 +67,16 @@ def _from_table(path: object, text: str, titles: list[str]) -> Samples | None:
     return samples
 
 
-def _value(text: str) -> re.Match[str] | None:
-    return _VALUE.fullmatch(text) if len(text) <= _LONGEST_VALUE else None
-
-
-def _from_column(path: object, given: list[Line], titles: list[str], is_web_page: bool) -> Samples | None:
-    """None where the lines are not single figures, with or without a count before each."""
-    lines, counts = _without_counts(path, _without_labels(given))
-    later = [_value(line.text) for line in lines[len(lines) // 2 :][:1000]]
-    if 2 * sum(map(bool, later)) <= len(later):
+def _from_column(path: object, lines: list[Line], titles: list[str], is_web_page: bool) -> Samples | None:
+    column = column_in(path, lines, is_web_page)
+    if column is None:
         return None
-    have_units = 2 * sum(bool(found and found[2]) for found in later) > len(later)  # else "36 kB" is a page's text
-    if len(lines) > 1 and lines[0].text == "0" and (counts or "." in lines[1].text):
-        lines = lines[1:]  # pandas' name for a column that has none
-    first = next((index for index, line in enumerate(lines) if _value(line.text)), 0)
-    header = lines[first - 1].text if first else None  # which may be a remark, as numpy's is, and may be repeated
-    lines = lines[:first] + [line for line in lines[first:] if line.text != header and not is_remark(line.text)]
-
-    def is_value(line: Line) -> bool:
-        found = _value(line.text)
-        return found is not None and (have_units or not found[2])
-
-    runs = [(is_values, list(run)) for is_values, run in groupby(lines, is_value)]
-    longest = max(range(len(runs)), key=lambda index: runs[index][0] * len(runs[index][1]))
-    body, neighbours = runs[longest][1], [run[0] for _, run in runs[longest + 1 : longest + 2]]
-    above = runs[longest - 1][1][-1] if longest else Line(0, "")
-    if not runs[longest][0] or _heads_columns(above.text, body[0].text, bool(counts)):
-        return None
-    for index, (is_values, run) in enumerate(runs):
-        if not is_values or index == longest:
-            continue
-        between = [line for _, other in runs[min(index, longest) + 1 : max(index, longest)] for line in other]
-        if len(run) > 2 or not (is_web_page or (index < longest and len(between) > 2)):  # a page has stars and forks
-            number, stray = between[0]
-            raise DryfitError(f"{path}, line {number}: {stray[:40]!r} stands among the numbers. Remove or correct it.")
-    samples = _samples(path, body, [above.text, *titles], _mark_of(body))
-    if len(body) < len(given):
-        samples.assumptions.insert(0, f"The figures on lines {body[0].number:,} to {body[-1].number:,} are read")
-    samples.warnings += [
-        f"Line {number:,}, {text[:40]!r}, is passed over, but may be a damaged sample"
-        for number, text in (above, *neighbours)
-        if text and not is_web_page and _may_be_a_sample(text)
-    ]
-    labels = [counts.get(line.number, "") for line in body]
-    samples.steps = labels if all(labels) and len(set(labels)) < len(labels) else None
+    samples = _samples(path, column.lines, [column.heading, *titles], _mark_of(column.lines))
+    if len(column.lines) < len(lines):
+        first, last = column.lines[0].number, column.lines[-1].number
+        samples.assumptions.insert(0, f"The figures on lines {first:,} to {last:,} are read")
+    samples.warnings, samples.steps = column.warnings, column.steps
     return samples
-
-
-def _heads_columns(line: str, first_row: str, has_counts: bool) -> bool:
-    """As "step,loss" and "allocated,reserved" do, and a title with a comma in it does not."""
-    cells = [cell.strip(' "') for cell in re.split(f"[{DELIMITERS}]", line.lstrip("# "))]
-    cells = cells[0].split() if len(cells) == 1 and has_counts else cells
-    if len(cells) != 2 or " " in cells[0] or cells[1].lower() == "value" or not (has_counts or "," in first_row):
-        return False
-    return names_place_in_run(cells[0]) or (names_memory(cells[1]) and (has_counts or names_memory(cells[0])))
-
-
-def _may_be_a_sample(text: str) -> bool:
-    return (
-        text.lower() in BLANKS
-        or (text[0] == "#" and not is_remark(text))
-        or 3 * sum(map(str.isdigit, text)) > len(text)
-    )
-
-
-def _without_labels(lines: list[Line]) -> list[Line]:
-    """As a loop prints them: "Allocated: 234 MB", or "step 7: 234 MB"."""
-    label = _LABEL.match(lines[-1].text) if lines else None
-    return [Line(line.number, line.text.removeprefix(label[0])) for line in lines] if label else lines
-
-
-def _without_counts(path: object, lines: list[Line]) -> tuple[list[Line], dict[int, str]]:
-    """A first column that counts the rows, as pandas and editors add it, or the steps. The counts go by line."""
-    found = [
-        (line, x) for line in lines if (x := _NUMBERED.fullmatch(line.text[: 2 * _LONGEST_VALUE])) and _value(x[2])
-    ]
-    rises = [int(later[1]) - int(earlier[1]) for (_, earlier), (_, later) in pairwise(found)]
-    may_be_one_number = all(re.fullmatch(r"\d+,\d+", line.text) for line, _ in found)
-    counts_rows = len(set(rises)) == 1 and rises[0] > 0
-    counts_steps = set(rises) == {0, 1} and int(found[0][1][1]) <= 1 and sum(rises) > may_be_one_number
-    if not (counts_rows or counts_steps) or len(found) < len(lines) // 2:
-        return lines, {}
-    if may_be_one_number and len(found) < SURE_COUNT:
-        if len(found) == len(lines):
-            raise DryfitError(f"{path}: {lines[0].text} may be a count and a figure, or one number. Add a header.")
-        return lines, {}
-    values = {line.number: x[2] for line, x in found}
-    counts = {line.number: x[1] for line, x in found}
-    return [Line(line.number, values.get(line.number, line.text)) for line in lines], counts
 
 
 def _mark_of(lines: list[Line]) -> str | None:
@@ -173,7 +89,7 @@ def _samples(path: object, lines: list[Line], headings: list[str], mark: str | N
     """The first of the `headings` that states a unit gives it."""
     values, units = [], []
     for number, text in lines:
-        found = _value(text)
+        found = figure_in(text)
         try:
             values.append(number_in(found[1] if found else text, mark))
         except ValueError as error:
