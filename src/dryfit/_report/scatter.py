@@ -42,6 +42,6 @@ def finish_scatter(axes: "Axes", labelled: list[tuple[str, float, float]], x_tit
             text.set_in_layout(False)
             box = text.get_window_extent()
             if not box.count_overlaps(taken) and axes.bbox.x0 <= box.x0 and box.x1 <= axes.bbox.x1:
-                taken.append(box)
+                taken.append(Bbox.from_extents(box.x0 - 5, box.y0, box.x1 + 5, box.y1))  # with a space beside it
                 break
             text.remove()

@@ -200,5 +200,7 @@ def _draw_quality(axes: "Axes", evaluation: Evaluation) -> None:
     axes.bar_label(bars, labels, padding=3)
     axes.invert_yaxis()
     axes.margins(x=0.3)
+    if not has_text:
+        axes.xaxis.set_major_formatter("{x:.1%}")
     source = f"KL from the source, whose perplexity is {_perplexity(evaluation.source_perplexity or 0)}"
     axes.set_xlabel(source if has_text else "Weight error")

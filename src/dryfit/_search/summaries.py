@@ -84,7 +84,9 @@ def memory_log_summary(
     growth = _lasting_growth([step.first_bytes for step in steps])
     warnings = []
     if growth:
-        warnings.append(f"Memory keeps growing, by {growth:,} bytes a step. Look for tensors that the loop keeps")
+        warnings.append(
+            f"Memory keeps growing, by {growth / 2**20:.4g} MiB a step. Look for tensors that the loop keeps"
+        )
     if not steps:
         warnings.append("No steps repeat in it. If it has several, or a line for each, give --samples-per-step")
     return MemoryLog(
