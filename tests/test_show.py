@@ -43,7 +43,8 @@ def test_a_memory_log_gives_its_steps_peak_and_growth(shown):
 def test_a_line_for_each_step_needs_the_users_word(shown):
     text = "\n".join(str(500.5 + 3 * step) for step in range(12))
     assert shown(text).steps == [] and "--samples-per-step" in shown(text).warnings[0]
-    assert shown(text, samples_per_step=1).growth_bytes_per_step == 3 * MIB
+    for spelled in (text, text.replace(".", ",")):  # whose whole parts rise as a column of counts would
+        assert shown(spelled, samples_per_step=1).growth_bytes_per_step == 3 * MIB
 
 
 @pytest.mark.parametrize("mode", ["train", "infer"])

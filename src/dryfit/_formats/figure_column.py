@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 from dryfit._formats.line_numbers import SURE_COUNT, Line
 from dryfit._formats.memory_columns import UNIT, names_memory, names_place_in_run
-from dryfit._formats.tables import BLANKS, DELIMITERS, is_remark
+from dryfit._formats.rows import BLANKS
+from dryfit._formats.tables import DELIMITERS, is_remark
 from dryfit._record.errors import DryfitError
 
 _NUMBER = (
@@ -114,6 +115,7 @@ def _without_counts(path: object, lines: list[Line]) -> tuple[list[Line], dict[i
     rises = [int(later[1]) - int(earlier[1]) for (_, earlier), (_, later) in pairwise(found)]
     may_be_one_number = all(re.fullmatch(r"\d+,\d+", line.text) for line, _ in found)
     counts_rows = len(set(rises)) == 1 and rises[0] > 0
+    counts_rows = counts_rows and (not may_be_one_number or int(found[0][1][1]) <= rises[0])  # else it is a steady leak
     counts_steps = set(rises) == {0, 1} and int(found[0][1][1]) <= 1 and sum(rises) > may_be_one_number
     if not (counts_rows or counts_steps) or len(found) < len(lines) // 2:
         return lines, {}

@@ -10,7 +10,8 @@ import platformdirs
 from pydantic import ValidationError
 
 from dryfit._formats.result_file import check_kernels, parse_result, saved_format
-from dryfit._formats.tables import Row, column_key, column_keys, has_figures, possible_headers, rows_under
+from dryfit._formats.rows import Row, column_key, column_keys, has_figures
+from dryfit._formats.tables import possible_headers, rows_under
 from dryfit._formats.text_file import read_text, without_fences
 from dryfit._hardware.gpus import Gpu, builtin_gpus, find_gpu
 from dryfit._record.calibration import LOCAL, Calibration

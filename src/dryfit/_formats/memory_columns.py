@@ -2,7 +2,7 @@
 
 import re
 
-from dryfit._formats.tables import Row, column_key
+from dryfit._formats.rows import Row, column_key
 from dryfit._record.errors import DryfitError
 
 # torch's own tools, and most scripts, divide by powers of two whatever they call the result.

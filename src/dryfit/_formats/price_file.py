@@ -7,7 +7,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from dryfit._formats.live_prices import live_listings
-from dryfit._formats.tables import COUNT_KEYS, Row, column_keys, has_figures, possible_headers, rows_under, without_unit
+from dryfit._formats.rows import COUNT_KEYS, Row, column_keys, has_figures, without_unit
+from dryfit._formats.tables import possible_headers, rows_under
 from dryfit._formats.text_file import FilePath, read_text
 from dryfit._hardware.gpus import Gpu, find_gpu, spelling
 from dryfit._hardware.prices import Offer, builtin_offers

@@ -5,84 +5,23 @@ import io
 import re
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator
-from dataclasses import dataclass
-from functools import lru_cache
-from typing import Any
 
 from dryfit._formats.json_file import holds_json, json_in
-from dryfit._formats.numbers import decimal_mark, number_in
+from dryfit._formats.numbers import decimal_mark
+from dryfit._formats.rows import MAX_COLUMNS, Row, column_key, column_keys, without_unit
 from dryfit._formats.text_file import without_fences
 from dryfit._record.errors import DryfitError
 
 MAX_LINES = 2_000_000
-MAX_COLUMNS = 1000
 DELIMITERS = ",;\t|"
-BLANKS = ("", "-", "–", "—", "n/a", "na", "null", "none", "#n/a")
 _SUMMARY_ROW = re.compile(
     r"((grand )?totals?|sum|average|avg|mean|median|min(imum)?|max(imum)?|peak|std(ev)?):?", re.IGNORECASE
 )
 _MARKDOWN_RULE = re.compile(r":?-{2,}:?")
-_FIGURE_CELL = re.compile(r'(^|[,;\t|]) ?"?\$?\d[\d.]{0,40} ?([kmg]i?b)?"? ?($|[,;\t|])|^ *\d+ +\d', re.IGNORECASE)
+_FIGURE_CELL = re.compile(
+    r'(^|[,;\t|]) {0,40}"?\$?\d[\d.]{0,40} ?([kmg]i?b)?"? {0,40}($|[,;\t|])|^ *\d+ +\d', re.IGNORECASE
+)
 _TITLE_LINES = 200
-
-
-@lru_cache(4 * MAX_COLUMNS)
-def column_key(name: str) -> str:
-    """Headers differ in case and in how they join words."""
-    return re.sub(r"[\s_-]+", "", name.lower())
-
-
-def has_figures(rows: list["Row"], column: str) -> bool:
-    """As against remarks or names. A figure need not be one that can be read."""
-    return any(re.match(r"[~≈<>$+-]? ?\.?\d", row.text(column)) for row in rows)
-
-
-def column_keys(*names: str) -> frozenset[str]:
-    return frozenset(map(column_key, names))
-
-
-COUNT_KEYS = column_keys("gpus", "num_gpu", "num_gpus", "n_gpus", "#gpus", "gpu_count", "count", "quantity", "qty")
-
-
-@lru_cache(4 * MAX_COLUMNS)
-def without_unit(name: str) -> str:
-    """The key of a column such as "Price (USD)" or "memory.used [MiB]"."""
-    return column_key(re.sub(r"[(\[][^()\[\]]{0,20}[)\]]\s*$", "", name))
-
-
-@dataclass
-class Row:
-    """`cells` go by the header as written. `decimal_mark` is None where the file does not show which it uses."""
-
-    place: str
-    cells: dict[str, Any]
-    decimal_mark: str | None = "."
-
-    def __post_init__(self) -> None:
-        self._by_key = {column_key(name): value for name, value in self.cells.items()}
-
-    def named(self, keys: Collection[str]) -> list[str]:
-        """The columns with these keys, whatever unit they state."""
-        return [name for name in self.cells if without_unit(name) in keys]
-
-    def has(self, *columns: str) -> bool:
-        return any(column_key(column) in self._by_key for column in columns)
-
-    def text(self, *columns: str) -> str:
-        """From the first of these columns that has a value."""
-        values = (self._by_key.get(column_key(column)) for column in columns)
-        return next((text for value in values if value is not None and (text := str(value).strip())), "")
-
-    def number(self, *columns: str) -> float | None:
-        """None for a blank."""
-        written = self.text(*columns)
-        try:
-            return None if written.lower() in BLANKS else number_in(written, self.decimal_mark)
-        except ValueError as error:
-            raise self.fault(f"{columns[0]} {error}") from None
-
-    def fault(self, reason: str) -> DryfitError:
-        return DryfitError(f"{self.place}: {reason}. Correct it.")
 
 
 def check_length(path: object, text: str) -> None:
@@ -101,7 +40,7 @@ def possible_headers(text: str) -> Iterator[set[str]]:
 
 
 def rows_under(path: object, text: str, name_columns: Collection[str]) -> list[Row]:
-    """The header is the first row that has one of `name_columns` among others."""
+    """The header has one of `name_columns` among others."""
     wanted = column_keys(*name_columns)
     rows = rows_in(path, text, lambda name: column_key(name) in wanted)
     if not rows:
@@ -160,15 +99,10 @@ def _csv_rows(path: object, text: str, is_wanted: Callable[[str], object], delim
         raise DryfitError(f"{path}, line {above + reader.line_num}: {error}. Correct it.") from error
     names = [name.strip() for name in header]
     _check_header(path, names)
-    for number, cells in numbered:
-        if (
-            len(cells) == 1
-            and _FIGURE_CELL.search(cells[0])
-            and len(re.split(f"[{DELIMITERS}]", cells[0])) == len(names)
-        ):
-            raise DryfitError(
-                f"{path}, line {number}: its cells are not parted by {delimiter!r} as the header's are. Correct it."
-            )
+    if other := next((number for number, cells in numbered if _is_parted_otherwise(cells, len(names))), None):
+        raise DryfitError(
+            f"{path}, line {other}: its cells are not parted by {delimiter!r} as the header's are. Correct it."
+        )
     numbered = [(number, cells) for number, cells in numbered if _holds_data(cells)]
     mark = decimal_mark((cell.strip() for _, cells in numbered for cell in cells), "." if delimiter in ", " else None)
     rows = []
@@ -181,6 +115,14 @@ def _csv_rows(path: object, text: str, is_wanted: Callable[[str], object], delim
             raise row.fault(f"it has {len(cells)} cells under a header of {len(names)}")
         rows.append(row)
     return rows
+
+
+def _is_parted_otherwise(cells: list[str], columns: int) -> bool:
+    return (
+        len(cells) == 1
+        and bool(_FIGURE_CELL.search(cells[0]))
+        and len(re.split(f"[{DELIMITERS}]", cells[0])) == columns
+    )
 
 
 def is_remark(line: str) -> bool:

@@ -5,7 +5,8 @@ import os
 import re
 from pathlib import Path
 
-from dryfit._formats.tables import COUNT_KEYS, Row, column_keys, has_figures, possible_headers, rows_under, without_unit
+from dryfit._formats.rows import COUNT_KEYS, Row, column_keys, has_figures, without_unit
+from dryfit._formats.tables import possible_headers, rows_under
 from dryfit._record.errors import DryfitError
 from dryfit._record.files import csv_text, write_atomically
 from dryfit._record.rank_result import System
