@@ -46,8 +46,7 @@ def _recognised(path: FilePath, text: str, samples_per_step: int | None) -> Answ
         return profile_of(quantize(parse_trace(path, text)))
     if saved == "dryfit-origin" or '"conv_template"' in text:  # these only accompany a manifest
         json_in(path, text, as_config=dict)
-        manifest = _first_in(Path(path).parent, MANIFEST_NAMES)
-        return _manifest_summary(manifest, read_text(manifest))
+        return _manifest_summary(_first_in(Path(path).parent, MANIFEST_NAMES))
     if saved:
         return parse_result(path, text)
     if '"dataPath"' in text:
@@ -80,11 +79,11 @@ def _first_in(folder: Path, names: tuple[str, ...]) -> Path:
     return found
 
 
-def _manifest_summary(path: Path, text: str) -> Answer:
+def _manifest_summary(path: Path, text: str | None = None) -> Answer:
     """The config in the same folder is taken for the manifest's own only if that has its usual name."""
     from dryfit._weights.cache import Cache, open_cache
     from dryfit._weights.manifest_summary import manifest_summary
 
-    if path.name in (*MANIFEST_NAMES, *BFLOAT16_MANIFEST_NAMES):
+    if text is None or path.name in (*MANIFEST_NAMES, *BFLOAT16_MANIFEST_NAMES):
         return manifest_summary(open_cache(path))
     return manifest_summary(Cache(path, parse_manifest(path, text), ChatConfig(), None, None))

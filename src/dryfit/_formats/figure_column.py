@@ -5,7 +5,7 @@ from itertools import groupby, pairwise
 from typing import NamedTuple
 
 from dryfit._formats.line_numbers import SURE_COUNT, Line
-from dryfit._formats.memory_columns import UNIT, names_memory, names_place_in_run
+from dryfit._formats.memory_columns import UNIT, as_steps, names_memory, names_place_in_run
 from dryfit._formats.rows import BLANKS
 from dryfit._formats.tables import DELIMITERS, is_remark
 from dryfit._record.errors import DryfitError
@@ -51,8 +51,7 @@ def column_in(path: object, given: list[Line], is_web_page: bool) -> Column | No
         for number, text in (above, *(run[0] for _, run in runs[longest + 1 : longest + 2]))
         if text and not is_web_page and _may_be_a_sample(text)
     ]
-    labels = [counts.get(line.number, "") for line in body]
-    return Column(body, above.text, labels if all(labels) and len(set(labels)) < len(labels) else None, warnings)
+    return Column(body, above.text, as_steps([counts.get(line.number, "") for line in body]), warnings)
 
 
 def _runs_of(lines: list[Line]) -> Runs:

@@ -60,6 +60,9 @@ def check_one_device(path: object, rows: list[Row]) -> None:
 
 
 def step_labels(rows: list[Row]) -> list[str] | None:
+    return as_steps([row.text(*_STEP_KEYS) for row in rows])
+
+
+def as_steps(labels: list[str]) -> list[str] | None:
     """A column that differs in every row only numbers the samples, whatever it is called."""
-    labels = [row.text(*_STEP_KEYS) for row in rows]
     return labels if all(labels) and len(set(labels)) < len(labels) else None

@@ -37,6 +37,11 @@ class ManifestRecord(_Entry):
         return stored_dtype(self.dtype, self.format)
 
     @property
+    def loaded_dtype(self) -> str:
+        """A record of bfloat16 stands for float32, whichever way it is labelled."""
+        return "float32" if self.dtype == "bfloat16" else self.dtype
+
+    @property
     def end(self) -> int:
         return self.offset + self.nbytes
 

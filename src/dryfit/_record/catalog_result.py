@@ -39,8 +39,12 @@ class Card(Record):
     prices: list[Price]
 
     @property
+    def cheapest(self) -> Price | None:
+        return min(self.prices, key=lambda price: price.usd_per_hour / price.gpus, default=None)
+
+    @property
     def usd_per_gpu_hour(self) -> float | None:
-        return min((price.usd_per_hour / price.gpus for price in self.prices), default=None)
+        return price.usd_per_hour / price.gpus if (price := self.cheapest) else None
 
 
 class Hardware(Answer):

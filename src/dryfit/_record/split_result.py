@@ -1,5 +1,6 @@
 """The answer of `split`."""
 
+from collections.abc import Sequence
 from typing import Literal
 
 from dryfit._record.results import Record, Result
@@ -63,6 +64,6 @@ class Split(Result):
     timetable: list[Slot]
 
 
-def imbalance_of(stages: list[Stage], by: Measure) -> float:
-    weights = [stage.weight(by) for stage in stages]
+def imbalance_of(weights: Sequence[float]) -> float:
+    """The heaviest over the mean."""
     return max(weights) * len(weights) / sum(weights) if sum(weights) else 1.0

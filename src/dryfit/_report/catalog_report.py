@@ -24,8 +24,7 @@ def models_document(models: Models) -> Document:
 
 
 def _cheapest(card: Card) -> list[str]:
-    price = min(card.prices, key=lambda price: price.usd_per_hour / price.gpus, default=None)
-    return [units.dollars(price.usd_per_hour / price.gpus), price.provider] if price else ["", ""]
+    return [units.dollars(card.usd_per_gpu_hour), price.provider] if (price := card.cheapest) else ["", ""]
 
 
 def hardware_document(hardware: Hardware) -> Document:

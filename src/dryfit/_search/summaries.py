@@ -10,7 +10,7 @@ from dryfit._estimate.repetition import samples_per_step
 from dryfit._record.file_results import LoggedStep, MemoryLog, Part, Parts
 from dryfit._record.parts_info import PartsInfo
 from dryfit._record.results import basis_of
-from dryfit._record.split_result import Measure
+from dryfit._record.split_result import Measure, imbalance_of
 from dryfit._record.workload import Workload
 
 _NOISY_RATIO = 2
@@ -32,7 +32,7 @@ def parts_summary(name: str, info: PartsInfo) -> Parts:
         flops=sum(part.flops for part in parts),
         seconds=math.fsum(info.times),
         params=sum(info.params),
-        imbalance={by: max(each) * len(each) / sum(each) if sum(each) else 1.0 for by, each in weights.items()},
+        imbalance={by: imbalance_of(each) for by, each in weights.items()},
         times_are_noisy=bool(warnings),
         parts=parts,
     )

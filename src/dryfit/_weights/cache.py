@@ -63,9 +63,7 @@ class Cache:
 
     @property
     def arrays(self) -> dict[str, Array]:
-        """A record of bfloat16 stands for float32, whichever way it is labelled."""
-        records = self.manifest.records
-        return {r.name: Array(r.shape, "float32" if r.dtype == "bfloat16" else r.dtype) for r in records}
+        return {record.name: Array(record.shape, record.loaded_dtype) for record in self.manifest.records}
 
     def tensors(self) -> dict[str, SavedTensor]:
         return {

@@ -108,19 +108,18 @@ def _parted(records: list[ManifestRecord], is_legacy: bool) -> tuple[list[_Matri
 def _readings(codes: ManifestRecord, scales: ManifestRecord) -> Iterator[_Matrix]:
     """Groups run along the last axis, or along the first where a matrix is stored transposed."""
     if codes.dtype.startswith("uint") and len(codes.shape) == len(scales.shape) >= 2 and all(scales.shape):
-        scale_dtype = "float32" if scales.dtype == "bfloat16" else scales.dtype
         for is_transposed in (False, True):
             *rows, words = codes.shape[::-1] if is_transposed else codes.shape
             *same_rows, groups = scales.shape[::-1] if is_transposed else scales.shape
             if rows == same_rows and words > groups and not words % groups:
-                yield _Matrix(math.prod(rows), groups, is_transposed, words // groups, codes.dtype, scale_dtype)
+                yield _Matrix(math.prod(rows), groups, is_transposed, words // groups, codes.dtype, scales.loaded_dtype)
 
 
 def _likeliest_schemes(
     matrices: list[_Matrix], plain: list[ManifestRecord], widths: Set[int], is_legacy: bool
 ) -> list[CacheScheme]:
     """3-bit and 4-bit groups both take four words. They differ in how many groups the model's widths need."""
-    dtypes = {"float32" if record.dtype == "bfloat16" else record.dtype for record in plain}
+    dtypes = {record.loaded_dtype for record in plain}
     if not dtypes <= {"float16", "float32"} or not (matrices or plain):
         return []
     # Some models keep the head's scales in float32 whatever the scheme.
@@ -129,9 +128,7 @@ def _likeliest_schemes(
     scores = {}
     for scheme in (replace(scheme, legacy=is_legacy) for scheme in CACHE_SCHEMES.values()):
         if not scheme.bits:
-            is_possible = (
-                not matrices and max(plain, key=lambda r: r.nbytes).dtype.replace("bfloat16", "float32") == scheme.dtype
-            )
+            is_possible = not matrices and max(plain, key=lambda r: r.nbytes).loaded_dtype == scheme.dtype
         else:
             codes, scales = scheme.arrays(1, scheme.group_size)
             is_possible = stored == {(codes.shape[1], codes.dtype, scales.dtype)}

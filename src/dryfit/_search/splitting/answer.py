@@ -36,7 +36,7 @@ def split_of(pipeline: Pipeline) -> Split:
         by=pipeline.by,
         cuts=pipeline.cuts,
         split_spec=dict.fromkeys(pipeline.cuts, "BEGINNING"),
-        imbalance=imbalance_of(stages, pipeline.by),
+        imbalance=imbalance_of([stage.weight(pipeline.by) for stage in stages]),
         optimality_gap=None if chain.workload.at else pipeline.division.gap,
         fits=None if chain.workload.gpu is None else all(stage.fits for stage in stages),
         **step_figures(pipeline.step_seconds, spread, pipeline.samples_per_step),

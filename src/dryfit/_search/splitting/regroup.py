@@ -66,7 +66,7 @@ def regrouped(info: PartsInfo, workload: Workload, by: Measure) -> Split:
         by=by,
         cuts=cuts,
         split_spec={},
-        imbalance=imbalance_of(stages, by),
+        imbalance=imbalance_of([stage.weight(by) for stage in stages]),
         optimality_gap=None if workload.at else 0.0,
         fits=None,
         step_seconds=step_seconds,
