@@ -14,10 +14,10 @@ import tempfile
 import time
 from pathlib import Path
 
-from dryfit._api import planning
-from dryfit._api.subject import Subject
-from dryfit._formats.price_file import known_prices
-from dryfit._search.planning.space import Job
+from dryfit._commands.plan import api as planning
+from dryfit._commands.plan.space import Job
+from dryfit._hardware.price_file import known_prices
+from dryfit._predict.session import ModelSession
 
 RESULTS = Path(__file__).parent / "results"
 PLAN = [sys.executable, "-m", "dryfit", "plan", "llama-3-70b", "--seq", "4096", "--tokens", "1e9"]
@@ -57,12 +57,12 @@ def speed():
 def sketches():
     """Set-ups drawn from those that the memory bound lets through. A bound holds if its ratio is 1 or more."""
     for model, options, global_batch in JOBS:
-        subject = Subject(model, None, None, None, options)
-        job = Job(subject.reference_trace(shallow=True).workload, subject.pinned, global_batch, None, max_gpus=32)
+        session = ModelSession(model, None, None, None, options)
+        job = Job(session.reference_trace(shallow=True).workload, session.pinned, global_batch, None, max_gpus=32)
         offers = planning._offers_by_card(
-            subject, known_prices(None, False, subject.gpus).offers, None, planning._Options()
+            session, known_prices(None, False, session.gpus).offers, None, planning._Options()
         )
-        search = planning._search(subject, job, offers)
+        search = planning._search(session, job, offers)
         for candidate in random.Random(1).sample(search.candidates.everything(), 8):
             search.candidates.time(candidate)
             estimated, workload = search.score(candidate), search.candidates.workload(candidate.machine, candidate.way)

@@ -25,10 +25,10 @@ import gguf
 import numpy as np
 
 import dryfit
-from dryfit._api.weight_source import find_source
-from dryfit._record.files import csv_text
-from dryfit._weights.architecture import architecture_of
-from dryfit._weights.floats import as_float32
+from dryfit._base.files import csv_text
+from dryfit._commands.weights.architecture import architecture_of
+from dryfit._commands.weights.find_source import find_source
+from dryfit._commands.weights.floats import as_float32
 
 RESULTS = Path(__file__).parent / "results" / "weights_speed.csv"
 _LLAMA = {"model_type": "llama", "num_attention_heads": 32, "num_key_value_heads": 8, "vocab_size": 128256}

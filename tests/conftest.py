@@ -5,7 +5,7 @@ from hypothesis import settings
 from typer.testing import CliRunner
 
 import dryfit
-from dryfit._cli.commands import app
+from dryfit._cli.app import app
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")

@@ -7,9 +7,9 @@ from typing import get_args
 import typer
 
 import dryfit
-from dryfit._cli.commands import app
-from dryfit._record.result_kinds import KINDS
-from dryfit._record.workload import WorkloadOptions
+from dryfit._cli.app import app
+from dryfit._commands.show.result_kinds import KINDS
+from dryfit._workload.workload import WorkloadOptions
 
 PROMISED = Path(__file__).with_suffix(".txt")
 

@@ -15,9 +15,9 @@ from torch import nn
 import dryfit
 from dryfit._capture import torch_private
 from dryfit._capture.sources.uniskip import UniSkip
-from dryfit._estimate.noise import is_stable, median_interval, noise_in
-from dryfit._runtime import null_steps
-from dryfit._runtime.sentence_lengths import sentence_lengths
+from dryfit._commands.bench import null_steps
+from dryfit._commands.bench.sentence_lengths import sentence_lengths
+from dryfit._runtime.noise import is_stable, median_interval, noise_in
 from dryfit._runtime.sweep import Sweep, Timer
 
 
@@ -29,7 +29,7 @@ class Clock:
 
 
 def bench_by(clock, *args, **options):
-    with mock.patch("dryfit._api.benchmarking.perf_counter", clock):
+    with mock.patch("dryfit._commands.bench.api.perf_counter", clock):
         return dryfit.bench(*args, **options)
 
 

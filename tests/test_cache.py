@@ -7,8 +7,8 @@ import pytest
 from small_models import LLAMA
 
 import dryfit
+from dryfit._base import cache
 from dryfit._capture import tracer
-from dryfit._record import cache
 
 
 @pytest.fixture

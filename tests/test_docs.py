@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 import typer
 
-from dryfit._cli.commands import app
-from dryfit._estimate.flops import USER_RULES
+from dryfit._cli.app import app
+from dryfit._ir.flops import USER_RULES
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

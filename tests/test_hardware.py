@@ -6,7 +6,7 @@ import pytest
 from small_models import meta_blocks
 
 import dryfit
-from dryfit._formats import live_prices
+from dryfit._hardware import live_prices
 from dryfit._hardware.gpus import builtin_gpus, find_gpu
 
 

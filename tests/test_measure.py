@@ -9,9 +9,11 @@ from small_models import LLAMA, blocks, linear, meta_blocks
 from torch import nn
 
 import dryfit
-from dryfit._estimate.growth import growth_per_step
-from dryfit._estimate.work import work_of
-from dryfit._runtime import calibrate, meters, probes
+from dryfit._commands.calibrate import calibrator as calibrate
+from dryfit._commands.calibrate import probes
+from dryfit._commands.memory import meters
+from dryfit._commands.memory.growth import growth_per_step
+from dryfit._ir.work import work_of
 
 WORKSPACES = 2 * 8_519_680
 WEIGHT = 4 * 256 * 256

@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 from small_models import LLAMA, LLAMA_LINEAR_PARAMS, LLAMA_PARAMS, blocks, meta_blocks
 
 import dryfit
+from dryfit._commands.memory.largest import largest_fitting
 from dryfit._estimate.memory import Footprint
-from dryfit._search.largest import largest_fitting
 
 BLOCK_BYTES = 4 * 4 * 2 * 256 * 1024
 X = (torch.ones(8, 256),)

@@ -9,10 +9,10 @@ from small_models import LLAMA, LLAMA_NORM_PARAMS, LLAMA_PARAMS, MIXTRAL, Net, l
 from uneven_ranks import RANKS, uneven_model
 
 import dryfit
-from dryfit._estimate.work import work_of
-from dryfit._record.parallel import Mesh, mesh_of
-from dryfit._record.workload import Workload
+from dryfit._ir.work import work_of
 from dryfit._transform.program import program_of
+from dryfit._workload.mesh import Mesh, mesh_of
+from dryfit._workload.workload import Workload
 
 X = (torch.ones(8, 256),)
 

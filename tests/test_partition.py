@@ -10,9 +10,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.distributed.pipelining import ScheduleInterleaved1F1B
 
-from dryfit._estimate.pipeline.pieces import running_total
-from dryfit._estimate.pipeline.timetable import Order, play
-from dryfit._search.splitting.partition import Limit, Problem, best_partition
+from dryfit._pipeline.partition import Limit, Problem, best_partition
+from dryfit._pipeline.pieces import running_total
+from dryfit._pipeline.timetable import Order, play
 
 
 @settings(max_examples=300)

@@ -8,12 +8,12 @@ import pytest
 from small_models import LLAMA
 
 import dryfit
-from dryfit._api.planning import _search
-from dryfit._api.subject import Subject
+from dryfit._commands.plan.api import _search
+from dryfit._commands.plan.space import Job
 from dryfit._hardware.gpus import GIB
 from dryfit._hardware.prices import builtin_offers
-from dryfit._search.planning.space import Job
-from dryfit._search.stepping import Step
+from dryfit._predict.session import ModelSession
+from dryfit._predict.stepping import Step
 
 PRICES = {("linked", 1): 2.0, ("linked", 2): 3.6, ("linked", 4): 8.0, ("plain", 2): 1.0, ("plain", 4): 2.1}
 USABLE_GIB = {"linked": 6, "plain": 4.5}
@@ -41,7 +41,7 @@ def world(tmp_path_factory):
 @pytest.fixture(scope="module")
 def everything(world):
     """(card, dollars, hours, joules for a sample) of every set-up that fits."""
-    subject, rows = Subject(world[0], None, None, None, world[1] | {"precision": "amp-bf16"}), []
+    session, rows = ModelSession(world[0], None, None, None, world[1] | {"precision": "amp-bf16"}), []
     kinds = ("ddp", "zero1", "zero2", "fsdp", "hybrid")
     for ((card, gpus), usd), stages, tensor, kind in product(PRICES.items(), (1, 2, 4), (1, 2, 4), kinds):
         replicas, remainder = divmod(gpus, stages * tensor)
@@ -51,10 +51,10 @@ def everything(world):
             if (accumulate := GLOBAL_BATCH // replicas // batch) < stages:
                 continue
             parallel = "ddp=2,fsdp=2" if kind == "hybrid" else f"pipeline={stages},{kind}={replicas},tensor={tensor}"
-            workload = subject.workload.replace(
+            workload = session.workload.replace(
                 gpu=card, parallel=parallel, batch=batch, accumulate=accumulate, checkpointing=checkpointing
             )
-            step = Step(subject.trace(workload), subject.gpu(workload))
+            step = Step(session.trace(workload), session.gpu(workload))
             footprint = step.footprint()
             if footprint.capacity_bytes - footprint.peak_reserved_bytes >= 0.05 * USABLE_GIB[card] * GIB:
                 speed = step.speed()
@@ -132,9 +132,9 @@ def test_a_deep_models_winner_is_retraced_and_its_estimated_rows_are_near_their_
     ids=str,
 )
 def test_no_bound_is_above_the_full_estimate(config_file, options, global_batch):
-    subject = Subject(config_file(MODEL), None, None, None, options | {"seq": 256})
-    job = Job(subject.reference_trace().workload, subject.pinned, global_batch, None, max_gpus=4)
-    search = _search(subject, job, {"h100-sxm": [offer for offer in builtin_offers() if offer.gpu == "h100-sxm"]})
+    session = ModelSession(config_file(MODEL), None, None, None, options | {"seq": 256})
+    job = Job(session.reference_trace().workload, session.pinned, global_batch, None, max_gpus=4)
+    search = _search(session, job, {"h100-sxm": [offer for offer in builtin_offers() if offer.gpu == "h100-sxm"]})
     for candidate in random.Random(0).sample([c for c in search.candidates.everything() if c.way.batch <= 4], 6):
         search.retrace(candidate)
         assert candidate.need.least_bytes <= candidate.outcome.peak_reserved_bytes

@@ -6,8 +6,8 @@ from hypothesis import strategies as st
 from small_models import LLAMA
 
 import dryfit
-from dryfit._record.rank_result import System
-from dryfit._search.ranking import ranked
+from dryfit._commands.rank.ranking import ranked
+from dryfit._commands.rank.result import System
 
 TABLE = [
     {"name_gpu": "Card  A", "num_gpu": 1, "watt": 200, "price": 1000, "small": 400, "large": 100},

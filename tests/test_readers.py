@@ -10,8 +10,9 @@ from hypothesis import strategies as st
 from user_files import BENCH_LOG, CARDS, INFO, MEMORY_LOG, MEMORY_MIB, PRICES, TEXTS, THROUGHPUT, as_csv, figures
 
 import dryfit
-from dryfit._formats import tables, text_file
-from dryfit._formats.numbers import decimal_mark, number_in
+from dryfit._base import text_file
+from dryfit._tables import tables
+from dryfit._tables.numbers import decimal_mark, number_in
 
 ANY_FILE = {
     "windows": lambda text: text.replace("\n", "\r\n"),

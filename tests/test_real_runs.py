@@ -8,8 +8,9 @@ from small_models import Net, linear
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 import dryfit
-from dryfit._runtime import devices, spreading
-from dryfit._runtime.local_card import local_card
+from dryfit._commands.bench import spreading
+from dryfit._commands.calibrate.local_card import local_card
+from dryfit._runtime import devices
 from dryfit._runtime.sweep import Sweep, Timer
 
 QUICK = {"input": "4", "time_budget": 1e-3, "device": "cpu"}

@@ -10,7 +10,7 @@ from torch import nn
 from user_files import BENCH_LOG, INFO, MANIFEST, MEMORY_LOG, MEMORY_MIB, TEXTS, THROUGHPUT, as_csv, figures
 
 import dryfit
-from dryfit._record.weight_schemes import CACHE_SCHEMES
+from dryfit._transform.cache_schemes import CACHE_SCHEMES
 
 MIB = 2**20
 

@@ -15,7 +15,7 @@ from dryfit._estimate.timing.collectives import collective_seconds
 from dryfit._estimate.timing.device import Device
 from dryfit._estimate.timing.kernel_time import fitted_constants, time_kernels
 from dryfit._hardware.gpus import builtin_gpus, find_gpu
-from dryfit._record.trace import Kernel, TensorSpec
+from dryfit._ir.trace import Kernel, TensorSpec
 from dryfit._transform.editing import collective
 
 

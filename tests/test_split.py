@@ -10,7 +10,7 @@ from torch import nn
 
 import dryfit
 from dryfit._hardware.gpus import find_gpu
-from dryfit._search.splitting.chain import Chain
+from dryfit._pipeline.chain import Chain
 
 MIB, GIB = 2**20, 2**30
 

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from weight_reference import assert_same_bits, quantize, read_records, save_tensors, through_bfloat16
 
 from dryfit import DryfitError, weights
-from dryfit._weights.kernels import quantize_kernel
+from dryfit._commands.weights.kernels import quantize_kernel
 
 GROUPED = ("q4f16_1", "q3f16_1", "q4f32_1")
 
@@ -79,8 +79,8 @@ def test_the_mlc_method_equals_the_plain_arithmetic(tmp_path_factory, matrix, qu
 def test_the_plainest_processor_gives_the_same_bits(tmp_path, monkeypatch, method):
     matrix = np.random.default_rng(0).standard_normal((64, 400)).astype(np.float16)
     here = packed(tmp_path, matrix, "q3f16_1", method)
-    monkeypatch.setattr("dryfit._weights.vectors.host_processor", lambda: ("generic", ""))
-    monkeypatch.setattr("dryfit._weights.encoding.quantize_kernel", quantize_kernel.__wrapped__)
+    monkeypatch.setattr("dryfit._commands.weights.vectors.host_processor", lambda: ("generic", ""))
+    monkeypatch.setattr("dryfit._commands.weights.encoding.quantize_kernel", quantize_kernel.__wrapped__)
     assert_same_bits(packed(tmp_path, matrix, "q3f16_1", method), here)
 
 

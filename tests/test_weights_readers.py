@@ -18,9 +18,9 @@ from weight_fixtures import cache, llama, saved_llama, small_pieces  # noqa: F40
 from weight_reference import SETTINGS, contents, edit_json, save_model, save_tensors
 
 from dryfit import DryfitError, weights
-from dryfit._formats.text_file import read_text
-from dryfit._weights.architecture import architecture_of
-from dryfit._weights.checkpoint import read_checkpoint, stays_inside
+from dryfit._base.text_file import read_text
+from dryfit._commands.weights.architecture import architecture_of
+from dryfit._commands.weights.checkpoint import read_checkpoint, stays_inside
 
 INDEX, CHAT, ORIGIN = "model.safetensors.index.json", "mlc-chat-config.json", "dryfit-origin.json"
 LFS_POINTER = b"version https://git-lfs.github.com/spec/v1\n"
@@ -203,7 +203,7 @@ def test_an_origin_from_a_newer_dryfit(cache):
         weights.verify(cache)
 
 
-@pytest.mark.parametrize("where", ["dryfit._weights.shards._write_block", "os.fsync", "shutil.copymode"])
+@pytest.mark.parametrize("where", ["dryfit._commands.weights.shards._write_block", "os.fsync", "shutil.copymode"])
 def test_ctrl_c_changes_nothing(tmp_path, llama, cache, monkeypatch, request, where):
     handler = signal.signal(signal.SIGINT, signal.default_int_handler)  # a job in the background ignores it
     request.addfinalizer(lambda: signal.signal(signal.SIGINT, handler))
@@ -215,7 +215,7 @@ def test_ctrl_c_changes_nothing(tmp_path, llama, cache, monkeypatch, request, wh
             signal.raise_signal(pending.pop())
 
     monkeypatch.setattr(where, press)
-    monkeypatch.setattr("dryfit._weights.unpacking._save", press)
+    monkeypatch.setattr("dryfit._commands.weights.unpacking._save", press)
     pending.append(signal.SIGINT)
     with pytest.raises(KeyboardInterrupt):
         weights.pack(llama, cache, quant="q0f16", force=True)

@@ -7,9 +7,9 @@ import pytest
 import transformers
 
 from dryfit import weights
-from dryfit._api.weight_source import find_source
-from dryfit._record.weight_schemes import find_scheme
-from dryfit._weights.chat_config import chat_config_of
+from dryfit._commands.weights.chat_config import chat_config_of
+from dryfit._commands.weights.find_source import find_source
+from dryfit._transform.cache_schemes import find_scheme
 
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 

@@ -23,7 +23,7 @@ def names_in(folder):
 
 
 def pack_apart(prelude, *arguments):
-    code = f"{prelude}\nfrom dryfit._cli.weights import app\napp()"
+    code = f"{prelude}\nfrom dryfit._commands.weights.cli import app\napp()"
     command = [sys.executable, "-c", code, "pack", *arguments, "--quant", "q0f16", "--force"]
     return subprocess.run(command, capture_output=True, text=True)
 
@@ -88,7 +88,7 @@ def test_pickles_and_an_index_that_leaves_the_folder(tmp_path, llama):
 @pytest.mark.parametrize("replaces", [False, True])
 def test_a_killed_pack_leaves_nothing_that_looks_whole(tmp_path, llama, cache, replaces):
     before, target = contents(cache), cache if replaces else tmp_path / "new"
-    dying = "import os, dryfit._weights.shards as shards\nshards.md5_of = lambda path: os.kill(os.getpid(), 9)"
+    dying = "import os, dryfit._commands.weights.shards as shards\nshards.md5_of = lambda path: os.kill(os.getpid(), 9)"
     assert pack_apart(dying, llama, target).returncode == -signal.SIGKILL
     assert contents(cache) == before
     assert target.exists() == replaces
@@ -106,7 +106,9 @@ def test_a_write_that_the_system_refuses_midway(tmp_path, llama, cache):
     assert (contents(cache), names_in(tmp_path)) == (before, ["cache", "llama"])
 
 
-@pytest.mark.parametrize("where", ["dryfit._weights.shards._write_block", "os.fsync", "pathlib.Path.write_text"])
+@pytest.mark.parametrize(
+    "where", ["dryfit._commands.weights.shards._write_block", "os.fsync", "pathlib.Path.write_text"]
+)
 def test_a_disk_that_fills_up(tmp_path, llama, cache, monkeypatch, where):
     def full(*arguments, **keywords):
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
@@ -129,10 +131,10 @@ def test_a_disk_that_is_too_small_is_refused_at_once(tmp_path, llama, monkeypatc
 @pytest.mark.parametrize("can_exchange", [True, False])
 def test_only_force_replaces_a_cache_and_no_old_shard_stays(tmp_path, llama, cache, monkeypatch, can_exchange):
     if not can_exchange:
-        monkeypatch.setattr("dryfit._weights.staging._exchanged", lambda *folders: False)
+        monkeypatch.setattr("dryfit._commands.weights.staging._exchanged", lambda *folders: False)
     with pytest.raises(DryfitError, match="--force"):
         weights.pack(llama, cache, quant="q3f16_1")
-    monkeypatch.setattr("dryfit._weights.layout.SHARD_CAP_BYTES", 2**20)
+    monkeypatch.setattr("dryfit._commands.weights.layout.SHARD_CAP_BYTES", 2**20)
     result = weights.pack(llama, cache, quant="q3f16_1", force=True)
     assert (names_in(cache), len(result.shards)) == (result.files, 1)
     assert names_in(tmp_path) == ["cache", "llama"]

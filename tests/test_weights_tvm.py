@@ -10,9 +10,9 @@ from weight_fixtures import small_pieces  # noqa: F401
 from weight_reference import SCHEMES, assert_same_bits, contents, expected_records, read_records, save_model
 
 from dryfit import weights
-from dryfit._record.weight_schemes import find_scheme
-from dryfit._weights.architecture import architecture_of
-from dryfit._weights.layout import lay_out
+from dryfit._commands.weights.architecture import architecture_of
+from dryfit._commands.weights.layout import lay_out
+from dryfit._transform.cache_schemes import find_scheme
 
 
 def test_tvm_reads_and_rewrites_every_scheme(tmp_path, small_pieces):

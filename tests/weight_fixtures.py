@@ -11,11 +11,11 @@ from dryfit import weights
 @pytest.fixture
 def small_pieces(monkeypatch):
     """A small model then crosses every boundary that a large one does."""
-    monkeypatch.setattr("dryfit._weights.layout.SHARD_CAP_BYTES", 4096)
-    monkeypatch.setattr("dryfit._weights.encoding._BAND_BYTES", 1500)
-    monkeypatch.setattr("dryfit._weights.checkpoint._WINDOW_ITEMS", 400)
-    monkeypatch.setattr("dryfit._weights.decoding._STEP_ITEMS", 400)
-    monkeypatch.setattr("dryfit._weights.unpacking.FILE_CAP_BYTES", 30_000)
+    monkeypatch.setattr("dryfit._commands.weights.layout.SHARD_CAP_BYTES", 4096)
+    monkeypatch.setattr("dryfit._commands.weights.encoding._BAND_BYTES", 1500)
+    monkeypatch.setattr("dryfit._commands.weights.checkpoint._WINDOW_ITEMS", 400)
+    monkeypatch.setattr("dryfit._commands.weights.decoding._STEP_ITEMS", 400)
+    monkeypatch.setattr("dryfit._commands.weights.unpacking.FILE_CAP_BYTES", 30_000)
 
 
 @pytest.fixture(scope="session")

@@ -13,9 +13,9 @@ from dryfit._estimate.timing.device import Device
 from dryfit._estimate.timing.kernel_time import KernelTime, as_arrays, launches_of
 from dryfit._estimate.timing.schedule import host_units
 from dryfit._estimate.timing.uncertainty import regime_of
-from dryfit._estimate.work import work_of
 from dryfit._hardware.gpus import find_gpu
-from dryfit._record.program import Program
+from dryfit._ir.program import Program
+from dryfit._ir.work import work_of
 from dryfit._transform.program import program_of
 from speed_fit.runs import Run, all_runs
 from speed_fit.single_ops import timed_kernels

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from dryfit._estimate.timing.device import Device
 from dryfit._hardware.gpus import Gpu, builtin_gpus, find_gpu
-from dryfit._record.trace import Kernel, TensorSpec
+from dryfit._ir.trace import Kernel, TensorSpec
 from dryfit._transform.editing import collective
 from speed_fit.runs import read
 

@@ -7,9 +7,9 @@ from dataclasses import replace
 from pathlib import Path
 
 from dryfit import DryfitError
-from dryfit._api.subject import Subject
-from dryfit._record.trace import Kernel, Trace
-from dryfit._record.trace_file import load_trace, save_trace
+from dryfit._ir.trace import Kernel, Trace
+from dryfit._ir.trace_file import load_trace, save_trace
+from dryfit._predict.session import ModelSession
 from speed_fit.runs import Run
 
 # An image model is traced once at this batch. No width is a multiple of it, so whatever is, scales with the batch.
@@ -26,7 +26,7 @@ def traced(runs: list[Run], folder: Path) -> Iterator[tuple[Run, Trace]]:
     if isinstance(model, dict):
         (path := folder / f"config-{_digest(model)}.json").write_text(json.dumps(model))
         model = path
-    subjects: dict[int | None, Subject] = {}
+    sessions: dict[int | None, ModelSession] = {}
     loaded: dict[Path, Trace | None] = {}
     for run in runs:
         options = run.options
@@ -36,9 +36,9 @@ def traced(runs: list[Run], folder: Path) -> Iterator[tuple[Run, Trace]]:
         path = folder / f"{_digest([run.model, options])}.json"
         if path not in loaded:
             if not path.exists():
-                asked = Subject(model, None, None, None, options)
+                asked = ModelSession(model, None, None, None, options)
                 try:
-                    save_trace(subjects.setdefault(options.get("image"), asked).trace(asked.workload), path)
+                    save_trace(sessions.setdefault(options.get("image"), asked).trace(asked.workload), path)
                 except DryfitError as error:
                     print(f"dropped: {error}"[:200], flush=True)
                     path.write_text("")

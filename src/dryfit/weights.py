@@ -3,15 +3,15 @@
 import functools
 from collections.abc import Sequence
 
-from dryfit._api.weight_options import WeightOptions, check_chartless_destination, listed
-from dryfit._api.weight_source import Place, find_config, find_source, local_path
-from dryfit._formats.text_file import read_text
-from dryfit._record.errors import WorkloadError
-from dryfit._record.files import write_atomically
-from dryfit._record.weight_results import Evaluation, ManifestSummary, Method, Packed, Unpacked, Verified, WeightPlan
-from dryfit._record.weight_schemes import find_scheme
-from dryfit._record.workload import parse_options
+from dryfit._base.errors import WorkloadError
+from dryfit._base.files import write_atomically
+from dryfit._base.text_file import read_text
+from dryfit._commands.weights.find_source import Place, find_config, find_source, local_path
+from dryfit._commands.weights.options import WeightOptions, check_chartless_destination, listed
+from dryfit._commands.weights.result import Evaluation, ManifestSummary, Method, Packed, Unpacked, Verified, WeightPlan
 from dryfit._report.output import Destination, check_destinations, write_output
+from dryfit._transform.cache_schemes import find_scheme
+from dryfit._workload.workload import parse_options
 
 __all__ = [
     "Evaluation",
@@ -39,7 +39,7 @@ def plan(
     output: Destination = None,
 ) -> WeightPlan:
     """Every tensor and shard of a cache, from the config alone. Without `quant` it compares all schemes."""
-    from dryfit._weights.planning import plan_cache
+    from dryfit._commands.weights.planning import plan_cache
 
     check_destinations(output, manifest, inputs=[model])
     if manifest is not None and quant is None:
@@ -66,9 +66,9 @@ def pack(
     output: Destination = None,
 ) -> Packed:
     """Writes a cache, which appears whole or not at all. `method="mlc"` gives the bits of MLC's own converter."""
-    from dryfit._weights.conversations import check_conversation
-    from dryfit._weights.packing import is_cache_file, pack_cache
-    from dryfit._weights.staging import check_target
+    from dryfit._commands.weights.conversations import check_conversation
+    from dryfit._commands.weights.packing import is_cache_file, pack_cache
+    from dryfit._commands.weights.staging import check_target
 
     check_destinations(output, inputs=[model])
     options = parse_options(WeightOptions, {"method": method, "threads": threads})
@@ -91,8 +91,8 @@ def verify(
     directory: Place, *, model: Place | None = None, threads: int | None = None, output: Destination = None
 ) -> Verified:
     """Every problem of a cache, given its folder or its manifest. `model` stands in for a config that it lacks."""
-    from dryfit._weights.cache import open_cache
-    from dryfit._weights.verifying import verify_cache
+    from dryfit._commands.weights.cache import open_cache
+    from dryfit._commands.weights.verifying import verify_cache
 
     check_chartless_destination(output, directory, model)
     options = parse_options(WeightOptions, {"threads": threads})
@@ -106,9 +106,9 @@ def unpack(
     directory: Place, destination: Place, *, model: Place | None = None, force: bool = False, output: Destination = None
 ) -> Unpacked:
     """Writes the values that a cache decodes to as a folder that transformers loads."""
-    from dryfit._weights.cache import open_cache
-    from dryfit._weights.unpacking import unpack_cache
-    from dryfit._weights.verifying import sound_layout
+    from dryfit._commands.weights.cache import open_cache
+    from dryfit._commands.weights.unpacking import unpack_cache
+    from dryfit._commands.weights.verifying import sound_layout
 
     check_chartless_destination(output, directory, model)
     cache = open_cache(local_path(directory), None if model is None else find_config(model))
@@ -133,8 +133,8 @@ def eval(
 
     `text` is the path of a file to measure perplexity and KL on. Without it, only the weights are compared.
     """
-    from dryfit._weights.cache import open_cache
-    from dryfit._weights.evaluating import evaluate
+    from dryfit._commands.weights.cache import open_cache
+    from dryfit._commands.weights.evaluating import evaluate
 
     check_destinations(output, inputs=[model, text, directories])
     options = parse_options(WeightOptions, {"tokens": tokens, "window": window})

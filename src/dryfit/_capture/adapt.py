@@ -8,12 +8,12 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from dryfit._base.errors import WorkloadError, suggest, summarize
 from dryfit._capture.module_calls import ModelTree
-from dryfit._capture.sources.source import import_extra
+from dryfit._capture.source import import_extra
 from dryfit._capture.transformers_support import is_transformers_model
-from dryfit._record.errors import WorkloadError, suggest, summarize
-from dryfit._record.module_tree import repeated_blocks
-from dryfit._record.workload import Workload
+from dryfit._ir.module_tree import repeated_blocks
+from dryfit._workload.workload import Workload
 
 
 def adapt(model: Any, workload: Workload, dtype: torch.dtype | None, device: torch.device) -> list[str]:

@@ -6,7 +6,7 @@ from typing import TypeVar
 
 from dryfit._capture.log import Log
 from dryfit._hardware.gpus import KERNEL_FAMILIES, Gpu
-from dryfit._record.trace import KernelChoice
+from dryfit._ir.trace import KernelChoice
 
 Answer = TypeVar("Answer", bound=Hashable)
 

@@ -5,9 +5,9 @@ import sysconfig
 import traceback
 from pathlib import Path
 
+from dryfit._base.errors import ModelError, summarize
 from dryfit._capture.operators import dtype_name
-from dryfit._capture.sources.source import Example
-from dryfit._record.errors import ModelError, summarize
+from dryfit._capture.source import Example
 
 _LIBRARY_FOLDERS = (Path(sysconfig.get_path("stdlib")), Path(sysconfig.get_path("purelib")), Path(__file__).parents[1])
 

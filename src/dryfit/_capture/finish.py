@@ -2,7 +2,7 @@
 
 from dryfit._capture.assumptions import Assumed
 from dryfit._capture.log import Log
-from dryfit._record.trace import BACKWARD_PHASES, Op, Role, Storage
+from dryfit._ir.trace import BACKWARD_PHASES, Op, Role, Storage
 
 # Autograd runs these in place when it owns the operand, but never while a dispatch mode is watching.
 _IN_PLACE_UNWATCHED = frozenset({"aten.add", "aten.index_put", "aten.scatter", "aten.scatter_add", "aten.index_add"})

@@ -12,7 +12,7 @@ from dryfit._capture import torch_private
 from dryfit._capture.assumptions import Assumed
 from dryfit._capture.operators import spec_of
 from dryfit._capture.values import Cell, cell_of, existing_cell
-from dryfit._record.trace import (
+from dryfit._ir.trace import (
     ENTER,
     EXIT,
     GRADIENT_READY,

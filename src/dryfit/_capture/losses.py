@@ -9,10 +9,10 @@ from torch import Tensor
 from torch.nn.functional import cross_entropy
 from torch.utils.checkpoint import checkpoint
 
+from dryfit._base.errors import ModelError, WorkloadError, summarize
 from dryfit._capture.nested import tensors_outside_caches
-from dryfit._capture.sources.source import Example
-from dryfit._record.errors import ModelError, WorkloadError, summarize
-from dryfit._record.workload import Workload
+from dryfit._capture.source import Example
+from dryfit._workload.workload import Workload
 
 LOSS_CHUNK_TOKENS = 1024
 SUMMED_OUTPUTS = "The loss is the sum of the model's outputs; a real loss may need more memory (loss= gives one)"

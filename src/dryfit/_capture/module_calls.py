@@ -8,7 +8,7 @@ from torch import nn
 from dryfit._capture import torch_private
 from dryfit._capture.log import Log
 from dryfit._capture.nested import plain_tensors, split_tensors
-from dryfit._record.trace import NO_CALL, Call, Module
+from dryfit._ir.trace import NO_CALL, Call, Module
 
 
 class ModelTree:

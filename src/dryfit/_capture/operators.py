@@ -9,7 +9,7 @@ import torch
 
 from dryfit._capture import torch_private
 from dryfit._capture.torch_private import OpOverload
-from dryfit._record.trace import Kernel, TensorSpec, Trait
+from dryfit._ir.trace import Kernel, TensorSpec, Trait
 
 _UNDECLARED_VIEWS = ("aten._unsafe_view", "aten.unsafe_split", "aten.unsafe_split_with_sizes")
 

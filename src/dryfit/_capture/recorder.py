@@ -13,7 +13,7 @@ from dryfit._capture.operators import by_name, describe, fingerprint, kernel_of,
 from dryfit._capture.shape_rules import SHAPE_RULES
 from dryfit._capture.torch_private import OpOverload, tree_map_only
 from dryfit._capture.values import cell_of, is_unknown, meta_like
-from dryfit._record.trace import Kernel
+from dryfit._ir.trace import Kernel
 
 aten = torch.ops.aten
 Arguments = tuple[Any, ...]

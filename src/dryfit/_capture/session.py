@@ -11,12 +11,12 @@ from unittest.mock import patch
 import numpy as np
 import torch
 
+from dryfit._base.collector import collector_paused
 from dryfit._capture import cuda_kernels, torch_private  # noqa: F401  (importing registers the kernels)
 from dryfit._capture.card import CARD, Card
 from dryfit._capture.log import Log
 from dryfit._capture.python_calls import PythonCalls
 from dryfit._capture.recorder import Recorder
-from dryfit._record.collector import collector_paused
 
 
 @contextmanager

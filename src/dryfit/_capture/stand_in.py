@@ -9,13 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from dryfit._base.errors import ModelError
 from dryfit._capture import torch_private
 from dryfit._capture.assumptions import Assumed
 from dryfit._capture.nested import PLAIN_TYPES, copy_with_tensors
 from dryfit._capture.shape_rules import channels_last_format
 from dryfit._capture.values import define, is_inexact, view_of
-from dryfit._record.errors import ModelError
-from dryfit._record.workload import WEIGHT_DTYPES
+from dryfit._workload.workload import WEIGHT_DTYPES
 
 _MODULE_INTERNALS = frozenset(vars(nn.Module()))
 

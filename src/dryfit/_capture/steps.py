@@ -7,13 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from dryfit._base.errors import WorkloadError
 from dryfit._capture import torch_private
 from dryfit._capture.log import Log
 from dryfit._capture.losses import forward_to_loss
-from dryfit._capture.sources.source import Example
-from dryfit._record.errors import WorkloadError
-from dryfit._record.trace import LIFETIME, Op, Phase
-from dryfit._record.workload import AUTOCAST_DTYPES, Workload
+from dryfit._capture.source import Example
+from dryfit._ir.trace import LIFETIME, Op, Phase
+from dryfit._workload.workload import AUTOCAST_DTYPES, Workload
 
 
 def autocast_for(workload: Workload, device_type: str = "cuda") -> AbstractContextManager[Any]:

@@ -8,6 +8,8 @@ from typing import Any
 
 import torch
 
+from dryfit._base.errors import DryfitError, WorkloadError
+from dryfit._base.libraries import imported_versions
 from dryfit._capture import steps, transformers_support
 from dryfit._capture.adapt import adapt
 from dryfit._capture.autocast import cuda_autocast_on_meta
@@ -19,17 +21,15 @@ from dryfit._capture.module_calls import CallTracker, ModelTree
 from dryfit._capture.operators import dtype_name
 from dryfit._capture.session import isolated, recording
 from dryfit._capture.shallow import fewer_blocks
+from dryfit._capture.source import Example, Source
 from dryfit._capture.sources.examples import parse_input
 from dryfit._capture.sources.load import load_source
-from dryfit._capture.sources.source import Example, Source
 from dryfit._capture.stand_in import MetaTwins, standing_in, weight_dtypes
 from dryfit._capture.transformers_support import is_transformers_model
 from dryfit._hardware.gpus import Gpu
-from dryfit._record.errors import DryfitError, WorkloadError
-from dryfit._record.libraries import imported_versions
-from dryfit._record.model_spec import ModelSpec
-from dryfit._record.trace import NO_CALL, Trace
-from dryfit._record.workload import WEIGHT_DTYPES, Workload
+from dryfit._ir.trace import NO_CALL, Trace
+from dryfit._models.model_spec import ModelSpec
+from dryfit._workload.workload import WEIGHT_DTYPES, Workload
 
 MAX_TOKENS = 2**29
 _PRECISION_OF = {dtype: precision for precision, dtype in WEIGHT_DTYPES.items()}

@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from dryfit._capture.card import Card
-from dryfit._capture.sources.huggingface_inputs import context_length, setting
+from dryfit._capture.huggingface_inputs import context_length, setting
 
 
 def is_transformers_model(model: nn.Module) -> bool:

@@ -1,1 +1,1 @@
-"""The command: parse, call the public function, render."""
+"""The entry point, which gathers the commands under one name."""

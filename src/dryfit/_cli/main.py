@@ -3,14 +3,14 @@
 import io
 import sys
 
-INTERRUPTED = 130
+from dryfit._base.exit_status import INTERRUPTED
 
 
 def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="replace")  # for a terminal that lacks the charts' characters
     try:
-        from dryfit._cli.commands import run
+        from dryfit._cli.app import run
 
         sys.exit(run())
     except KeyboardInterrupt:

@@ -1,1 +1,1 @@
-"""Pure functions of a trace: counts, memory and time."""
+"""Bytes and seconds of a program: the allocator, its replay, and the time model."""

@@ -7,8 +7,8 @@ from typing import NamedTuple
 from dryfit._estimate.allocator import Allocator, Block, ExpandableAllocator, OutOfMemory
 from dryfit._estimate.scratch import cublas_workspace_bytes, scratch_bytes, uses_cublas
 from dryfit._hardware.gpus import Gpu
-from dryfit._record.program import Part, Program
-from dryfit._record.trace import Kernel, Op, Role
+from dryfit._ir.program import Part, Program
+from dryfit._ir.trace import Kernel, Op, Role
 
 
 class Moment(NamedTuple):

@@ -3,11 +3,11 @@
 import math
 
 from dryfit._estimate.allocator import MIB
-from dryfit._estimate.flops import factor_positions
-from dryfit._estimate.kinds import kind_of
 from dryfit._hardware.gpus import Gpu
-from dryfit._record.parallel import Mesh
-from dryfit._record.trace import Kernel, TensorSpec
+from dryfit._ir.flops import factor_positions
+from dryfit._ir.kinds import kind_of
+from dryfit._ir.trace import Kernel, TensorSpec
+from dryfit._workload.mesh import Mesh
 
 # Public out-of-memory messages show 0.42 to 0.58 GiB with lazy kernel loading, which is the default.
 _CONTEXT_BYTES = 512 * MIB

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable
 from typing import Any
 
-from dryfit._estimate.profile import uncounted_warnings
+from dryfit._base.errors import ModelError
 from dryfit._estimate.timing.collectives import network_gbs_per_node
 from dryfit._estimate.timing.device import Device
 from dryfit._estimate.timing.kernel_time import Constants, fitted_constants
@@ -12,11 +12,11 @@ from dryfit._estimate.timing.products import multiplied_dtype
 from dryfit._estimate.timing.schedule import Cost, Schedule, Span, costs_of
 from dryfit._estimate.timing.uncertainty import range_of
 from dryfit._hardware.gpus import Gpu
-from dryfit._record.errors import ModelError
-from dryfit._record.program import Program
-from dryfit._record.results import basis_of
-from dryfit._record.speed_result import Bound, Speed
-from dryfit._record.trace import Kernel
+from dryfit._ir.program import Program
+from dryfit._ir.trace import Kernel
+from dryfit._ir.work import uncounted_warnings
+from dryfit._results.base import basis_of
+from dryfit._results.speed import Bound, Speed
 
 # Shares of the card's power limit. They are usual figures, and were not measured.
 POWER_SHARES: dict[Bound, float] = {"compute": 0.95, "memory": 0.75, "communication": 0.4, "host": 0.3}

@@ -9,9 +9,9 @@ from typing import Literal
 
 from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, PositiveInt
 
-from dryfit._record.calibration import LOCAL, Calibration
-from dryfit._record.errors import WorkloadError, suggest
-from dryfit._record.workload import Workload
+from dryfit._base.errors import WorkloadError, suggest
+from dryfit._results.calibration import LOCAL, Calibration
+from dryfit._workload.workload import Workload
 
 GIB = 2**30
 # Cards in one family pick the same kernels. AMD's are traced as the A100's are.

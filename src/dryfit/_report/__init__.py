@@ -1,1 +1,1 @@
-"""Results as terminal tables, files and charts."""
+"""A document, and its renderers for the terminal, files and charts."""

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
-from dryfit._record.results import Result
+from dryfit._results.base import Result
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes

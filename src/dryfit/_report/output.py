@@ -5,14 +5,14 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
 
-from dryfit._record.errors import DryfitError
-from dryfit._record.files import write_atomically
-from dryfit._record.results import Answer
+from dryfit._base.errors import DryfitError
+from dryfit._base.files import write_atomically
 from dryfit._report.charts import draw
 from dryfit._report.document import Document
-from dryfit._report.documents import Layout, document_of
 from dryfit._report.page import to_html
 from dryfit._report.text_files import to_csv, to_markdown
+from dryfit._report.views import Layout, document_of
+from dryfit._results.base import Answer
 
 Destination = str | os.PathLike[str] | None
 

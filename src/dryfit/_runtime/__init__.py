@@ -1,1 +1,1 @@
-"""Real execution: exported parts, pipelines, benchmarks and recorded memory."""
+"""Real execution that several commands share: devices, passes and pipelines."""

@@ -8,10 +8,10 @@ from typing import Any
 
 import torch
 
+from dryfit._base.errors import WorkloadError
+from dryfit._base.libraries import imported_versions
 from dryfit._capture.session import seeded
-from dryfit._record.bench_result import Machine
-from dryfit._record.errors import WorkloadError
-from dryfit._record.libraries import imported_versions
+from dryfit._results.machine import Machine
 
 _OUT_OF_MEMORY_WORDS = (
     "out of memory",

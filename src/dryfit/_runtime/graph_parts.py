@@ -10,10 +10,10 @@ import torch
 from torch import Tensor, fx, nn
 from torch.distributed.pipelining import pipe_split
 
+from dryfit._base.errors import ModelError, summarize
 from dryfit._capture import torch_private
 from dryfit._capture.nested import copy_with_tensors, tensors_outside_caches
 from dryfit._capture.transformers_support import is_transformers_model, without_peft
-from dryfit._record.errors import ModelError, summarize
 
 NO_LIMIT = 2**40
 

@@ -7,14 +7,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from dryfit._base.errors import WorkloadError
 from dryfit._capture import torch_private
 from dryfit._capture.losses import forward_to_loss
-from dryfit._capture.sources.source import Example
+from dryfit._capture.source import Example
 from dryfit._capture.steps import autocast_for, exactly
-from dryfit._record.errors import WorkloadError
-from dryfit._record.parallel import gathers_in_16_bits
-from dryfit._record.workload import Workload
 from dryfit._runtime.devices import matmul_precision
+from dryfit._workload.mesh import gathers_in_16_bits
+from dryfit._workload.workload import Workload
 
 _LEARNING_RATE = 1e-6  # so that made-up data cannot drive the weights to values that change the speed
 _SCALE_BACKOFF = 1 / 16

@@ -9,13 +9,13 @@ import torch.distributed as dist
 from torch import Tensor, fx, nn
 from torch.distributed import pipelining
 
+from dryfit._base.errors import WorkloadError
 from dryfit._capture import torch_private
 from dryfit._capture.nested import as_arguments
-from dryfit._estimate.pipeline.timetable import Order
-from dryfit._record.errors import WorkloadError
-from dryfit._record.workload import Workload
+from dryfit._pipeline.timetable import Order
 from dryfit._runtime.graph_parts import Flat, cut_into_parts
 from dryfit._runtime.real_model import require_weights
+from dryfit._workload.workload import Workload
 
 
 class _MeanGradients:

@@ -8,13 +8,13 @@ from weakref import WeakValueDictionary
 import torch
 from torch import Tensor, nn
 
+from dryfit._base.errors import ModelError
 from dryfit._capture.adapt import adapt
 from dryfit._capture.shape_rules import channels_last_format
-from dryfit._capture.sources.source import Example, Source
+from dryfit._capture.source import Example, Source
 from dryfit._capture.stand_in import parameter_like, standing_in, weight_dtypes
 from dryfit._capture.values import is_inexact, view_of
-from dryfit._record.errors import ModelError
-from dryfit._record.workload import Workload
+from dryfit._workload.workload import Workload
 
 # By the original's id, the dtype and the layout. An entry lasts for as long as some run uses it.
 SharedWeights = WeakValueDictionary[tuple[int, torch.dtype, torch.memory_format], Tensor]

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 
-from dryfit._estimate.noise import LEAST_TIMINGS, is_stable
+from dryfit._runtime.noise import LEAST_TIMINGS, is_stable
 
 Clock = Callable[[], float]
 Work = Callable[[], object]

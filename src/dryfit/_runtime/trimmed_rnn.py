@@ -6,8 +6,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
+from dryfit._base.errors import WorkloadError
 from dryfit._capture import torch_private
-from dryfit._record.errors import WorkloadError
 from dryfit._runtime.packed_rnn import run_packed
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
-from dryfit._record.trace import GRADIENT_READY, Kernel, Op, Role, Storage, TensorSpec, Trace
+from dryfit._ir.trace import GRADIENT_READY, Kernel, Op, Role, Storage, TensorSpec, Trace
 
 
 class Edit:

@@ -4,8 +4,8 @@ from collections import Counter
 from dataclasses import replace
 from typing import Any
 
-from dryfit._estimate.work import Work, work_by_kernel
-from dryfit._record.trace import HOST, Kernel, Op, TensorSpec, Trace
+from dryfit._ir.trace import HOST, Kernel, Op, TensorSpec, Trace
+from dryfit._ir.work import Work, work_by_kernel
 
 _COUNTED_KINDS = ("reduction", "norm", "softmax", "pooling", "copy", "gather")
 _FUSABLE_KINDS = (*_COUNTED_KINDS, "elementwise", "fill")

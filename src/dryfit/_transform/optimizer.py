@@ -2,9 +2,9 @@
 
 from typing import NamedTuple
 
-from dryfit._record.trace import LIFETIME, Kernel, Op, TensorSpec
-from dryfit._record.workload import Workload
+from dryfit._ir.trace import LIFETIME, Kernel, Op, TensorSpec
 from dryfit._transform.editing import Edit, ceil_div
+from dryfit._workload.workload import Workload
 
 
 class _Rule(NamedTuple):

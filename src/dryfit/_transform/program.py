@@ -1,19 +1,20 @@
 """Builds one rank's loop from a captured pass: zero_grad, forward and backward for each micro-batch, step."""
 
+from collections.abc import Callable
 from dataclasses import replace
 
-from dryfit._estimate.pipeline.timetable import Order
-from dryfit._record.parallel import Mesh, mesh_of
-from dryfit._record.program import Part, Program
-from dryfit._record.trace import LIFETIME, Kernel, Op, TensorSpec, Trace
+from dryfit._ir.program import Part, Program
+from dryfit._ir.trace import LIFETIME, Kernel, Op, TensorSpec, Trace
 from dryfit._transform.editing import Edit, collective, gradients_of, renamed
 from dryfit._transform.fusion import fuse
-from dryfit._transform.in_flight import scheduled_passes
 from dryfit._transform.optimizer import optimizer_ops
 from dryfit._transform.quantize import quantize
 from dryfit._transform.replication import Buckets, data_parallel, uses_ddp
 from dryfit._transform.sharding import shard, shard_numel
 from dryfit._transform.tensor_parallel import tensor_parallel
+from dryfit._workload.mesh import Mesh, mesh_of
+
+InFlight = Callable[[Edit, list[Op], list[Op]], list[Part]]  # given the first pass, and the pass that accumulates
 
 
 def program_of(captured: Trace, *, fusing: bool = False) -> Program:
@@ -27,8 +28,8 @@ def as_stored(captured: Trace) -> Trace:
     return tensor_parallel(trace, degree) if degree > 1 else trace
 
 
-def loop_of(trace: Trace, *, fusing: bool = False, stage: int | None = None) -> Program:
-    """With `stage`, the trace is that stage's, and its micro-batches follow the pipeline's schedule."""
+def loop_of(trace: Trace, *, fusing: bool = False, in_flight: InFlight | None = None) -> Program:
+    """Wrap a pass in the loop that runs it. A pipeline stage gives `in_flight`, which orders its micro-batches."""
     mesh = mesh_of(trace.workload)
     if mesh.sharding in ("fsdp", "zero2"):
         trace = shard(trace, mesh)
@@ -38,10 +39,10 @@ def loop_of(trace: Trace, *, fusing: bool = False, stage: int | None = None) -> 
         trace = fuse(trace)
     if trace.workload.mode != "train":
         return Program(trace, mesh, [Part(trace.ops)], [Part(trace.ops)])
-    return _training_program(trace, mesh, stage)
+    return _training_program(trace, mesh, in_flight)
 
 
-def _training_program(trace: Trace, mesh: Mesh, stage: int | None) -> Program:
+def _training_program(trace: Trace, mesh: Mesh, in_flight: InFlight | None) -> Program:
     workload, edit = trace.workload, Edit(trace)
     ready = gradients_of(trace.ops)
     gradients = tuple({gradient: None for _, gradient in ready.values()})
@@ -51,8 +52,8 @@ def _training_program(trace: Trace, mesh: Mesh, stage: int | None) -> Program:
 
     def micro_batches(first: list[Op]) -> list[Part]:
         """DDP reduces only in the last, as it does under no_sync."""
-        if stage is not None:
-            return scheduled_passes(edit, first, accumulating, Order.of(workload), stage)
+        if in_flight is not None:
+            return in_flight(edit, first, accumulating)
         last = first if workload.accumulate == 1 else accumulating
         earlier = [Part(first), Part(accumulating, workload.accumulate - 2)] if workload.accumulate > 1 else []
         return [*(part for part in earlier if part.repeats), Part(buckets.synchronized(last) if buckets else last)]

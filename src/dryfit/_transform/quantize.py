@@ -4,10 +4,10 @@ import math
 from collections.abc import Container
 from dataclasses import replace
 
-from dryfit._estimate.flops import product_of
-from dryfit._record.errors import WorkloadError
-from dryfit._record.trace import FORWARD_PHASES, LIFETIME, Kernel, Op, TensorSpec, Trace
-from dryfit._record.weight_schemes import CACHE_SCHEMES, CacheScheme, check_cache_workload
+from dryfit._base.errors import WorkloadError
+from dryfit._ir.flops import product_of
+from dryfit._ir.trace import FORWARD_PHASES, LIFETIME, Kernel, Op, TensorSpec, Trace
+from dryfit._transform.cache_schemes import CACHE_SCHEMES, CacheScheme, check_cache_workload
 from dryfit._transform.editing import Edit, renamed
 from dryfit._transform.schemes import SCHEMES, Scheme, scheme_of_checkpoint
 from dryfit._transform.weight_cache import cached_bytes

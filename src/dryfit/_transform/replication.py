@@ -2,9 +2,9 @@
 
 from collections.abc import Iterable
 
-from dryfit._record.parallel import Mesh
-from dryfit._record.trace import EXIT, GRADIENT_READY, LIFETIME, NO_CALL, Op, Trace
+from dryfit._ir.trace import EXIT, GRADIENT_READY, LIFETIME, NO_CALL, Op, Trace
 from dryfit._transform.editing import Edit, collective, copy_kernel, gradients_of, renamed
+from dryfit._workload.mesh import Mesh
 
 _FIRST_BUCKET_BYTES = 2**20
 _BUCKET_BYTES = 25 * 2**20

@@ -4,10 +4,10 @@ from collections import defaultdict
 from dataclasses import dataclass
 from itertools import groupby
 
-from dryfit._estimate.census import ROOT, units_of_modules
-from dryfit._record.parallel import Mesh, gathers_in_16_bits
-from dryfit._record.trace import BACKWARD_PHASES, GRADIENT_READY, LIFETIME, NO_CALL, Op, Parameter, TensorSpec, Trace
+from dryfit._ir.module_tree import ROOT, units_of_modules
+from dryfit._ir.trace import BACKWARD_PHASES, GRADIENT_READY, LIFETIME, NO_CALL, Op, Parameter, TensorSpec, Trace
 from dryfit._transform.editing import Edit, ceil_div, collective, copy_kernel, gradients_of
+from dryfit._workload.mesh import Mesh, gathers_in_16_bits
 
 _GATHER_STREAM, _REDUCE_STREAM = 1, 2
 

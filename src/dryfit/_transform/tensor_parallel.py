@@ -8,11 +8,11 @@ import math
 from dataclasses import replace
 from typing import NamedTuple
 
-from dryfit._estimate.flops import factor_positions, product_of
-from dryfit._estimate.kinds import kind_of
-from dryfit._record.errors import WorkloadError
-from dryfit._record.module_tree import repeated_blocks
-from dryfit._record.trace import ENTER, EXIT, FORWARD_PHASES, HOST, Kernel, Op, TensorSpec, Trace
+from dryfit._base.errors import WorkloadError
+from dryfit._ir.flops import factor_positions, product_of
+from dryfit._ir.kinds import kind_of
+from dryfit._ir.module_tree import repeated_blocks
+from dryfit._ir.trace import ENTER, EXIT, FORWARD_PHASES, HOST, Kernel, Op, TensorSpec, Trace
 from dryfit._transform.editing import Edit, ceil_div, collective, gradients_of
 from dryfit._transform.weight_products import WeightUses, weight_uses
 

@@ -1,9 +1,9 @@
 """The bytes that a trace's matrices take once they are loaded from an MLC weight cache."""
 
-from dryfit._estimate.flops import product_of
-from dryfit._record.trace import Trace
-from dryfit._record.weight_families import FAMILIES, ROUTER
-from dryfit._record.weight_schemes import CacheScheme
+from dryfit._ir.flops import product_of
+from dryfit._ir.trace import Trace
+from dryfit._transform.cache_families import FAMILIES, ROUTER
+from dryfit._transform.cache_schemes import CacheScheme
 from dryfit._transform.weight_products import WeightUses
 
 

@@ -2,8 +2,8 @@
 
 from typing import NamedTuple
 
-from dryfit._estimate.flops import factor_positions
-from dryfit._record.trace import FORWARD_PHASES, Trace
+from dryfit._ir.flops import factor_positions
+from dryfit._ir.trace import FORWARD_PHASES, Trace
 
 _COPIES = ("aten._to_copy", "aten.clone")
 

@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
+from dryfit._base.errors import ModelError, suggest, summarize
 from dryfit._capture.session import weightless
-from dryfit._capture.sources.source import Building
-from dryfit._record.errors import ModelError, suggest, summarize
+from dryfit._capture.source import Building
 
 
 class Built(NamedTuple):

@@ -10,9 +10,9 @@ from unittest.mock import patch
 import transformers
 from transformers.models.auto import modeling_auto
 
-from dryfit._capture.sources.huggingface_inputs import example_for, setting
-from dryfit._capture.sources.source import Building, Source
-from dryfit._record.errors import ModelError, summarize
+from dryfit._base.errors import ModelError, summarize
+from dryfit._capture.huggingface_inputs import example_for, setting
+from dryfit._capture.source import Building, Source
 
 # Tried in order when a config names no class that transformers has.
 _TASKS = (

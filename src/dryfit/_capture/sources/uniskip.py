@@ -2,9 +2,9 @@
 
 from torch import Tensor, nn
 
+from dryfit._capture.source import Building, Example, Source
 from dryfit._capture.sources.examples import filled
-from dryfit._capture.sources.source import Building, Example, Source
-from dryfit._record.workload import Workload
+from dryfit._workload.workload import Workload
 
 DEFAULT_LENGTH = 20
 

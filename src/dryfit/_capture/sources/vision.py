@@ -5,10 +5,10 @@ from typing import Any
 import torch
 from torch import nn
 
+from dryfit._base.errors import ModelError, WorkloadError, suggest
+from dryfit._capture.source import Building, Example, Source, import_extra
 from dryfit._capture.sources.examples import DEFAULT_IMAGE_SIDE, filled, from_input_flags, unknown
-from dryfit._capture.sources.source import Building, Example, Source, import_extra
-from dryfit._record.errors import ModelError, WorkloadError, suggest
-from dryfit._record.workload import Workload
+from dryfit._workload.workload import Workload
 
 _VIDEO_FRAMES = 16
 _DETECTION_SIDE = 800

@@ -7,14 +7,14 @@ from functools import lru_cache
 
 import numpy as np
 
-from dryfit._estimate.flops import factor_positions, product_of
 from dryfit._estimate.timing.device import Device
 from dryfit._estimate.timing.host import host_units
 from dryfit._estimate.timing.kernel_time import KernelTime, fitted_constants, time_kernels
 from dryfit._estimate.timing.streaming import is_channels_last, style_of
-from dryfit._estimate.work import Work, work_of
 from dryfit._hardware.gpus import Gpu
-from dryfit._record.trace import Kernel
+from dryfit._ir.flops import factor_positions, product_of
+from dryfit._ir.trace import Kernel
+from dryfit._ir.work import Work, work_of
 
 _MAIN_SHARE = 0.2  # a probe speaks for the kernels that take this much of its time
 _LEAST_DEVICE_SHARE = 0.3  # and for none, if the host took nearly all of it

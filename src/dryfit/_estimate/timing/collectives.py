@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Literal
 
 from dryfit._hardware.gpus import Gpu
-from dryfit._record.trace import Kernel
+from dryfit._ir.trace import Kernel
 
 LinkKind = Literal["nvlink", "pcie", "network"]
 

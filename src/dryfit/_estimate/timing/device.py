@@ -4,7 +4,7 @@ import math
 from typing import NamedTuple
 
 from dryfit._hardware.gpus import Gpu
-from dryfit._record.workload import Workload
+from dryfit._workload.workload import Workload
 
 # Watts for each fp32 TFLOP/s on the best-fed card of a compute capability. A card with less cannot hold its clock.
 _FULL_POWER = {60: 26.2, 61: 22.0, 70: 19.1, 75: 18.6, 80: 20.5, 86: 9.8, 89: 5.45, 90: 10.5, 100: 13.4, 120: 5.5}

@@ -2,7 +2,7 @@
 
 from dryfit._estimate.timing.device import Device
 from dryfit._estimate.timing.kernel_time import KernelTime
-from dryfit._record.trace import ENTER, Kernel
+from dryfit._ir.trace import ENTER, Kernel
 
 _VIEW_COST = 0.25
 _MODULE_COST = 0.6

@@ -13,8 +13,8 @@ from dryfit._estimate.timing import products
 from dryfit._estimate.timing.device import Device
 from dryfit._estimate.timing.launch import Family, Launch
 from dryfit._estimate.timing.streaming import streaming_launches
-from dryfit._estimate.work import Work, work_of
-from dryfit._record.trace import Kernel
+from dryfit._ir.trace import Kernel
+from dryfit._ir.work import Work, work_of
 
 Constants = Mapping[str, Any]
 

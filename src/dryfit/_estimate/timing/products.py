@@ -3,12 +3,12 @@
 import math
 from functools import lru_cache
 
-from dryfit._estimate.flops import Product, factor_positions, product_of, rnn_matrices
 from dryfit._estimate.timing.device import Device
 from dryfit._estimate.timing.launch import Launch, scale
 from dryfit._estimate.timing.streaming import is_channels_last, streaming_launch
-from dryfit._estimate.work import Work
-from dryfit._record.trace import Kernel, TensorSpec
+from dryfit._ir.flops import Product, factor_positions, product_of, rnn_matrices
+from dryfit._ir.trace import Kernel, TensorSpec
+from dryfit._ir.work import Work
 
 # Output tiles that a library can pick from, with the share of the peak rate that each one's reuse of data allows.
 _TILES = ((128, 128, 1.0), (128, 64, 0.92), (64, 64, 0.8), (128, 32, 0.7), (64, 32, 0.55), (64, 16, 0.4))

@@ -12,9 +12,9 @@ from dryfit._estimate.timing.host import AUTOGRAD_COST, host_units
 from dryfit._estimate.timing.kernel_time import Constants, KernelTime, time_kernels
 from dryfit._estimate.timing.products import has_grouped_kernel
 from dryfit._hardware.gpus import Gpu
-from dryfit._record.program import Program
-from dryfit._record.trace import Kernel, Op
-from dryfit._record.workload import Workload
+from dryfit._ir.program import Program
+from dryfit._ir.trace import Kernel, Op
+from dryfit._workload.workload import Workload
 
 _WAITS_FOR_DEVICE = ("aten.nonzero", "aten.masked_select", "aten.bincount", "aten._unique2", "torchvision.nms")
 

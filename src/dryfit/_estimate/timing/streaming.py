@@ -6,8 +6,8 @@ from functools import cache
 
 from dryfit._estimate.timing.device import Device
 from dryfit._estimate.timing.launch import Launch, scale
-from dryfit._estimate.work import Work
-from dryfit._record.trace import Kernel, TensorSpec
+from dryfit._ir.trace import Kernel, TensorSpec
+from dryfit._ir.work import Work
 
 # Kinds of kernel that CUDA implements differently, each with the passes it makes over its input beyond the first.
 _REREADS = {

@@ -4,15 +4,15 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 
-from dryfit._estimate.flops import matrix_flops
-from dryfit._estimate.kinds import kind_of
 from dryfit._estimate.timing.calibrated import is_probed
 from dryfit._estimate.timing.collectives import link_kind_of
 from dryfit._estimate.timing.kernel_time import Constants
 from dryfit._estimate.timing.schedule import Cost, Schedule
 from dryfit._hardware.gpus import Gpu, builtin_gpus
-from dryfit._record.program import Program
-from dryfit._record.trace import Kernel
+from dryfit._ir.flops import matrix_flops
+from dryfit._ir.kinds import kind_of
+from dryfit._ir.program import Program
+from dryfit._ir.trace import Kernel
 
 # Widths are natural logarithms: 0.4 is about half as much again. These are judgements, since there is nothing to fit
 # them to; each applies to its share of the step's time.

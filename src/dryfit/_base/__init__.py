@@ -1,0 +1,1 @@
+"""Errors, files and the disk cache, which every other package uses."""

@@ -1,0 +1,53 @@
+"""A model that is ready to trace."""
+
+import importlib
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, field
+from types import ModuleType
+from typing import Any
+
+from torch import Tensor, nn
+
+from dryfit._base.errors import ModelError, install_line
+from dryfit._capture.nested import copy_with_tensors, tensors_outside_caches
+from dryfit._workload.workload import Workload
+
+Building = Callable[[], AbstractContextManager[Any]]  # what a model is built under: without weights, or for real
+
+
+@dataclass
+class Example:
+    """One batch: call the model as model(*args, **kwargs)."""
+
+    args: tuple[Any, ...] = ()
+    kwargs: dict[str, Any] = field(default_factory=dict)
+    classes: Tensor | None = None  # targets for cross-entropy
+    resolved: dict[str, Any] = field(default_factory=dict)  # workload fields that the model decided
+    assumptions: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+
+    def inputs(self) -> list[Tensor]:
+        return tensors_outside_caches((self.args, self.kwargs))
+
+    def tensors(self) -> list[Tensor]:
+        """The inputs and the targets."""
+        return tensors_outside_caches((self.args, self.kwargs, self.classes))
+
+    def replace_tensors(self, twin: Callable[[Tensor], Tensor]) -> None:
+        self.args, self.kwargs, self.classes = copy_with_tensors((self.args, self.kwargs, self.classes), twin)
+
+
+@dataclass
+class Source:
+    model: nn.Module
+    example: Callable[[Workload], Example]
+    loss: Callable[[Any], Tensor] | None = None
+    assumptions: list[str] = field(default_factory=list)
+
+
+def import_extra(package: str, extra: str) -> ModuleType:
+    try:
+        return importlib.import_module(package)
+    except ImportError as error:
+        raise ModelError(f"This needs {package}. {install_line(extra)}") from error

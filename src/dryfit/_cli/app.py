@@ -1,0 +1,52 @@
+"""All the commands, under one name."""
+
+import logging
+from importlib.metadata import version
+from typing import Annotated
+
+import typer
+
+from dryfit._base.exit_status import BAD_INPUT
+from dryfit._commands.bench import cli as bench
+from dryfit._commands.calibrate import cli as calibrate
+from dryfit._commands.catalog import cli as catalog
+from dryfit._commands.memory import cli as memory
+from dryfit._commands.plan import cli as plan
+from dryfit._commands.profile import cli as profile
+from dryfit._commands.rank import cli as rank
+from dryfit._commands.show import cli as show
+from dryfit._commands.speed import cli as speed
+from dryfit._commands.split import cli as split
+from dryfit._commands.trace import cli as trace
+from dryfit._commands.weights import cli as weights
+from dryfit._console.running import print_error
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+for _command in (plan, profile, memory, speed, rank, split, trace, bench, calibrate, show, catalog):
+    app.add_typer(_command.app)
+app.add_typer(weights.app, name="weights")
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        print(f"dryfit {version('dryfit')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    _: Annotated[bool, typer.Option("--version", callback=_print_version, help="Print the version.")] = False,
+) -> None:
+    """What a PyTorch model will cost, before you rent the GPU."""
+
+
+def run() -> int | None:
+    """The exit status. A flag that cannot be parsed gets one line, as all other bad input does."""
+    logging.getLogger("matplotlib").setLevel(logging.ERROR)  # it remarks on its font cache, and on a read-only home
+    try:
+        status: int | None = app(prog_name="dryfit", standalone_mode=False)
+    except typer.TyperException as error:
+        if reason := error.format_message():  # there is none once the help has been printed
+            print_error(f"{reason.rstrip('.')}{'.' * (not reason.endswith(('?', ')')))} --help lists the flags.")
+        return BAD_INPUT
+    return status

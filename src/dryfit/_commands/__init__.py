@@ -1,0 +1,1 @@
+"""One folder for each command: `cli` calls `api`, which returns a `result` that `view` lays out."""

@@ -1,0 +1,1 @@
+"""The `bench` command times a model on this machine."""

@@ -1,0 +1,1 @@
+"""The `calibrate` command fits the time model to this machine."""

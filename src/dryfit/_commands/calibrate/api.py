@@ -1,0 +1,50 @@
+"""record_memory and calibrate."""
+
+import time
+
+from pydantic import BaseModel, Field
+
+from dryfit._base.errors import DryfitError
+from dryfit._base.files import write_atomically
+from dryfit._commands.calibrate import view  # noqa: F401  (importing registers the layout)
+from dryfit._hardware.hardware_file import calibration_path
+from dryfit._report.output import Destination, check_destinations, write_output
+from dryfit._results.calibration import Calibration
+from dryfit._workload.workload import parse_options
+
+
+class _Options(BaseModel):
+    rounds: int = Field(default=3, ge=1, le=100)
+
+
+def calibrate(
+    *,
+    device: str | None = None,
+    rounds: int | None = None,
+    output: Destination = None,
+) -> Calibration:
+    """Times a suite of kernels on this machine, and saves it as the card `local`, in place of any earlier one."""
+    from rich.console import Console
+    from rich.progress import Progress
+
+    from dryfit._commands.calibrate.calibrator import Calibrator
+    from dryfit._runtime.devices import find_device
+
+    options = parse_options(_Options, {"rounds": rounds})
+    check_destinations(output)
+    calibrator, path = Calibrator(find_device(device), time.perf_counter), calibration_path()
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise DryfitError(
+            f"Cannot make {path.parent}: {error.strerror}. Set XDG_DATA_HOME to another place."
+        ) from error
+    console = Console(stderr=True)
+    with Progress(console=console, transient=True, auto_refresh=False, disable=not console.is_terminal) as bar:
+        task = bar.add_task("Calibrating", total=None)
+        result = calibrator.run(
+            options.rounds, lambda done, of: bar.update(task, completed=done, total=of, refresh=True)
+        )
+    write_atomically(path, result.model_dump_json())
+    write_output(output, result)
+    return result

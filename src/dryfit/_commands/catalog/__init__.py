@@ -1,0 +1,1 @@
+"""The `models` and `hardware` commands list what is built in."""

@@ -1,0 +1,55 @@
+"""models and hardware."""
+
+import os
+from collections.abc import Iterable
+
+from dryfit._commands.catalog import view  # noqa: F401  (importing registers the layout)
+from dryfit._commands.catalog.result import BuiltinModel, Card, Hardware, Models, Price
+from dryfit._hardware.gpus import GIB, Gpu
+from dryfit._hardware.hardware_file import known_gpus
+from dryfit._hardware.price_file import PriceFiles, PriceList, known_prices
+from dryfit._models.find_model import builtin_models
+from dryfit._report.output import Destination, check_destinations, write_output
+from dryfit._results.calibration import LOCAL
+
+
+def models(*, output: Destination = None) -> Models:
+    """Lists the models that work by name, offline."""
+    check_destinations(output)
+    result = Models(
+        models=[
+            BuiltinModel(name=name, description=entry["description"], source=entry["source"])
+            for name, entry in builtin_models().items()
+        ]
+    )
+    write_output(output, result)
+    return result
+
+
+def hardware(
+    *,
+    hardware: str | os.PathLike[str] | None = None,
+    prices: PriceFiles = None,
+    live_prices: bool = False,
+    output: Destination = None,
+) -> Hardware:
+    """Lists the GPUs, with their prices."""
+    check_destinations(output, inputs=[hardware, prices])
+    gpus = known_gpus(None if hardware is None else os.fspath(hardware), [LOCAL])
+    result = hardware_of(gpus.values(), known_prices(prices, live_prices, gpus))
+    write_output(output, result)
+    return result
+
+
+def hardware_of(gpus: Iterable[Gpu], price_list: PriceList) -> Hardware:
+    cards = [
+        Card(
+            **gpu.model_dump(include={"id", "name", "bandwidth_gbs", "fp32_tflops", "fp16_tflops", "watts"}),
+            memory_bytes=int(gpu.memory_gib * GIB),
+            has_bf16=bool(gpu.bf16_tflops),
+            is_verified=gpu.checked_against is not None,
+            prices=[Price(**offer.model_dump(exclude={"gpu"})) for offer in price_list.offers if offer.gpu == gpu.id],
+        )
+        for gpu in gpus
+    ]
+    return Hardware(gpus=cards, warnings=price_list.warnings)

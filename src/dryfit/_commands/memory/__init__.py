@@ -1,0 +1,1 @@
+"""The `memory` command predicts a step's memory, and `record_memory` measures it."""

@@ -1,0 +1,117 @@
+"""memory."""
+
+from typing import Any, Unpack
+
+from pydantic import BaseModel, Field
+
+from dryfit._base.errors import WorkloadError
+from dryfit._base.files import write_atomically
+from dryfit._commands.memory import view  # noqa: F401  (importing registers the layout)
+from dryfit._commands.memory.breakdown import memory_of
+from dryfit._commands.memory.largest import largest_fitting
+from dryfit._commands.memory.recording_result import Recording, module_samples
+from dryfit._commands.memory.remedies import remedies_for
+from dryfit._commands.memory.result import Memory
+from dryfit._estimate.memory import Footprint
+from dryfit._predict.session import Loss, ModelSession
+from dryfit._predict.stepping import Step
+from dryfit._report.output import Destination, check_destinations, write_output
+from dryfit._tables.memory_log import memory_log_text
+from dryfit._workload.workload import MAX_BATCH, MAX_SEQ, Workload, WorkloadOptions, parse_options
+
+
+class _Options(BaseModel):
+    steps: int | None = Field(default=None, ge=1, le=100)
+
+
+def memory(
+    model: object,
+    *,
+    args: Any = None,
+    kwargs: dict[str, Any] | None = None,
+    loss: Loss | None = None,
+    steps: int | None = None,
+    expandable_segments: bool = False,
+    find_max_batch: bool = False,
+    find_max_seq: bool = False,
+    remedies: bool = True,
+    require_fit: bool = False,
+    measure: bool = False,
+    device: str | None = None,
+    mib_csv: Destination = None,
+    output: Destination = None,
+    **workload: Unpack[WorkloadOptions],
+) -> Memory:
+    """Predicts the fullest GPU's memory over a step, and whether that fits.
+
+    Not fitting is an answer, with remedies unless `remedies=False`. With `require_fit=True` it raises DoesNotFit.
+    `measure=True` also runs the steps on `device`, and puts what they took in `measured`.
+    """
+    steps = parse_options(_Options, {"steps": steps}).steps
+    check_destinations(output, mib_csv, inputs=[model, workload.get("hardware")])
+    session = ModelSession(model, args, kwargs, loss, workload)
+    if session.workload.gpu is None and (find_max_batch or find_max_seq or require_fit):
+        raise WorkloadError("What fits depends on the card. Add --gpu; `dryfit hardware` lists them.")
+    if device is not None and not measure:
+        raise WorkloadError("--device says where to measure. Add --measure, or name the card to predict with --gpu.")
+    gpu = session.gpu(session.workload)
+    trace = session.trace(session.workload)
+    result = memory_of(Step(trace, gpu).fullest_program, gpu, steps, expandable=expandable_segments)
+
+    def estimate(changed: Workload, expandable: bool = expandable_segments) -> Footprint:
+        return Step(session.trace(changed), gpu).footprint(steps, expandable=expandable)
+
+    found: dict[str, Any] = {}
+    if find_max_batch:
+        found["max_batch"] = largest_fitting(lambda batch: estimate(trace.workload.replace(batch=batch)), MAX_BATCH)
+    if find_max_seq:
+        if trace.workload.seq is None:
+            raise WorkloadError(f"{trace.workload.model} takes no tokens. Use --find-max-batch.")
+        limit = trace.facts.get("context_length", MAX_SEQ) - (trace.workload.new_tokens or 0)
+        found["max_seq"] = largest_fitting(lambda seq: estimate(trace.workload.replace(seq=seq)), limit)
+        if found["max_seq"] == limit:
+            found["assumptions"] = [
+                *result.assumptions,
+                "The longest length is set by the model's context, not by memory",
+            ]
+    if result.fits is False and remedies:
+        found["remedies"] = remedies_for(result, gpu, estimate)
+    basis = result.basis | {name: "predicted" for name in found if name != "assumptions"}
+    if measure:
+        found["measured"] = measured = _measured(session, result, device)
+        found["warnings"], basis["measured"] = [*result.warnings, *measured.warnings], "measured"
+    result = result.model_copy(update=found | {"basis": basis})
+
+    write_output(output, result)
+    if mib_csv is not None:
+        write_atomically(mib_csv, memory_log_text(module_samples(result.timeline)))
+    if require_fit and not result.fits:
+        raise DoesNotFit(result)
+    return result
+
+
+def _measured(session: ModelSession, predicted: Memory, device_name: str | None) -> Recording:
+    import psutil
+
+    from dryfit._commands.memory.recorder import measure_memory
+    from dryfit._runtime.devices import find_device
+    from dryfit._runtime.passes import check_runnable
+
+    workload, device = predicted.workload, find_device(device_name)
+    check_runnable(workload)
+    if session.saved is not None or workload.gpus > 1 or workload.compile:
+        raise WorkloadError(
+            "--measure runs the model itself, eagerly and on one device. Drop it, or what prevents that."
+        )
+    if device.type == "cpu" and predicted.peak_allocated_bytes > psutil.virtual_memory().available:
+        needed = f"{predicted.peak_allocated_bytes / 2**30:.3g} GiB"
+        raise WorkloadError(f"The run needs {needed}, more than this machine has free. Measure a smaller one.")
+    return measure_memory(session.spec, workload, device, predicted.steps)
+
+
+class DoesNotFit(Exception):
+    """Raised only for `require_fit=True`. It carries the whole result."""
+
+    def __init__(self, result: Memory) -> None:
+        super().__init__(f"{result.workload.model} does not fit on {result.workload.gpu}")
+        self.result = result

@@ -1,0 +1,174 @@
+"""The memory result of a program: its timeline, and what fills the GPU at the peak."""
+
+import heapq
+import math
+
+from dryfit._commands.memory.result import Breakdown, Contents, LiveTensor, Memory, TimelinePoint
+from dryfit._estimate.memory import capacity_of, settled_replay
+from dryfit._estimate.replay import Moment, Replay, default_steps
+from dryfit._hardware.gpus import Gpu
+from dryfit._ir.module_tree import children_of
+from dryfit._ir.program import Program
+from dryfit._ir.trace import EXIT, FORWARD_PHASES, NO_CALL, Op
+from dryfit._results.base import basis_of
+
+_LARGEST_TENSORS = 10
+# How far a fit can be off, as a share of the card: the peak's error, and the context's and NCCL's.
+_ERROR_ON_ONE_GPU = 0.03
+_ERROR_OTHERWISE = 0.08
+
+
+def memory_of(program: Program, gpu: Gpu, steps: int | None = None, *, expandable: bool = False) -> Memory:
+    """Without a GPU in the workload, `gpu` only sizes the workspaces and sets no limit."""
+    trace, steps = program.trace, steps or default_steps(program)
+    capacity = None if trace.workload.gpu is None else capacity_of(program, gpu)
+    settled, fits = settled_replay(program, gpu, math.inf if capacity is None else capacity, steps, expandable)
+    watcher = _Watcher(Replay(program, gpu, settled.allocator.capacity_bytes, expandable=expandable), settled)
+    watcher.replay.run(steps, watcher.observe)
+    peak = next(point for point in watcher.timeline if point.event == "peak")
+    reserved = settled.allocator.peak_reserved_bytes
+
+    warnings = list(trace.warnings)
+    if capacity is not None:
+        warnings += _margin_warnings(program, gpu, settled, fits, steps, expandable)
+    if trace.workload.compile:
+        warnings.append("Memory is that of the eager model; torch.compile usually needs less")
+    return Memory(
+        workload=trace.workload,
+        assumptions=[*trace.assumptions, *_assumptions(program, gpu)],
+        warnings=warnings,
+        basis=basis_of(
+            predicted=("peak_allocated_bytes", "peak_reserved_bytes", "fits", "headroom_bytes", "breakdown", "timeline")
+        ),
+        peak_allocated_bytes=peak.allocated_bytes,
+        peak_reserved_bytes=reserved,
+        peak_phase=peak.phase,
+        peak_module=peak.module,
+        fits=None if capacity is None else fits,
+        headroom_bytes=None if capacity is None else capacity - reserved,
+        capacity_bytes=capacity,
+        steps=steps,
+        expandable_segments=expandable,
+        breakdown=Breakdown(
+            **peak.contents.model_dump(),
+            fragmentation=reserved - peak.allocated_bytes,
+            context=gpu.usable_bytes - capacity_of(program, gpu),
+        ),
+        largest_tensors=watcher.largest_tensors,
+        remedies=[],
+        timeline=watcher.timeline,
+    )
+
+
+def _assumptions(program: Program, gpu: Gpu) -> list[str]:
+    workload, notes = program.trace.workload, []
+    if workload.gpu is None:
+        notes.append(f"Without --gpu, kernels and workspaces are those of the {gpu.name}")
+    elif gpu.usable_gib is None:
+        notes.append(f"The {gpu.name}'s usable memory is unverified, and taken as 98% of {gpu.memory_gib:g} GiB")
+    if workload.mode == "generate":
+        notes.append("A growing cache leaves more reserved than is shown; the allocator returns that when it must")
+    return notes
+
+
+def _margin_warnings(
+    program: Program, gpu: Gpu, settled: Replay, fits: bool, steps: int, expandable: bool
+) -> list[str]:
+    workload, capacity = program.trace.workload, capacity_of(program, gpu)
+    is_plain = program.mesh.gpus == 1 and not (workload.quant or workload.lora)
+    error = _ERROR_ON_ONE_GPU if is_plain else _ERROR_OTHERWISE
+    other_capacity = capacity * (1 - error if fits else 1 + error)
+    warnings = []
+    is_near = settled.allocator.peak_reserved_bytes > other_capacity if fits else True
+    could_flip = is_near and (fits or settled.peak_allocated_bytes <= other_capacity)
+    if could_flip and Replay(program, gpu, other_capacity, expandable=expandable).fits(steps) != fits:
+        outcome = "run out of memory" if fits else "just fit"
+        warnings.append(f"The margin is within this estimate's error of {error:.0%}, so the real run may {outcome}")
+    if fits and settled.allocator.retries:
+        warnings.append("It fits only after the allocator returns cached memory and retries, which can slow steps")
+    return warnings
+
+
+class _Watcher:
+    """Watches a second replay, now that the first has shown where the peak is."""
+
+    def __init__(self, replay: Replay, settled: Replay) -> None:
+        self.replay = replay
+        self.timeline: list[TimelinePoint] = []
+        self.largest_tensors: list[LiveTensor] = []
+        self._trace = replay.program.trace
+        self._peak_position = settled.peak_position
+        self._is_leaf = [not children for children in children_of(self._trace.modules)]
+        self._module_ends: dict[int, set[int]] = {}
+        self._makers: dict[int, Op] = {}
+
+    def observe(self, position: int, moment: Moment, is_over: bool) -> None:
+        op = moment.ops[moment.index]
+        if not is_over:
+            self._makers.update(dict.fromkeys(op.allocates, op))
+            if position == self._peak_position:
+                self._sample(moment, "peak")
+                self.largest_tensors = self._largest_tensors()
+            elif position == 0 or op.phase == "optimizer":
+                self._sample(moment, "boundary")
+            return
+        if id(moment.ops) not in self._module_ends:
+            self._module_ends[id(moment.ops)] = self._find_module_ends(moment.ops)
+        if moment.index in self._module_ends[id(moment.ops)]:
+            self._sample(moment, "module")
+        if moment.index + 1 == len(moment.ops) or _phase(moment.ops[moment.index + 1]) != _phase(op):
+            self._sample(moment, "boundary")
+
+    def _find_module_ends(self, ops: list[Op]) -> set[int]:
+        """Where each leaf's forward ends, and the backward of each leaf that has parameters."""
+        forward, backward = set(), {}
+        for index, op in enumerate(ops):
+            module = self._trace.module_of(op)
+            if op.call == NO_CALL or not self._is_leaf[module]:
+                continue
+            if op.kernel is EXIT and op.phase in FORWARD_PHASES:
+                forward.add(index)
+            elif op.phase == "backward" and op.kernel.trait != "marker" and self._trace.modules[module].parameters:
+                backward[op.call] = index
+        return forward | set(backward.values())
+
+    def _sample(self, moment: Moment, event: str) -> None:
+        op, held, allocator = moment.ops[moment.index], self.replay.bytes_by_role, self.replay.allocator
+        named = {
+            "weights": held["weight"] + held["buffer"],
+            "gradients": held["gradient"],
+            "optimizer_state": held["optimizer"],
+            "activations": held["activation"] + held["input"],
+            "cache": held["cache"],
+        }
+        self.timeline.append(
+            TimelinePoint(
+                step=moment.step,
+                phase=_phase(op),
+                module=self._trace.module_name(op),
+                event=event,  # type: ignore[arg-type]
+                allocated_bytes=allocator.allocated_bytes,
+                reserved_bytes=allocator.reserved_bytes,
+                contents=Contents(**named, temporaries=allocator.allocated_bytes - sum(named.values())),
+            )
+        )
+
+    def _largest_tensors(self) -> list[LiveTensor]:
+        trace = self._trace
+        parameters = {parameter.storage: parameter for parameter in trace.parameters}
+        tensors = []
+        for storage in heapq.nlargest(_LARGEST_TENSORS, self.replay.live, lambda s: trace.storages[s].nbytes):
+            nbytes, role, _ = trace.storages[storage]
+            module, name, spec = "", None, None
+            if parameter := parameters.get(storage):
+                module, spec = parameter.name, parameter.spec
+            elif maker := self._makers.get(storage):
+                module, name = trace.module_name(maker), None if maker.kernel.trait == "marker" else maker.kernel.name
+                spec = dict(zip(maker.writes, maker.kernel.outputs, strict=False)).get(storage)
+            shape, dtype = (list(spec.shape), spec.dtype) if spec else (None, None)
+            tensors.append(LiveTensor(bytes=nbytes, role=role, module=module, op=name, shape=shape, dtype=dtype))
+        return tensors
+
+
+def _phase(op: Op) -> str:
+    return {"recompute": "backward", "first_decode": "decode", "last_decode": "decode"}.get(op.phase, op.phase)

@@ -1,0 +1,112 @@
+"""What would make a workload fit. Each remedy is estimated in full."""
+
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+from dryfit._base.errors import DryfitError
+from dryfit._commands.memory.result import Memory, Remedy
+from dryfit._estimate.memory import Footprint
+from dryfit._hardware.gpus import Gpu
+from dryfit._workload.mesh import mesh_of
+from dryfit._workload.workload import Workload
+
+SUGGESTED_LORA_RANK = 16
+_LEAST_SAVING = 0.005
+
+Estimate = Callable[[Workload, bool], Footprint]  # the flag is expandable segments
+
+
+class _Change(NamedTuple):
+    description: str
+    fields: dict[str, Any]
+    changes_result: bool = False
+    expandable: bool = False
+
+
+def remedies_for(memory: Memory, gpu: Gpu, estimate: Estimate) -> list[Remedy]:
+    """Those that help, the largest saving first. If none is enough by itself, they are also tried together."""
+
+    def tried(change: _Change) -> Remedy | None:
+        workload, expandable = memory.workload.replace(**change.fields), change.expandable or memory.expandable_segments
+        try:
+            footprint = estimate(workload, expandable)
+        except DryfitError:  # it does not apply to this model, or a saved trace cannot change that way
+            return None
+        return Remedy(
+            change=change.description,
+            flags=workload.flags() + ["--expandable-segments"] * expandable,
+            peak_allocated_bytes=footprint.peak_allocated_bytes,
+            peak_reserved_bytes=footprint.peak_reserved_bytes,
+            saved_bytes=memory.peak_allocated_bytes - footprint.peak_allocated_bytes,
+            fits=footprint.fits,
+            changes_result=change.changes_result,
+        )
+
+    possible = [(change, remedy) for change in _changes(memory, gpu) if (remedy := tried(change))]
+    remedies = [remedy for _, remedy in possible]
+    on_these_gpus = [(change, remedy) for change, remedy in possible if "gpus" not in change.fields]
+    if not any(remedy.fits and not remedy.changes_result for _, remedy in on_these_gpus):
+        # One that saves nothing alone may matter once another has moved the peak.
+        harmless = [change for change, _ in on_these_gpus if not (change.changes_result or change.expandable)]
+        further = [[change] for change, _ in possible if change not in harmless and "seq" not in change.fields]
+        for extra in ([], *further) if harmless else ():
+            combined = tried(_together(harmless + extra)) if len(harmless + extra) > 1 else None
+            if combined and (combined.fits or not extra):
+                remedies.append(combined)
+                if combined.fits and not extra:
+                    break
+    helpful = (r for r in remedies if r.fits or r.saved_bytes >= _LEAST_SAVING * memory.peak_allocated_bytes)
+    return sorted(helpful, key=lambda remedy: -remedy.saved_bytes)
+
+
+def _together(changes: list[_Change]) -> _Change:
+    fields = {name: value for change in changes for name, value in change.fields.items()}
+    expandable = any(change.expandable for change in changes)
+    flags = Workload(model="").replace(**fields).flags() + ["--expandable-segments"] * expandable
+    description = " ".join(flags) + (", no --keep-grads" if "keep_grads" in fields else "")
+    return _Change(description.lstrip(", "), fields, any(change.changes_result for change in changes), expandable)
+
+
+def _changes(memory: Memory, gpu: Gpu) -> Iterator[_Change]:
+    workload = memory.workload
+    is_training, batch = workload.mode == "train", workload.micro_batch
+
+    def setting(changes_result: bool = False, /, **fields: Any) -> _Change:
+        return _together([_Change("", fields, changes_result)])
+
+    if batch > 1:
+        parts = next(parts for parts in range(2, batch + 1) if batch % parts == 0)
+        accumulation = {"accumulate": workload.accumulate * parts} if is_training else {}
+        yield setting(batch=batch // parts, **accumulation)
+    half = "bf16" if gpu.bf16_tflops else "fp16"
+    if workload.precision in ("fp32", "tf32"):
+        yield setting(precision=f"amp-{half}" if is_training else half)
+    if workload.attention == "eager":
+        yield setting(attention="sdpa")
+    if is_training:
+        yield from (
+            setting(**{name: True}) for name in ("checkpointing", "chunked_loss") if not getattr(workload, name)
+        )
+        if workload.keep_grads:
+            yield setting(keep_grads=False)
+        if workload.optimizer == "adamw":
+            yield setting(optimizer="adamw-fused")
+        if workload.optimizer in ("adamw", "adamw-fused", "adam"):
+            yield setting(True, optimizer="adamw-8bit")
+        if not workload.lora:
+            yield setting(True, lora=SUGGESTED_LORA_RANK)
+    if not workload.quant:
+        yield setting(True, quant="nf4", **{"lora": SUGGESTED_LORA_RANK} if is_training and not workload.lora else {})
+    if workload.seq and workload.seq > 1:
+        yield setting(True, seq=workload.seq // 2)
+    mesh = mesh_of(workload)
+    if mesh.pipeline > 1:
+        if workload.schedule != "1f1b" and is_training:
+            yield _Change("--schedule 1f1b", {"schedule": "1f1b", "chunks": None, "at": ()})
+        longer = mesh._replace(pipeline=2 * mesh.pipeline)
+        yield setting(gpus=longer.gpus, parallel=longer.spelled(), at=())
+    elif mesh.tensor == 1:
+        gpus = mesh.gpus if mesh.gpus > 1 and mesh.sharding != "fsdp" else max(2 * mesh.gpus, workload.gpus_per_node)
+        yield setting(gpus=gpus, parallel="fsdp" if is_training else "tensor")
+    if not memory.expandable_segments:
+        yield _Change("--expandable-segments", {}, expandable=True)

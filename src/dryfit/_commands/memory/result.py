@@ -1,0 +1,73 @@
+"""The answer of `memory`."""
+
+from typing import Literal
+
+from dryfit._commands.memory.recording_result import Recording, Sample
+from dryfit._results.base import Record, Result
+
+
+class Contents(Record):
+    """Allocated bytes by what they hold. They add up to the allocated figure.
+
+    `weights` includes buffers, `activations` the inputs, and `gradients` DDP's buckets. `temporaries` includes library
+    workspaces and what the allocator rounds up.
+    """
+
+    weights: int
+    gradients: int
+    optimizer_state: int
+    activations: int
+    cache: int
+    temporaries: int
+
+
+class Breakdown(Contents):
+    """Bytes at the peak. With `fragmentation` they add up to the reserved peak; `context` lies outside it."""
+
+    fragmentation: int
+    context: int
+
+
+class TimelinePoint(Sample):
+    contents: Contents
+
+
+class LiveTensor(Record):
+    bytes: int
+    role: str
+    module: str
+    op: str | None
+    shape: list[int] | None
+    dtype: str | None
+
+
+class Remedy(Record):
+    """One change, estimated in full. `saved_bytes` is of the allocated peak."""
+
+    change: str
+    flags: list[str]
+    peak_allocated_bytes: int
+    peak_reserved_bytes: int
+    saved_bytes: int
+    fits: bool
+    changes_result: bool
+
+
+class Memory(Result):
+    format: Literal["dryfit-memory"] = "dryfit-memory"
+    peak_allocated_bytes: int
+    peak_reserved_bytes: int
+    peak_phase: str
+    peak_module: str
+    fits: bool | None
+    headroom_bytes: int | None
+    capacity_bytes: int | None
+    max_batch: int | None = None
+    max_seq: int | None = None
+    steps: int
+    expandable_segments: bool
+    breakdown: Breakdown
+    largest_tensors: list[LiveTensor]
+    remedies: list[Remedy]
+    timeline: list[TimelinePoint]
+    measured: Recording | None = None

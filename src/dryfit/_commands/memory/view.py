@@ -1,0 +1,146 @@
+"""The layout of a memory estimate."""
+
+from itertools import groupby
+from typing import TYPE_CHECKING
+
+from dryfit._commands.memory.result import Contents, Memory, TimelinePoint
+from dryfit._commands.memory.timelines import byte_scale, places_among, sketch_of, thinned
+from dryfit._report import units
+from dryfit._report.charts import INK, PALETTE
+from dryfit._report.document import Document, Table, document_for
+from dryfit._report.views import view_of
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
+_TENSORS_SHOWN = 5
+
+
+@view_of(Memory)
+def memory_document(memory: Memory) -> Document:
+    document = document_for(memory, "memory")
+    place = f" at {memory.peak_module}" if memory.peak_module else ""
+    document.headline = [
+        ("Peak allocated", f"{units.size(memory.peak_allocated_bytes)}, in {memory.peak_phase}{place}"),
+        ("Peak reserved", units.size(memory.peak_reserved_bytes)),
+        ("Fits", _verdict(memory)),
+    ]
+    if (measured := memory.measured) is not None:
+        error = memory.peak_allocated_bytes / (measured.peak_allocated_bytes or 1) - 1
+        peak = f"{units.size(measured.peak_allocated_bytes)} allocated on {measured.machine.name}"
+        document.headline.append(("Measured", f"{peak} ({measured.machine.device}); the prediction is {error:+.1%}"))
+        document.assumptions = [*memory.assumptions, *(f"Measured: {note}" for note in measured.assumptions)]
+    for label, largest in (("Largest batch", memory.max_batch), ("Longest length", memory.max_seq)):
+        if largest is not None:
+            document.headline.append((label, f"{largest:,}" if largest else "none fits"))
+
+    parts = {name.replace("_", " "): nbytes for name, nbytes in memory.breakdown.model_dump().items() if nbytes}
+    rows = [[name, units.size(nbytes), units.share(nbytes / sum(parts.values()))] for name, nbytes in parts.items()]
+    tensors = [
+        [units.size(t.bytes), t.role, t.module or "(model or loss)", t.op or "", _layout(t.shape, t.dtype)]
+        for t in memory.largest_tensors[:_TENSORS_SHOWN]
+    ]
+    document.tables = [
+        Table("At the peak", ["Holds", "Size", "Share"], rows),
+        Table("Largest tensors then", ["Size", "Role", "Module", "Made by", "Shape"], tensors, (1, 2, 3, 4)),
+    ]
+    if memory.remedies:
+        document.tables.append(_remedy_table(memory))
+    document.records = [point.model_dump() for point in memory.timeline]
+    document.chart = lambda axes: _draw(axes, memory)
+    document.sketch = lambda width: _sketch(memory, width)
+    return document
+
+
+def _layout(shape: list[int] | None, dtype: str | None) -> str:
+    return "" if shape is None else f"{units.shape(shape)} {dtype}"
+
+
+def _verdict(memory: Memory) -> str:
+    if memory.headroom_bytes is None or memory.capacity_bytes is None:
+        return "add --gpu to find out"
+    card = f"the {units.size(memory.capacity_bytes)} that {memory.workload.gpu} leaves after its context"
+    if memory.fits:
+        return f"yes, with {units.size(memory.headroom_bytes)} to spare of {card}"
+    return f"no, by {units.size(-memory.headroom_bytes)} over {card}"
+
+
+def _remedy_table(memory: Memory) -> Table:
+    rows = [
+        [
+            remedy.change + " *" * remedy.changes_result,
+            units.size(max(remedy.saved_bytes, 0)),
+            units.size(remedy.peak_allocated_bytes),
+            "yes" if remedy.fits else "no",
+        ]
+        for remedy in memory.remedies
+    ]
+    caption = "* Changes what the model learns or returns." * any(r.changes_result for r in memory.remedies)
+    return Table("What would help", ["Change", "Saves", "Peak allocated", "Fits"], rows, caption=caption)
+
+
+def _widened(memory: Memory) -> list[TimelinePoint]:
+    """The optimizer has a few points where a pass has hundreds. Repeating them makes its step wide enough to see."""
+    copies = max(len(memory.timeline) // (60 * memory.steps), 1)
+    return [point for point in memory.timeline for _ in range(copies if point.phase == "optimizer" else 1)]
+
+
+def _spans(points: list[TimelinePoint]) -> list[tuple[int, str, int, int]]:
+    """Each stretch of one phase: its step, its name, and its first and last point."""
+    runs = groupby(enumerate(points), lambda item: (item[1].step, item[1].phase))
+    return [(step, phase, (span := list(run))[0][0], span[-1][0]) for (step, phase), run in runs]
+
+
+def _sketch(memory: Memory, width: int) -> list[str]:
+    points = _widened(memory)
+    lines = sketch_of([point.allocated_bytes for point in points], width)
+    indent = lines[0].index("│") + 1
+    columns = len(lines[0]) - indent
+    legend = ""
+    for step, phase, first, last in _spans(points):
+        name = f"{phase} {step}" if memory.steps > 1 else phase
+        if (last - first) * columns // len(points) > len(name):
+            legend = legend.ljust(first * columns // len(points)) + name
+    return [*lines, " " * indent + legend]
+
+
+def _draw(axes: "Axes", memory: Memory) -> None:
+    points = _widened(memory)
+    points = [points[place] for place in thinned([p.allocated_bytes + (p.event == "peak") for p in points])]
+    scale, unit = byte_scale(memory.peak_reserved_bytes)
+    positions = range(len(points))
+    colors = dict(zip(Contents.model_fields, PALETTE, strict=False))
+    layers = {name: [getattr(point.contents, name) / scale for point in points] for name in colors}
+    layers = {name: values for name, values in layers.items() if any(values)}
+    labels = [name.replace("_", " ") for name in layers]
+    axes.stackplot(positions, *layers.values(), labels=labels, colors=[colors[name] for name in layers], linewidth=0)
+    reserved = [point.reserved_bytes / scale for point in points]
+    axes.step(positions, reserved, where="post", color=INK, linewidth=1, label="reserved")
+    peak = next(index for index, point in enumerate(points) if point.event == "peak")
+    label = f"peak, {units.size(memory.peak_allocated_bytes)}"
+    axes.plot([peak], [memory.peak_allocated_bytes / scale], "o", color=INK, markersize=4, label=label, clip_on=False)
+
+    highest = memory.peak_reserved_bytes
+    if memory.measured is not None:
+        samples, highest = memory.measured.timeline, max(highest, memory.measured.peak_allocated_bytes)
+        heights = [sample.allocated_bytes / scale for sample in samples]
+        axes.plot(places_among(samples, points), heights, color=PALETTE[-1], linewidth=1.3, label="measured")
+    if memory.capacity_bytes is not None:
+        # A limit far above the curve would flatten it, so then only the legend gives it.
+        is_shown = memory.capacity_bytes < 4 * highest
+        label = f"{memory.workload.gpu} limit, {units.size(memory.capacity_bytes)}{'' if is_shown else ' (off scale)'}"
+        axes.axhline(memory.capacity_bytes / scale, color=PALETTE[-1], linestyle="--", label=label)
+        highest = max(highest, memory.capacity_bytes * is_shown)
+    wide = [span for span in _spans(points) if span[3] - span[2] > len(points) / 70]
+    for _, _, first, _ in wide[1:]:
+        axes.axvline(first, color=INK, linewidth=0.5, alpha=0.4)
+    is_crowded = len(wide) > 6
+    names = [
+        ("" if is_crowded else "opt.") if phase == "optimizer" else f"{phase[0] if is_crowded else phase} {step}"
+        for step, phase, _, _ in wide
+    ]
+    axes.set_xticks([(first + last) / 2 for _, _, first, last in wide], names)
+    axes.tick_params(axis="x", length=0)
+    axes.set(xlim=(0, max(len(points) - 1, 1)), ylim=(0, 1.06 * max(highest, 1) / scale), ylabel=unit)
+    handles, names = axes.get_legend_handles_labels()
+    axes.legend(handles[::-1], names[::-1], loc="upper left", bbox_to_anchor=(1, 1))

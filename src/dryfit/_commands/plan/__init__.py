@@ -1,0 +1,1 @@
+"""The `plan` command finds the best way to run a job."""

@@ -1,0 +1,1 @@
+"""The `profile` command counts each layer's parameters, FLOPs and bytes."""

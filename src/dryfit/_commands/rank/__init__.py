@@ -1,0 +1,1 @@
+"""The `rank` command orders systems by speed, price and power."""

@@ -1,0 +1,52 @@
+"""The answer of `rank`."""
+
+from statistics import geometric_mean
+from typing import Literal
+
+from pydantic import Field
+
+from dryfit._results.base import Answer, Record
+
+ByModel = dict[str, float | None]
+Order = Literal["throughput", "per_dollar", "per_watt"]
+
+
+def overall(values: ByModel) -> float:
+    """One figure for several models: their geometric mean, or 0 if any has none."""
+    known = [value for value in values.values() if value]
+    return geometric_mean(known) if known and len(known) == len(values) else 0.0
+
+
+class System(Record):
+    """Throughput is in samples a second. A figure is None where it is unknown or the model does not run; see `notes`.
+
+    `per_dollar` is samples for a rented dollar. For a measured table it is throughput for a dollar of purchase price.
+    """
+
+    name: str
+    gpu: str
+    gpus: int
+    watts: float | None
+    purchase_usd: float | None
+    usd_per_hour: float | None = None
+    price_source: str | None = None
+    throughput: ByModel
+    throughput_low: ByModel = Field(default_factory=dict)
+    throughput_high: ByModel = Field(default_factory=dict)
+    per_dollar: ByModel = Field(default_factory=dict)
+    per_watt: ByModel = Field(default_factory=dict)
+    scaling_efficiency: ByModel = Field(default_factory=dict)
+    relative_speed: ByModel = Field(default_factory=dict)
+    pareto: bool = False
+    flags: dict[str, list[str]] = Field(default_factory=dict)
+    notes: dict[str, str] = Field(default_factory=dict)
+
+
+class Ranking(Answer):
+    """`workload` is the first model's, and None for a measured table."""
+
+    format: Literal["dryfit-rank"] = "dryfit-rank"
+    models: list[str]
+    by: Order
+    baseline: str | None
+    systems: list[System]

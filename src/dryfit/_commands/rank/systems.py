@@ -1,0 +1,75 @@
+"""Predicts each model's throughput on a system of several cards of one kind."""
+
+from typing import Any, NamedTuple
+
+from dryfit._base.errors import WorkloadError
+from dryfit._commands.rank.result import System
+from dryfit._hardware.gpus import Gpu
+from dryfit._hardware.prices import Offer
+from dryfit._ir.trace import Trace
+from dryfit._predict.evaluator import SEARCHED_COUNTS, SPARE_MEMORY, Evaluator, suited_precision
+from dryfit._results.speed import Speed
+from dryfit._workload.mesh import mesh_of
+
+_MAX_BATCH = 256
+_MAX_TOKENS = 2**14  # in a micro-batch; more makes no card faster
+
+
+class Contender(NamedTuple):
+    """A model to rank the systems by. `reference` is a trace of its workload as asked."""
+
+    reference: Trace
+    pinned: frozenset[str]
+    evaluator: Evaluator
+
+
+def predicted_system(gpu: Gpu, count: int, contenders: dict[str, Contender], offers: list[Offer]) -> System:
+    matching = (offer for offer in offers if (offer.gpu, offer.gpus) == (gpu.id, count))
+    offer = min(matching, key=lambda offer: offer.usd_per_hour, default=None)
+    outcomes = {name: _best_speed(contender, gpu, count) for name, contender in contenders.items()}
+    speeds = {name: outcome for name, outcome in outcomes.items() if isinstance(outcome, Speed)}
+
+    def throughput(seconds_field: str) -> dict[str, Any]:
+        rates = {n: s.samples_per_second * s.step_seconds / getattr(s, seconds_field) for n, s in speeds.items()}
+        return dict.fromkeys(contenders) | rates
+
+    return System(
+        name=gpu.id if count == 1 else f"{count}x {gpu.id}",
+        gpu=gpu.id,
+        gpus=count,
+        watts=gpu.watts * count,
+        purchase_usd=gpu.purchase_usd and gpu.purchase_usd * count,
+        usd_per_hour=offer.usd_per_hour if offer else None,
+        price_source=f"{offer.provider}, from {offer.source}" if offer else None,
+        throughput=throughput("step_seconds"),
+        throughput_low=throughput("step_seconds_high"),
+        throughput_high=throughput("step_seconds_low"),
+        flags={name: speed.workload.flags(SEARCHED_COUNTS) for name, speed in speeds.items()},
+        notes={name: outcome for name, outcome in outcomes.items() if isinstance(outcome, str)},
+    )
+
+
+def _best_speed(contender: Contender, gpu: Gpu, count: int) -> Speed | str:
+    """At the largest power of two that fits, replicated or else sharded. A string says why it cannot run."""
+    reference, pinned, evaluator = contender
+    workload = reference.workload.replace(gpu=gpu.id, gpus=count)
+    if "precision" not in pinned:
+        workload = workload.replace(precision=suited_precision(workload, gpu))
+    limit = _MAX_BATCH if workload.mode == "generate" else min(_MAX_BATCH, _MAX_TOKENS // (workload.seq or 1))
+    batches = [workload.batch] if "batch" in pinned else [2**power for power in range(max(limit, 1).bit_length())]
+    kinds = [None] if count == 1 else ["ddp", "fsdp" if workload.mode == "train" else "tensor"]
+    for parallel in [workload.parallel] if "parallel" in pinned and count > 1 else kinds:
+        candidates = [workload.replace(parallel=parallel, batch=batch) for batch in batches]
+        try:
+            gpu.check_supports(workload)
+            mesh = mesh_of(candidates[0])
+            if evaluator.weights_overflow(workload, reference, mesh.gpus // mesh.replicate):
+                continue
+            best = evaluator.largest_batch(candidates, 0.0 if "batch" in pinned else SPARE_MEMORY)
+        except WorkloadError as error:
+            if parallel == "tensor" and "parallel" not in pinned:
+                continue
+            return str(error).partition(". ")[0]
+        if best is not None:
+            return evaluator.speed(best)
+    return "does not fit"

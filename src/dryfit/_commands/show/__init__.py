@@ -1,0 +1,1 @@
+"""The `show` and `compare` commands read the files of every other command."""

@@ -1,0 +1,101 @@
+"""show and compare."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from dryfit._base.errors import DryfitError, WorkloadError, summarize
+from dryfit._base.files import name_of
+from dryfit._base.text_file import FilePath
+from dryfit._commands.show import all_views  # noqa: F401  (importing registers the layout)
+from dryfit._commands.show.any_file import result_in
+from dryfit._commands.show.comparison import comparison_of
+from dryfit._commands.show.comparison_result import Comparison
+from dryfit._commands.show.comparison_view import comparison_document
+from dryfit._commands.show.result import MemoryLog
+from dryfit._commands.show.result_kinds import File, Files
+from dryfit._report.output import Destination, check_destinations, write_output
+from dryfit._report.views import document_of
+from dryfit._results.base import Answer
+from dryfit._tables.tables import MAX_LINES
+from dryfit._workload.workload import parse_options
+
+MAX_FILES = 64
+
+
+class _Options(BaseModel):
+    model_config = ConfigDict(allow_inf_nan=False)
+
+    samples_per_step: int | None = Field(default=None, ge=1, le=MAX_LINES)
+    fail_over: float | None = Field(default=None, ge=0, le=1e6)
+
+
+def show(*files: FilePath, samples_per_step: int | None = None, output: Destination = None) -> Any:
+    """Reads a saved result or another tool's file, whatever its name, and returns it as a result.
+
+    A trace gives its profile, and several files give `Files`. `samples_per_step` is for a memory log.
+    """
+    options = parse_options(_Options, {"samples_per_step": samples_per_step})
+    if not 1 <= len(files) <= MAX_FILES:
+        raise WorkloadError(f"show takes 1 to {MAX_FILES} files, not {len(files)}. Name that many.")
+    check_destinations(output, inputs=files)
+    named = [_named(path, options.samples_per_step) for path in files]
+    if samples_per_step and not any(isinstance(result, MemoryLog) for _, result in named):
+        raise WorkloadError("--samples-per-step applies to a memory log. Drop it.")
+    result = named[0][1] if len(named) == 1 else Files(files=[file for each in named for file in _flattened(*each)])
+    with _trusting(*files):
+        write_output(output, result)
+    return result
+
+
+def compare(
+    a: Answer | FilePath, b: Answer | FilePath, *, fail_over: float | None = None, output: Destination = None
+) -> Comparison:
+    """B over A, for results or the files that `show` reads: two of one kind, or a prediction and a measurement.
+
+    With `fail_over`, a percentage, `failed` says whether B is worse by more than that and beyond the noise.
+    """
+    options = parse_options(_Options, {"fail_over": fail_over})
+    check_destinations(output, inputs=[a, b])
+    (first_name, first), (second_name, second) = _named(a), _named(b)
+    with _trusting(first_name, second_name):
+        result = comparison_of(first, second, (first_name, second_name), options.fail_over)
+        _lay_out(result)
+        write_output(output, result, lambda _: comparison_document(result, (first, second)))
+    return result
+
+
+def _named(given: Answer | FilePath, samples_per_step: int | None = None) -> tuple[str, Answer]:
+    if isinstance(given, Answer):
+        return given.format.removeprefix("dryfit-"), given
+    if not isinstance(given, str | os.PathLike):
+        raise DryfitError(f"A {type(given).__name__} is no result. Give one of dryfit's, or the path of a file.")
+    with _trusting(given):
+        result = result_in(given, samples_per_step)
+        _lay_out(result)
+    return name_of(given), result
+
+
+def _flattened(path: str, result: Any) -> list[File]:
+    return result.files if isinstance(result, Files) else [File(path=path, result=result)]
+
+
+def _lay_out(result: Answer) -> None:
+    for part in document_of(result).with_sections():
+        if part.sketch:
+            part.sketch(80)
+
+
+@contextmanager
+def _trusting(*paths: object) -> Iterator[None]:
+    """Loading checks a file's types. That its figures agree with each other shows only when they are used."""
+    try:
+        yield
+    except DryfitError:
+        raise
+    except (ArithmeticError, LookupError, StopIteration, TypeError, ValueError) as error:
+        names = " or ".join(map(str, paths))
+        raise DryfitError(f"The figures in {names} do not agree ({summarize(error)}). Make the file again.") from error

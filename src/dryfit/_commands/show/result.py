@@ -1,0 +1,54 @@
+"""What `show` makes of other tools' files. Each `workload` has only the file's name, as `model`."""
+
+from typing import Literal
+
+from dryfit._pipeline.balance import Measure
+from dryfit._results.base import Record, Result
+
+
+class Part(Record):
+    """`flops` is the file's figure, which counts a multiply-add as one. A size of 0 is a length that may vary."""
+
+    output_shape: list[int]
+    flops: int
+    seconds: float
+    params: int
+
+
+class Parts(Result):
+    """An info.json. `imbalance` is the heaviest part over the mean, where memory goes by parameters."""
+
+    format: Literal["dryfit-parts"] = "dryfit-parts"
+    input_shape: list[int]
+    flops: int
+    seconds: float
+    params: int
+    imbalance: dict[Measure, float]
+    times_are_noisy: bool
+    parts: list[Part]
+
+
+class LoggedStep(Record):
+    """`growth_bytes` is its first sample less that of the step before."""
+
+    samples: int
+    first_bytes: int
+    peak_bytes: int
+    last_bytes: int
+    growth_bytes: int | None
+
+
+class MemoryLog(Result):
+    """`steps` is empty where the log does not repeat, and its last may be incomplete.
+
+    `growth_bytes_per_step` leaves out the first step, which makes the gradients and the optimizer's state. It is 0
+    unless memory keeps rising, and None with fewer than three steps.
+    """
+
+    format: Literal["dryfit-memory-log"] = "dryfit-memory-log"
+    samples: int
+    samples_per_step: int | None
+    peak_allocated_bytes: int
+    growth_bytes_per_step: int | None
+    steps: list[LoggedStep]
+    allocated_bytes: list[int]

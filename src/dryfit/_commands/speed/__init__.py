@@ -1,0 +1,1 @@
+"""The `speed` command predicts a step's time."""

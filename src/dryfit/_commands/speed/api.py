@@ -1,0 +1,49 @@
+"""speed."""
+
+import math
+from typing import Any, Unpack
+
+from dryfit._base.errors import WorkloadError
+from dryfit._base.files import write_atomically
+from dryfit._commands.speed import view  # noqa: F401  (importing registers the layout)
+from dryfit._commands.speed.chrome_trace import chrome_timetable, chrome_trace
+from dryfit._estimate.timing.schedule import Span
+from dryfit._pipeline.timetable import slots_of
+from dryfit._predict.session import Loss, ModelSession
+from dryfit._predict.stepping import Step
+from dryfit._report.output import Destination, check_destinations, write_output
+from dryfit._results.speed import Speed
+from dryfit._workload.workload import WorkloadOptions
+
+
+def speed(
+    model: object,
+    *,
+    args: Any = None,
+    kwargs: dict[str, Any] | None = None,
+    loss: Loss | None = None,
+    perfetto: Destination = None,
+    output: Destination = None,
+    **workload: Unpack[WorkloadOptions],
+) -> Speed:
+    """Predicts the time of one step on `gpu`, with a range, even if the step does not fit."""
+    check_destinations(output, perfetto, inputs=[model, workload.get("hardware")])
+    session = ModelSession(model, args, kwargs, loss, workload)
+    if session.workload.gpu is None:
+        raise WorkloadError("Speed depends on the card. Add --gpu, or compare them all with `dryfit rank`.")
+    gpu, trace = session.gpu(session.workload), session.trace(session.workload)
+    step = Step(trace, gpu)
+    spans: list[Span] = []
+    result = step.speed(None if perfetto is None else spans.append)
+    fits = step.footprint().fits
+    warnings = result.warnings if fits else ["It does not fit; `dryfit memory` says what would help", *result.warnings]
+    result = result.model_copy(
+        update={"fits": fits, "warnings": warnings, "basis": result.basis | {"fits": "predicted"}}
+    )
+    write_output(output, result)
+    if perfetto is not None and step.pipeline:
+        slots = slots_of(step.pipeline.chain.order, step.pipeline.turn_ends, step.pipeline.seconds, limit=math.inf)
+        write_atomically(perfetto, chrome_timetable(trace, slots))
+    elif perfetto is not None:
+        write_atomically(perfetto, chrome_trace(trace, spans))
+    return result

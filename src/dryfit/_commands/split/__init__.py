@@ -1,0 +1,1 @@
+"""The `split` command cuts a model into pipeline stages."""

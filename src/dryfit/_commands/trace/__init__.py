@@ -1,0 +1,1 @@
+"""The `trace` command saves a trace."""

@@ -1,0 +1,69 @@
+"""Writes the shards from many threads. Whichever thread completes a shard hashes it, while the others go on."""
+
+import hashlib
+import threading
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+
+from dryfit._commands.weights.encoding import Band, Block
+from dryfit._commands.weights.manifest import Manifest
+from dryfit._commands.weights.staging import flush
+
+
+def md5_of(path: Path) -> str:
+    with path.open("rb", buffering=0) as file:
+        return hashlib.file_digest(file, lambda: hashlib.md5(usedforsecurity=False)).hexdigest()
+
+
+@contextmanager
+def workers(threads: int) -> Iterator[ThreadPoolExecutor]:
+    """After an error or Ctrl-C, what has not begun is dropped."""
+    pool = ThreadPoolExecutor(threads)
+    try:
+        yield pool
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def write_shards(
+    folder: Path, manifest: Manifest, bands: Sequence[Band], encode: Callable[[Band], Iterable[Block]], threads: int
+) -> Manifest:
+    """Returns the manifest with its md5s."""
+    places = {record.name: (shard.path, record.offset) for shard in manifest.shards for record in shard.records}
+    lacking_bytes = {shard.path: shard.nbytes for shard in manifest.shards}
+    md5s: dict[str, str] = {}
+    flushes: list[Future[None]] = []
+    counting = threading.Lock()
+
+    def write(band: Band) -> None:
+        for block in encode(band):
+            name, offset = places[block.record]
+            _write_block(folder / name, offset, block)
+            with counting:
+                lacking_bytes[name] -= block.values.nbytes
+                is_complete = not lacking_bytes[name]
+            if is_complete:
+                flushes.append(disk.submit(flush, folder / name))
+                md5s[name] = md5_of(folder / name)
+
+    for name in lacking_bytes:
+        (folder / name).touch()
+    with workers(1) as disk, workers(threads) as pool:  # the first only waits for the disk
+        list(pool.map(write, bands))
+        for flushed in flushes:
+            flushed.result()
+    assert not any(lacking_bytes.values())
+    shards = [s.model_copy(update={"md5": md5s.get(s.path) or md5_of(folder / s.path)}) for s in manifest.shards]
+    return manifest.model_copy(update={"shards": shards})
+
+
+def _write_block(path: Path, offset: int, block: Block) -> None:
+    values = np.ascontiguousarray(block.values)
+    with path.open("r+b") as file:
+        for index, run in enumerate([values] if values.shape[1] == block.pitch else values):
+            file.seek(offset + (block.start + index * block.pitch) * values.itemsize)
+            file.write(run.data)

@@ -1,0 +1,102 @@
+"""The tokenizer's files beside a checkpoint or a cache: what MLC needs to know of them, and copying them."""
+
+import shutil
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel
+
+from dryfit._base.errors import ModelError
+from dryfit._base.json_file import json_in
+from dryfit._base.text_file import read_text
+from dryfit._commands.weights.configs import TokenId, check_fetched, is_present, read_or_default
+from dryfit._models.hub import COMPANION_FILES, TOKENIZER_FILES
+
+
+class _AddedToken(BaseModel):
+    id: TokenId
+    content: str
+
+
+class Tokenizer(BaseModel):
+    """What is read of tokenizer.json."""
+
+    added_tokens: list[_AddedToken] = []
+    normalizer: dict[str, Any] | None = None
+    pre_tokenizer: dict[str, Any] | None = None
+    post_processor: dict[str, Any] | None = None
+    decoder: dict[str, Any] | None = None
+
+    @property
+    def adds_special_tokens(self) -> bool:
+        return any(step.get("special_tokens") for step in _steps(self.post_processor, "TemplateProcessing"))
+
+    def mlc_info(self, has_sentencepiece: bool) -> dict[str, Any]:
+        if self.decoder is None:
+            is_byte_level, prepends, strips = not has_sentencepiece, has_sentencepiece, has_sentencepiece
+        else:
+            is_byte_level, strips = bool(_steps(self.decoder, "ByteLevel")), bool(_steps(self.decoder, "Strip"))
+            schemes = [step.get("prepend_scheme") or "never" for step in _steps(self.pre_tokenizer, "Metaspace")]
+            prepends = bool(_steps(self.normalizer, "Prepend")) or any(scheme != "never" for scheme in schemes)
+        return {
+            "token_postproc_method": "byte_level" if is_byte_level else "byte_fallback",
+            "prepend_space_in_encode": prepends,
+            "strip_space_in_decode": strips,
+        }
+
+
+def _steps(stage: dict[str, Any] | None, kind: str) -> list[dict[str, Any]]:
+    """A stage's steps of that type, however its sequences nest."""
+    found, waiting = [], list[Any]([stage])
+    while waiting:
+        item = waiting.pop()
+        if isinstance(item, list):
+            waiting += item
+        elif isinstance(item, dict) and item.get("type") == kind:
+            found.append(item)
+        elif isinstance(item, dict):
+            waiting += item.values()
+    return found
+
+
+class _NamedTemplate(BaseModel):
+    name: str
+    template: str
+
+
+class _TokenizerConfig(BaseModel):
+    chat_template: str | list[_NamedTemplate] | None = None
+
+
+def read_chat_template(folder: Path) -> str:
+    """The one that transformers would apply. It is empty for a model that has none."""
+    if is_present(path := folder / "chat_template.jinja"):
+        check_fetched(path)
+        return read_text(path)
+    stated = read_or_default(_TokenizerConfig, folder / "tokenizer_config.json").chat_template or ""
+    if isinstance(stated, str):
+        return stated
+    return next((entry for entry in stated if entry.name == "default"), stated[0]).template
+
+
+def copy_tokenizer(source: Path, target: Path) -> None:
+    """Each file is checked, since a damaged one would otherwise show only in the runtime."""
+    for path in filter(is_present, (source / name for name in (*TOKENIZER_FILES, *COMPANION_FILES))):
+        check_fetched(path)
+        if path.suffix == ".json":  # rewritten, for the tokenizers library stops at a byte-order mark
+            (target / path.name).write_bytes(_bare_object(path).encode())
+            continue
+        if path.suffix != ".model":
+            read_text(path)  # which refuses what is empty or binary
+        elif not path.stat().st_size:
+            raise ModelError(f"{path} is empty. Fetch it again.")
+        shutil.copyfile(path, target / path.name)
+
+
+def _bare_object(path: Path) -> str:
+    """No runtime passes over a title or a code fence, as dryfit's own reader does."""
+    text = read_text(path)
+    json_in(path, text, as_config=dict)
+    if not (text.lstrip().startswith("{") and text.rstrip().endswith("}")):
+        raise ModelError(f"{path} must hold one JSON object and nothing else. Fetch or write it again.")
+    return text

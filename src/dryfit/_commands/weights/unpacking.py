@@ -1,0 +1,101 @@
+"""Restores a cache as a folder that transformers loads."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import safetensors.numpy
+from numpy.typing import NDArray
+
+from dryfit._commands.weights.cache import Cache
+from dryfit._commands.weights.checkpoint import INDEX_NAME, SINGLE_NAME, WEIGHTS_KEY
+from dryfit._commands.weights.configs import json_text
+from dryfit._commands.weights.decoding import decode
+from dryfit._commands.weights.layout import Layout, StoredWeight, fill_shards
+from dryfit._commands.weights.planning import workload_of
+from dryfit._commands.weights.result import Unpacked
+from dryfit._commands.weights.staging import staged
+from dryfit._commands.weights.tokenizer_files import copy_tokenizer
+from dryfit._models.hub import COMPANION_FILES, TOKENIZER_FILES
+from dryfit._report.progress import progress
+from dryfit._results.base import basis_of
+from dryfit._transform.cache_families import FAMILIES, HEAD
+from dryfit._transform.cache_schemes import Array
+
+FILE_CAP_BYTES = 2**29  # a file is built in memory
+_STORAGE_KEYS = ("torch_dtype", "quantization_config", WEIGHTS_KEY)
+_OWN_FILES = {"config.json", SINGLE_NAME, INDEX_NAME, *TOKENIZER_FILES, *COMPANION_FILES}
+
+
+def is_model_file(name: str) -> bool:
+    return name in _OWN_FILES or bool(re.fullmatch(r"model-\d{5}-of-\d{5}\.safetensors", name))
+
+
+def _untied(layout: Layout) -> Iterator[StoredWeight]:
+    """A stored head is a tensor of its own, even where it was copied from the table: the two no longer agree."""
+    for stored in layout.stored:
+        if stored.weight.name == HEAD:
+            parts = (stored.weight.parts[0]._replace(name=HEAD),)
+            yield stored._replace(weight=replace(stored.weight, parts=parts))
+        else:
+            yield stored
+
+
+def unpack_cache(cache: Cache, layout: Layout, target: Path, *, force: bool = False) -> Unpacked:
+    scheme, records = layout.scheme, cache.tensors()
+    weights = {stored.weight.name: stored for stored in _untied(layout)}
+    sizes = {name: Array(s.weight.shape, s.weight.dtype or scheme.dtype).nbytes for name, s in weights.items()}
+    files = list(fill_shards(sizes, FILE_CAP_BYTES))
+    assumptions = [f"The values are those that {scheme.name} decodes to, and not the source's"]
+    is_refined = scheme.bits and cache.origin and cache.origin.method == "refined"
+    if is_refined and not cache.is_plain and FAMILIES[cache.config["model_type"]].rewrites_head:
+        assumptions.append("The head is untied, centred and scaled as it was packed, with the final norm to match")
+
+    total_bytes = sum(sizes.values())
+    weight_map: dict[str, str] = {}
+    with staged(target, total_bytes, force, is_model_file) as folder, progress("Unpacking", total_bytes) as advance:
+        for number, names in enumerate(files, start=1):
+            file = SINGLE_NAME if len(files) == 1 else f"model-{number:05}-of-{len(files):05}.safetensors"
+            tensors: dict[str, NDArray[Any]] = {}
+            for name in names:
+                tensors |= decode(weights[name], records, scheme)
+                advance(sizes[name])
+            _save(tensors, folder / file)
+            weight_map |= dict.fromkeys(tensors, file)
+        if len(files) > 1:
+            index = {"metadata": {"total_size": total_bytes}, "weight_map": weight_map}
+            (folder / INDEX_NAME).write_text(json_text(index), encoding="utf-8")
+        copy_tokenizer(cache.folder, folder)
+        if cache.config:
+            (folder / "config.json").write_text(json_text(_config_for(cache, layout)), encoding="utf-8")
+        written = sorted(path.name for path in folder.iterdir())
+    return Unpacked(
+        workload=workload_of(str(cache.folder), scheme.name),
+        assumptions=assumptions,
+        warnings=[],
+        basis=basis_of(counted=("nbytes", "tensor_count")),
+        directory=str(target),
+        dtype=scheme.dtype,
+        nbytes=total_bytes,
+        tensor_count=len(weight_map),
+        files=written,
+    )
+
+
+def _config_for(cache: Cache, layout: Layout) -> dict[str, Any]:
+    """The source's config, less what was true only of the source's files."""
+    config = {key: value for key, value in cache.config.items() if key not in _STORAGE_KEYS}
+    config["dtype"] = layout.scheme.dtype
+    if not cache.is_plain:
+        config.pop("auto_map", None)  # its code is not copied
+        config["architectures"] = [FAMILIES[config["model_type"]].class_name]
+        config["tie_word_embeddings"] = all(weight.name != HEAD for weight in layout.weights)
+    return config
+
+
+def _save(tensors: dict[str, NDArray[Any]], path: Path) -> None:
+    contiguous = {name: np.require(values, requirements="C") for name, values in tensors.items()}
+    path.write_bytes(safetensors.numpy.save(contiguous, {"format": "pt"}))

@@ -1,0 +1,46 @@
+"""What every command does around its call: keep standard output for the result, and word errors."""
+
+import contextlib
+import os
+import sys
+import traceback
+from collections.abc import Iterator
+
+import typer
+from rich.console import Console
+
+from dryfit._base.errors import DryfitError
+from dryfit._base.exit_status import BAD_INPUT
+from dryfit._report.terminal import plain, to_terminal
+from dryfit._report.views import Layout, document_of
+from dryfit._results.base import Answer
+
+
+def print_error(message: str) -> None:
+    Console(stderr=True, highlight=False).print(plain("Error:", "bold red"), plain(message), soft_wrap=True)
+
+
+@contextlib.contextmanager
+def working(debug: bool, *, spinner: bool = True) -> Iterator[None]:
+    """Work that draws a progress bar of its own turns the spinner off."""
+    console = Console(stderr=True, highlight=False)
+    progress = console.status("Working") if spinner and console.is_terminal else contextlib.nullcontext()
+    try:
+        with progress, contextlib.redirect_stdout(sys.stderr):  # a model may print
+            yield
+    except DryfitError as error:
+        if debug:
+            traceback.print_exc()
+        print_error(str(error))
+        raise typer.Exit(BAD_INPUT) from error
+
+
+def print_result(result: Answer, as_json: bool, layout: Layout = document_of) -> None:
+    """A reader that leaves early, as `head` does, is no fault, and the exit status still tells of any check."""
+    try:
+        print(result.to_json() if as_json else to_terminal(layout(result)), flush=True)
+    except OSError as error:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes once more as it exits
+        if not isinstance(error, BrokenPipeError):
+            print_error(f"Cannot write the result: {error.strerror}. Send it to another place.")
+            raise typer.Exit(BAD_INPUT) from error

@@ -1,1 +1,0 @@
-"""Where a trace can be cut, what each piece costs, and the order in which stages work."""

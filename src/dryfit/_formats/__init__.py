@@ -1,1 +1,0 @@
-"""Readers and writers of files that other tools, and people, make."""

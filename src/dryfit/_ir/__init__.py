@@ -1,0 +1,1 @@
+"""The trace and the program, with what is known about each operator."""

@@ -1,0 +1,1 @@
+"""The MODEL argument, resolved without importing torch."""

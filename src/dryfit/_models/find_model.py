@@ -1,0 +1,98 @@
+"""Works out what MODEL is, without importing torch."""
+
+import os
+import re
+import tomllib
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import cache, partial
+from importlib.resources import files
+from itertools import product
+from pathlib import Path
+from typing import Any
+
+from dryfit._base.errors import ModelError
+from dryfit._base.files import name_of
+from dryfit._base.json_file import json_in
+from dryfit._base.text_file import read_text
+from dryfit._ir import trace_file
+from dryfit._ir.trace import Trace
+from dryfit._ir.trace_file import parse_trace
+from dryfit._models.hub import fetch_config
+from dryfit._models.info_file import looks_like_parts_info, parse_parts_info
+from dryfit._models.model_spec import ModelSpec
+from dryfit._results.result_file import saved_format
+
+# transformers makes an object for each of these, even on the meta device.
+_MOST_IN_A_CONFIG = {
+    re.compile(r"(n|num)_(\w+_)?(layers?|experts)|(en|de)coder_layers|depth"): 10_000,
+    re.compile(r"num_labels"): 1_000_000,
+}
+_HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
+_FILE_SUFFIXES = (".json", ".trace", ".py", ".pt", ".pth", ".bin", ".safetensors", ".onnx", ".gguf")
+
+
+@cache
+def builtin_models() -> Mapping[str, Mapping[str, Any]]:
+    return tomllib.loads((files(__package__) / "builtin_models.toml").read_text(encoding="utf-8"))
+
+
+def find_model(model: object) -> ModelSpec:
+    if isinstance(model, ModelSpec):
+        return model
+    if isinstance(model, Trace):
+        return ModelSpec(model.workload.model, "trace", model)
+    if not isinstance(model, str | os.PathLike):
+        return ModelSpec(type(model).__name__, "module", model)
+    name = os.fspath(model)
+    # A folder named after a built-in model is often only a run's output, so the name wins; ./gpt2 is the folder.
+    if isinstance(model, str) and name.lower() in builtin_models():
+        entry = builtin_models()[name.lower()]
+        return (
+            ModelSpec(name, "config", entry["config"], entry["source"])
+            if "config" in entry
+            else ModelSpec(name, "uniskip")
+        )
+    path = Path(os.path.expanduser(name))  # noqa: PTH111  (Path.expanduser raises for an unknown user)
+    if name and os.path.exists(path):  # noqa: PTH110  (Path.exists raises for a very long name)
+        folder = path if path.is_dir() else path.parent
+        has_weights = (path.is_dir() or path.name == "config.json") and any(folder.glob("*.safetensors"))
+        spec = _from_file(name_of(name), path / "config.json" if path.is_dir() else path)
+        return replace(spec, checkpoint=str(folder.resolve()) if has_weights else None)
+    library, _, rest = name.partition(":")
+    if library == "timm":
+        return ModelSpec(name, "timm", rest)
+    if library == "torchvision":
+        return ModelSpec(name, "torchvision", rest)
+    if rest:
+        return ModelSpec(name, "factory", name)
+    if isinstance(model, str) and _HUB_ID.fullmatch(name) and not name.endswith(_FILE_SUFFIXES):
+        return replace(_from_file(name, fetch_config(name, builtin_models())), checkpoint=name)
+    raise ModelError(f"There is no file or folder {name!r}. Check the path, or see `dryfit models` for other forms.")
+
+
+def _from_file(name: str, path: Path) -> ModelSpec:
+    if path.suffix == ".py":
+        raise ModelError(f"Name the function that builds the model: {name}:FUNCTION.")
+    text = read_text(path)
+    if saved_format(text) == trace_file.FORMAT:
+        return ModelSpec(name, "trace", parse_trace(path, text))
+    if looks_like_parts_info(text):
+        return ModelSpec(name, "parts", parse_parts_info(path, text))
+    content = json_in(path, text, as_config=partial(_settings, path)) if "{" in text else None
+    if not isinstance(content, dict):
+        raise ModelError(f"{path} holds no JSON object. Pass a config.json, a saved trace or file.py:factory.")
+    if str(content.get("format")).startswith("dryfit-"):
+        raise ModelError(f"{path} is a result, and no model. `dryfit show` reads it.")
+    if "model_type" not in content and "pretrained_cfg" in content and "architecture" in content:
+        return ModelSpec(name, "timm", content["architecture"])
+    return ModelSpec(name, "config", content)
+
+
+def _settings(path: Path, fields: dict[str, Any]) -> Any:
+    """Each object of a config. JSON has no infinity, so transformers writes {"__float__": "Infinity"}."""
+    for (name, value), (setting, limit) in product(fields.items(), _MOST_IN_A_CONFIG.items()):
+        least = 0 if name in ("num_hidden_layers", "n_layer") else -limit  # elsewhere -1 may mean all, or none
+        if isinstance(value, int) and not least <= value <= limit and setting.fullmatch(name):
+            raise ModelError(f"{path}: {name} is {value}, outside the limits of 0 to {limit:,}. Correct it.")
+    return float(str(fields["__float__"])) if fields.keys() == {"__float__"} else fields

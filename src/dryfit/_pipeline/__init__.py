@@ -1,0 +1,1 @@
+"""Cuts, stages and schedules of pipeline parallelism."""

@@ -1,0 +1,98 @@
+"""Where a forward pass can be cut: before any module that is called once, outside a checkpoint."""
+
+from collections import Counter
+from collections.abc import Sequence
+from itertools import groupby, pairwise
+
+from dryfit._base.errors import WorkloadError, suggest
+from dryfit._ir.module_tree import repeated_blocks
+from dryfit._ir.trace import ENTER, EXIT, Trace
+
+FIRST_PASS = ("forward", "prefill")
+
+
+class Cuts:
+    """A cut is named by the module that it stands before."""
+
+    def __init__(self, trace: Trace) -> None:
+        self._trace = trace
+        self._calls: Counter[int] = Counter()
+        self._work_before: dict[int, int] = {}  # for each module, in the order that they are first called
+        self._total_work = work = 0
+        for op in trace.ops:
+            if op.phase not in FIRST_PASS:
+                break
+            if op.kernel is ENTER:
+                module = trace.module_of(op)
+                self._calls[module] += 1
+                self._work_before.setdefault(module, work)
+            elif op.kernel is EXIT:
+                self._total_work = work  # the loss, after the last module, is no stage by itself
+            elif op.kernel.trait not in ("marker", "view"):
+                work += 1
+        self._blocks = set(repeated_blocks(trace.modules))
+        self._depths = [0] * len(trace.modules)
+        self._block_around: dict[int, int] = {}
+        for index, parent in enumerate((entry.parent for entry in trace.modules[1:]), start=1):
+            self._depths[index] = self._depths[parent] + 1
+            if parent in self._blocks or parent in self._block_around:
+                self._block_around[index] = self._block_around.get(parent, parent)
+        self._recomputed = self._inside_checkpoints()
+
+    def on_offer(self, *, whole_blocks: bool) -> list[int]:
+        """In order. Modules with no work between their starts are one cut, named by the outermost."""
+        allowed = (
+            module
+            for module, work in self._work_before.items()
+            if 0 < work < self._total_work and not self._obstacle(module, whole_blocks)
+        )
+        return [
+            min(reversed(list(together)), key=lambda module: (module not in self._blocks, self._depths[module]))
+            for _, together in groupby(allowed, self._work_before.__getitem__)
+        ]
+
+    def named(self, names: Sequence[str], *, whole_blocks: bool) -> list[int]:
+        """In the order that they run, whatever the order of the names."""
+        modules = sorted((self._find(name, whole_blocks) for name in names), key=self._work_before.__getitem__)
+        ends = [(0, "the model's start"), *((self._work_before[m], self.name(m)) for m in modules)]
+        for (work, earlier), (later_work, later) in pairwise([*ends, (self._total_work, "the model's end")]):
+            if work >= later_work:
+                raise WorkloadError(f"--at leaves a stage empty: nothing runs between {earlier} and {later}. Move it.")
+        return modules
+
+    def name(self, module: int) -> str:
+        return self._trace.modules[module].name
+
+    def _find(self, name: str, whole_blocks: bool) -> int:
+        numbers = {module.name: index for index, module in enumerate(self._trace.modules) if index}
+        if name not in numbers:
+            raise WorkloadError(
+                f"--at: the model has no module {name!r}.{suggest(name, numbers)} `dryfit profile` lists them."
+            )
+        # A list of layers is never called itself, and starts where its first layer does.
+        module = next((m for m in self._work_before if numbers[name] in self._trace.lineage(m)), None)
+        obstacle = "it never runs" if module is None else self._obstacle(module, whole_blocks)
+        if module is None or obstacle:
+            raise WorkloadError(f"--at cannot cut before {name}: {obstacle}. Name another module.")
+        return module
+
+    def _obstacle(self, module: int, whole_blocks: bool) -> str | None:
+        if self._calls[module] > 1:
+            return f"it is called {self._calls[module]} times"
+        if module in self._recomputed or (self._trace.workload.checkpointing and module in self._block_around):
+            return "it is inside a checkpoint"
+        if whole_blocks and module in self._block_around:
+            return f"it is inside {self.name(self._block_around[module])}, and blocks stay whole here"
+        return None if module else "it is the whole model"
+
+    def _inside_checkpoints(self) -> set[int]:
+        """The modules that are called again in backward, but for one that a recomputation begins with."""
+        inside, has_begun = set(), False
+        for op in self._trace.ops:
+            if op.phase != "recompute":
+                has_begun = False
+            elif op.kernel is ENTER and has_begun:
+                inside.add(self._trace.module_of(op))
+            elif op.kernel is ENTER or op.kernel.trait not in ("marker", "view"):
+                has_begun = True
+        return inside

@@ -1,0 +1,1 @@
+"""The one estimator, its lower bounds, and the session that supplies its traces."""

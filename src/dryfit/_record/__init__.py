@@ -1,1 +1,0 @@
-"""What every other package reads and writes: workloads, traces, results and errors."""

@@ -1,0 +1,1 @@
+"""The base of every result, and the records that several commands share."""

@@ -1,0 +1,47 @@
+"""What every result has. A result's attributes are the keys of its JSON."""
+
+import json
+from collections.abc import Iterable
+from typing import Any, Literal
+
+from pydantic import BaseModel, ConfigDict, Field
+
+from dryfit._workload.workload import Workload
+
+RESULT_FORMAT_VERSION = 1
+
+Basis = Literal["counted", "predicted", "measured"]
+
+
+class Record(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)
+
+    def to_dict(self) -> dict[str, Any]:
+        return self.model_dump(mode="json")
+
+    def to_json(self) -> str:
+        return json.dumps(self.to_dict(), indent=2)
+
+
+class Answer(Record):
+    """What any command gives. `workload` is None where no one model was run."""
+
+    format: str
+    format_version: int = Field(default=RESULT_FORMAT_VERSION, ge=1)
+    workload: Workload | None = None
+    assumptions: list[str] = Field(default_factory=list)
+    warnings: list[str] = Field(default_factory=list)
+    basis: dict[str, Basis] = Field(default_factory=dict)
+
+
+class Result(Answer):
+    workload: Workload
+
+
+def basis_of(
+    *, counted: Iterable[str] = (), predicted: Iterable[str] = (), measured: Iterable[str] = ()
+) -> dict[str, Basis]:
+    basis: dict[str, Basis] = dict.fromkeys(counted, "counted")
+    basis.update(dict.fromkeys(predicted, "predicted"))
+    basis.update(dict.fromkeys(measured, "measured"))
+    return basis

@@ -1,0 +1,39 @@
+"""Reads what dryfit saved: a result of any kind."""
+
+import re
+from collections.abc import Mapping
+
+from pydantic import ValidationError
+
+from dryfit._base.errors import DryfitError, NewerFormat, first_problem
+from dryfit._base.json_file import check_version, json_in
+from dryfit._results.base import Answer
+
+_FORMAT = re.compile(r'"format"\s*:\s*"(dryfit-[\w-]+)"')
+
+
+def saved_format(text: str) -> str | None:
+    """What a file of dryfit's says that it is, found without parsing it."""
+    found = _FORMAT.search(text)
+    return found[1] if found else None
+
+
+def parse_result(path: object, text: str, kinds: Mapping[str, type[Answer]]) -> Answer:
+    """A later dryfit may add keys within a format's version. They are left out, with a warning."""
+    content = json_in(path, text)
+    name = str(content.get("format")) if isinstance(content, dict) else ""
+    if not name.startswith("dryfit-"):
+        raise DryfitError(f"{path} is no result of dryfit's. Save one with -o FILE.json.")
+    if name not in kinds:
+        raise NewerFormat(path, f"the format {name[:40]}")
+    kind = kinds[name]
+    check_version(path, content, kind)
+    try:
+        return kind.model_validate(content)
+    except ValidationError as error:
+        problems = error.errors()
+        if any(problem["type"] != "extra_forbidden" for problem in problems):
+            raise DryfitError(f"{path} is damaged ({first_problem(error)}). Make it again.") from error
+    keys = ", ".join(list(dict.fromkeys(str(problem["loc"][-1]) for problem in problems))[:5])
+    warning = f"Keys that this dryfit does not know are left out: {keys}. Upgrade it to see them"
+    return kind.model_validate(content | {"warnings": [*content.get("warnings", ()), warning]}, extra="ignore")

@@ -1,1 +1,0 @@
-"""Searches over workloads. They are handed a function that traces one."""

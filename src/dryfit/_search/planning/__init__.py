@@ -1,1 +1,0 @@
-"""Finding the best way to run a job."""

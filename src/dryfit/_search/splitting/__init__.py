@@ -1,1 +1,0 @@
-"""Finding the best cut of a model into pipeline stages."""
