@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from dryfit._base.errors import ModelError, WorkloadError
+from dryfit._capture.examples import DEFAULT_IMAGE_SIDE, filled, from_input_flags, unknown
 from dryfit._capture.source import Example
-from dryfit._capture.sources.examples import DEFAULT_IMAGE_SIDE, filled, from_input_flags, unknown
 from dryfit._workload.workload import Workload
 
 MAX_DEFAULT_SEQ = 2048

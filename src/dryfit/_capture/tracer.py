@@ -14,6 +14,7 @@ from dryfit._capture import steps, transformers_support
 from dryfit._capture.adapt import adapt
 from dryfit._capture.autocast import cuda_autocast_on_meta
 from dryfit._capture.card import Card
+from dryfit._capture.examples import parse_input
 from dryfit._capture.failures import ForwardError, preparation_failure, run_failure
 from dryfit._capture.finish import drop_unused_parameters, restore_in_place_ops, storages_of
 from dryfit._capture.log import Log, TooManyOps
@@ -22,7 +23,6 @@ from dryfit._capture.operators import dtype_name
 from dryfit._capture.session import isolated, recording
 from dryfit._capture.shallow import fewer_blocks
 from dryfit._capture.source import Example, Source
-from dryfit._capture.sources.examples import parse_input
 from dryfit._capture.sources.load import load_source
 from dryfit._capture.stand_in import MetaTwins, standing_in, weight_dtypes
 from dryfit._capture.transformers_support import is_transformers_model

@@ -7,11 +7,11 @@ from typing import Any, Literal
 from torch import nn
 
 from dryfit._base.errors import DryfitError, ModelError
+from dryfit._capture import examples
 from dryfit._capture.failures import build_failure
 from dryfit._capture.huggingface_inputs import example_for
 from dryfit._capture.session import weightless
 from dryfit._capture.source import Building, Source
-from dryfit._capture.sources import examples
 from dryfit._capture.sources.factory import Built, run_factory
 from dryfit._capture.sources.uniskip import load_uniskip
 from dryfit._capture.sources.vision import load_timm, load_torchvision

@@ -2,8 +2,8 @@
 
 from torch import Tensor, nn
 
+from dryfit._capture.examples import filled
 from dryfit._capture.source import Building, Example, Source
-from dryfit._capture.sources.examples import filled
 from dryfit._workload.workload import Workload
 
 DEFAULT_LENGTH = 20

@@ -6,8 +6,8 @@ import torch
 from torch import nn
 
 from dryfit._base.errors import ModelError, WorkloadError, suggest
+from dryfit._capture.examples import DEFAULT_IMAGE_SIDE, filled, from_input_flags, unknown
 from dryfit._capture.source import Building, Example, Source, import_extra
-from dryfit._capture.sources.examples import DEFAULT_IMAGE_SIDE, filled, from_input_flags, unknown
 from dryfit._workload.workload import Workload
 
 _VIDEO_FRAMES = 16
