@@ -6,8 +6,9 @@ from typing import NamedTuple
 
 from dryfit._estimate.timing.device import Device
 from dryfit._hardware.gpus import Gpu, builtin_gpus, find_gpu
+from dryfit._ir.collectives import collective
 from dryfit._ir.trace import Kernel, TensorSpec
-from dryfit._transform.editing import collective
+from dryfit._workload.mesh import Mesh
 from speed_fit.runs import read
 
 dense = TensorSpec.dense
@@ -88,5 +89,5 @@ def timed_collectives(measurements: Path) -> Iterator[tuple[Gpu, Kernel, float]]
     """Those within one node that has the card's usual links."""
     for row in read(measurements, "ops_collectives"):
         if row["source"] == "aiconfigurator" and row["op"] != "alltoall":
-            kernel = collective(row["op"], int(row["bytes"]), int(row["num_gpus"]), 1)
+            kernel = collective(row["op"], int(row["bytes"]), Mesh(tensor=int(row["num_gpus"])).group("tensor"))
             yield find_gpu(row["gpu"]), kernel, float(row["ms"]) / 1000

@@ -79,8 +79,8 @@ class Replay:
                 yield step, part
 
     def _allocate(self, storage: int) -> None:
-        nbytes, role, stream = self.program.trace.storages[storage]
-        if nbytes:
+        nbytes, role, stream, device = self.program.trace.storages[storage]
+        if nbytes and device == "gpu":
             block = self.allocator.allocate(nbytes, stream)
             self._free(storage)
             self.live[storage] = block
@@ -90,7 +90,7 @@ class Replay:
         block = self.live.pop(storage, None)
         if block is not None:
             self.allocator.free(block)
-            nbytes, role, _ = self.program.trace.storages[storage]
+            nbytes, role, _, _ = self.program.trace.storages[storage]
             self.bytes_by_role[role] -= nbytes
 
 

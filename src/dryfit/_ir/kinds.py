@@ -4,6 +4,7 @@ import re
 from functools import cache
 from typing import Literal
 
+from dryfit._ir.collectives import COLLECTIVE_NAMES
 from dryfit._ir.trace import Kernel
 
 Kind = Literal[
@@ -59,7 +60,7 @@ _PATTERNS: dict[Kind, str] = {
     r"|(hardswish|hardsigmoid|hardtanh|leaky_relu|elu|celu|gelu|glu|mish|silu|softplus|threshold|log_sigmoid|rrelu_with"
     r"_noise|hardshrink|softshrink|relu|abs|eq|ne|gt|ge|lt|le)(_forward|_backward)?|fake_quantize\w+|fused",
     "optimizer": r"optimizer_\w+",
-    "communication": r"all_reduce|all_gather|reduce_scatter|broadcast|reduce",
+    "communication": "|".join(COLLECTIVE_NAMES),
 }
 _NAMESPACES = ("aten", "torchvision", "profiler", "dryfit")
 

@@ -3,7 +3,7 @@
 Vocabulary:
     kernel   a distinct call: an operator with its operands' layouts and its scalar arguments
     op       one execution of a kernel, on particular storages
-    storage  one allocation on the device; tensors are views of storages
+    storage  one allocation, on the GPU or the host; tensors are views of storages
     module   a place in the model's tree; a reused module has one entry for each place
     call     one call of a module
 
@@ -19,17 +19,20 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple
 
+from dryfit._workload.sharding_policy import MemoryDevice
 from dryfit._workload.workload import Workload
 
 Phase = Literal["forward", "recompute", "backward", "optimizer", "prefill", "first_decode", "last_decode"]
 Role = Literal["weight", "buffer", "input", "activation", "gradient", "optimizer", "cache", "temporary"]
 # What torch itself says of an operator. A marker is a point in time and does no work.
 Trait = Literal["marker", "view", "pointwise", "reduction", "other"]
+# Ops on one stream run in order. An op waits for those on other streams that wrote what it reads.
+Stream = Literal["compute", "communication"]
 
 FORWARD_PHASES = ("forward", "prefill", "first_decode", "last_decode")
 BACKWARD_PHASES = ("recompute", "backward")
 
-HOST = -1  # the storage of an operand that lives in host memory
+HOST = -1  # stands for any small tensor in host memory whose size is not tracked, such as a scalar
 NO_CALL = -1  # work outside the model: the loss, the optimizer
 NO_NODE = -1
 
@@ -118,19 +121,40 @@ class Op:
     allocates: tuple[int, ...] = ()
     frees: tuple[int, ...] = ()
     node: int = NO_NODE  # the autograd node, which a forward op shares with its backward ops
+    stream: Stream = "compute"
 
     def copy(self) -> "Op":
-        return Op(self.kernel, self.phase, self.call, self.reads, self.writes, self.allocates, self.frees, self.node)
+        return self.running(self.kernel)
 
-    def beside(self, kernel: Kernel, **storages: tuple[int, ...]) -> "Op":
-        """A new op in the same phase and module call."""
-        return Op(kernel, self.phase, self.call, **storages)  # type: ignore[arg-type]
+    def running(self, kernel: Kernel) -> "Op":
+        """Return a copy of this op that runs another kernel."""
+        return Op(
+            kernel, self.phase, self.call, self.reads, self.writes, self.allocates, self.frees, self.node, self.stream
+        )
+
+    def beside(
+        self,
+        kernel: Kernel,
+        *,
+        reads: tuple[int, ...] = (),
+        writes: tuple[int, ...] = (),
+        allocates: tuple[int, ...] = (),
+        frees: tuple[int, ...] = (),
+        stream: Stream = "compute",
+    ) -> "Op":
+        """Return a new op in the same phase and module call."""
+        return Op(kernel, self.phase, self.call, reads, writes, allocates, frees, NO_NODE, stream)
 
 
 class Storage(NamedTuple):
     nbytes: int
     role: Role
     stream: int = 0  # the allocator keeps free blocks apart by stream
+    device: MemoryDevice = "gpu"
+
+    @property
+    def gpu_bytes(self) -> int:
+        return self.nbytes if self.device == "gpu" else 0
 
 
 class Parameter(NamedTuple):

@@ -9,7 +9,7 @@ from pydantic import BaseModel, Field, NonNegativeInt, ValidationError
 from dryfit._base.errors import DryfitError, NewerFormat, first_problem
 from dryfit._base.files import write_atomically
 from dryfit._ir import trace as record
-from dryfit._ir.trace import Call, Kernel, KernelChoice, Module, Op, Parameter, Phase, Storage, Trace
+from dryfit._ir.trace import Call, Kernel, KernelChoice, Module, Op, Parameter, Phase, Role, Storage, Trace
 from dryfit._ir.work import work_of
 from dryfit._workload.workload import Workload
 
@@ -30,6 +30,14 @@ class _StoredOp(NamedTuple):
     node: int
 
 
+class _StoredStorage(NamedTuple):
+    """Only captured traces are saved, and all their storages are on the GPU and their ops on the compute stream."""
+
+    nbytes: int
+    role: Role
+    stream: int = 0
+
+
 class _StoredTrace(BaseModel):
     format: Literal["dryfit-trace"]
     format_version: int = Field(ge=1, le=FORMAT_VERSION)
@@ -42,15 +50,14 @@ class _StoredTrace(BaseModel):
     modules: list[Module]
     parameters: list[Parameter]
     calls: list[Call]
-    storages: list[Storage]
+    storages: list[_StoredStorage]
     resident: tuple[int, ...]
     kernels: list[Kernel]
     ops: list[_StoredOp]
 
 
-_SHARED_FIELDS = [
-    name for name in _StoredTrace.model_fields if name not in ("format", "format_version", "kernels", "ops")
-]
+_CONVERTED_FIELDS = ("format", "format_version", "storages", "kernels", "ops")
+_SHARED_FIELDS = [name for name in _StoredTrace.model_fields if name not in _CONVERTED_FIELDS]
 
 
 def save_trace(trace: Trace, path: str | os.PathLike[str]) -> None:
@@ -62,6 +69,7 @@ def trace_text(trace: Trace) -> str:
     stored = _StoredTrace.model_construct(
         format="dryfit-trace",
         format_version=FORMAT_VERSION,
+        storages=[_StoredStorage(storage.nbytes, storage.role, storage.stream) for storage in trace.storages],
         kernels=list(numbers),
         ops=[
             _StoredOp(numbers[op.kernel], op.phase, op.call, op.reads, op.writes, op.allocates, op.frees, op.node)
@@ -84,7 +92,8 @@ def load_trace(path: object, text: str) -> Trace:
         raise DryfitError(f"The trace {path} is damaged ({reason}). Make it again with `dryfit trace`.") from error
     kernels = [_MARKERS.get(kernel.name, kernel) for kernel in stored.kernels]
     ops = [Op(kernels[op.kernel], *op[1:]) for op in stored.ops]
-    return Trace(ops=ops, **{name: getattr(stored, name) for name in _SHARED_FIELDS})
+    storages = [Storage(*storage) for storage in stored.storages]
+    return Trace(ops=ops, storages=storages, **{name: getattr(stored, name) for name in _SHARED_FIELDS})
 
 
 def _check_references(stored: _StoredTrace) -> None:

@@ -80,7 +80,7 @@ class Chain:
         self.workload = workload = self.captured.workload
         self.mesh, self.order = mesh_of(workload), Order.of(workload)
         # Tensor parallelism and FSDP work on a block at a time.
-        self.whole_blocks = whole_blocks or self.mesh.tensor > 1 or self.mesh.sharding in ("fsdp", "zero2")
+        self.whole_blocks = whole_blocks or self.mesh.tensor > 1 or self.mesh.policy.gradients.is_sharded
         self.cuts = Cuts(self.captured)
         offered = self._offered_cuts(most_cuts)
         kinds = {gpu: trace for trace, gpu in reversed(cards)}

@@ -79,10 +79,10 @@ class PeakFloor:
         trace = pieces.trace
         self._order, self._workload = Order.of(trace.workload), trace.workload
         self._buffers = buffers
-        sizes = [0 if s in pieces.shared_gradients else nbytes for s, (nbytes, _, _) in enumerate(trace.storages)]
+        sizes = [0 if s in pieces.shared_gradients else kept.gpu_bytes for s, kept in enumerate(trace.storages)]
         roles = [storage.role for storage in trace.storages]
         self._curves = _Curves(pieces, [size * (role != "gradient") for size, role in zip(sizes, roles, strict=True)])
-        keeps_whole_gradients = self._order.has_backward and undivided.mesh.sharding in (None, "zero1")
+        keeps_whole_gradients = self._order.has_backward and not undivided.mesh.policy.gradients.is_sharded
         self._with_gradients = _Curves(pieces, sizes) if keeps_whole_gradients else self._curves
 
         lasting, gradient_bytes, update_bytes = _training_bytes(undivided)
@@ -128,7 +128,7 @@ class PeakFloor:
 def _training_bytes(undivided: Program) -> tuple[int, int, int]:
     """The whole model's optimizer state with DDP's buckets, its gradients, and the optimizer's temporaries."""
     trace = undivided.trace
-    state = sum(nbytes for nbytes, role, _ in trace.storages if role == "optimizer")
+    state = sum(storage.gpu_bytes for storage in trace.storages if storage.role == "optimizer")
     buckets = sum(trace.storages[s].nbytes for s in trace.resident if trace.storages[s].role == "gradient")
     gradients = {op.writes[0] for op in trace.ops if op.kernel is GRADIENT_READY}
     update = [s for op in undivided.later_step[-1].ops if op.phase == "optimizer" for s in op.allocates]

@@ -9,11 +9,13 @@ from dryfit._estimate.timing.collectives import collective_seconds
 from dryfit._estimate.timing.kernel_time import fitted_constants
 from dryfit._estimate.timing.schedule import Schedule, costs_of
 from dryfit._hardware.gpus import Gpu
+from dryfit._ir.collectives import CollectiveName, collective
 from dryfit._ir.program import Program
 from dryfit._ir.trace import NO_CALL, NO_NODE, Kernel, Op
 from dryfit._pipeline.cuts import FIRST_PASS
 from dryfit._pipeline.pieces import Floats, Pieces, running_total
 from dryfit._results.speed import Speed
+from dryfit._workload.mesh import Group
 
 
 class PieceTimes(NamedTuple):
@@ -62,11 +64,11 @@ class Link(NamedTuple):
             slower = slower.model_copy(update={"link_gbs": None})
         return cls(slower, ranks[0] // gpus_per_node != ranks[1] // gpus_per_node, gpus_per_node)
 
-    def kernel(self, name: str, nbytes: float) -> Kernel:
+    def kernel(self, name: CollectiveName, nbytes: float) -> Kernel:
         stride = self.gpus_per_node if self.crosses_nodes else 1
-        return Kernel(f"dryfit.{name}", arguments={"bytes": nbytes, "ranks": 2, "stride": stride})
+        return collective(name, int(nbytes), Group(("pipeline",), 2, stride))
 
-    def seconds(self, nbytes: float, name: str = "broadcast") -> float:
+    def seconds(self, nbytes: float, name: CollectiveName = "broadcast") -> float:
         constants = fitted_constants()["collectives"]
         return collective_seconds(self.kernel(name, nbytes), self.gpu, self.gpus_per_node, constants) if nbytes else 0.0
 

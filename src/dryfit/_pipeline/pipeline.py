@@ -161,7 +161,7 @@ class Pipeline:
 
     def assumptions(self) -> list[str]:
         notes = ["Stages keep a buffer for each micro-batch that they receive, as torch.distributed.pipelining does"]
-        if self.chain.mesh.sharding in ("fsdp", "zero2"):
+        if self.chain.mesh.policy.gradients.is_sharded:
             notes.append(
                 "Gradients are sharded after every micro-batch. By default torch's pipelines keep them and the weights "
                 "whole until the step ends, which needs about what zero1 does"

@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from dryfit._ir.trace import GRADIENT_READY, Kernel, Op, Role, Storage, TensorSpec, Trace
+from dryfit._workload.sharding_policy import MemoryDevice
 
 
 class Edit:
@@ -17,8 +18,8 @@ class Edit:
         self.before: defaultdict[int, list[Op]] = defaultdict(list)
         self.after: defaultdict[int, list[Op]] = defaultdict(list)
 
-    def new_storage(self, nbytes: int, role: Role, stream: int = 0) -> int:
-        self.storages.append(Storage(nbytes, role, stream))
+    def new_storage(self, nbytes: int, role: Role, stream: int = 0, device: MemoryDevice = "gpu") -> int:
+        self.storages.append(Storage(nbytes, role, stream, device))
         return len(self.storages) - 1
 
     def resize(self, storage: int, nbytes: int) -> None:
@@ -42,8 +43,11 @@ class Edit:
 def renamed(op: Op, names: Mapping[int, int]) -> Op:
     if names.keys().isdisjoint(op.reads + op.writes + op.allocates + op.frees):
         return op
-    groups = (tuple(names.get(s, s) for s in group) for group in (op.reads, op.writes, op.allocates, op.frees))
-    return Op(op.kernel, op.phase, op.call, *groups, op.node)  # type: ignore[arg-type,call-arg]
+    reads, writes, allocates, frees = (
+        tuple(names.get(storage, storage) for storage in group)
+        for group in (op.reads, op.writes, op.allocates, op.frees)
+    )
+    return Op(op.kernel, op.phase, op.call, reads, writes, allocates, frees, op.node, op.stream)
 
 
 def gradients_of(ops: list[Op]) -> dict[int, tuple[int, int]]:
@@ -55,14 +59,6 @@ def gradients_of(ops: list[Op]) -> dict[int, tuple[int, int]]:
 def copy_kernel(nbytes: int, tensors: int = 1) -> Kernel:
     flat = TensorSpec.flat(nbytes)
     return Kernel("dryfit.copy", (flat,), ("source",), (flat,), {"tensors": tensors})
-
-
-def collective(name: str, nbytes: int, ranks: int, stride: int, *, overlaps: bool = False) -> Kernel:
-    """`nbytes` is the whole tensor's size; `stride` is the distance between the group's ranks.
-
-    One that `overlaps` runs beside the compute stream until an op reads what it wrote.
-    """
-    return Kernel(f"dryfit.{name}", arguments={"bytes": nbytes, "ranks": ranks, "stride": stride, "overlaps": overlaps})
 
 
 def ceil_div(total: int, parts: int) -> int:

@@ -3,9 +3,10 @@
 from collections.abc import Callable
 from dataclasses import replace
 
+from dryfit._ir.collectives import collective
 from dryfit._ir.program import Part, Program
 from dryfit._ir.trace import LIFETIME, Kernel, Op, TensorSpec, Trace
-from dryfit._transform.editing import Edit, collective, gradients_of, renamed
+from dryfit._transform.editing import Edit, gradients_of, renamed
 from dryfit._transform.fusion import fuse
 from dryfit._transform.optimizer import optimizer_ops
 from dryfit._transform.quantize import quantize
@@ -24,17 +25,17 @@ def program_of(captured: Trace, *, fusing: bool = False) -> Program:
 
 def as_stored(captured: Trace) -> Trace:
     """After the rewrites that work within layers, and so come before any cut into stages."""
-    trace, degree = quantize(captured), mesh_of(captured.workload).tensor
-    return tensor_parallel(trace, degree) if degree > 1 else trace
+    trace, mesh = quantize(captured), mesh_of(captured.workload)
+    return tensor_parallel(trace, mesh) if mesh.tensor > 1 else trace
 
 
 def loop_of(trace: Trace, *, fusing: bool = False, in_flight: InFlight | None = None) -> Program:
     """Wrap a pass in the loop that runs it. A pipeline stage gives `in_flight`, which orders its micro-batches."""
     mesh = mesh_of(trace.workload)
-    if mesh.sharding in ("fsdp", "zero2"):
+    if mesh.policy.gradients.is_sharded:
         trace = shard(trace, mesh)
     elif mesh.in_one_process:
-        trace = data_parallel(trace, mesh.replicate)
+        trace = data_parallel(trace, mesh)
     if fusing and trace.workload.compile:
         trace = fuse(trace)
     if trace.workload.mode != "train":
@@ -59,12 +60,12 @@ def _training_program(trace: Trace, mesh: Mesh, in_flight: InFlight | None) -> P
         return [*(part for part in earlier if part.repeats), Part(buckets.synchronized(last) if buckets else last)]
 
     trained = [parameter.spec for parameter in trace.parameters if parameter.storage in ready]
-    shares_update = mesh.sharding in ("zero1", "zero2")
+    shares_update = mesh.policy.gather == "after_update"
     own = [TensorSpec.dense((shard_numel(s, mesh.shard),), s.dtype) for s in trained] if shares_update else trained
     making_state, update = optimizer_ops(edit, own, workload)
     if shares_update and update:
         trained_bytes = sum(spec.nbytes for spec in trained)
-        update.append(Op(collective("all_gather", trained_bytes, mesh.shard, mesh.tensor), "optimizer"))
+        update.append(Op(collective("all_gather", trained_bytes, mesh.group("shard")), "optimizer"))
 
     fresh = micro_batches(trace.ops)
     if workload.keep_grads:
@@ -88,8 +89,8 @@ def _accumulating(edit: Edit, ready: dict[int, tuple[int, int]]) -> list[Op]:
     fresh = {}
     additions: dict[int, Kernel] = {}
     for gradient, index in last_ready.items():
-        nbytes, _, stream = edit.storages[gradient]
-        fresh[gradient] = edit.new_storage(nbytes, "temporary", stream)
+        nbytes, _, stream, device = edit.storages[gradient]
+        fresh[gradient] = edit.new_storage(nbytes, "temporary", stream, device)
         flat = TensorSpec.flat(nbytes)
         add = additions.setdefault(
             nbytes, Kernel("aten.add_", (flat, flat), ("self", "other"), (flat,), {}, "pointwise")

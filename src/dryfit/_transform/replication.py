@@ -2,8 +2,9 @@
 
 from collections.abc import Iterable
 
+from dryfit._ir.collectives import collective
 from dryfit._ir.trace import EXIT, GRADIENT_READY, LIFETIME, NO_CALL, Op, Trace
-from dryfit._transform.editing import Edit, collective, copy_kernel, gradients_of, renamed
+from dryfit._transform.editing import Edit, copy_kernel, gradients_of, renamed
 from dryfit._workload.mesh import Mesh
 
 _FIRST_BUCKET_BYTES = 2**20
@@ -13,7 +14,7 @@ _COALESCED_BYTES = 10 * 2**20
 
 def uses_ddp(mesh: Mesh) -> bool:
     """In training. ZeRO-1 is DDP with a sharded optimizer."""
-    return mesh.replicas > 1 and mesh.sharding in (None, "zero1") and not mesh.in_one_process
+    return mesh.replicas > 1 and not mesh.policy.gradients.is_sharded and not mesh.in_one_process
 
 
 class Buckets:
@@ -46,8 +47,8 @@ class Buckets:
             if index in ready:
                 result.append(op.beside(copies[self._sizes[ready[index]]]))
                 if bucket := self._buckets.get(ready[index]):
-                    reduce = collective("all_reduce", bucket[1], self._mesh.replicas, self._mesh.tensor, overlaps=True)
-                    result.append(op.beside(reduce, writes=bucket[:1]))
+                    reduce = collective("all_reduce", bucket[1], self._mesh.group("shard", "replicate"))
+                    result.append(op.beside(reduce, writes=bucket[:1], stream="communication"))
         return result + [
             Op(copy_kernel(size), "backward", reads=(storage,)) for storage, size in self._buckets.values()
         ]
@@ -63,12 +64,13 @@ def _coalesced(sizes: Iterable[int]) -> list[int]:
     return buffers
 
 
-def data_parallel(trace: Trace, gpus: int) -> Trace:
+def data_parallel(trace: Trace, mesh: Mesh) -> Trace:
     """Device 0 of nn.DataParallel. It holds every replica's inputs and outputs, the loss, and the summed gradients."""
     edit, ops = Edit(trace), trace.ops
+    gpus, group = mesh.replicate, mesh.group("replicate")
     for nbytes in _coalesced(trace.storages[parameter.storage].nbytes for parameter in trace.parameters):
         flat = (edit.new_storage(nbytes, "temporary"),)
-        edit.before[0].append(ops[0].beside(collective("broadcast", nbytes, gpus, 1), allocates=flat, frees=flat))
+        edit.before[0].append(ops[0].beside(collective("broadcast", nbytes, group), allocates=flat, frees=flat))
     ready = gradients_of(ops)
     local = {gradient: edit.new_storage(trace.storages[gradient].nbytes, "gradient") for _, gradient in ready.values()}
     whole_batch = [storage for storage in trace.resident if trace.storages[storage].role == "input"]
@@ -79,12 +81,12 @@ def data_parallel(trace: Trace, gpus: int) -> Trace:
     end = max(index for index, op in enumerate(ops) if op.kernel is EXIT and op.phase == "forward")
     output_bytes = gpus * sum(trace.storages[storage].nbytes for storage in set(ops[end].reads) if storage >= 0)
     gathered = (edit.new_storage(output_bytes, "activation"),)
-    edit.before[end].append(ops[end].beside(collective("all_gather", output_bytes, gpus, 1), allocates=gathered))
+    edit.before[end].append(ops[end].beside(collective("all_gather", output_bytes, group), allocates=gathered))
     last_use = max(index for index, op in enumerate(ops) if op.phase == "forward")
     edit.after[last_use].append(ops[last_use].beside(LIFETIME, frees=gathered))
 
     if ready:  # no gradient is summed before all of them are there
-        reduce = collective("reduce", sum(trace.storages[gradient].nbytes for gradient in local), gpus, 1)
+        reduce = collective("reduce", sum(trace.storages[gradient].nbytes for gradient in local), group)
         edit.after[len(ops) - 1] += [
             Op(reduce, "backward", allocates=tuple(local), frees=tuple(local.values())),
             *(Op(GRADIENT_READY, "backward", reads=(w,), writes=(gradient,)) for w, (_, gradient) in ready.items()),

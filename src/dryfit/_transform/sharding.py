@@ -4,9 +4,10 @@ from collections import defaultdict
 from dataclasses import dataclass
 from itertools import groupby
 
+from dryfit._ir.collectives import collective
 from dryfit._ir.module_tree import ROOT, units_of_modules
 from dryfit._ir.trace import BACKWARD_PHASES, GRADIENT_READY, LIFETIME, NO_CALL, Op, Parameter, TensorSpec, Trace
-from dryfit._transform.editing import Edit, ceil_div, collective, copy_kernel, gradients_of
+from dryfit._transform.editing import Edit, ceil_div, copy_kernel, gradients_of
 from dryfit._workload.mesh import Mesh, gathers_in_16_bits
 
 _GATHER_STREAM, _REDUCE_STREAM = 1, 2
@@ -28,14 +29,14 @@ def shard(trace: Trace, mesh: Mesh) -> Trace:
     has_master = gathers_in_16_bits(trace.workload)
     shards = {parameter.storage: parameter for parameter in trace.parameters}
     resident = trace.resident
-    if mesh.sharding == "fsdp":
+    if mesh.policy.parameters.is_sharded:
         shards = {p.storage: _shard_of(edit, p, mesh.shard, has_master) for p in trace.parameters}
         resident = tuple(shards[storage].storage if storage in shards else storage for storage in resident)
         _gather_weights(edit, units, _visits(trace, unit_of_module, units), mesh)
     _scatter_gradients(edit, ops, units, shards, mesh, has_master)
     note = f"FSDP shards each of {len(units) - 1} blocks as a unit and the rest as one, and prefetches one unit"
     sharded = edit.finish(ops, parameters=list(shards.values()), resident=resident)
-    return sharded.assuming(note) if mesh.sharding == "fsdp" else sharded
+    return sharded.assuming(note) if mesh.policy.parameters.is_sharded else sharded
 
 
 def _units(trace: Trace, unit_of_module: list[int]) -> dict[int, list[Parameter]]:
@@ -85,11 +86,11 @@ def _gather_weights(edit: Edit, units: dict[int, list[Parameter]], visits: list[
     weights = [tuple(parameter.storage for parameter in units[visit.unit]) for visit in visits]
     sizes = [sum(edit.storages[storage].nbytes for storage in storages) for storages in weights]
     buffers = [(edit.new_storage(nbytes, "temporary", _GATHER_STREAM),) for nbytes in sizes]
-    gathers = {size: collective("all_gather", size, mesh.shard, mesh.tensor, overlaps=True) for size in set(sizes)}
     copies = {size: copy_kernel(size) for size in set(sizes)}
 
     def gather(number: int, place: Op) -> Op:
-        return place.beside(gathers[sizes[number]], writes=buffers[number], allocates=buffers[number])
+        kernel = collective("all_gather", sizes[number], mesh.group("shard"))
+        return place.beside(kernel, writes=buffers[number], allocates=buffers[number], stream="communication")
 
     edit.before[0].append(gather(0, ops[0]))
     for number, visit in enumerate(visits):
@@ -123,15 +124,15 @@ def _scatter_gradients(
         kept_bytes = sum(4 * shard_numel(p.spec, mesh.shard) for p in parameters) if has_master else slice_bytes
         buffer = (edit.new_storage(slice_bytes * mesh.shard, "temporary"),)
         kept = (edit.new_storage(kept_bytes, "gradient", _REDUCE_STREAM),)
-        reduce = collective("reduce_scatter", slice_bytes * mesh.shard, mesh.shard, mesh.tensor, overlaps=True)
+        reduce = collective("reduce_scatter", slice_bytes * mesh.shard, mesh.group("shard"))
         edit.after[end] += [
             place.beside(LIFETIME, reads=previous_buffer, frees=previous_buffer),
             place.beside(copy_kernel(slice_bytes * mesh.shard), allocates=buffer, frees=whole),
-            place.beside(reduce, writes=buffer, allocates=kept),
+            place.beside(reduce, writes=buffer, allocates=kept, stream="communication"),
         ]
         if mesh.replicate > 1:
-            across = collective("all_reduce", slice_bytes, mesh.replicate, mesh.tensor * mesh.shard, overlaps=True)
-            edit.after[end].append(place.beside(across, writes=buffer))
+            across = collective("all_reduce", slice_bytes, mesh.group("replicate"))
+            edit.after[end].append(place.beside(across, writes=buffer, stream="communication"))
         edit.after[end] += [
             place.beside(GRADIENT_READY, reads=(shards[p.storage].storage,), writes=kept) for p in parameters
         ]

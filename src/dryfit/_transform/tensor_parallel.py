@@ -9,12 +9,14 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from dryfit._base.errors import WorkloadError
+from dryfit._ir.collectives import collective
 from dryfit._ir.flops import factor_positions, product_of
 from dryfit._ir.kinds import kind_of
 from dryfit._ir.module_tree import repeated_blocks
 from dryfit._ir.trace import ENTER, EXIT, FORWARD_PHASES, HOST, Kernel, Op, TensorSpec, Trace
-from dryfit._transform.editing import Edit, ceil_div, collective, gradients_of
+from dryfit._transform.editing import Edit, ceil_div, gradients_of
 from dryfit._transform.weight_products import WeightUses, weight_uses
+from dryfit._workload.mesh import Mesh
 
 _ADAPTER_RATIO = 8  # a product that widens its input more than this is an adapter's second half, and is not split
 
@@ -25,7 +27,8 @@ class _Split(NamedTuple):
     reducers: set[int]  # of the column weights that share an input, the one whose backward comes last
 
 
-def tensor_parallel(trace: Trace, degree: int) -> Trace:
+def tensor_parallel(trace: Trace, mesh: Mesh) -> Trace:
+    degree = mesh.tensor
     _check_heads(trace, degree)
     uses = weight_uses(trace)
     split = _find_split(trace, uses)
@@ -37,7 +40,7 @@ def tensor_parallel(trace: Trace, degree: int) -> Trace:
     split.reducers.update(uses.heads)
     split_weights = split.columns | split.rows | uses.tables
     sliced = {trace.parameters[number].storage for number in split_weights}
-    sliced.update(storage for storage, (_, role, _) in enumerate(trace.storages) if role == "cache")
+    sliced.update(storage for storage, (_, role, _, _) in enumerate(trace.storages) if role == "cache")
     for index, product in uses.products.items():
         op = trace.ops[index]
         if product.parameter in split.columns and op.kernel.name == "aten.addmm":
@@ -139,7 +142,9 @@ def _slice_ops(edit: Edit, uses: WeightUses, split: _Split, sliced: set[int], de
             op.kernel = kernels[op.kernel, flags]
             if needs_sum:
                 nbytes = op.kernel.outputs[0].nbytes
-                all_reduce = all_reduces.setdefault(nbytes, collective("all_reduce", nbytes, degree, 1))
+                all_reduce = all_reduces.setdefault(
+                    nbytes, collective("all_reduce", nbytes, Mesh(tensor=degree).group("tensor"))
+                )
                 edit.after[index].append(op.beside(all_reduce))
         ops.append(op)
     return ops

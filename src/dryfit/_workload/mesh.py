@@ -1,36 +1,70 @@
-"""How a workload is spread over GPUs."""
+"""The mesh: how a workload's GPUs are arranged along named axes."""
 
 import math
-from typing import NamedTuple
+from functools import lru_cache
+from typing import Literal, NamedTuple, get_args
 
 from dryfit._base.errors import WorkloadError, suggest
+from dryfit._workload.sharding_policy import SHARDING_POLICIES, UNSHARDED, ShardingPolicy
 from dryfit._workload.workload import AUTOCAST_DTYPES, MAX_GPUS, MAX_MICROBATCHES, Workload, flag
 
-SHARDINGS = ("zero1", "zero2", "fsdp")
-_KINDS = ("dataparallel", "ddp", *SHARDINGS, "tensor", "pipeline")
+Axis = Literal["tensor", "shard", "replicate", "pipeline"]
+AXES: tuple[Axis, ...] = get_args(Axis)  # innermost first: neighbours along `tensor` have consecutive ranks
+
+# The kinds that --parallel names, and the axis that each one sizes.
+_AXIS_OF_KIND: dict[str, Axis] = {
+    "dataparallel": "replicate",
+    "ddp": "replicate",
+    **dict.fromkeys(SHARDING_POLICIES, "shard"),
+    "tensor": "tensor",
+    "pipeline": "pipeline",
+}
 _PIPELINE_FIELDS = ("microbatches", "schedule", "chunks", "at")
 
 
+class Group(NamedTuple):
+    """The ranks that differ only along some axes of a mesh. A collective runs among them."""
+
+    axes: tuple[Axis, ...]
+    ranks: int
+    stride: int = 1  # the distance between neighbouring ranks, which decides the links that they use
+
+
 class Mesh(NamedTuple):
-    """Ranks are numbered with tensor parallelism innermost, then sharding, replication, and the pipeline."""
+    """The degree of each axis, and how data parallelism uses its two."""
 
     replicate: int = 1  # by DDP, or by nn.DataParallel when `in_one_process`
     shard: int = 1
     tensor: int = 1
-    sharding: str | None = None
+    sharding: str | None = None  # the name of the policy on the `shard` axis
     in_one_process: bool = False
     pipeline: int = 1
 
+    def degree(self, axis: Axis) -> int:
+        degree: int = getattr(self, axis)
+        return degree
+
+    def group(self, *axes: Axis) -> Group:
+        """Return the group along one axis, or along several neighbouring ones."""
+        used = tuple(axis for axis in AXES if axis in axes and self.degree(axis) > 1) or axes[:1]
+        inner_axes = AXES[: AXES.index(used[0])]
+        return Group(used, math.prod(map(self.degree, used)), math.prod(map(self.degree, inner_axes)))
+
+    @property
+    def policy(self) -> ShardingPolicy:
+        return SHARDING_POLICIES[self.sharding] if self.sharding else UNSHARDED
+
     @property
     def gpus(self) -> int:
-        return self.replicas * self.tensor * self.pipeline
+        return math.prod(map(self.degree, AXES))
 
     @property
     def replicas(self) -> int:
-        """How many different micro-batches are in work at once."""
+        """The data-parallel degree: how many different micro-batches are in work at once."""
         return self.replicate * self.shard
 
     def spelled(self) -> str | None:
+        """Return the value of --parallel that gives this mesh on `gpus` GPUs."""
         replication = "dataparallel" if self.in_one_process else "ddp"
         degrees = ((replication, self.replicate), (self.sharding, self.shard), ("tensor", self.tensor))
         used = [(kind, degree) for kind, degree in (("pipeline", self.pipeline), *degrees) if degree > 1]
@@ -38,42 +72,53 @@ class Mesh(NamedTuple):
 
 
 def mesh_of(workload: Workload) -> Mesh:
-    """One kind may go without a degree, and then takes the GPUs that are left. Several GPUs alone mean DDP."""
-    text = workload.parallel or "ddp"
+    """Return the mesh that --parallel and --gpus describe. Several GPUs alone mean DDP."""
+    mesh = _parse_mesh(workload.parallel or "ddp", None if workload.gpus == 1 else workload.gpus)
+    if mesh.in_one_process and (mesh.gpus > workload.gpus_per_node or workload.mode == "generate"):
+        raise WorkloadError("nn.DataParallel works within one node, and does not generate. Use --parallel ddp.")
+    if mesh.sharding and not mesh.policy.parameters.is_sharded and workload.mode != "train":
+        raise WorkloadError(f"{mesh.sharding} shards what only training has. Use --parallel ddp, fsdp or tensor.")
+    return mesh
+
+
+def parse_degrees(text: str) -> dict[str, int | None]:
+    """Return each kind that a value of --parallel names, with its degree if it has one."""
     degrees: dict[str, int | None] = {}
     for part in text.lower().replace(" ", "").split(","):
         kind, has_degree, degree = part.partition("=")
-        if kind not in _KINDS:
-            raise WorkloadError(f"--parallel has no kind {kind!r}.{suggest(kind, _KINDS)} Use {', '.join(_KINDS)}.")
+        if kind not in _AXIS_OF_KIND:
+            kinds = tuple(_AXIS_OF_KIND)
+            raise WorkloadError(f"--parallel has no kind {kind!r}.{suggest(kind, kinds)} Use {', '.join(kinds)}.")
         if kind in degrees or (has_degree and not (degree.isdecimal() and len(degree) < 9 and int(degree) > 0)):
             raise WorkloadError(f"--parallel cannot be {text!r}. Name each kind once, as in fsdp=8,tensor=4.")
         degrees[kind] = int(degree) if has_degree else None
-    shardings = [kind for kind in degrees if kind in SHARDINGS]
-    if len(shardings) > 1 or ("dataparallel" in degrees and len(degrees) > 1):
-        raise WorkloadError(f"--parallel {text} mixes kinds that exclude each other. Keep one of them.")
+    return degrees
 
-    fixed = math.prod(degree for degree in degrees.values() if degree)
+
+@lru_cache(maxsize=4096)
+def _parse_mesh(text: str, gpus: int | None) -> Mesh:
+    """Parse --parallel. One kind may go without a degree, and then takes the GPUs that are left."""
+    degrees = parse_degrees(text)
+    kind_of_axis = {_AXIS_OF_KIND[kind]: kind for kind in degrees}
+    if len(kind_of_axis) < len(degrees) or ("dataparallel" in degrees and len(degrees) > 1):
+        raise WorkloadError(f"--parallel {text} mixes kinds that exclude each other. Keep one of them.")
     unsized = [kind for kind, degree in degrees.items() if degree is None]
     if len(unsized) > 1:
         raise WorkloadError(f"--parallel {text} needs degrees, as in fsdp=8,tensor=4.")
-    gpus = fixed if workload.gpus == 1 else workload.gpus
-    if gpus % fixed or (not unsized and gpus != fixed) or gpus > MAX_GPUS:
-        raise WorkloadError(f"--parallel {text} multiplies to {fixed}, and --gpus is {workload.gpus}. Make them agree.")
-    sizes = {kind: degree or gpus // fixed for kind, degree in degrees.items()}
-    shard = sizes[shardings[0]] if shardings else 1
-    mesh = Mesh(
-        replicate=sizes.get("ddp", 1) * sizes.get("dataparallel", 1),
-        shard=shard,
-        tensor=sizes.get("tensor", 1),
-        sharding=shardings[0] if shard > 1 else None,
-        in_one_process=sizes.get("dataparallel", 1) > 1,
-        pipeline=sizes.get("pipeline", 1),
+
+    fixed = math.prod(degree for degree in degrees.values() if degree)
+    total = gpus or fixed
+    if total % fixed or (not unsized and total != fixed) or total > MAX_GPUS:
+        raise WorkloadError(f"--parallel {text} multiplies to {fixed}, and --gpus is {gpus or 1}. Make them agree.")
+    sizes = dict.fromkeys(AXES, 1) | {axis: degrees[kind] or total // fixed for axis, kind in kind_of_axis.items()}
+    return Mesh(
+        replicate=sizes["replicate"],
+        shard=sizes["shard"],
+        tensor=sizes["tensor"],
+        sharding=kind_of_axis["shard"] if sizes["shard"] > 1 else None,
+        in_one_process="dataparallel" in degrees and total > 1,
+        pipeline=sizes["pipeline"],
     )
-    if mesh.in_one_process and (mesh.gpus > workload.gpus_per_node or workload.mode == "generate"):
-        raise WorkloadError("nn.DataParallel works within one node, and does not generate. Use --parallel ddp.")
-    if mesh.sharding in ("zero1", "zero2") and workload.mode != "train":
-        raise WorkloadError(f"{mesh.sharding} shards what only training has. Use --parallel ddp, fsdp or tensor.")
-    return mesh
 
 
 def check_pipeline_options(workload: Workload) -> None:
@@ -87,7 +132,7 @@ def check_pipeline_options(workload: Workload) -> None:
 
 
 def resolved(workload: Workload) -> Workload:
-    """With the count of GPUs, the spelling of --parallel and a pipeline's defaults filled in."""
+    """Return the workload with its GPU count, the spelling of --parallel and a pipeline's defaults filled in."""
     mesh = mesh_of(workload)
     workload = workload.replace(gpus=mesh.gpus, parallel=mesh.spelled())
     if mesh.pipeline == 1:
@@ -105,5 +150,5 @@ def resolved(workload: Workload) -> Workload:
 
 
 def gathers_in_16_bits(workload: Workload) -> bool:
-    """Mixed precision under FSDP: the shards are fp32, and the model itself runs wholly in 16 bits."""
-    return workload.precision in AUTOCAST_DTYPES and mesh_of(workload).sharding == "fsdp"
+    """Whether this is FSDP's mixed precision: the shards are fp32, and the model itself runs wholly in 16 bits."""
+    return workload.precision in AUTOCAST_DTYPES and mesh_of(workload).policy.parameters.is_sharded

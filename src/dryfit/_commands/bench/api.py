@@ -117,7 +117,9 @@ def _check(session: ModelSession, options: _Options, layers: bool) -> None:
     workload, mesh = session.workload, mesh_of(session.workload)
     check_runnable(workload)
     is_compiled = workload.compile or "compiled" in options.variant
-    is_plain_spread = mesh.gpus in (mesh.replicate, mesh.pipeline) or (mesh.sharding, mesh.shard) == ("fsdp", mesh.gpus)
+    is_plain_spread = mesh.gpus in (mesh.replicate, mesh.pipeline) or (
+        mesh.policy.parameters.is_sharded and mesh.shard == mesh.gpus
+    )
     if session.saved is not None:
         raise WorkloadError("A saved trace cannot be run. Pass the model itself.")
     if workload.gpu is not None:

@@ -106,7 +106,11 @@ def _changes(memory: Memory, gpu: Gpu) -> Iterator[_Change]:
         longer = mesh._replace(pipeline=2 * mesh.pipeline)
         yield setting(gpus=longer.gpus, parallel=longer.spelled(), at=())
     elif mesh.tensor == 1:
-        gpus = mesh.gpus if mesh.gpus > 1 and mesh.sharding != "fsdp" else max(2 * mesh.gpus, workload.gpus_per_node)
+        gpus = (
+            mesh.gpus
+            if mesh.gpus > 1 and not mesh.policy.parameters.is_sharded
+            else max(2 * mesh.gpus, workload.gpus_per_node)
+        )
         yield setting(gpus=gpus, parallel="fsdp" if is_training else "tensor")
     if not memory.expandable_segments:
         yield _Change("--expandable-segments", {}, expandable=True)

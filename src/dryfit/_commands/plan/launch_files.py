@@ -49,7 +49,7 @@ def launch_files(plan: Plan, workload: Workload, spec: ModelSpec) -> dict[str, s
         "job.json": _json(described),
         "train.py": (files(__package__) / "train.py.template").read_text(encoding="utf-8"),
     }
-    if mesh.sharding in ("zero1", "zero2"):
+    if mesh.policy.gather == "after_update":
         written["deepspeed.json"] = _json(_deepspeed_config(workload, mesh))
     return written
 
@@ -66,7 +66,7 @@ def _mixed(workload: Workload) -> str:
 
 def _launch_script(workload: Workload, mesh: Mesh, nodes: int) -> str:
     """It holds only numbers of the plan's, and no text of the user's."""
-    if mesh.sharding == "fsdp":
+    if mesh.policy.parameters.is_sharded:
         place = ' --machine_rank "$NODE_RANK" --main_process_ip "$MASTER_ADDR"' * (nodes > 1)
         launcher = f"accelerate launch --config_file accelerate.yaml{place}"
     else:
@@ -92,7 +92,7 @@ def _accelerate_config(workload: Workload, mesh: Mesh, nodes: int) -> dict[str, 
         "main_process_port": 29500,
         "use_cpu": False,
     }
-    if mesh.sharding == "fsdp":
+    if mesh.policy.parameters.is_sharded:
         config["distributed_type"] = "FSDP"
         config["fsdp_config"] = {
             "fsdp_version": 2,
@@ -116,7 +116,7 @@ def _deepspeed_config(workload: Workload, mesh: Mesh) -> dict[str, Any]:
         "gradient_accumulation_steps": workload.accumulate,
         "train_batch_size": workload.micro_batch * workload.accumulate * mesh.replicas,
         "gradient_clipping": "auto",
-        "zero_optimization": {"stage": 1 + (mesh.sharding == "zero2"), "overlap_comm": True},
+        "zero_optimization": {"stage": 2 if mesh.policy.gradients.is_sharded else 1, "overlap_comm": True},
         **{name: {"enabled": _mixed(workload) == name} for name in ("bf16", "fp16")},
     }
 
@@ -138,11 +138,11 @@ def _trainer_arguments(plan: Plan, workload: Workload, mesh: Mesh) -> dict[str, 
     optional = {
         "tf32": workload.precision == "tf32",
         "use_liger_kernel": workload.chunked_loss,  # its fused loss never holds all the logits either
-        "deepspeed": mesh.sharding in ("zero1", "zero2") and "deepspeed.json",
+        "deepspeed": mesh.policy.gather == "after_update" and "deepspeed.json",
     }
     arguments |= {name: value for name, value in optional.items() if value}
     if (
-        mesh.sharding == "fsdp" and workload.accumulate > 1
+        mesh.policy.parameters.is_sharded and workload.accumulate > 1
     ):  # or each GPU would keep whole gradients between micro-batches
         arguments["accelerator_config"] = {"gradient_accumulation_kwargs": {"sync_each_batch": True}}
     elif mesh.sharding is None and workload.gpus > 1:

@@ -14,9 +14,10 @@ from dryfit._estimate.timing.collectives import collective_seconds
 from dryfit._estimate.timing.device import Device
 from dryfit._estimate.timing.kernel_time import fitted_constants
 from dryfit._hardware.gpus import Gpu
-from dryfit._transform.editing import collective
+from dryfit._ir.collectives import collective
 from dryfit._transform.optimizer import optimizer_needs
 from dryfit._transform.replication import uses_ddp
+from dryfit._workload.mesh import Group
 from dryfit._workload.workload import Workload
 
 _UNFILLED_WAIT = 0.25  # the share of a pass that is still lost where interleaving or decoding hides the filling
@@ -127,7 +128,7 @@ class _Rank:
 def _link_seconds(name: str, nbytes: float, ranks: int, stride: int, card: Card) -> float:
     if ranks == 1 or not nbytes:
         return 0.0
-    kernel = collective(name, int(nbytes), ranks, stride)
+    kernel = collective(name, int(nbytes), Group((), ranks, stride))  # type: ignore[arg-type]
     return collective_seconds(kernel, card.gpu, card.gpus_per_node, fitted_constants()["collectives"])
 
 

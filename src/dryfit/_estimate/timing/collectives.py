@@ -1,10 +1,11 @@
-"""Seconds that NCCL's collectives take, as rings over the slowest link that the group crosses."""
+"""How long NCCL's collectives take, given the slowest link that their group crosses."""
 
 import math
 from collections.abc import Mapping
 from typing import Literal
 
 from dryfit._hardware.gpus import Gpu
+from dryfit._ir.collectives import COLLECTIVE_NAMES, group_of
 from dryfit._ir.trace import Kernel
 
 LinkKind = Literal["nvlink", "pcie", "network"]
@@ -15,36 +16,50 @@ _NETWORK_EFFICIENCY = 0.8
 
 
 def network_gbs_per_node(gpu: Gpu, gpus_per_node: int) -> float:
-    """Usual for rented clusters: InfiniBand for each NVLink GPU, and one 100 Gb/s port for a node of other cards."""
+    """Return what rented clusters usually have: InfiniBand for each NVLink GPU, or else one 100 Gb/s port a node."""
     if gpu.link_gbs is None or (gpu.capability or 90) < 80:
         return 12.5
     return gpus_per_node * (25 if gpu.capability == 80 else 50)
 
 
 def link_kind_of(kernel: Kernel, gpu: Gpu, gpus_per_node: int) -> LinkKind:
-    if kernel.arguments["ranks"] * kernel.arguments["stride"] > gpus_per_node:
+    """Return the slowest kind of link that a collective crosses."""
+    group = group_of(kernel)
+    if group.ranks * group.stride > gpus_per_node:
         return "network"
     return "nvlink" if gpu.link_gbs else "pcie"
 
 
 def collective_seconds(kernel: Kernel, gpu: Gpu, gpus_per_node: int, constants: Mapping[str, float]) -> float:
-    ranks, stride, nbytes = (kernel.arguments[name] for name in ("ranks", "stride", "bytes"))
-    rounds = 2 if kernel.name == "dryfit.all_reduce" else 1
-    is_one_to_all = kernel.name in ("dryfit.broadcast", "dryfit.reduce")
-    traffic = nbytes if is_one_to_all else rounds * nbytes * (ranks - 1) / ranks
-    in_node = min(ranks, max(gpus_per_node // stride, 1))
-    latency = constants["latency_seconds"] + rounds * in_node * constants["hop_seconds"]
+    """Return the time of one collective that has its links to itself."""
+    name = kernel.name.removeprefix("dryfit.")
+    if name not in COLLECTIVE_NAMES:
+        raise ValueError(f"{kernel.name} is not a collective. These are: {', '.join(COLLECTIVE_NAMES)}.")
+    (_, ranks, stride), nbytes = group_of(kernel), kernel.arguments["bytes"]
+    rounds = 2 if name == "all_reduce" else 1
+    sent_bytes = nbytes if name in ("broadcast", "reduce") else rounds * nbytes * (ranks - 1) / ranks
+    ranks_in_node = min(ranks, max(gpus_per_node // stride, 1))
+    latency = constants["latency_seconds"] + rounds * ranks_in_node * constants["hop_seconds"]
+    node_gbs = _gbs_within_node(gpu, ranks_in_node, stride, constants)
+    seconds: float = sent_bytes / (node_gbs * 1e9)
 
-    if gpu.link_gbs:
-        gbs = gpu.link_gbs * constants["nvlink_efficiency"] * (in_node / 8) ** constants["nvlink_growth"]
-    else:  # two cards talk directly; more, and GeForce cards, go through the host
-        is_direct = in_node * stride <= 2 and "GeForce" not in gpu.name
-        efficiency = constants["pcie_pair_efficiency" if is_direct else "pcie_shared_efficiency"]
-        gbs = _PCIE_3_GBS * 2 ** (gpu.pcie_generation - 3) * efficiency
     if link_kind_of(kernel, gpu, gpus_per_node) == "network":
-        ports = network_gbs_per_node(gpu, gpus_per_node) * in_node / gpus_per_node
-        gbs = min(gbs if in_node > 1 else math.inf, ports * _NETWORK_EFFICIENCY)
-        nodes = math.ceil(ranks / in_node)  # an all-reduce may take a tree; the others go round the ring
-        latency += _NETWORK_LATENCY_SECONDS * (2 * math.log2(nodes) if rounds == 2 else nodes / 2)
-    seconds: float = traffic / (gbs * 1e9)
+        ports_gbs = network_gbs_per_node(gpu, gpus_per_node) * ranks_in_node / gpus_per_node * _NETWORK_EFFICIENCY
+        if name == "all_to_all":  # every rank sends its own data to the other nodes, where a ring sends it once
+            within_node_bytes = nbytes * (ranks_in_node - 1) / ranks
+            leaving_node_bytes = ranks_in_node * nbytes * (ranks - ranks_in_node) / ranks
+        else:
+            within_node_bytes, leaving_node_bytes = sent_bytes if ranks_in_node > 1 else 0, sent_bytes
+        seconds = max(within_node_bytes / (node_gbs * 1e9), leaving_node_bytes / (ports_gbs * 1e9))
+        nodes = math.ceil(ranks / ranks_in_node)  # an all-reduce may take a tree; the others visit every node
+        latency += _NETWORK_LATENCY_SECONDS * (2 * math.log2(nodes) if name == "all_reduce" else nodes / 2)
     return latency + seconds + math.sqrt(seconds * constants["ramp_seconds"])  # small messages leave links idle
+
+
+def _gbs_within_node(gpu: Gpu, ranks: int, stride: int, constants: Mapping[str, float]) -> float:
+    if gpu.link_gbs:
+        return gpu.link_gbs * constants["nvlink_efficiency"] * math.pow(ranks / 8, constants["nvlink_growth"])
+    # Two GPUs talk directly over PCIe. More than two, and GeForce cards, go through the host.
+    is_direct = ranks * stride <= 2 and "GeForce" not in gpu.name
+    efficiency = constants["pcie_pair_efficiency" if is_direct else "pcie_shared_efficiency"]
+    return _PCIE_3_GBS * math.pow(2, gpu.pcie_generation - 3) * efficiency

@@ -118,7 +118,7 @@ class Schedule:
         return (self._compute - began) * weight
 
     def _communicate(self, op: Op, seconds: float, weight: float) -> None:
-        overlaps = op.kernel.arguments["overlaps"]
+        overlaps = op.stream != "compute"
         # One that the next op waits for belongs to another group, with links of its own, and does not queue.
         start = max(self._link, self._compute) if overlaps else self._compute
         if self._on_span:

@@ -1,0 +1,25 @@
+"""The kernels by which the ranks of a mesh exchange tensors."""
+
+from functools import lru_cache
+from typing import Literal, get_args
+
+from dryfit._ir.trace import Kernel
+from dryfit._workload.mesh import Group
+
+CollectiveName = Literal["all_reduce", "all_gather", "reduce_scatter", "all_to_all", "broadcast", "reduce"]
+COLLECTIVE_NAMES: tuple[CollectiveName, ...] = get_args(CollectiveName)
+
+
+@lru_cache(maxsize=2**14)
+def collective(name: CollectiveName, nbytes: int, group: Group) -> Kernel:
+    """Return the kernel of a collective. Equal calls give the same object.
+
+    `nbytes` is the size of the largest buffer on one rank: the gathered tensor, or the one that is to be scattered.
+    """
+    return Kernel(f"dryfit.{name}", arguments={"bytes": nbytes, "group": group})
+
+
+def group_of(kernel: Kernel) -> Group:
+    """Return the ranks that take part in a collective."""
+    group: Group = kernel.arguments["group"]
+    return group
