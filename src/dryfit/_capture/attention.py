@@ -6,7 +6,7 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from dryfit._capture.card import CARD
+from dryfit._capture.traced_gpu import TRACED_GPU
 
 aten = torch.ops.aten
 Backend = Literal["cudnn", "flash", "efficient", "math"]
@@ -76,10 +76,10 @@ def scaled_dot_product_attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Any:
-    card, operands = CARD.get(), (query, key, value)
+    gpu, operands = TRACED_GPU.get(), (query, key, value)
     is_training = torch.is_grad_enabled() and any(operand.requires_grad for operand in operands)
     backend: Backend = "math"
-    if card.fused_attention and _can_fuse(query, key, value, enable_gqa):
+    if gpu.fused_attention and _can_fuse(query, key, value, enable_gqa):
         call = AttentionCall(
             query.dtype,
             query.shape[-1],
@@ -92,7 +92,7 @@ def scaled_dot_product_attention(
             float(dropout_p),
             is_training,
         )
-        backend = card.choose(lambda capability: choose_backend(call, capability), lambda chosen: chosen == "math")
+        backend = gpu.choose(lambda capability: choose_backend(call, capability), lambda chosen: chosen == "math")
 
     if backend == "math":
         return aten.scaled_dot_product_attention(

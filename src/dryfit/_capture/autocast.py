@@ -114,7 +114,7 @@ def _meta_as_cuda(function: Callable[..., Any]) -> Callable[..., Any]:
 
 
 @contextmanager
-def cuda_autocast_on_meta(model: torch.nn.Module) -> Iterator[None]:
+def cuda_autocast_on_meta() -> Iterator[None]:
     """Makes `torch.autocast` work on meta tensors and without a GPU. The layer is on only inside such blocks."""
     enter, leave, clear = torch.autocast.__enter__, torch.autocast.__exit__, torch.clear_autocast_cache
     layers: list[Any] = []
@@ -141,11 +141,18 @@ def cuda_autocast_on_meta(model: torch.nn.Module) -> Iterator[None]:
     ]
     by_device = [(torch.autocast, "__init__"), (torch.amp, "is_autocast_available")]
     by_device += [(torch, "is_autocast_enabled"), (torch, "get_autocast_dtype")]
-    # transformers' wrapper does nothing on meta, and each model file holds its own reference to it.
-    by_device += [(file, "maybe_autocast") for file in model_files_with("maybe_autocast", model)]
     replacements += [(owner, name, _meta_as_cuda(getattr(owner, name))) for owner, name in by_device]
     with ExitStack() as stack:
         stack.callback(_cast_weights.clear)
         for owner, name, replacement in replacements:
             stack.enter_context(patch.object(owner, name, replacement))
+        yield
+
+
+@contextmanager
+def transformers_autocast_on_meta(model: torch.nn.Module) -> Iterator[None]:
+    """Make transformers' `maybe_autocast` work on meta tensors. Each model file holds its own reference to it."""
+    with ExitStack() as stack:
+        for file in model_files_with("maybe_autocast", model.modules()):
+            stack.enter_context(patch.object(file, "maybe_autocast", _meta_as_cuda(file.maybe_autocast)))
         yield

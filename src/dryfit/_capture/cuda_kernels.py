@@ -11,10 +11,10 @@ from dryfit._capture import torch_private
 from dryfit._capture.assumptions import Assumed
 from dryfit._capture.attention import scaled_dot_product_attention
 from dryfit._capture.autocast import cast_for_matmul
-from dryfit._capture.card import CARD
 from dryfit._capture.operators import by_name
 from dryfit._capture.shape_rules import channels_last_format, is_channels_last
 from dryfit._capture.torch_private import OpOverload
+from dryfit._capture.traced_gpu import TRACED_GPU
 
 aten = torch.ops.aten
 
@@ -81,7 +81,7 @@ def _rnn(kind: str, sequence: Tensor, state: Any, weights: list[Tensor], *rest: 
     projection_size = 0 if hidden.shape[2] == hidden_size else hidden.shape[2]
     weights_per_layer = len(weights) // (layers * (2 if bidirectional else 1))
     if train:
-        CARD.get().log.assume(Assumed.RNN_RESERVE)
+        TRACED_GPU.get().log.assume(Assumed.RNN_RESERVE)
     sequence, weights, hidden, cell = cast_for_matmul((sequence, weights, hidden, cell))
     sizes = (_CUDNN_RNN_MODES[kind], hidden_size, projection_size, layers)
     options = (batch_first, dropout, train, bidirectional, list(batch_sizes), None)
@@ -108,7 +108,7 @@ def _with_dense_gradient(op: OpOverload, *args: Any) -> Any:
     if not named["sparse"]:
         return NotImplemented
     if torch.is_grad_enabled():
-        CARD.get().log.assume(Assumed.DENSE_GRADIENT)
+        TRACED_GPU.get().log.assume(Assumed.DENSE_GRADIENT)
     return op(**named | {"sparse": False})
 
 

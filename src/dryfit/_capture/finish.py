@@ -40,15 +40,15 @@ def _could_reuse_operand(op: Op, log: Log) -> bool:
     return is_whole and operand.shape == output.shape and operand.dtype == output.dtype
 
 
-def drop_unused_parameters(log: Log, first: int) -> None:
-    """From `first` on, parameters were met during the run. One that was only handled, never used, is no weight."""
-    met = log.parameters[first:]
-    used = {storage for op in log.ops if op.kernel.trait != "view" for storage in op.reads} if met else set()
-    unused = {parameter.storage for parameter in met} - used
-    log.parameters[first:] = [parameter for parameter in met if parameter.storage not in unused]
-    for storage in unused:
-        log.storage_bytes[storage] = 0
-    if len(log.parameters) == first:
+def drop_unused_outside_parameters(log: Log) -> None:
+    """Drop the outside parameters that no op computed with: the model only handled them, so they are no weights."""
+    if log.outside_parameters:
+        used = {storage for op in log.ops if op.kernel.trait != "view" for storage in op.reads}
+        for parameter in log.outside_parameters:
+            if parameter.storage not in used:
+                log.storage_bytes[parameter.storage] = 0
+        log.outside_parameters = [parameter for parameter in log.outside_parameters if parameter.storage in used]
+    if not log.outside_parameters:
         log.assumed.pop(Assumed.OUTSIDE_WEIGHTS, None)
 
 

@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Iterable
 
 import torch
+from torch.utils.hooks import RemovableHandle
 
 from dryfit._capture import torch_private
 from dryfit._capture.assumptions import Assumed
@@ -43,10 +44,12 @@ class Log:
         self.roles: dict[int, Role] = {}
         self.resident: list[int] = []
         self.parameters: list[Parameter] = []
+        self.outside_parameters: list[Parameter] = []  # met during the run, and owned by no tracked module
         self.calls: list[Call] = []
         self.open_calls: list[int] = []
         self.assumed: dict[Assumed, int] = {}  # with the call that first relied on it
-        self.is_open = True
+        self._is_open = True
+        self._gradient_hooks: list[RemovableHandle] = []
         self._op_count = 0
         self._imported_modules = len(sys.modules)
         self._guesses: Counter[int] = Counter()
@@ -56,6 +59,12 @@ class Log:
     @property
     def call(self) -> int:
         return self.open_calls[-1] if self.open_calls else NO_CALL
+
+    def close(self) -> None:
+        """Stop recording, and take the log's hooks off the parameters."""
+        self._is_open = False
+        while self._gradient_hooks:
+            self._gradient_hooks.pop().remove()
 
     def assume(self, *assumptions: Assumed) -> None:
         for assumed in assumptions:
@@ -87,10 +96,11 @@ class Log:
         cell = existing_cell(tensor)
         return cell is not None and cell.owner is self
 
-    def add_parameter(self, name: str, parameter: torch.Tensor) -> None:
-        self.parameters.append(Parameter(name, spec_of(parameter), self.storage_of(parameter, "weight")))
+    def add_parameter(self, name: str, parameter: torch.Tensor, *, is_outside: bool = False) -> None:
+        listed = self.outside_parameters if is_outside else self.parameters
+        listed.append(Parameter(name, spec_of(parameter), self.storage_of(parameter, "weight")))
         if parameter.requires_grad:
-            parameter.register_post_accumulate_grad_hook(self._gradient_ready)
+            self._gradient_hooks.append(parameter.register_post_accumulate_grad_hook(self._gradient_ready))
 
     def _gradient_ready(self, parameter: torch.Tensor) -> None:
         with torch_private.without_function_modes():
@@ -119,7 +129,7 @@ class Log:
             self.storage_bytes[storage] = max(self.storage_bytes[storage], tensor.untyped_storage().nbytes())
 
     def freed(self, storage: int) -> None:
-        if self.is_open:
+        if self._is_open:
             self.ops[-1].frees += (storage,)
 
     def enter(self, call: Call, inputs: tuple[int, ...]) -> None:

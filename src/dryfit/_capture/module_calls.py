@@ -4,6 +4,7 @@ from collections import Counter, defaultdict
 from typing import Any
 
 from torch import nn
+from torch.utils.hooks import RemovableHandle
 
 from dryfit._capture import torch_private
 from dryfit._capture.log import Log
@@ -12,14 +13,25 @@ from dryfit._ir.trace import NO_CALL, Call, Module
 
 
 class ModelTree:
-    """A module that is registered in several places has an entry for each."""
+    """The modules and parameters of one or more models. A module registered in several places has an entry for each."""
 
-    def __init__(self, model: nn.Module) -> None:
+    EMPTY_ROOT = Module("", "Module", -1, ())
+
+    def __init__(self, model: nn.Module | None = None) -> None:
         self.modules: list[Module] = []
         self.instances: list[nn.Module] = []
         self.parameters: list[tuple[str, nn.Parameter]] = []
         self._parameter_numbers: dict[int, int] = {}
-        self._add(model, "", -1, ())
+        if model is not None:
+            self.add(model)
+
+    def add(self, model: nn.Module, name: str = "") -> None:
+        """Add a model as the root or, if it has a name, as a child of the root."""
+        if any(module.name == name for module in self.modules):
+            raise ValueError(f"The tree already has a module named {name!r}. Give this model another name.")
+        if name and not self.modules:
+            self._add(nn.Module(), "", -1, ())
+        self._add(model, name, 0 if name else -1, ())
 
     def _add(self, module: nn.Module, name: str, parent: int, ancestors: tuple[int, ...]) -> None:
         parameters, buffers, children = torch_private.own_tables(module)
@@ -42,18 +54,28 @@ class ModelTree:
 
 
 class CallTracker:
-    """Its hooks are never removed: they go on the stand-in's attributes, which are thrown away."""
+    """Tells the log when each call of a module in the tree begins and ends."""
 
     def __init__(self, tree: ModelTree, log: Log) -> None:
         self._tree = tree
         self._log = log
         self._places: defaultdict[int, list[int]] = defaultdict(list)
         self._call_counts: Counter[int] = Counter()
-        for index, module in enumerate(tree.instances):
+        self._hooks: list[RemovableHandle] = []
+        self._hooked_count = 0
+
+    def hook_new_modules(self) -> None:
+        """Hook the modules that the tree has gained since the last call."""
+        for index, module in enumerate(self._tree.instances[self._hooked_count :], self._hooked_count):
             if id(module) not in self._places:
-                module.register_forward_pre_hook(self._enter, prepend=True, with_kwargs=True)
-                module.register_forward_hook(self._exit, always_call=True)
+                self._hooks.append(module.register_forward_pre_hook(self._enter, prepend=True, with_kwargs=True))
+                self._hooks.append(module.register_forward_hook(self._exit, always_call=True))
             self._places[id(module)].append(index)
+        self._hooked_count = len(self._tree.instances)
+
+    def remove_hooks(self) -> None:
+        while self._hooks:
+            self._hooks.pop().remove()
 
     def module_name(self, call: int) -> str:
         return "" if call == NO_CALL else self._tree.modules[self._log.calls[call].module].name

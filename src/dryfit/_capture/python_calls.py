@@ -11,7 +11,7 @@ from torch.overrides import TorchFunctionMode
 
 from dryfit._capture.assumptions import Assumed
 from dryfit._capture.log import Log
-from dryfit._capture.torch_private import tree_map_only, unrecorded
+from dryfit._capture.torch_private import run_backward, tree_map_only, unrecorded
 from dryfit._capture.values import is_unknown, meta_like
 
 _META = torch.device("meta")
@@ -45,6 +45,7 @@ class PythonCalls(TorchFunctionMode):
             Tensor.cpu: lambda _, args, kwargs: self._move(Tensor.to, (args[0], "cpu"), {}),
             Tensor.cuda: lambda _, args, kwargs: args[0].to(_META),
             Tensor.type: self._type,
+            Tensor.backward: self._backward,
             Tensor.is_cuda.__get__: self._is_cuda,  # type: ignore[attr-defined]
         }
 
@@ -76,9 +77,21 @@ class PythonCalls(TorchFunctionMode):
         if tensor not in self._outside_weights:
             with unrecorded():
                 self._outside_weights[tensor] = meta_like(tensor).requires_grad_()
-            self._log.add_parameter(f"(outside the model).{len(self._outside_weights)}", self._outside_weights[tensor])
+            name = f"(outside the model).{len(self._outside_weights)}"
+            self._log.add_parameter(name, self._outside_weights[tensor], is_outside=True)
             self._log.assume(Assumed.OUTSIDE_WEIGHTS)
         return self._outside_weights[tensor]
+
+    def _backward(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Label a driver's `loss.backward()` as the backward phase. One inside a module is that module's own work."""
+        if self._is_building or self._log.open_calls or self._log.phase == "backward":
+            return func(*args, **kwargs)
+        earlier_phase, self._log.phase = self._log.phase, "backward"
+        try:
+            with self, torch.no_grad():  # torch switches a mode off while its handler runs
+                return run_backward(*args, **kwargs)
+        finally:
+            self._log.phase = earlier_phase
 
     def _read(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return func(_to_host(args[0]), *args[1:], **kwargs)

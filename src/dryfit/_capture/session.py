@@ -1,72 +1,156 @@
-"""Switches on, together, everything that makes a meta run behave as a CUDA run would."""
+"""A recording session: it records whatever torch code runs inside it, and turns the record into a Trace."""
 
-import logging
-import os
-import random
-import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
-from unittest.mock import patch
+import sys
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any, Self
 
-import numpy as np
 import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
-from dryfit._base.collector import collector_paused
-from dryfit._capture import cuda_kernels, torch_private  # noqa: F401  (importing registers the kernels)
-from dryfit._capture.card import CARD, Card
+from dryfit._base.libraries import imported_versions
+from dryfit._capture import cuda_kernels, torch_private, transformers_support  # noqa: F401  (it registers kernels)
+from dryfit._capture.autocast import cuda_autocast_on_meta, transformers_autocast_on_meta
+from dryfit._capture.finish import drop_unused_outside_parameters, restore_in_place_ops, storages_of
+from dryfit._capture.isolation import PROCESS_LOCK, isolated
 from dryfit._capture.log import Log
+from dryfit._capture.module_calls import CallTracker, ModelTree
+from dryfit._capture.nested import plain_tensors
 from dryfit._capture.python_calls import PythonCalls
 from dryfit._capture.recorder import Recorder
+from dryfit._capture.traced_gpu import TRACED_GPU, TracedGpu
+from dryfit._hardware.gpus import Gpu
+from dryfit._ir.trace import EXIT, NO_CALL, Trace
+from dryfit._workload.workload import Workload
 
 
-@contextmanager
-def seeded() -> Iterator[None]:
-    """Fixes the host's random draws without touching the caller's, and lets no library fetch code."""
-    python_state, numpy_state = random.getstate(), np.random.get_state()
-    try:
-        # Left to itself, transformers may download kernels from the Hub and run their code.
-        with torch.random.fork_rng(devices=[]), patch.dict(os.environ, USE_HUB_KERNELS="NO"):
-            random.seed(0)
-            np.random.seed(0)
-            torch.default_generator.manual_seed(0)
-            yield
-    finally:
-        random.setstate(python_state)
-        np.random.set_state(numpy_state)
+class RecordingSession:
+    """Records the ops that the entering thread runs on meta tensors, with the kernels that `gpu` would choose.
 
+    The code inside is the driver. `steps.py` holds the built-in ones, and an ordinary training loop is another:
 
-@contextmanager
-def isolated() -> Iterator[None]:
-    """Seeded, and with the warnings muted that concern only a real run."""
-    muted_level = logging.root.manager.disable
-    try:
-        logging.disable(logging.WARNING)
-        # When the collector runs is chance, and would move lifetimes.
-        with seeded(), collector_paused(), warnings.catch_warnings():
-            warnings.simplefilter("ignore")
-            yield
-    finally:
-        logging.disable(muted_level)
+        with RecordingSession(gpu) as session:
+            session.track(model)
+            for batch in batches:
+                model(batch.cuda()).sum().backward()
+                optimizer.step()
+                optimizer.zero_grad()
+        trace = session.finish(workload)
 
+    `Tensor.backward` and `Optimizer.step` label their own ops. A driver sets any other phase on `log`.
+    """
 
-@contextmanager
-def recording(card: Card) -> Iterator[None]:
-    token = CARD.set(card)
-    try:
-        with torch_private.KERNEL_LAYER.on(), PythonCalls(card.log), Recorder(card.log):
-            yield
-    finally:
-        card.log.is_open = False
-        CARD.reset(token)
+    def __init__(self, gpu: Gpu, *, fused_attention: bool = True) -> None:
+        self.log = Log()
+        self._gpu = TracedGpu(gpu, self.log, fused_attention=fused_attention)
+        self._tree = ModelTree()
+        self._calls = CallTracker(self._tree, self.log)
+        self._undo = ExitStack()
+
+    def __enter__(self) -> Self:
+        with ExitStack() as stack:
+            stack.enter_context(isolated())
+            stack.enter_context(torch.inference_mode(False))
+            stack.enter_context(cuda_autocast_on_meta())
+            stack.enter_context(transformers_support.experts_as_on_cuda(self._gpu))
+            stack.enter_context(torch_private.foreach_optimizers_on_meta())
+            if "torch._dynamo" in sys.modules:  # parts under torch.compile are traced as eager code
+                stack.enter_context(torch.compiler.set_stance("force_eager"))
+            stack.enter_context(register_optimizer_step_pre_hook(self._before_optimizer_step))
+            stack.enter_context(register_optimizer_step_post_hook(self._after_optimizer_step))
+            stack.callback(TRACED_GPU.reset, TRACED_GPU.set(self._gpu))
+            stack.callback(self._calls.remove_hooks)
+            stack.callback(self.log.close)
+            stack.enter_context(torch_private.KERNEL_LAYER.on())
+            stack.enter_context(PythonCalls(self.log))
+            stack.enter_context(Recorder(self.log))
+            self._undo = stack.pop_all()
+        return self
+
+    def __exit__(self, *exception: Any) -> None:
+        self._undo.__exit__(*exception)
+
+    def track(self, model: nn.Module, name: str = "") -> None:
+        """Register a meta model's weights and buffers, and attribute ops to its modules from now on.
+
+        A model without a name is the trace's root, and must come first. Named models become children of the root.
+        """
+        with torch_private.without_function_modes():
+            known_parameters = len(self._tree.parameters)
+            self._tree.add(model, name)
+            for parameter_name, parameter in self._tree.parameters[known_parameters:]:
+                self.log.add_parameter(parameter_name, parameter)
+            for buffer in model.buffers():
+                self.log.storage_of(buffer, "buffer")
+        self._calls.hook_new_modules()
+        self._undo.enter_context(transformers_autocast_on_meta(model))
+
+    def mark_inputs(self, tensors: Iterable[Tensor]) -> None:
+        """Count these tensors' memory as inputs."""
+        with torch_private.without_function_modes():
+            for tensor in tensors:
+                self.log.storage_of(tensor, "input")
+
+    def last_module_name(self) -> str:
+        """Return the module that ran the latest op, which is where an exception came from."""
+        calls = (op.call for op in reversed(self.log.ops) if op.kernel is not EXIT)
+        return self._calls.module_name(next(calls, NO_CALL))
+
+    def finish(self, workload: Workload, assumptions: Iterable[str] = (), warnings: Iterable[str] = ()) -> Trace:
+        """Turn the record into a Trace. Call it once, after the session has ended."""
+        log = self.log
+        drop_unused_outside_parameters(log)
+        restore_in_place_ops(log)
+        parameters = log.parameters + log.outside_parameters
+        root, *others = self._tree.modules or [ModelTree.EMPTY_ROOT]
+        root = root._replace(parameters=(*root.parameters, *range(len(log.parameters), len(parameters))))
+        described = next(filter(transformers_support.is_transformers_model, self._tree.instances), None)
+        return Trace(
+            workload=workload,
+            ops=log.ops if log.ops[0].frees else log.ops[1:],
+            storages=storages_of(log),
+            resident=tuple(log.resident),
+            parameters=parameters,
+            modules=[root, *others],
+            calls=log.calls,
+            kernel_choice=self._gpu.kernel_choice(),
+            facts={} if described is None else transformers_support.facts_of(described),
+            assumptions=tuple(dict.fromkeys([*assumptions, *self._own_assumptions()])),
+            warnings=tuple(warnings),
+            versions=imported_versions(),
+        )
+
+    def _own_assumptions(self) -> Iterator[str]:
+        yield from transformers_support.optional_kernel_notes(self._tree.instances)
+        for assumed, call in self.log.assumed.items():
+            place = self._calls.module_name(call)
+            yield f"{assumed.value} (first in {place})" if place else assumed.value
+
+    def _is_drivers_optimizer(self) -> bool:
+        """Optimizer hooks are global: they also fire in other threads, and for an optimizer inside a module."""
+        return TRACED_GPU.get(None) is self._gpu and not self.log.open_calls
+
+    def _before_optimizer_step(self, *_: Any) -> None:
+        if self._is_drivers_optimizer():
+            self.log.phase = "optimizer"
+
+    def _after_optimizer_step(self, optimizer: Optimizer, *_: Any) -> None:
+        if self._is_drivers_optimizer():
+            with torch_private.without_function_modes():
+                for tensor in plain_tensors(list(optimizer.state.values())):
+                    self.log.storage_of(tensor, "optimizer")
+            self.log.phase = "forward"
 
 
 @contextmanager
 def weightless() -> Iterator[None]:
-    """For building a model: tensors are made on the meta device, and those that it reads still have values."""
+    """Build a model on the meta device. Tensors that its constructor reads still have values."""
     log = Log()
     try:
-        with torch.device("meta"), PythonCalls(log, is_building=True), Recorder(log):
+        with PROCESS_LOCK, torch.device("meta"), PythonCalls(log, is_building=True), Recorder(log):
             yield
     finally:
-        log.is_open = False
+        log.close()
         log.ops.clear()

@@ -1,4 +1,4 @@
-"""What is run for each mode: a training pass, an inference call, a generation."""
+"""The built-in drivers of a recording session: a training pass, an inference call and a generation."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
@@ -11,7 +11,7 @@ from dryfit._base.errors import WorkloadError
 from dryfit._capture import torch_private
 from dryfit._capture.log import Log
 from dryfit._capture.losses import forward_to_loss
-from dryfit._capture.source import Example
+from dryfit._capture.source import Example, Source
 from dryfit._ir.trace import LIFETIME, Op, Phase
 from dryfit._workload.workload import AUTOCAST_DTYPES, Workload
 
@@ -24,6 +24,16 @@ def autocast_for(workload: Workload, device_type: str = "cuda") -> AbstractConte
 def exactly(new_tokens: int) -> dict[str, Any]:
     """The options of `generate` for so many tokens, whichever they turn out to be."""
     return {"min_new_tokens": new_tokens, "max_new_tokens": new_tokens, "do_sample": False, "num_beams": 1}
+
+
+def run_step(source: Source, example: Example, workload: Workload, log: Log) -> None:
+    """Run one step of the workload's mode."""
+    if workload.mode == "train":
+        train(source.model, example, workload, log, source.loss)
+    elif workload.mode == "infer":
+        infer(source.model, example, workload, log)
+    else:
+        generate(source.model, example, workload, log)
 
 
 def train(

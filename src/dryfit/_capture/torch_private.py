@@ -1,14 +1,17 @@
 """Every private torch API that dryfit uses, so that a new torch release has one file to break."""
 
-from collections.abc import Callable, Iterator
+import sys
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from functools import cache, partial
 from typing import Any
+from unittest.mock import patch
 
 import torch
 import torch.fx.experimental.proxy_tensor  # torch.autocast looks this up whenever a function mode is active
 from torch._ops import OpOverload
 from torch.autograd.graph import _engine_run_backward
+from torch.utils._foreach_utils import _get_foreach_kernels_supported_devices
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 from torch.utils._pytree import tree_leaves, tree_map_only
 
@@ -121,9 +124,26 @@ def is_view(tensor: torch.Tensor) -> bool:
     return tensor._is_view()
 
 
-def run_backward(loss: torch.Tensor) -> None:
-    """`loss.backward()`, but with function modes left on for a checkpoint's recomputation."""
-    _engine_run_backward((loss,), (torch.ones_like(loss),), False, False, (), True, True)
+def run_backward(
+    loss: torch.Tensor,
+    gradient: torch.Tensor | None = None,
+    retain_graph: bool | None = None,
+    create_graph: bool = False,
+    inputs: torch.Tensor | Iterable[torch.Tensor] | None = None,
+) -> None:
+    """Do what `loss.backward()` does, but leave function modes on for a checkpoint's recomputation."""
+    if gradient is None and loss.numel() != 1:
+        raise RuntimeError("grad can be implicitly created only for scalar outputs")
+    gradients = (torch.ones_like(loss) if gradient is None else gradient,)
+    keeps_graph = create_graph if retain_graph is None else retain_graph
+    leaves = (inputs,) if isinstance(inputs, torch.Tensor) else tuple(inputs or ())
+    _engine_run_backward((loss,), gradients, keeps_graph, create_graph, leaves, True, True)
+
+
+def foreach_optimizers_on_meta() -> AbstractContextManager[Any]:
+    """Make optimizers update all meta tensors at once by default, as they do CUDA's."""
+    devices = [*_get_foreach_kernels_supported_devices(), "meta"]
+    return patch.multiple(sys.modules["torch.optim.optimizer"], _get_foreach_kernels_supported_devices=lambda: devices)
 
 
 def own_tables(module: torch.nn.Module) -> tuple[dict[str, Any], dict[str, Any], dict[str, Any]]:
@@ -158,5 +178,5 @@ def compiling_every_shape() -> AbstractContextManager[Any]:
     """After eight shapes of one function, the compiler would run further ones eagerly."""
     from torch._dynamo import config
 
-    patch: AbstractContextManager[Any] = config.patch(recompile_limit=2**12, accumulated_recompile_limit=2**12)
-    return patch
+    limits: AbstractContextManager[Any] = config.patch(recompile_limit=2**12, accumulated_recompile_limit=2**12)
+    return limits

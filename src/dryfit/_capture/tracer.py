@@ -1,37 +1,32 @@
 """Traces one model under any number of workloads, building it only once."""
 
-import sys
 from collections.abc import Iterator
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from dataclasses import replace
-from typing import Any
 
 import torch
 
 from dryfit._base.errors import DryfitError, WorkloadError
-from dryfit._base.libraries import imported_versions
-from dryfit._capture import steps, transformers_support
+from dryfit._capture import steps
 from dryfit._capture.adapt import adapt
-from dryfit._capture.autocast import cuda_autocast_on_meta
-from dryfit._capture.card import Card
 from dryfit._capture.examples import parse_input
 from dryfit._capture.failures import ForwardError, preparation_failure, run_failure
-from dryfit._capture.finish import drop_unused_parameters, restore_in_place_ops, storages_of
-from dryfit._capture.log import Log, TooManyOps
-from dryfit._capture.module_calls import CallTracker, ModelTree
+from dryfit._capture.isolation import isolated
+from dryfit._capture.log import TooManyOps
 from dryfit._capture.operators import dtype_name
-from dryfit._capture.session import isolated, recording
+from dryfit._capture.session import RecordingSession
 from dryfit._capture.shallow import fewer_blocks
 from dryfit._capture.source import Example, Source
 from dryfit._capture.sources.load import load_source
 from dryfit._capture.stand_in import MetaTwins, standing_in, weight_dtypes
 from dryfit._capture.transformers_support import is_transformers_model
 from dryfit._hardware.gpus import Gpu
-from dryfit._ir.trace import NO_CALL, Trace
+from dryfit._ir.trace import Trace
 from dryfit._models.model_spec import ModelSpec
 from dryfit._workload.workload import WEIGHT_DTYPES, Workload
 
 MAX_TOKENS = 2**29
+_FLOAT64_WARNING = "The model is in float64. Its sizes are right, but it is timed at fp32's matrix rate"
 _PRECISION_OF = {dtype: precision for precision, dtype in WEIGHT_DTYPES.items()}
 
 
@@ -103,7 +98,8 @@ def _other_readings(source: Source, workload: Workload) -> Iterator[tuple[Source
 
 
 def _trace(source: Source, workload: Workload, gpu: Gpu) -> Trace:
-    model, log = source.model, Log()
+    """Record one step of the built-in driver on a stand-in of the model."""
+    model = source.model
     dtype, new_dtype = weight_dtypes(model, workload.precision)
     twins = MetaTwins(new_dtype, workload.channels_last)
     example = source.example(workload)
@@ -111,52 +107,22 @@ def _trace(source: Source, workload: Workload, gpu: Gpu) -> Trace:
     _check_token_count(example)
     precision = workload.precision or _PRECISION_OF.get(dtype_name(dtype), "fp32")
     workload = workload.replace(**{"batch": workload.micro_batch, "precision": precision} | example.resolved)
-    card = Card(gpu, log, fused_attention=workload.attention != "eager")
 
     with standing_in(model, twins):
         assumptions = [*source.assumptions, *adapt(model, workload, new_dtype, torch.device("meta"))]
         example.replace_tensors(twins)
-        tree = ModelTree(model)
-        for name, parameter in tree.parameters:
-            log.add_parameter(name, parameter)
-        for buffer in model.buffers():
-            log.storage_of(buffer, "buffer")
-        for tensor in example.tensors():
-            log.storage_of(tensor, "input")
-        calls = CallTracker(tree, log)
-        try:
-            _run(source, example, workload, card)
-        except DryfitError:
-            raise
-        except Exception as error:
-            last_call = next((op.call for op in reversed(log.ops) if op.kernel.name != "dryfit.exit"), NO_CALL)
-            raise run_failure(workload.model, example, calls.module_name(last_call), error) from error
-        described = next(filter(is_transformers_model, tree.instances), None)
-        facts: dict[str, Any] = {} if described is None else transformers_support.facts_of(described)
-        assumptions += example.assumptions + transformers_support.optional_kernel_notes(model)
-
-    drop_unused_parameters(log, len(tree.parameters))
-    for assumed, call in log.assumed.items():
-        place = calls.module_name(call)
-        assumptions.append(assumed.value + (f" (first in {place})" if place else ""))
-    if dtype == torch.float64:
-        example.warnings.append("The model is in float64. Its sizes are right, but it is timed at fp32's matrix rate")
-    restore_in_place_ops(log)
-    (root, *others), outside = tree.modules, tuple(range(len(tree.parameters), len(log.parameters)))
-    return Trace(
-        workload=workload,
-        ops=log.ops[0 if log.ops[0].frees else 1 :],
-        storages=storages_of(log),
-        resident=tuple(log.resident),
-        parameters=log.parameters,
-        modules=[root._replace(parameters=root.parameters + outside), *others],
-        calls=log.calls,
-        kernel_choice=card.kernel_choice(),
-        facts=facts,
-        assumptions=tuple(dict.fromkeys(assumptions)),
-        warnings=tuple(example.warnings),
-        versions=imported_versions(),
-    )
+        with RecordingSession(gpu, fused_attention=workload.attention != "eager") as session:
+            session.track(model)
+            session.mark_inputs(example.tensors())
+            try:
+                steps.run_step(source, example, workload, session.log)
+            except DryfitError:
+                raise
+            except Exception as error:
+                raise run_failure(workload.model, example, session.last_module_name(), error) from error
+        if dtype == torch.float64:
+            example.warnings.append(_FLOAT64_WARNING)
+        return session.finish(workload, assumptions + example.assumptions, example.warnings)
 
 
 def _check_token_count(example: Example) -> None:
@@ -173,18 +139,3 @@ def _check_length_is_used(workload: Workload, example: Example) -> None:
         raise WorkloadError(
             f"The inputs have fixed shapes, and no axis of {workload.seq} tokens. Change them instead of --seq."
         )
-
-
-def _run(source: Source, example: Example, workload: Workload, card: Card) -> None:
-    with ExitStack() as stack:
-        stack.enter_context(cuda_autocast_on_meta(source.model))
-        stack.enter_context(transformers_support.experts_as_on_cuda(card))
-        if "torch._dynamo" in sys.modules:  # parts under torch.compile are traced as eager code
-            stack.enter_context(torch.compiler.set_stance("force_eager"))
-        stack.enter_context(recording(card))
-        if workload.mode == "train":
-            steps.train(source.model, example, workload, card.log, source.loss)
-        elif workload.mode == "infer":
-            steps.infer(source.model, example, workload, card.log)
-        else:
-            steps.generate(source.model, example, workload, card.log)

@@ -1,7 +1,7 @@
 """What a transformers model needs to take the path that it would take on CUDA, and what its config tells us."""
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 from unittest.mock import patch
@@ -9,8 +9,8 @@ from unittest.mock import patch
 import torch
 from torch import nn
 
-from dryfit._capture.card import Card
 from dryfit._capture.huggingface_inputs import context_length, setting
+from dryfit._capture.traced_gpu import TracedGpu
 
 
 def is_transformers_model(model: nn.Module) -> bool:
@@ -24,14 +24,14 @@ def without_peft(model: Any) -> Any:
     return model.get_base_model() if hasattr(model, "get_base_model") else model
 
 
-def model_files_with(name: str, model: nn.Module) -> list[Any]:
-    """The Python modules that define the model's classes and have this global."""
-    files = (sys.modules.get(file) for file in {type(module).__module__ for module in model.modules()})
+def model_files_with(name: str, modules: Iterable[nn.Module]) -> list[Any]:
+    """Return the Python modules that define these modules' classes and have a global of this name."""
+    files = (sys.modules.get(file) for file in {type(module).__module__ for module in modules})
     return [file for file in files if hasattr(file, name)]
 
 
 @contextmanager
-def experts_as_on_cuda(card: Card) -> Iterator[None]:
+def experts_as_on_cuda(gpu: TracedGpu) -> Iterator[None]:
     """transformers chooses how to run experts by asking the device for its bandwidth and its kernels."""
     experts = sys.modules.get("transformers.integrations.moe")
     with ExitStack() as stack:
@@ -40,8 +40,8 @@ def experts_as_on_cuda(card: Card) -> Iterator[None]:
             def strategy(_: torch.device) -> tuple[float, bool]:
                 if torch.is_grad_enabled():
                     return 0.0, False  # training always groups, whatever the card
-                has_native_kernel = card.choose(lambda capability: capability // 10 in (9, 10), lambda _: None)
-                return card.bandwidth_gbs() * 1e9, has_native_kernel
+                has_native_kernel = gpu.choose(lambda capability: capability // 10 in (9, 10), lambda _: None)
+                return gpu.bandwidth_gbs() * 1e9, has_native_kernel
 
             stack.enter_context(patch.dict(experts._DEVICE_STRATEGIES, meta=strategy))
         yield
@@ -59,8 +59,8 @@ def facts_of(model: Any) -> dict[str, Any]:
     return {name: value for name, value in facts.items() if isinstance(value, int | dict)}
 
 
-def optional_kernel_notes(model: nn.Module) -> list[str]:
-    if model_files_with("use_kernel_func_from_hub_with_fallback", model):
+def optional_kernel_notes(modules: Iterable[nn.Module]) -> list[str]:
+    if model_files_with("use_kernel_func_from_hub_with_fallback", modules):
         return [
             "The model can use optional kernels (such as mamba_ssm, causal_conv1d or fla). Its plain PyTorch path was "
             "traced, which is slower and needs more memory"

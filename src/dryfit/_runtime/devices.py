@@ -10,7 +10,7 @@ import torch
 
 from dryfit._base.errors import WorkloadError
 from dryfit._base.libraries import imported_versions
-from dryfit._capture.session import seeded
+from dryfit._capture.isolation import seeded
 from dryfit._results.machine import Machine
 
 _OUT_OF_MEMORY_WORDS = (

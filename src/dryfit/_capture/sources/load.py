@@ -10,6 +10,7 @@ from dryfit._base.errors import DryfitError, ModelError
 from dryfit._capture import examples
 from dryfit._capture.failures import build_failure
 from dryfit._capture.huggingface_inputs import example_for
+from dryfit._capture.isolation import PROCESS_LOCK
 from dryfit._capture.session import weightless
 from dryfit._capture.source import Building, Source
 from dryfit._capture.sources.factory import Built, run_factory
@@ -25,7 +26,8 @@ Weights = Literal["none", "random", "own"]
 def load_source(spec: ModelSpec, image: int | None, weights: Weights = "none") -> Source:
     """A module of the caller's, and one that a factory loads itself, come as they are."""
     try:
-        source = _load(spec, image, weights)
+        with PROCESS_LOCK:
+            source = _load(spec, image, weights)
     except DryfitError:
         raise
     except (Exception, SystemExit) as error:  # a script may parse its arguments as it is imported

@@ -11,7 +11,7 @@ from torch.export import Dim, ExportedProgram
 
 from dryfit._base.errors import DryfitError, ModelError, summarize
 from dryfit._base.files import new_folder
-from dryfit._capture.session import isolated
+from dryfit._capture.isolation import isolated
 from dryfit._capture.sources.load import load_source
 from dryfit._commands.split import free_sizes
 from dryfit._models.model_spec import ModelSpec

@@ -1,4 +1,4 @@
-"""The card that a run is traced for, and which other cards the trace also holds for."""
+"""The GPU that a run is traced for. It notes which other GPUs would have chosen the same kernels."""
 
 from collections.abc import Callable, Hashable
 from contextvars import ContextVar
@@ -11,7 +11,7 @@ from dryfit._ir.trace import KernelChoice
 Answer = TypeVar("Answer", bound=Hashable)
 
 
-class Card:
+class TracedGpu:
     def __init__(self, gpu: Gpu, log: Log, *, fused_attention: bool = True) -> None:
         self.log = log
         self.fused_attention = fused_attention
@@ -20,16 +20,20 @@ class Card:
         self._bandwidth_gbs: float | None = None
 
     def choose(
-        self, rule: Callable[[int], Answer], gist: Callable[[Answer], Hashable] = lambda answer: answer
+        self, rule: Callable[[int], Answer], category: Callable[[Answer], Hashable] = lambda answer: answer
     ) -> Answer:
-        """Applies a rule of the compute capability, and notes which families would have answered otherwise."""
+        """Apply a rule to this GPU's compute capability, and note which families would have answered otherwise.
+
+        Families whose answers differ but share a `category` count as alike.
+        """
         answers = {family: rule(capability) for family, capability in KERNEL_FAMILIES.items()}
         answer = answers[self._gpu.kernel_family]
         self._same_on = tuple(family for family in self._same_on if answers[family] == answer)
-        self._alike_on = tuple(family for family in self._alike_on if gist(answers[family]) == gist(answer))
+        self._alike_on = tuple(family for family in self._alike_on if category(answers[family]) == category(answer))
         return answer
 
     def bandwidth_gbs(self) -> float:
+        """Return the memory bandwidth, and note that the trace now depends on it."""
         self._bandwidth_gbs = self._gpu.bandwidth_gbs
         return self._bandwidth_gbs
 
@@ -37,4 +41,4 @@ class Card:
         return KernelChoice(self._gpu.kernel_family, self._same_on, self._alike_on, self._bandwidth_gbs)
 
 
-CARD: ContextVar[Card] = ContextVar("card")
+TRACED_GPU: ContextVar[TracedGpu] = ContextVar("traced_gpu")
