@@ -9,7 +9,7 @@ import typer
 import dryfit
 from dryfit._cli.app import app
 from dryfit._commands.show.result_kinds import KINDS
-from dryfit._workload.workload import WorkloadOptions
+from dryfit._workload.keywords import WorkloadOptions
 
 PROMISED = Path(__file__).with_suffix(".txt")
 

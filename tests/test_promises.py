@@ -14,7 +14,7 @@ from safetensors.numpy import load_file
 import dryfit
 from dryfit._cli.app import app
 from dryfit._commands.show.result_kinds import KINDS
-from dryfit._workload.workload import WorkloadOptions
+from dryfit._workload.keywords import WorkloadOptions
 
 VERSIONS = sorted((Path(__file__).parent / "stored").glob("v*"))
 RESULTS = [path for folder in VERSIONS for path in sorted((folder / "results").glob("*.json"))]

@@ -2,16 +2,30 @@
 
 import functools
 from collections.abc import Sequence
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator, Field, ValidateAs
 
 from dryfit._base.errors import WorkloadError
 from dryfit._base.files import write_atomically
 from dryfit._base.text_file import read_text
 from dryfit._commands.weights.find_source import Place, find_config, find_source, local_path
-from dryfit._commands.weights.options import WeightOptions, check_chartless_destination, listed
+from dryfit._commands.weights.options import (
+    ConfigSource,
+    Force,
+    KeepNames,
+    Legacy,
+    Threads,
+    check_chartless_destination,
+    default_threads,
+    listed,
+)
 from dryfit._commands.weights.result import Evaluation, ManifestSummary, Method, Packed, Unpacked, Verified, WeightPlan
+from dryfit._console.command import command
+from dryfit._console.shared_options import OUTPUT, Output
 from dryfit._report.output import Destination, check_destinations, write_output
-from dryfit._transform.cache_schemes import find_scheme
-from dryfit._workload.workload import parse_options
+from dryfit._transform.cache_schemes import CACHE_SCHEMES, find_scheme
+from dryfit._workload.option import Option
 
 __all__ = [
     "Evaluation",
@@ -27,16 +41,21 @@ __all__ = [
     "verify",
 ]
 
+_SCHEMES = ", ".join(CACHE_SCHEMES)
+_EVAL_TOKENS = 4096
+_Methods: Any = Annotated[list[Method], BeforeValidator(listed)]
+
 # Each function imports its own work, so that no other command waits for it.
 
 
+@command()
 def plan(
     model: Place,
     *,
-    quant: str | None = None,
-    legacy: bool = False,
-    manifest: Destination = None,
-    output: Destination = None,
+    quant: Annotated[str | None, Option(f"{_SCHEMES}.", default="compare them all")] = None,
+    legacy: Legacy = False,
+    manifest: Annotated[Destination, Option("Write the manifest, without md5s.", metavar="FILE", group=OUTPUT)] = None,
+    output: Output = None,
 ) -> WeightPlan:
     """Every tensor and shard of a cache, from the config alone. Without `quant` it compares all schemes."""
     from dryfit._commands.weights.planning import plan_cache
@@ -52,18 +71,21 @@ def plan(
     return result
 
 
+@command()
 def pack(
     model: Place,
     directory: Place,
     *,
-    quant: str,
-    method: Method = "refined",
-    legacy: bool = False,
-    keep_names: bool = False,
-    conv_template: str | None = None,
-    threads: int | None = None,
-    force: bool = False,
-    output: Destination = None,
+    quant: Annotated[str, Option(f"{_SCHEMES}.")],
+    method: Annotated[Method, Option("refined loses less; mlc gives its converter's very bits.")] = "refined",
+    legacy: Legacy = False,
+    keep_names: KeepNames = False,
+    conv_template: Annotated[
+        str | None, Option("chatml, llama-3, llama-2, phi-3, zephyr or LM.", default="as the tokenizer's")
+    ] = None,
+    threads: Threads = None,
+    force: Force = False,
+    output: Output = None,
 ) -> Packed:
     """Writes a cache, which appears whole or not at all. `method="mlc"` gives the bits of MLC's own converter."""
     from dryfit._commands.weights.conversations import check_conversation
@@ -71,7 +93,6 @@ def pack(
     from dryfit._commands.weights.staging import check_target
 
     check_destinations(output, inputs=[model])
-    options = parse_options(WeightOptions, {"method": method, "threads": threads})
     scheme, target = find_scheme(quant, legacy=legacy), local_path(directory)
     if keep_names and (legacy or conv_template):
         raise WorkloadError(
@@ -81,29 +102,28 @@ def pack(
     check_target(target, force, is_cache_file)  # before any download
     source = find_source(model, keep_names=keep_names)
     result = pack_cache(
-        source, target, scheme, options.method, options.threads, conversation=conv_template, force=force
+        source, target, scheme, method, threads or default_threads(), conversation=conv_template, force=force
     )
     write_output(output, result)
     return result
 
 
-def verify(
-    directory: Place, *, model: Place | None = None, threads: int | None = None, output: Destination = None
-) -> Verified:
+@command()
+def verify(directory: Place, *, model: ConfigSource = None, threads: Threads = None, output: Output = None) -> Verified:
     """Every problem of a cache, given its folder or its manifest. `model` stands in for a config that it lacks."""
     from dryfit._commands.weights.cache import open_cache
     from dryfit._commands.weights.verifying import verify_cache
 
     check_chartless_destination(output, directory, model)
-    options = parse_options(WeightOptions, {"threads": threads})
     cache = open_cache(local_path(directory), None if model is None else find_config(model))
-    result = verify_cache(cache, options.threads)
+    result = verify_cache(cache, threads or default_threads())
     write_output(output, result)
     return result
 
 
+@command()
 def unpack(
-    directory: Place, destination: Place, *, model: Place | None = None, force: bool = False, output: Destination = None
+    directory: Place, destination: Place, *, model: ConfigSource = None, force: Force = False, output: Output = None
 ) -> Unpacked:
     """Writes the values that a cache decodes to as a folder that transformers loads."""
     from dryfit._commands.weights.cache import open_cache
@@ -112,22 +132,33 @@ def unpack(
 
     check_chartless_destination(output, directory, model)
     cache = open_cache(local_path(directory), None if model is None else find_config(model))
-    result = unpack_cache(cache, sound_layout(cache, WeightOptions().threads), local_path(destination), force=force)
+    result = unpack_cache(cache, sound_layout(cache, default_threads()), local_path(destination), force=force)
     write_output(output, result)
     return result
 
 
+@command()
 def eval(
     model: Place,
     *directories: Place,
-    text: Place | None = None,
-    quant: str | Sequence[str] | None = None,
-    method: str | Sequence[str] | None = None,
-    legacy: bool = False,
-    keep_names: bool = False,
-    tokens: int | None = None,
-    window: int | None = None,
-    output: Destination = None,
+    text: Annotated[Place | None, Option("UTF-8 text for perplexity and KL.", metavar="FILE")] = None,
+    quant: Annotated[
+        str | Sequence[str] | None, Option("Schemes to pack and judge, with commas.", metavar="NAMES", repeats=True)
+    ] = None,
+    method: Annotated[
+        str | Sequence[str] | None,
+        ValidateAs(_Methods, list),
+        Option("refined, mlc, or refined,mlc.", default="refined", metavar="NAMES", repeats=True),
+    ] = None,
+    legacy: Legacy = False,
+    keep_names: KeepNames = False,
+    tokens: Annotated[
+        int | None, Field(ge=2, le=2**24), Option("How much of the text to use.", default=str(_EVAL_TOKENS))
+    ] = None,
+    window: Annotated[
+        int | None, Field(ge=2, le=2**20), Option("Tokens that the model sees at once.", default="512")
+    ] = None,
+    output: Output = None,
 ) -> Evaluation:
     """What caches lose against `model`: those in `directories`, and one for each `quant` and `method`.
 
@@ -137,8 +168,7 @@ def eval(
     from dryfit._commands.weights.evaluating import evaluate
 
     check_destinations(output, inputs=[model, text, directories])
-    options = parse_options(WeightOptions, {"tokens": tokens, "window": window})
-    methods = [parse_options(WeightOptions, {"method": name}).method for name in listed(method) or [options.method]]
+    methods: list[Any] = listed(method) or ["refined"]
     schemes = [find_scheme(name, legacy=legacy) for name in listed(quant)]
     trials = [(scheme, each) for scheme in schemes for each in (methods if scheme.bits else methods[:1])]
     if not trials and not directories:
@@ -157,9 +187,9 @@ def eval(
         trials,
         keep_names=keep_names,
         text=sample,
-        tokens=options.tokens,
-        window=options.window,
-        threads=options.threads,
+        tokens=tokens or _EVAL_TOKENS,
+        window=window,
+        threads=default_threads(),
     )
     write_output(output, result)
     return result

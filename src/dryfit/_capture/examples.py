@@ -11,7 +11,8 @@ from dryfit._base.errors import ModelError, WorkloadError
 from dryfit._capture.nested import as_arguments, copy_with_tensors, tensors_outside_caches
 from dryfit._capture.source import Example
 from dryfit._capture.values import define, is_inexact, view_of
-from dryfit._workload.workload import Workload, flag
+from dryfit._workload.option import flag
+from dryfit._workload.workload import Workload
 
 _DTYPE_SPELLINGS = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16", "int": "int64"}
 DEFAULT_IMAGE_SIDE = 224

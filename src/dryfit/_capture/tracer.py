@@ -106,7 +106,7 @@ def _trace(source: Source, workload: Workload, gpu: Gpu) -> Trace:
     _check_length_is_used(workload, example)
     _check_token_count(example)
     precision = workload.precision or _PRECISION_OF.get(dtype_name(dtype), "fp32")
-    workload = workload.replace(**{"batch": workload.micro_batch, "precision": precision} | example.resolved)
+    workload = workload.model_copy(update={"batch": workload.micro_batch, "precision": precision} | example.resolved)
 
     with standing_in(model, twins):
         assumptions = [*source.assumptions, *adapt(model, workload, new_dtype, torch.device("meta"))]

@@ -47,6 +47,7 @@ def run() -> int | None:
         status: int | None = app(prog_name="dryfit", standalone_mode=False)
     except typer.TyperException as error:
         if reason := error.format_message():  # there is none once the help has been printed
-            print_error(f"{reason.rstrip('.')}{'.' * (not reason.endswith(('?', ')')))} --help lists the flags.")
+            sentence = reason if reason.endswith(("?", ")")) else f"{reason.rstrip('.')}."
+            print_error(f"{sentence} --help lists the flags.")
         return BAD_INPUT
     return status

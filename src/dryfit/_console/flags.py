@@ -1,14 +1,20 @@
-"""Flags that several commands share."""
+"""Derives a command's flags from the options that its public function declares."""
 
 import inspect
 from collections.abc import Callable
-from functools import wraps
-from pathlib import Path
+from functools import cached_property
 from typing import Annotated, Any, get_args
 
 import typer
+from typer.core import TyperCommand
 
-from dryfit._workload.workload import Attention, Mode, Optimizer, Precision, Quant, ScheduleName, flag
+from dryfit._console.command import CommandOptions, options_of
+from dryfit._console.shared_options import OUTPUT
+from dryfit._workload.option import Declaration, Option, flag
+from dryfit._workload.workload import Group
+
+_PANEL_ORDER = (None, *get_args(Group), OUTPUT)
+_METAVARS = {bool: "", int: "N", float: "X", str: "NAME"}
 
 Model = Annotated[
     str,
@@ -19,74 +25,92 @@ Model = Annotated[
         "or saved trace.",
     ),
 ]
-Json = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
-Output = Annotated[
-    Path | None,
-    typer.Option("--output", "-o", metavar="FILE", help="Also write .json, .csv, .md, .html, .svg or .png."),
+Json = Annotated[bool, typer.Option("--json", metavar="", help="Print the result as JSON.", rich_help_panel="Output")]
+Debug = Annotated[
+    bool, typer.Option("--debug", metavar="", help="Show the traceback of an error.", rich_help_panel="Output")
 ]
-Prices = Annotated[
-    list[Path] | None, typer.Option(metavar="FILE", help="Your prices, or a SkyPilot catalog. It may be repeated.")
-]
-LivePrices = Annotated[bool, typer.Option("--live-prices", help="Fetch today's prices with gpuhunt.")]
-DeviceName = Annotated[str | None, typer.Option(help="cpu, cuda, cuda:N or mps. Default: the best that is here.")]
-Debug = Annotated[bool, typer.Option("--debug", help="Show the traceback of an error.")]
+
+Callback = Callable[..., None]
 
 
-def _one_of(choices: Any) -> str:
-    return ", ".join(get_args(choices))
+def command_for(
+    app: typer.Typer, function: Callable[[], Callable[..., Any]], name: str | None = None
+) -> Callable[[Callback], Callback]:
+    """Add a command with a flag for each option of `function()`, a public function that `@command` decorates.
+
+    The callback declares the positional arguments and the flags that Python has no use for. It receives the rest as
+    `**options`. `function` is called only once this command is chosen, so that no command imports another's work.
+    """
+
+    def register(callback: Callback) -> Callback:
+        class DeferredCommand(TyperCommand):
+            """A name and a summary, which is all that `dryfit --help` needs."""
+
+            def __init__(self, **settings: Any) -> None:
+                super().__init__(**settings)
+                del self.params
+
+            @cached_property
+            def whole(self) -> Any:
+                return _whole_command(self.name, callback, options_of(function()))
+
+            @cached_property
+            def params(self) -> Any:  # type: ignore[override]
+                return self.whole.params
+
+            def make_context(self, *args: Any, **kwargs: Any) -> Any:
+                return self.whole.make_context(*args, **kwargs)
+
+        app.command(name or callback.__name__, cls=DeferredCommand, help=inspect.getdoc(callback))(lambda: None)
+        return callback
+
+    return register
 
 
-# Values are checked by Workload, so that the command and the library word a fault alike.
-_WORKLOAD_FLAGS: dict[str, tuple[Any, str]] = {
-    "mode": (str, f"{_one_of(Mode)}. Default: train, or for profile and split infer."),
-    "batch": (int, "The micro-batch of one replica. Default: 1."),
-    "seq": (int, "Tokens. Default: the model's context, 2048 at most."),
-    "image": (int, "The image's side. Default: the model's own."),
-    "input": (list[str], "One sample's SHAPE or SHAPE:DTYPE, such as 3x224x224. Repeat it for each argument."),
-    "new_tokens": (int, "Tokens to generate. Default: 128."),
-    "precision": (str, f"{_one_of(Precision)}. Default: the model's own."),
-    "optimizer": (str, f"{_one_of(Optimizer)}. Default: adamw."),
-    "gpu": (str, "An id from `dryfit hardware`, or a name such as 'RTX 4090'."),
-    "hardware": (str, "A CSV, JSON or TOML file with cards of your own."),
-    "gpus": (int, "How many GPUs. Default: 1."),
-    "gpus_per_node": (int, "GPUs in one machine. Default: 8."),
-    "parallel": (str, "dataparallel, ddp, zero1, zero2, fsdp, tensor, pipeline, or a product such as fsdp=8,tensor=4."),
-    "microbatches": (int, "Micro-batches, each of --batch, that go through a pipeline in a step. Default: 1."),
-    "schedule": (str, f"A pipeline's order of work: {_one_of(ScheduleName)}. Default: 1f1b."),
-    "chunks": (int, "Chunks of the model on each GPU, for --schedule interleaved. Default: 2."),
-    "at": (str, "Cut a pipeline before these modules, named with commas. Default: the best cut."),
-    "attention": (str, f"{_one_of(Attention)}. Default: the model's own."),
-    "checkpointing": (bool, "Recompute each block's activations in backward."),
-    "accumulate": (int, "Micro-batches for each optimizer step. Default: 1."),
-    "channels_last": (bool, "Keep images and convolution weights in NHWC."),
-    "compile": (bool, "Run under torch.compile."),
-    "lora": (int, "Train LoRA adapters of this rank."),
-    "lora_targets": (str, "Module names with commas, or all-linear. Default: peft's."),
-    "quant": (str, f"Store weights in {_one_of(Quant)}."),
-    "chunked_loss": (bool, "Compute a language model's loss a chunk of tokens at a time."),
-    "keep_grads": (bool, "Zero the gradients between steps instead of freeing them."),
-    "no_cache": (bool, "Neither read nor write the trace cache."),
-}
-
-
-def with_workload(command: Callable[..., None]) -> Callable[..., None]:
-    """Gives a command that takes `**workload` a flag for each field. It receives only those that were given."""
-    own = [p for p in inspect.signature(command).parameters.values() if p.kind is not inspect.Parameter.VAR_KEYWORD]
-    shared = [
-        inspect.Parameter(
-            name,
-            inspect.Parameter.KEYWORD_ONLY,
-            default=None,
-            annotation=Annotated[kind | None, typer.Option(flag(name), help=text, rich_help_panel="Workload")],
-        )
-        for name, (kind, text) in _WORKLOAD_FLAGS.items()
-        if name not in {parameter.name for parameter in own}
+def _whole_command(name: str | None, callback: Callback, options: CommandOptions) -> Any:
+    declared = sorted(
+        [*options.own.values(), *options.workload_options()], key=lambda each: _PANEL_ORDER.index(each.option.group)
+    )
+    written = inspect.signature(callback).parameters.values()
+    parameters = [
+        *(_parameter(each, hidden=not options.honours(each.name)) for each in declared),
+        *(each.replace(kind=each.KEYWORD_ONLY) for each in written if each.kind is not each.VAR_KEYWORD),
     ]
 
-    @wraps(command)
     def run(**values: Any) -> None:
-        command(**{name: value for name, value in values.items() if value is not None or name not in _WORKLOAD_FLAGS})
+        callback(**{key: value for key, value in values.items() if value is not None})
 
-    run.__signature__ = inspect.Signature(own + shared)  # type: ignore[attr-defined]
-    run.__annotations__ = {parameter.name: parameter.annotation for parameter in own + shared}
-    return run
+    vars(run)["__signature__"] = inspect.Signature(parameters)
+    run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+    single = typer.Typer(add_completion=False)
+    single.command(name, help=inspect.getdoc(callback))(run)
+    return typer.main.get_command(single)
+
+
+def _parameter(declared: Declaration[Option], *, hidden: bool) -> inspect.Parameter:
+    """Return an option as typer reads it. A flag that is left out is None, and so can be told from its default.
+
+    Values are only parsed here. The public function validates them, so that both word a fault alike.
+    """
+    option = declared.option
+    parsed_as = next((kind for kind in (bool, int, float) if declared.member_types == (kind,)), str)
+    spelling = flag(declared.name)
+    if declared.default is True:
+        spelling += f"/{flag(f'no_{declared.name}')}"
+    settings = typer.Option(
+        spelling,
+        *filter(None, [option.short_flag]),
+        help=declared.description,
+        metavar=option.metavar or _METAVARS[parsed_as],
+        show_default=False,
+        hidden=hidden,
+        rich_help_panel=option.group and option.group.capitalize(),
+    )
+    kind: Any = list[str] if option.repeats else parsed_as
+    is_required = declared.default is inspect.Parameter.empty
+    return inspect.Parameter(
+        declared.name,
+        inspect.Parameter.KEYWORD_ONLY,
+        default=inspect.Parameter.empty if is_required else None,
+        annotation=Annotated[kind if is_required else kind | None, settings],
+    )

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeVar
 
 from dryfit._base.errors import WorkloadError
 from dryfit._hardware.gpus import DEFAULT_GPU, Gpu, find_gpu
@@ -10,15 +10,27 @@ from dryfit._hardware.hardware_file import known_gpus
 from dryfit._ir.trace import Trace
 from dryfit._models.find_model import find_model
 from dryfit._predict.traces import Traces, holds_for
+from dryfit._results.base import Answer
 from dryfit._transform.cache_schemes import with_cache_precision
-from dryfit._workload.mesh import check_pipeline_options, gathers_in_16_bits, mesh_of, resolved
-from dryfit._workload.workload import CAPTURE_FIELDS, Mode, Workload, flag, parse_options
+from dryfit._workload.consumer import FIRST_RELEASE_OPTIONS, PIPELINE_OPTIONS, Consumer
+from dryfit._workload.mesh import gathers_in_16_bits, resolved
+from dryfit._workload.option import flag
+from dryfit._workload.precision import uniform_precision
+from dryfit._workload.request import given_options, request_of
+from dryfit._workload.workload import CAPTURE_FIELDS, Workload
 
 Loss = Callable[[Any], Any]
+AnswerT = TypeVar("AnswerT", bound=Answer)
+
+_ANY_PREDICTION = Consumer("A prediction", honours=FIRST_RELEASE_OPTIONS)
 
 
 class ModelSession:
-    """`workload` is as asked; a trace's own is resolved. `pinned` names the options that the caller gave."""
+    """Finds a command's model, checks its options, and traces it.
+
+    `workload` is as asked, while a trace's own is resolved. `pinned` names the options that a search must keep.
+    `warnings` tell of the options that were given and have no effect.
+    """
 
     def __init__(
         self,
@@ -27,47 +39,48 @@ class ModelSession:
         kwargs: dict[str, Any] | None,
         loss: Loss | None,
         options: Mapping[str, Any],
-        default_mode: Mode = "train",
+        consumer: Consumer = _ANY_PREDICTION,
         other_gpus: Sequence[str] = (),
     ) -> None:
         if not (loss is None or callable(loss)) or not isinstance(kwargs, Mapping | None):
             raise WorkloadError("loss= takes a function of the model's output, and kwargs= a dict. Pass them so.")
-        given = with_cache_precision({name: value for name, value in options.items() if value is not None})
-        uses_cache = not given.pop("no_cache", False)
-        asked = parse_options(Workload, {"model": "", "mode": default_mode} | given)
-        if asked.microbatches and asked.microbatches != given.get("accumulate", asked.microbatches):
-            raise WorkloadError("In a pipeline, the --microbatches are what accumulates. Drop --accumulate.")
-        self.pinned = frozenset(given) | ({"accumulate"} if asked.microbatches else set())
-        self.gpus = known_gpus(asked.hardware, (asked.gpu, *other_gpus))
-        if asked.gpu is not None:  # before any download
-            asked = asked.replace(gpu=find_gpu(asked.gpu, self.gpus).id)
+        given = with_cache_precision(given_options({**options, "no_cache": None}))
+        self.gpus = known_gpus(given.get("hardware"), (given.get("gpu"), *other_gpus))
+        if "gpu" in given:  # before any download
+            given["gpu"] = find_gpu(given["gpu"], self.gpus).id
         self.spec = replace(find_model(model), args=args, kwargs=kwargs, loss=loss)
         if self.spec.kind == "parts":
             raise WorkloadError(f"{self.spec.name} is an info.json, which only `dryfit split` takes. Pass the model.")
         self.saved: Trace | None = self.spec.content if self.spec.kind == "trace" else None
-        self._traces = Traces(self.spec, uses_cache=uses_cache)
+        if self.saved is not None and any(value is not None for value in (args, kwargs, loss)):
+            raise WorkloadError("A saved trace has its inputs and its loss. Drop args, kwargs and loss.")
+        self._traces = Traces(self.spec, uses_cache=not options.get("no_cache"))
         self.cache = self._traces.cache
-        if self.saved is None:
-            self.workload = asked.replace(model=self.spec.name)
-        else:
-            if any(value is not None for value in (args, kwargs, loss)):
-                raise WorkloadError("A saved trace has its inputs and its loss. Drop args, kwargs and loss.")
-            self.workload = _overridden(self.saved.workload, {name: getattr(asked, name) for name in given})
+
+        base = self.saved.workload if self.saved else Workload(model=self.spec.name, mode=consumer.default_mode)
+        self.workload, self.pinned, self.warnings = request_of(consumer, base, given)
+        if self.saved is not None:
+            self.pinned |= set(CAPTURE_FIELDS)
+            if gathers_in_16_bits(self.saved.workload):
+                self.pinned |= {"gpus", "parallel"}
             if "hardware" not in given:
                 self.gpus = known_gpus(self.workload.hardware, (self.workload.gpu, *other_gpus))
-            self.pinned |= {*CAPTURE_FIELDS, *("gpus", "parallel") * gathers_in_16_bits(self.saved.workload)}
-        self.workload.check_mode()
-        check_pipeline_options(self.workload)
-        mesh_of(self.workload)
         if self.workload.gpu is not None:  # before the model is built
             self.gpu(self.workload).check_supports(self.workload)
 
+    def with_warnings(self, result: AnswerT) -> AnswerT:
+        """Return the result with this session's warnings first.
+
+        They are kept off the traces, whose warnings are cached and saved, and would come back in other runs.
+        """
+        return result.model_copy(update={"warnings": [*self.warnings, *result.warnings]})
+
     def gpu(self, workload: Workload) -> Gpu:
-        """The workload's card, or the one whose kernels are traced when it names none."""
+        """Return the workload's GPU, or the one whose kernels are traced when it names none."""
         return find_gpu(workload.gpu or DEFAULT_GPU, self.gpus)
 
     def trace(self, workload: Workload, *, shallow: bool = False) -> Trace:
-        """The captured run, carrying the whole of `workload` with what the model decides filled in."""
+        """Return the captured run, carrying the whole of `workload` with what the model decides filled in."""
         gpu, workload = self.gpu(workload), resolved(workload)
         if self.saved is None:
             trace = self._traces.get(_as_captured(workload).replace(model=self.spec.name), gpu, shallow=shallow)
@@ -75,41 +88,29 @@ class ModelSession:
             trace = _checked_saved_trace(self.saved, workload, gpu)
         decided = {name: getattr(trace.workload, name) for name in CAPTURE_FIELDS}
         decided["precision"] = workload.precision or decided["precision"]
-        workload = workload.replace(**decided)
+        workload = workload.model_copy(update=decided)  # a model's own inputs are not held to the flags' limits
         if workload.gpu is not None:
             gpu.check_supports(workload)
-        return replace(trace, workload=workload, warnings=trace.warnings + (gpu.caveat,) * bool(gpu.caveat))
+        warnings = (*trace.warnings, gpu.caveat) if gpu.caveat else trace.warnings
+        return replace(trace, workload=workload, warnings=warnings)
 
     def reference_trace(self, *, shallow: bool = False) -> Trace:
-        """The workload as asked, for a search to vary. What the search chooses is not taken from a saved trace."""
-        chosen = {"gpus", "parallel", "accumulate"} - self.pinned
-        workload = self.workload.replace(**{name: Workload.model_fields[name].default for name in chosen})
+        """Return the trace that a search starts from. What the search chooses is not taken from a saved trace."""
+        workload = self.workload.without({"gpus", "parallel", "accumulate"} - self.pinned)
         trace = self.trace(workload.replace(gpu=None), shallow=shallow)
-        kept = workload.model_dump(include={"gpu", "parallel", "microbatches", "schedule", "chunks", "at"})
+        kept = workload.model_dump(include={"gpu", "parallel", *PIPELINE_OPTIONS})
         return replace(trace, workload=trace.workload.replace(**kept))
 
 
-def _overridden(saved: Workload, given: dict[str, Any]) -> Workload:
-    """A saved trace's workload under new flags. How it was spread gives way to whatever they say of that."""
-    if "gpus" in given and "parallel" not in given and "=" in str(saved.parallel):
-        given = given | {"parallel": None}  # its degrees were for another count
-    if "gpus" not in given and "=" in str(given.get("parallel")):
-        given = given | {"gpus": 1}  # the degrees say how many
-    if given.keys() & {"gpus", "parallel", "schedule"}:
-        saved = saved.replace(at=(), chunks=None)
-    if "pipeline" not in str(given.get("parallel", saved.parallel)):
-        saved = saved.replace(microbatches=None, schedule=None)
-    return saved.replace(**given)
-
-
 def _as_captured(workload: Workload) -> Workload:
-    """The simplest workload that runs the same ops."""
-    if gathers_in_16_bits(workload):
-        return workload.replace(precision=str(workload.precision).removeprefix("amp-"))
-    return workload.replace(precision="fp32") if workload.precision == "tf32" else workload
+    """Return the simplest workload that runs the same ops."""
+    if gathers_in_16_bits(workload) or workload.dtypes.allows_tf32:
+        return workload.replace(precision=uniform_precision(workload.dtypes.compute))
+    return workload
 
 
 def _checked_saved_trace(trace: Trace, workload: Workload, gpu: Gpu) -> Trace:
+    """Return a saved trace if it holds the ops that this workload would run on this GPU."""
     again = "Pass the model itself, or trace it again with that flag."
     for name in CAPTURE_FIELDS:
         saved, asked = getattr(trace.workload, name), getattr(workload, name)

@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from dryfit._base.errors import WorkloadError
 from dryfit._capture import torch_private
 from dryfit._capture.losses import forward_to_loss
 from dryfit._capture.source import Example
@@ -19,12 +18,6 @@ from dryfit._workload.workload import Workload
 _LEARNING_RATE = 1e-6  # so that made-up data cannot drive the weights to values that change the speed
 _SCALE_BACKOFF = 1 / 16
 _MAX_BACKOFFS = 8  # from torch's first scale of 2**16 to 2**-16
-
-
-def check_runnable(workload: Workload) -> None:
-    if workload.quant or workload.optimizer == "adamw-8bit":
-        named = f"--quant {workload.quant}" if workload.quant else "--optimizer adamw-8bit"
-        raise WorkloadError(f"{named} can be predicted, but dryfit has no kernels to run it. Drop it.")
 
 
 def optimizer_for(

@@ -5,8 +5,9 @@ from functools import lru_cache
 from typing import Literal, NamedTuple, get_args
 
 from dryfit._base.errors import WorkloadError, suggest
+from dryfit._workload.option import flag
 from dryfit._workload.sharding_policy import SHARDING_POLICIES, UNSHARDED, ShardingPolicy
-from dryfit._workload.workload import AUTOCAST_DTYPES, MAX_GPUS, MAX_MICROBATCHES, Workload, flag
+from dryfit._workload.workload import AUTOCAST_DTYPES, MAX_GPUS, MAX_MICROBATCHES, Workload
 
 Axis = Literal["tensor", "shard", "replicate", "pipeline"]
 AXES: tuple[Axis, ...] = get_args(Axis)  # innermost first: neighbours along `tensor` have consecutive ranks

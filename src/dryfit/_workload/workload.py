@@ -1,19 +1,28 @@
-"""What is run, and how: the options that every command shares."""
+"""The workload: what is run, and how. Each of its options is declared here and nowhere else.
+
+Flags, keywords, cache keys and the manual's table follow from the declarations. docs/extending.md says how to add one.
+"""
 
 import os
-from collections.abc import Collection, Mapping, Sequence
-from typing import Annotated, Any, Literal, Self, TypedDict, TypeVar
+from collections.abc import Collection, Mapping
+from dataclasses import KW_ONLY, dataclass
+from typing import Annotated, Any, Literal, Self, get_args
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, field_validator
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
 from dryfit._base.errors import WorkloadError, suggest
+from dryfit._workload.option import Declaration, Option, flag, option_in
+from dryfit._workload.precision import DTYPES, Dtypes, Precision
 
 Mode = Literal["train", "infer", "generate"]
-Precision = Literal["fp32", "tf32", "amp-fp16", "amp-bf16", "fp16", "bf16"]
 Optimizer = Literal["adamw", "adamw-fused", "adamw-8bit", "adam", "sgd", "sgd-momentum", "none"]
 Attention = Literal["eager", "sdpa"]
 ScheduleName = Literal["gpipe", "1f1b", "interleaved"]
 Quant = Literal["nf4", "int8", "fp8", "q0f16", "q0f32", "q3f16_0", "q3f16_1", "q4f16_0", "q4f16_1", "q4f32_1"]
+
+Group = Literal["inputs", "precision", "recomputation", "optimizer", "parallelism", "cluster"]
+# The first stage that reads an option. One that capture reads is part of a trace's key, and a saved trace fixes it.
+Stage = Literal["capture", "rewrite", "estimate"]
 
 MAX_BATCH = 2**24
 MAX_SEQ = 2**24
@@ -23,113 +32,253 @@ MAX_MICROBATCHES = 4096
 WEIGHT_DTYPES: dict[str, str] = {"fp16": "float16", "bf16": "bfloat16"}
 AUTOCAST_DTYPES: dict[str, str] = {"amp-fp16": "float16", "amp-bf16": "bfloat16"}
 
-# These decide which ops run, so changing one needs the model itself and not only its trace.
-CAPTURE_FIELDS = (
-    "mode",
-    "batch",
-    "seq",
-    "image",
-    "input",
-    "new_tokens",
-    "precision",
-    "attention",
-    "channels_last",
-    "checkpointing",
-    "lora",
-    "lora_targets",
-    "chunked_loss",
-)
+
+@dataclass(frozen=True)
+class WorkloadOption(Option):
+    _: KW_ONLY
+    group: Group
+    stage: Stage
+    modes: tuple[Mode, ...] = get_args(Mode)  # any other mode refuses it
+    warns_in_other_modes: bool = False  # instead of refusing, because a release accepted it there
+    needs: str | None = None  # the option without which this one means nothing
 
 
-class WorkloadOptions(TypedDict, total=False):
-    """The workload's flags as keywords. None means the same as leaving one out."""
+def _path_as_text(value: object) -> object:
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
 
-    mode: Mode | None
-    batch: int | None
-    seq: int | None
-    image: int | None
-    input: str | Sequence[str] | None
-    new_tokens: int | None
-    precision: Precision | None
-    optimizer: Optimizer | None
-    gpu: str | None
-    hardware: str | os.PathLike[str] | None
-    gpus: int | None
-    gpus_per_node: int | None
-    parallel: str | None
-    microbatches: int | None
-    schedule: ScheduleName | None
-    chunks: int | None
-    at: str | Sequence[str] | None
-    attention: Attention | None
-    checkpointing: bool | None
-    accumulate: int | None
-    channels_last: bool | None
-    compile: bool | None
-    lora: int | None
-    lora_targets: str | Sequence[str] | None
-    quant: Quant | None
-    chunked_loss: bool | None
-    keep_grads: bool | None
-    no_cache: bool | None
+
+def _one_or_many(value: object) -> object:
+    return (value,) if isinstance(value, str) else value
+
+
+def _comma_separated(value: object) -> object:
+    return tuple(part.strip() for part in value.split(",") if part.strip()) if isinstance(value, str) else value
 
 
 class Workload(BaseModel):
-    """In a result, what the model decides (length, precision) has been filled in."""
+    """A model's name and its options. In a result, what the model decides (length, precision) has been filled in."""
 
-    model_config = ConfigDict(frozen=True, extra="forbid")
+    model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)
 
     model: str
-    mode: Mode = "train"
-    batch: Annotated[int, Field(ge=1, le=MAX_BATCH)] | None = None
-    seq: Annotated[int, Field(ge=1, le=MAX_SEQ)] | None = None
-    image: Annotated[int, Field(ge=1, le=2**16)] | None = None
-    input: tuple[str, ...] = ()
-    new_tokens: Annotated[int, Field(ge=1, le=2**20)] | None = None
-    precision: Precision | None = None
-    optimizer: Optimizer = "adamw"
-    gpu: str | None = None
-    hardware: str | None = None
-    gpus: int = Field(default=1, ge=1, le=MAX_GPUS)
-    gpus_per_node: int = Field(default=8, ge=1, le=MAX_GPUS)
-    parallel: str | None = None
-    microbatches: Annotated[int, Field(ge=1, le=MAX_MICROBATCHES)] | None = None
-    schedule: ScheduleName | None = None
-    chunks: Annotated[int, Field(ge=2, le=64)] | None = None
-    at: tuple[str, ...] = ()
-    attention: Attention | None = None
-    checkpointing: bool = False
-    accumulate: int = Field(default=1, ge=1, le=2**24)
-    channels_last: bool = False
-    compile: bool = False
-    lora: Annotated[int, Field(ge=1, le=2**16)] | None = None
-    lora_targets: tuple[str, ...] = ()
-    quant: Quant | None = None
-    chunked_loss: bool = False
-    keep_grads: bool = False
-
-    @field_validator("hardware", mode="before")
-    @classmethod
-    def _path_as_text(cls, value: object) -> object:
-        return os.fspath(value) if isinstance(value, os.PathLike) else value
-
-    @field_validator("input", mode="before")
-    @classmethod
-    def _one_or_many(cls, value: object) -> object:
-        return (value,) if isinstance(value, str) else value
-
-    @field_validator("lora_targets", "at", mode="before")
-    @classmethod
-    def _comma_separated(cls, value: object) -> object:
-        return tuple(part.strip() for part in value.split(",") if part.strip()) if isinstance(value, str) else value
+    mode: Annotated[Mode, WorkloadOption("What a step does.", group="inputs", stage="capture")] = "train"
+    batch: Annotated[
+        int | None,
+        Field(ge=1, le=MAX_BATCH),
+        WorkloadOption(
+            "The micro-batch of one data-parallel replica.",
+            default="1, or that of the given inputs",
+            group="inputs",
+            stage="capture",
+        ),
+    ] = None
+    seq: Annotated[
+        int | None,
+        Field(ge=1, le=MAX_SEQ),
+        WorkloadOption(
+            "Tokens in a sample, with no padding; when generating, in the prompt.",
+            default="the model's context, 2048 at most",
+            group="inputs",
+            stage="capture",
+        ),
+    ] = None
+    image: Annotated[
+        int | None,
+        Field(ge=1, le=2**16),
+        WorkloadOption("An image's side in pixels.", default="the model's own", group="inputs", stage="capture"),
+    ] = None
+    input: Annotated[
+        tuple[str, ...],
+        BeforeValidator(_one_or_many),
+        WorkloadOption(
+            "One sample's SHAPE or SHAPE:DTYPE, such as 3x32x32 or 77:int64. Repeat it for each argument.",
+            metavar="SHAPE",
+            repeats=True,
+            group="inputs",
+            stage="capture",
+        ),
+    ] = ()
+    new_tokens: Annotated[
+        int | None,
+        Field(ge=1, le=2**20),
+        WorkloadOption("Tokens to generate.", default="128", group="inputs", stage="capture", modes=("generate",)),
+    ] = None
+    precision: Annotated[
+        Precision | None,
+        WorkloadOption(
+            "The dtypes of weights and arithmetic.", default="the model's own", group="precision", stage="capture"
+        ),
+    ] = None
+    optimizer: Annotated[
+        Optimizer,
+        WorkloadOption(
+            "What updates the weights.", group="optimizer", stage="rewrite", modes=("train",), warns_in_other_modes=True
+        ),
+    ] = "adamw"
+    gpu: Annotated[
+        str | None,
+        WorkloadOption(
+            "An id from `dryfit hardware`, or a name such as 'RTX 4090'.", group="cluster", stage="estimate"
+        ),
+    ] = None
+    hardware: Annotated[
+        str | None,
+        BeforeValidator(_path_as_text),
+        WorkloadOption(
+            "A CSV, JSON or TOML file with GPUs of your own.", metavar="FILE", group="cluster", stage="estimate"
+        ),
+    ] = None
+    gpus: Annotated[
+        int,
+        Field(ge=1, le=MAX_GPUS),
+        WorkloadOption(
+            "How many GPUs.", default="1, or what the degrees of --parallel make", group="cluster", stage="rewrite"
+        ),
+    ] = 1
+    gpus_per_node: Annotated[
+        int, Field(ge=1, le=MAX_GPUS), WorkloadOption("GPUs in one machine.", group="cluster", stage="estimate")
+    ] = 8
+    parallel: Annotated[
+        str | None,
+        WorkloadOption(
+            "dataparallel, ddp, zero1, zero2, fsdp, tensor, pipeline, or a product such as fsdp=8,tensor=4.",
+            default="ddp",
+            metavar="KINDS",
+            group="parallelism",
+            stage="rewrite",
+        ),
+    ] = None
+    microbatches: Annotated[
+        int | None,
+        Field(ge=1, le=MAX_MICROBATCHES),
+        WorkloadOption(
+            "Micro-batches, each of --batch, that go through a pipeline in a step.",
+            default="1",
+            group="parallelism",
+            stage="rewrite",
+        ),
+    ] = None
+    schedule: Annotated[
+        ScheduleName | None,
+        WorkloadOption("A pipeline's order of work.", default="1f1b", group="parallelism", stage="rewrite"),
+    ] = None
+    chunks: Annotated[
+        int | None,
+        Field(ge=2, le=64),
+        WorkloadOption(
+            "Chunks of the model on each GPU, for --schedule interleaved.",
+            default="2",
+            group="parallelism",
+            stage="rewrite",
+        ),
+    ] = None
+    at: Annotated[
+        tuple[str, ...],
+        BeforeValidator(_comma_separated),
+        WorkloadOption(
+            "Cut a pipeline before these modules, named with commas.",
+            default="the best cut",
+            metavar="NAMES",
+            group="parallelism",
+            stage="rewrite",
+        ),
+    ] = ()
+    attention: Annotated[
+        Attention | None,
+        WorkloadOption("Attention's kernels.", default="the model's own", group="recomputation", stage="capture"),
+    ] = None
+    checkpointing: Annotated[
+        bool,
+        WorkloadOption(
+            "Recompute each repeated block in backward.", group="recomputation", stage="capture", modes=("train",)
+        ),
+    ] = False
+    accumulate: Annotated[
+        int,
+        Field(ge=1, le=2**24),
+        WorkloadOption("Micro-batches for each optimizer step.", group="optimizer", stage="rewrite", modes=("train",)),
+    ] = 1
+    channels_last: Annotated[
+        bool, WorkloadOption("Keep images and convolution weights in NHWC.", group="inputs", stage="capture")
+    ] = False
+    compile: Annotated[bool, WorkloadOption("Run under torch.compile.", group="recomputation", stage="rewrite")] = False
+    lora: Annotated[
+        int | None,
+        Field(ge=1, le=2**16),
+        WorkloadOption(
+            "Train only LoRA adapters of this rank, through peft.", metavar="RANK", group="optimizer", stage="capture"
+        ),
+    ] = None
+    lora_targets: Annotated[
+        tuple[str, ...],
+        BeforeValidator(_comma_separated),
+        WorkloadOption(
+            "The modules that get adapters, named with commas, or all-linear.",
+            default="peft's",
+            metavar="NAMES",
+            group="optimizer",
+            stage="capture",
+            needs="lora",
+        ),
+    ] = ()
+    quant: Annotated[
+        Quant | None,
+        WorkloadOption(
+            "How weights are quantized; the names with a q are MLC's.",
+            default="as the checkpoint is",
+            group="precision",
+            stage="rewrite",
+        ),
+    ] = None
+    chunked_loss: Annotated[
+        bool,
+        WorkloadOption(
+            "Compute a language model's head and loss 1024 tokens at a time, and again in backward.",
+            group="recomputation",
+            stage="capture",
+            modes=("train",),
+        ),
+    ] = False
+    keep_grads: Annotated[
+        bool,
+        WorkloadOption(
+            "Zero the gradients between steps instead of freeing them.",
+            group="optimizer",
+            stage="rewrite",
+            modes=("train",),
+        ),
+    ] = False
 
     def replace(self, **changes: Any) -> Self:
-        """In training, a pipeline's micro-batches are what accumulates, so the two counts move together."""
+        """Return a copy with these options changed. Only the changes are validated, since searches call it often.
+
+        In training, a pipeline's micro-batches are what accumulates, so the two counts move together.
+        """
+        current = vars(self)
+        changes = {
+            name: value if name in current and value is current[name] else validated(name, value)
+            for name, value in changes.items()
+        }
         changed = self.model_copy(update=changes)
         if changed.mode != "train" or changed.microbatches in (None, changed.accumulate):
             return changed
         count = changes.get("microbatches") or changes.get("accumulate") or changed.microbatches
         return changed.model_copy(update={"microbatches": count, "accumulate": count})
+
+    def without(self, names: Collection[str]) -> Self:
+        """Return a copy with these options at their defaults."""
+        return self.replace(**{name: OPTIONS[name].default for name in names})
+
+    def options_set(self) -> dict[str, Any]:
+        """Return the options that are not at their defaults."""
+        return {name: value for name in OPTIONS if (value := getattr(self, name)) != OPTIONS[name].default}
+
+    def flags(self, always: Collection[str] = ()) -> list[str]:
+        """Return the flags that reproduce this workload. Those in `always` appear even at their default."""
+        names = {*self.options_set(), *always}
+        if self.microbatches:
+            names.discard("accumulate")  # which says the same
+        return [word for name in OPTIONS if name in names for word in flag_words(name, getattr(self, name))]
 
     @property
     def micro_batch(self) -> int:
@@ -140,54 +289,44 @@ class Workload(BaseModel):
         return self.microbatches or self.accumulate
 
     @property
+    def dtypes(self) -> Dtypes:
+        """The dtypes of the precision, before any sharding. They are fp32's until the model has decided it."""
+        return DTYPES[self.precision or "fp32"]
+
+    @property
     def compute_dtype(self) -> str:
         """The dtype that matrix products run in."""
-        return (WEIGHT_DTYPES | AUTOCAST_DTYPES).get(self.precision or "", "float32")
-
-    def flags(self, always: Collection[str] = ()) -> list[str]:
-        """The command-line flags that reproduce this workload. Those in `always` appear even at their default."""
-        flags: list[str] = []
-        for name, field in type(self).model_fields.items():
-            value = getattr(self, name)
-            if name == "model" or (value == field.default and name not in always):
-                continue
-            if name == "accumulate" and self.microbatches:  # which says the same
-                continue
-            if value is True:
-                flags.append(flag(name))
-            elif name == "input":
-                flags.extend(part for shape in value for part in (flag(name), shape))
-            else:
-                flags.extend((flag(name), ",".join(value) if isinstance(value, tuple) else str(value)))
-        return flags
-
-    def check_mode(self) -> None:
-        """Refuses options that mean nothing together."""
-        if self.mode != "train":
-            for name in ("checkpointing", "chunked_loss", "keep_grads", "accumulate"):
-                if getattr(self, name) != type(self).model_fields[name].default:
-                    raise WorkloadError(f"{flag(name)} applies to training only. Drop it, or use --mode train.")
-        if self.new_tokens is not None and self.mode != "generate":
-            raise WorkloadError("--new-tokens applies to generation only. Drop it, or use --mode generate.")
-        if self.lora_targets and not self.lora:
-            raise WorkloadError("--lora-targets needs a rank. Add --lora RANK.")
+        return self.dtypes.compute
 
 
-def flag(field_name: str) -> str:
-    return "--" + field_name.replace("_", "-")
+OPTIONS: Mapping[str, Declaration[WorkloadOption]] = {
+    name: Declaration(name, annotation, Workload.model_fields[name].default, option_in(annotation))
+    for name, annotation in Workload.__annotations__.items()
+    if name != "model"
+}
+
+# These decide which ops run, so changing one needs the model itself and not only its trace.
+CAPTURE_FIELDS = tuple(name for name, declared in OPTIONS.items() if declared.option.stage == "capture")
+
+# It goes wherever a workload's options do, but changes no figure, and so is no part of a workload.
+_NoCache = Annotated[bool, Option("Neither read nor write the trace cache.")]
+NO_CACHE: Declaration[Option] = Declaration("no_cache", _NoCache, False, option_in(_NoCache))
 
 
-Options = TypeVar("Options", bound=BaseModel)
+def validated(name: str, value: Any) -> Any:
+    """Return an option's value as its declared type. A bad value or an unknown name raises WorkloadError."""
+    if name in OPTIONS:
+        return OPTIONS[name].validated(value)
+    if name == "model" and isinstance(value, str):
+        return value
+    raise WorkloadError(f"There is no option {name!r}.{suggest(name, OPTIONS)}")
 
 
-def parse_options(kind: type[Options], values: Mapping[str, Any]) -> Options:
-    """Validates keywords or flags, and words the first fault for the user."""
-    try:
-        return kind(**{name: value for name, value in values.items() if value is not None})
-    except ValidationError as error:
-        problem = error.errors()[0]
-        name = str(problem["loc"][0])
-        if problem["type"] == "extra_forbidden":
-            raise WorkloadError(f"There is no option {name!r}.{suggest(name, kind.model_fields)}") from None
-        reason = problem["msg"].replace("Input should", "it should", 1)
-        raise WorkloadError(f"{flag(name)} cannot be {problem['input']!r}: {reason}.") from None
+def flag_words(name: str, value: Any) -> list[str]:
+    """Return the words of a command line that give an option this value."""
+    declared = OPTIONS[name]
+    if declared.is_switch:
+        return [flag(name)] if value else []
+    if declared.option.repeats:
+        return [word for item in value for word in (flag(name), item)]
+    return [flag(name), ",".join(value) if isinstance(value, tuple) else str(value)]

@@ -1,27 +1,29 @@
-"""record_memory and calibrate."""
+"""The function behind `dryfit calibrate`."""
 
 import time
+from typing import Annotated
 
-from pydantic import BaseModel, Field
+from pydantic import Field
 
 from dryfit._base.errors import DryfitError
 from dryfit._base.files import write_atomically
 from dryfit._commands.calibrate import view  # noqa: F401  (importing registers the layout)
+from dryfit._console.command import command
+from dryfit._console.shared_options import DeviceName, Output
 from dryfit._hardware.hardware_file import calibration_path
-from dryfit._report.output import Destination, check_destinations, write_output
+from dryfit._report.output import check_destinations, write_output
 from dryfit._results.calibration import Calibration
-from dryfit._workload.workload import parse_options
+from dryfit._workload.option import Option
+
+_ROUNDS = 3
 
 
-class _Options(BaseModel):
-    rounds: int = Field(default=3, ge=1, le=100)
-
-
+@command()
 def calibrate(
     *,
-    device: str | None = None,
-    rounds: int | None = None,
-    output: Destination = None,
+    device: DeviceName = None,
+    rounds: Annotated[int | None, Field(ge=1, le=100), Option("Timings of each kernel.", default=str(_ROUNDS))] = None,
+    output: Output = None,
 ) -> Calibration:
     """Times a suite of kernels on this machine, and saves it as the card `local`, in place of any earlier one."""
     from rich.console import Console
@@ -30,7 +32,6 @@ def calibrate(
     from dryfit._commands.calibrate.calibrator import Calibrator
     from dryfit._runtime.devices import find_device
 
-    options = parse_options(_Options, {"rounds": rounds})
     check_destinations(output)
     calibrator, path = Calibrator(find_device(device), time.perf_counter), calibration_path()
     try:
@@ -43,7 +44,7 @@ def calibrate(
     with Progress(console=console, transient=True, auto_refresh=False, disable=not console.is_terminal) as bar:
         task = bar.add_task("Calibrating", total=None)
         result = calibrator.run(
-            options.rounds, lambda done, of: bar.update(task, completed=done, total=of, refresh=True)
+            rounds or _ROUNDS, lambda done, of: bar.update(task, completed=done, total=of, refresh=True)
         )
     write_atomically(path, result.model_dump_json())
     write_output(output, result)

@@ -1,25 +1,19 @@
 """The command line of `dryfit calibrate`."""
 
-from typing import Annotated
+from typing import Any
 
 import typer
 
 import dryfit
-from dryfit._console.flags import Debug, DeviceName, Json, Output
+from dryfit._console.flags import Debug, Json, command_for
 from dryfit._console.running import print_result, working
 
 app = typer.Typer()
 
 
-@app.command()
-def calibrate(
-    device: DeviceName = None,
-    rounds: Annotated[int | None, typer.Option(help="Timings of each kernel. Default: 3.")] = None,
-    json: Json = False,
-    output: Output = None,
-    debug: Debug = False,
-) -> None:
+@command_for(app, lambda: dryfit.calibrate)
+def calibrate(json: Json = False, debug: Debug = False, **options: Any) -> None:
     """Time a suite of kernels on this machine, and save it as the card `local`."""
     with working(debug, spinner=False):
-        result = dryfit.calibrate(device=device, rounds=rounds, output=output)
+        result = dryfit.calibrate(**options)
     print_result(result, json)

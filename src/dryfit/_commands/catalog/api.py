@@ -1,19 +1,25 @@
-"""models and hardware."""
+"""The functions `models` and `hardware`."""
 
 import os
 from collections.abc import Iterable
+from typing import Annotated
 
 from dryfit._commands.catalog import view  # noqa: F401  (importing registers the layout)
 from dryfit._commands.catalog.result import BuiltinModel, Card, Hardware, Models, Price
+from dryfit._console.command import command
+from dryfit._console.shared_options import LivePrices, Output, Prices
 from dryfit._hardware.gpus import GIB, Gpu
 from dryfit._hardware.hardware_file import known_gpus
-from dryfit._hardware.price_file import PriceFiles, PriceList, known_prices
+from dryfit._hardware.price_file import PriceList, known_prices
 from dryfit._models.find_model import builtin_models
-from dryfit._report.output import Destination, check_destinations, write_output
+from dryfit._report.output import check_destinations, write_output
 from dryfit._results.calibration import LOCAL
+from dryfit._workload.option import Option
+from dryfit._workload.workload import OPTIONS
 
 
-def models(*, output: Destination = None) -> Models:
+@command()
+def models(*, output: Output = None) -> Models:
     """Lists the models that work by name, offline."""
     check_destinations(output)
     result = Models(
@@ -26,12 +32,13 @@ def models(*, output: Destination = None) -> Models:
     return result
 
 
+@command()
 def hardware(
     *,
-    hardware: str | os.PathLike[str] | None = None,
-    prices: PriceFiles = None,
-    live_prices: bool = False,
-    output: Destination = None,
+    hardware: Annotated[str | os.PathLike[str] | None, Option(OPTIONS["hardware"].option.help, metavar="FILE")] = None,
+    prices: Prices = None,
+    live_prices: LivePrices = False,
+    output: Output = None,
 ) -> Hardware:
     """Lists the GPUs, with their prices."""
     check_destinations(output, inputs=[hardware, prices])

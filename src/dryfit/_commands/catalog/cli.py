@@ -1,35 +1,27 @@
 """The command lines of `dryfit models` and `dryfit hardware`."""
 
-from pathlib import Path
-from typing import Annotated
+from typing import Any
 
 import typer
 
 import dryfit
-from dryfit._console.flags import Debug, Json, LivePrices, Output, Prices
+from dryfit._console.flags import Debug, Json, command_for
 from dryfit._console.running import print_result, working
 
 app = typer.Typer()
 
 
-@app.command()
-def models(json: Json = False, output: Output = None, debug: Debug = False) -> None:
+@command_for(app, lambda: dryfit.models)
+def models(json: Json = False, debug: Debug = False, **options: Any) -> None:
     """The models that work by name, offline."""
     with working(debug):
-        result = dryfit.models(output=output)
+        result = dryfit.models(**options)
     print_result(result, json)
 
 
-@app.command()
-def hardware(
-    hardware: Annotated[Path | None, typer.Option(metavar="FILE", help="Cards of your own.")] = None,
-    prices: Prices = None,
-    live_prices: LivePrices = False,
-    json: Json = False,
-    output: Output = None,
-    debug: Debug = False,
-) -> None:
+@command_for(app, lambda: dryfit.hardware)
+def hardware(json: Json = False, debug: Debug = False, **options: Any) -> None:
     """The GPUs and their prices."""
     with working(debug):
-        result = dryfit.hardware(hardware=hardware, prices=prices, live_prices=live_prices, output=output)
+        result = dryfit.hardware(**options)
     print_result(result, json)

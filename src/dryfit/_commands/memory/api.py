@@ -1,8 +1,8 @@
-"""memory."""
+"""The function behind `dryfit memory`."""
 
-from typing import Any, Unpack
+from typing import Annotated, Any, Unpack
 
-from pydantic import BaseModel, Field
+from pydantic import Field
 
 from dryfit._base.errors import WorkloadError
 from dryfit._base.files import write_atomically
@@ -12,34 +12,43 @@ from dryfit._commands.memory.largest import largest_fitting
 from dryfit._commands.memory.recording_result import Recording, module_samples
 from dryfit._commands.memory.remedies import remedies_for
 from dryfit._commands.memory.result import Memory
+from dryfit._console.command import command
+from dryfit._console.shared_options import OUTPUT, DeviceName, Output
 from dryfit._estimate.memory import Footprint
 from dryfit._predict.session import Loss, ModelSession
 from dryfit._predict.stepping import Step
 from dryfit._report.output import Destination, check_destinations, write_output
+from dryfit._runtime.real_run import REAL_RUN
 from dryfit._tables.memory_log import memory_log_text
-from dryfit._workload.workload import MAX_BATCH, MAX_SEQ, Workload, WorkloadOptions, parse_options
+from dryfit._workload.consumer import FIRST_RELEASE_OPTIONS, Consumer
+from dryfit._workload.keywords import WorkloadOptions
+from dryfit._workload.option import Option
+from dryfit._workload.workload import MAX_BATCH, MAX_SEQ, Workload
+
+_MEMORY = Consumer("memory", honours=FIRST_RELEASE_OPTIONS)
 
 
-class _Options(BaseModel):
-    steps: int | None = Field(default=None, ge=1, le=100)
-
-
+@command(_MEMORY)
 def memory(
     model: object,
     *,
     args: Any = None,
     kwargs: dict[str, Any] | None = None,
     loss: Loss | None = None,
-    steps: int | None = None,
-    expandable_segments: bool = False,
-    find_max_batch: bool = False,
-    find_max_seq: bool = False,
-    remedies: bool = True,
-    require_fit: bool = False,
-    measure: bool = False,
-    device: str | None = None,
-    mib_csv: Destination = None,
-    output: Destination = None,
+    steps: Annotated[
+        int | None, Field(ge=1, le=100), Option("Steps in the timeline.", default="2 for training, else 1")
+    ] = None,
+    expandable_segments: Annotated[bool, Option("As with PYTORCH_ALLOC_CONF=expandable_segments:True.")] = False,
+    find_max_batch: Annotated[bool, Option("Find the largest batch that fits.")] = False,
+    find_max_seq: Annotated[bool, Option("Find the longest length that fits.")] = False,
+    remedies: Annotated[bool, Option("If it does not fit, estimate what would help.", default="on")] = True,
+    require_fit: Annotated[bool, Option("Fail if it does not fit, with exit status 1.")] = False,
+    measure: Annotated[bool, Option("Also run the steps here, and record them.")] = False,
+    device: DeviceName = None,
+    mib_csv: Annotated[
+        Destination, Option("Write allocated MiB after each leaf module.", metavar="FILE", group=OUTPUT)
+    ] = None,
+    output: Output = None,
     **workload: Unpack[WorkloadOptions],
 ) -> Memory:
     """Predicts the fullest GPU's memory over a step, and whether that fits.
@@ -47,13 +56,14 @@ def memory(
     Not fitting is an answer, with remedies unless `remedies=False`. With `require_fit=True` it raises DoesNotFit.
     `measure=True` also runs the steps on `device`, and puts what they took in `measured`.
     """
-    steps = parse_options(_Options, {"steps": steps}).steps
     check_destinations(output, mib_csv, inputs=[model, workload.get("hardware")])
-    session = ModelSession(model, args, kwargs, loss, workload)
+    session = ModelSession(model, args, kwargs, loss, workload, _MEMORY)
     if session.workload.gpu is None and (find_max_batch or find_max_seq or require_fit):
         raise WorkloadError("What fits depends on the card. Add --gpu; `dryfit hardware` lists them.")
     if device is not None and not measure:
         raise WorkloadError("--device says where to measure. Add --measure, or name the card to predict with --gpu.")
+    if measure:
+        REAL_RUN.check(session.workload)
     gpu = session.gpu(session.workload)
     trace = session.trace(session.workload)
     result = memory_of(Step(trace, gpu).fullest_program, gpu, steps, expandable=expandable_segments)
@@ -80,7 +90,7 @@ def memory(
     if measure:
         found["measured"] = measured = _measured(session, result, device)
         found["warnings"], basis["measured"] = [*result.warnings, *measured.warnings], "measured"
-    result = result.model_copy(update=found | {"basis": basis})
+    result = session.with_warnings(result.model_copy(update=found | {"basis": basis}))
 
     write_output(output, result)
     if mib_csv is not None:
@@ -95,10 +105,8 @@ def _measured(session: ModelSession, predicted: Memory, device_name: str | None)
 
     from dryfit._commands.memory.recorder import measure_memory
     from dryfit._runtime.devices import find_device
-    from dryfit._runtime.passes import check_runnable
 
     workload, device = predicted.workload, find_device(device_name)
-    check_runnable(workload)
     if session.saved is not None or workload.gpus > 1 or workload.compile:
         raise WorkloadError(
             "--measure runs the model itself, eagerly and on one device. Drop it, or what prevents that."

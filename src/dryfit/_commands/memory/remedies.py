@@ -27,8 +27,9 @@ def remedies_for(memory: Memory, gpu: Gpu, estimate: Estimate) -> list[Remedy]:
     """Those that help, the largest saving first. If none is enough by itself, they are also tried together."""
 
     def tried(change: _Change) -> Remedy | None:
-        workload, expandable = memory.workload.replace(**change.fields), change.expandable or memory.expandable_segments
+        expandable = change.expandable or memory.expandable_segments
         try:
+            workload = memory.workload.replace(**change.fields)
             footprint = estimate(workload, expandable)
         except DryfitError:  # it does not apply to this model, or a saved trace cannot change that way
             return None
@@ -62,7 +63,7 @@ def remedies_for(memory: Memory, gpu: Gpu, estimate: Estimate) -> list[Remedy]:
 def _together(changes: list[_Change]) -> _Change:
     fields = {name: value for change in changes for name, value in change.fields.items()}
     expandable = any(change.expandable for change in changes)
-    flags = Workload(model="").replace(**fields).flags() + ["--expandable-segments"] * expandable
+    flags = Workload.model_construct(model="", **fields).flags() + ["--expandable-segments"] * expandable
     description = " ".join(flags) + (", no --keep-grads" if "keep_grads" in fields else "")
     return _Change(description.lstrip(", "), fields, any(change.changes_result for change in changes), expandable)
 

@@ -1,13 +1,11 @@
 """plan."""
 
 import math
-import re
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, Unpack
+from typing import Annotated, Any, Unpack
 
-from pydantic import BaseModel, ConfigDict, Field, field_validator
-from pydantic_core import PydanticCustomError
+from pydantic import Field
 
 from dryfit._base.collector import collector_paused
 from dryfit._base.errors import WorkloadError, suggest
@@ -17,7 +15,8 @@ from dryfit._commands.memory.remedies import SUGGESTED_LORA_RANK
 from dryfit._commands.memory.view import memory_document
 from dryfit._commands.plan.answer import plan_of, set_up_of
 from dryfit._commands.plan.candidates import Candidates
-from dryfit._commands.plan.launch_files import check_launchable, launch_files
+from dryfit._commands.plan.durations import Hours
+from dryfit._commands.plan.launch_files import EMIT, check_launchable, launch_files
 from dryfit._commands.plan.outcomes import Outcomes
 from dryfit._commands.plan.result import Change, Goal, Plan
 from dryfit._commands.plan.search import Search
@@ -26,102 +25,91 @@ from dryfit._commands.plan.space import MAX_GPUS, Job
 from dryfit._commands.plan.view import plan_document, with_details
 from dryfit._commands.profile.counts import profile_of
 from dryfit._commands.profile.view import profile_document
-from dryfit._hardware.price_file import PriceFiles, known_prices
+from dryfit._console.command import command
+from dryfit._console.shared_options import OUTPUT, LivePrices, Output, Prices
+from dryfit._hardware.price_file import known_prices
 from dryfit._hardware.prices import Offer
 from dryfit._predict.evaluator import Evaluator
 from dryfit._predict.session import Loss, ModelSession
 from dryfit._predict.stepping import Step
 from dryfit._report.document import Document
 from dryfit._report.output import Destination, check_destinations, write_output
+from dryfit._workload.consumer import FIRST_RELEASE_OPTIONS, Consumer
+from dryfit._workload.keywords import WorkloadOptions
 from dryfit._workload.mesh import mesh_of
-from dryfit._workload.workload import MAX_BATCH, Workload, WorkloadOptions, parse_options
+from dryfit._workload.option import Option, flag
+from dryfit._workload.workload import MAX_BATCH, Workload
 
 _GLOBAL_BATCH_TOKENS = 2**19
 _GLOBAL_BATCH_SAMPLES = 256
-_UNITS = {"m min mins minute minutes": 1 / 60, "h hr hrs hour hours": 1, "d day days": 24, "w week weeks": 168}
-_HOURS = {"": 1.0} | {name: hours for names, hours in _UNITS.items() for name in names.split()}
+
+_PLAN = Consumer("plan", honours=FIRST_RELEASE_OPTIONS, chooses_gpus=True)
 
 
-class _Options(BaseModel):
-    model_config = ConfigDict(allow_inf_nan=False)
-
-    tokens: float | None = Field(default=None, gt=0, le=1e20)
-    samples: float | None = Field(default=None, gt=0, le=1e20)
-    epochs: float | None = Field(default=None, gt=0, le=1e9)
-    global_batch: int | None = Field(default=None, ge=1, le=MAX_BATCH)
-    budget: float | None = Field(default=None, gt=0, le=1e12)
-    deadline: float | None = Field(default=None, gt=0, le=1e9)
-    max_gpus: int = Field(default=MAX_GPUS, ge=1, le=MAX_GPUS)
-    by: Goal = "cost"
-
-    @field_validator("deadline", mode="before")
-    @classmethod
-    def _in_hours(cls, value: object) -> object:
-        if not isinstance(value, str):
-            return value
-        parts = re.findall(r"(\d*\.?\d+)\s*([a-z]*)|\S", value.lower())
-        if (
-            not parts
-            or not all(number and unit in _HOURS for number, unit in parts)
-            or ("" in dict(parts).values() and len(parts) > 1)
-        ):
-            raise PydanticCustomError("deadline", "it should be hours, or a time such as 90m, 36h, 3d or 1d12h")
-        return sum(float(number) * _HOURS[unit] for number, unit in parts)
-
-
+@command(_PLAN)
 def plan(
     model: object,
     *,
     args: Any = None,
     kwargs: dict[str, Any] | None = None,
     loss: Loss | None = None,
-    tokens: float | None = None,
-    samples: float | None = None,
-    epochs: float | None = None,
-    global_batch: int | None = None,
-    budget: float | None = None,
-    deadline: float | str | None = None,
-    max_gpus: int | None = None,
-    provider: str | Sequence[str] | None = None,
-    by: Goal | None = None,
-    exact: bool = False,
-    prices: PriceFiles = None,
-    live_prices: bool = False,
-    emit: Destination = None,
-    output: Destination = None,
+    tokens: Annotated[
+        float | None, Field(gt=0, le=1e20), Option("The job's size in tokens, such as 1e9.", metavar="N")
+    ] = None,
+    samples: Annotated[float | None, Field(gt=0, le=1e20), Option("The job's size in samples.", metavar="N")] = None,
+    epochs: Annotated[float | None, Field(gt=0, le=1e9), Option("Passes over them.", default="1", metavar="N")] = None,
+    global_batch: Annotated[
+        int | None,
+        Field(ge=1, le=MAX_BATCH),
+        Option("Samples in an optimizer step.", default="about 2^19 tokens, else 256"),
+    ] = None,
+    budget: Annotated[float | None, Field(gt=0, le=1e12), Option("The most that it may cost.", metavar="USD")] = None,
+    deadline: Annotated[
+        float | str | None, Hours, Option("Hours, or a time such as 90m, 36h or 3d.", metavar="TIME")
+    ] = None,
+    max_gpus: Annotated[
+        int | None, Field(ge=1, le=MAX_GPUS), Option("The most GPUs to use.", default=str(MAX_GPUS))
+    ] = None,
+    provider: Annotated[
+        str | Sequence[str] | None, Option("Rent only from these, named with commas.", metavar="NAMES")
+    ] = None,
+    by: Annotated[Goal | None, Option("What to minimize.", default="cost")] = None,
+    exact: Annotated[bool, Option("Retrace and prove every row, however long it takes.")] = False,
+    prices: Prices = None,
+    live_prices: LivePrices = False,
+    emit: Annotated[Destination, Option("Write the files that run the best plan.", metavar="DIR", group=OUTPUT)] = None,
+    output: Output = None,
     **workload: Unpack[WorkloadOptions],
 ) -> Plan:
-    """Finds each card's best set-up that fits, the best first. Any workload option that is given is kept.
-
-    `budget` is in dollars. `deadline` is in hours, or a text such as "3d". `emit` gets the files that run the best one.
-    """
-    size = {"tokens": tokens, "samples": samples, "epochs": epochs, "global_batch": global_batch}
-    options = parse_options(_Options, size | {"budget": budget, "deadline": deadline, "max_gpus": max_gpus, "by": by})
-    _check(options)
+    """Finds each card's best set-up that fits, the best first. Any workload option that is given is kept."""
+    _check_job_size(tokens, samples, epochs=epochs, budget=budget, deadline=deadline)
     check_destinations(output, inputs=[model, prices, workload.get("hardware")])
-    session = ModelSession(model, args, kwargs, loss, workload)
+    session = ModelSession(model, args, kwargs, loss, workload, _PLAN)
+    _check_gpu_limit(session, max_gpus)
     if emit is not None:
         check_new_folder(emit, "--emit")
         check_launchable(session.workload)
+        session.warnings += EMIT.warnings(session.workload)
     price_list = known_prices(prices, live_prices, session.gpus)
-    offers = _offers_by_card(session, price_list.offers, provider, options)
+    offers = _offers_by_card(session, price_list.offers, provider, budget)
     with collector_paused():
         reference = session.reference_trace(shallow=True)
         job = Job(
             reference.workload,
             session.pinned,
-            _global_batch(options, reference.workload, session.pinned),
-            _samples(options, reference.workload),
-            by=options.by,
-            budget_usd=options.budget,
-            deadline_hours=options.deadline,
-            max_gpus=options.max_gpus,
+            _global_batch(global_batch, reference.workload, session.pinned),
+            _samples(tokens, samples, epochs or 1, reference.workload),
+            by=by or "cost",
+            budget_usd=budget,
+            deadline_hours=None if deadline is None else float(deadline),
+            max_gpus=max_gpus or MAX_GPUS,
             data_parallel_only=emit is not None,
         )
         notes = [*reference.assumptions, *_assumptions(job, offers, prices is None and not live_prices)]
         result, best = plan_of(_search(session, job, offers, exact), notes, [*reference.warnings, *price_list.warnings])
         if not result.front:
             result = result.model_copy(update={"changes": list(_changes(session, job, offers))})
+    result = session.with_warnings(result)
     if emit is not None and best is None:
         result = result.model_copy(update={"warnings": [*result.warnings, "With no plan, --emit wrote nothing"]})
     if emit is not None and best is not None:
@@ -134,31 +122,37 @@ def plan(
     return result
 
 
-def _check(options: _Options) -> None:
-    if options.tokens and options.samples:
+def _check_job_size(tokens: float | None, samples: float | None, **needing_it: object) -> None:
+    if tokens and samples:
         raise WorkloadError("--tokens and --samples both give the job's size. Keep one.")
-    for name in ("epochs", "budget", "deadline"):
-        if getattr(options, name) and not (options.tokens or options.samples):
+    for name, value in needing_it.items():
+        if value and not (tokens or samples):
             needed = "the size of one epoch" if name == "epochs" else "the job's size"
-            raise WorkloadError(f"--{name} needs {needed}. Add --samples or --tokens.")
+            raise WorkloadError(f"{flag(name)} needs {needed}. Add --samples or --tokens.")
+
+
+def _check_gpu_limit(session: ModelSession, max_gpus: int | None) -> None:
+    gpus, limit = mesh_of(session.workload).gpus, max_gpus or MAX_GPUS
+    if gpus > limit and "gpus" in session.pinned:
+        raise WorkloadError(f"--gpus is more than the {limit} that plan may use. Lower it.")
+    if gpus > limit and "parallel" in session.pinned and max_gpus:
+        raise WorkloadError(f"--parallel takes {gpus} GPUs, and --max-gpus is {max_gpus}. Make them agree.")
 
 
 def _offers_by_card(
-    session: ModelSession, offers: list[Offer], provider: str | Sequence[str] | None, options: _Options
+    session: ModelSession, offers: list[Offer], provider: str | Sequence[str] | None, budget: float | None
 ) -> dict[str, list[Offer]]:
     """A card that was named and has no price is one's own."""
     names = [name.strip().lower() for name in (provider.split(",") if isinstance(provider, str) else provider or ())]
     known = sorted({offer.provider.lower() for offer in offers})
     if unknown := next((name for name in names if name not in known), None):
         raise WorkloadError(f"There are no prices from {unknown!r}.{suggest(unknown, known)} Use {', '.join(known)}.")
-    if mesh_of(session.workload).gpus > options.max_gpus and "gpus" in session.pinned:
-        raise WorkloadError(f"--gpus is more than the {options.max_gpus} that plan may use. Lower it.")
     wanted = session.workload.gpu if "gpu" in session.pinned else None
     by_card: dict[str, list[Offer]] = {wanted: []} if wanted else {}
     for offer in offers:
         if wanted in (None, offer.gpu) and (offer.provider.lower() in names or not names):
             by_card.setdefault(offer.gpu, []).append(offer)
-    if wanted and not by_card[wanted] and (options.budget or names):
+    if wanted and not by_card[wanted] and (budget or names):
         raise WorkloadError(f"{wanted} has no known price{' there' * bool(names)}. Give one with --prices FILE.")
     return by_card
 
@@ -206,30 +200,30 @@ def _page(session: ModelSession, result: Plan, workload: Workload) -> Document:
     return with_details(plan_document(result), memory, profile_document(profile_of(trace), "module", None))
 
 
-def _samples(size: _Options, workload: Workload) -> float | None:
-    if size.tokens is None:
-        return size.samples and size.samples * (size.epochs or 1)
+def _samples(tokens: float | None, samples: float | None, epochs: float, workload: Workload) -> float | None:
+    if tokens is None:
+        return samples and samples * epochs
     tokens_per_sample = workload.new_tokens or workload.seq
     if tokens_per_sample is None:
         raise WorkloadError(f"{workload.model} takes no tokens. Give the job's size with --samples and --epochs.")
-    return size.tokens / tokens_per_sample * (size.epochs or 1)
+    return tokens / tokens_per_sample * epochs
 
 
-def _global_batch(size: _Options, workload: Workload, pinned: frozenset[str]) -> int | None:
+def _global_batch(given: int | None, workload: Workload, pinned: frozenset[str]) -> int | None:
     """By default a power of two times whatever was pinned, so that it can be shared among GPUs."""
     if workload.mode != "train":
-        if size.global_batch:
+        if given:
             raise WorkloadError("--global-batch applies to training only. Use --batch.")
         return None
     replicas = mesh_of(workload).replicas
     unit = (workload.micro_batch if "batch" in pinned else 1) * workload.accumulate * replicas
-    if size.global_batch:
-        if size.global_batch % unit:
+    if given:
+        if given % unit:
             raise WorkloadError(
-                f"--global-batch {size.global_batch} is no multiple of {unit}, which --batch, --accumulate and --gpus "
+                f"--global-batch {given} is no multiple of {unit}, which --batch, --accumulate and --gpus "
                 "make together. Change one of them."
             )
-        return size.global_batch
+        return given
     if {"batch", "accumulate"} <= pinned:
         return unit
     usual = _GLOBAL_BATCH_TOKENS / workload.seq if workload.seq else _GLOBAL_BATCH_SAMPLES

@@ -11,7 +11,9 @@ import yaml
 from dryfit._base.errors import WorkloadError
 from dryfit._commands.plan.result import Plan, SetUp
 from dryfit._models.model_spec import ModelSpec
-from dryfit._workload.mesh import Mesh, mesh_of
+from dryfit._workload.consumer import FIRST_RELEASE_OPTIONS, PIPELINE_OPTIONS, Consumer, Ignored
+from dryfit._workload.mesh import Mesh, mesh_of, parse_degrees
+from dryfit._workload.precision import uniform_precision
 from dryfit._workload.workload import Workload
 
 _OPTIMIZERS = {
@@ -23,15 +25,32 @@ _OPTIMIZERS = {
 }
 _SKYPILOT_CLOUDS = ("aws", "azure", "gcp", "lambda", "runpod", "nebius", "oci", "vast", "cudo")
 
+_LAUNCHABLE_KINDS = {"ddp", "fsdp", "zero1", "zero2"}
+
+EMIT = Consumer(
+    "--emit",
+    honours=FIRST_RELEASE_OPTIONS - {"keep_grads", "channels_last", *PIPELINE_OPTIONS},
+    only_values={
+        "optimizer": tuple(_OPTIMIZERS),
+        "precision": ("fp32", "tf32", "amp-fp16", "amp-bf16", "fp16", "bf16"),
+        "quant": ("nf4", "int8", "fp8"),
+    },
+    why_not="Trainer has no such setting",
+    ignores=(
+        Ignored(
+            ("keep_grads", "channels_last"), "Trainer has no such setting, so the files of --emit differ from the plan"
+        ),
+    ),
+)
+
 
 def check_launchable(workload: Workload) -> None:
-    kinds = set(re.findall(r"[a-z]\w+", (workload.parallel or "").lower()))
+    kinds = parse_degrees(workload.parallel).keys() if workload.parallel else set()
     if workload.mode != "train":
         raise WorkloadError("--emit writes a training job. Drop it, or use --mode train.")
-    if kinds & {"tensor", "pipeline", "dataparallel"} or (kinds & {"zero1", "zero2"} and "ddp" in kinds):
+    if kinds - _LAUNCHABLE_KINDS or (kinds & {"zero1", "zero2"} and "ddp" in kinds):
         raise WorkloadError("--emit covers ddp, fsdp, zero1 and zero2. A pipeline runs with dryfit.pipeline_schedule.")
-    if workload.optimizer not in _OPTIMIZERS:
-        raise WorkloadError(f"Trainer has no {workload.optimizer}. For --emit use {', '.join(_OPTIMIZERS)}.")
+    EMIT.check(workload)
 
 
 def launch_files(plan: Plan, workload: Workload, spec: ModelSpec) -> dict[str, str]:
@@ -60,8 +79,7 @@ def _json(content: dict[str, Any]) -> str:
 
 def _mixed(workload: Workload) -> str:
     """Weights that are wholly in 16 bits need no autocast."""
-    precision = workload.precision or ""
-    return precision.removeprefix("amp-") if precision.startswith("amp-") else "no"
+    return uniform_precision(workload.dtypes.compute) if workload.dtypes.autocasts else "no"
 
 
 def _launch_script(workload: Workload, mesh: Mesh, nodes: int) -> str:
@@ -136,7 +154,7 @@ def _trainer_arguments(plan: Plan, workload: Workload, mesh: Mesh) -> dict[str, 
     if plan.samples and plan.global_batch:
         arguments["max_steps"] = math.ceil(plan.samples / plan.global_batch)
     optional = {
-        "tf32": workload.precision == "tf32",
+        "tf32": workload.dtypes.allows_tf32,
         "use_liger_kernel": workload.chunked_loss,  # its fused loss never holds all the logits either
         "deepspeed": mesh.policy.gather == "after_update" and "deepspeed.json",
     }

@@ -3,7 +3,7 @@
 from typing import Literal
 
 from dryfit._results.base import Record, Result
-from dryfit._workload.workload import Precision
+from dryfit._workload.precision import Precision
 
 Goal = Literal["cost", "time", "energy"]
 

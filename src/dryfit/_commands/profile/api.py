@@ -1,57 +1,75 @@
-"""trace, profile and register_flops."""
+"""The functions `profile` and `register_flops`."""
 
 from collections.abc import Callable
-from typing import Any, Unpack
+from typing import Annotated, Any, Unpack
 
-from pydantic import BaseModel, Field
+from pydantic import Field
 
 from dryfit._base.errors import WorkloadError
 from dryfit._commands.profile.counts import profile_of
 from dryfit._commands.profile.result import MAX_DEPTH, Profile
 from dryfit._commands.profile.view import View, profile_document
+from dryfit._console.command import command
+from dryfit._console.shared_options import Output
 from dryfit._estimate.timing.device import Device
 from dryfit._estimate.timing.kernel_time import fitted_constants
 from dryfit._estimate.timing.schedule import times_on
 from dryfit._ir.flops import USER_RULES
 from dryfit._ir.trace import Kernel
 from dryfit._predict.session import Loss, ModelSession
-from dryfit._report.output import Destination, check_destinations, write_output
+from dryfit._report.output import check_destinations, write_output
 from dryfit._transform.quantize import quantize
-from dryfit._workload.workload import WorkloadOptions, parse_options
+from dryfit._workload.consumer import FIRST_RELEASE_OPTIONS, PIPELINE_OPTIONS, Consumer, Ignored
+from dryfit._workload.keywords import WorkloadOptions
+from dryfit._workload.mesh import gathers_in_16_bits
+from dryfit._workload.option import Option
+
+_OF_THE_LOOP = ("optimizer", "accumulate", "keep_grads")
+_OF_THE_CLUSTER = ("gpus_per_node", *PIPELINE_OPTIONS)
+_ONE_GPU = "profile counts the whole model on one GPU (`dryfit memory` and `dryfit speed` spread it)"
+_PROFILE = Consumer(
+    "profile",
+    honours=FIRST_RELEASE_OPTIONS - {*_OF_THE_LOOP, *_OF_THE_CLUSTER, "compile"},
+    ignores=(
+        Ignored(_OF_THE_LOOP, "profile counts one micro-batch, with no optimizer step"),
+        Ignored(("compile",), "profile counts eager ops"),
+        Ignored(_OF_THE_CLUSTER, _ONE_GPU),
+        # Mixed precision under FSDP runs other ops, and so does change the counts.
+        Ignored(("gpus", "parallel"), _ONE_GPU, when=lambda workload: not gathers_in_16_bits(workload)),
+    ),
+    default_mode="infer",
+)
 
 
-class _ProfileOptions(BaseModel):
-    depth: int | None = Field(default=None, ge=0, le=MAX_DEPTH)
-    by: View = "module"
-
-
+@command(_PROFILE)
 def profile(
     model: object,
     *,
     args: Any = None,
     kwargs: dict[str, Any] | None = None,
     loss: Loss | None = None,
-    depth: int | None = None,
-    by: View = "module",
-    output: Destination = None,
+    depth: Annotated[int | None, Field(ge=0, le=MAX_DEPTH), Option("Levels of the module tree to list.")] = None,
+    by: Annotated[View, Option("What each row is.")] = "module",
+    output: Output = None,
     **workload: Unpack[WorkloadOptions],
 ) -> Profile:
     """Counts parameters, FLOPs and bytes moved, by layer and by operator. `mode="train"` adds backward.
 
     The result has both views; `by` picks the one that `output` shows.
     """
-    parse_options(_ProfileOptions, {"depth": depth, "by": by})
     check_destinations(output, inputs=[model, workload.get("hardware")])
-    session = ModelSession(model, args, kwargs, loss, workload, default_mode="infer")
+    session = ModelSession(model, args, kwargs, loss, workload, _PROFILE)
+    if gathers_in_16_bits(session.workload) and workload.get("parallel"):
+        session.warnings.append(f"--parallel only made the model run wholly in 16 bits: {_ONE_GPU}")
     recorded, seconds = quantize(session.trace(session.workload)), None
     if session.workload.gpu is not None:
-        device = Device.running(recorded.workload.replace(compile=False), session.gpu(session.workload))
+        device = Device.running(recorded.workload, session.gpu(session.workload))
         times = times_on(dict.fromkeys(op.kernel for op in recorded.ops), device, fitted_constants())
         seconds = {kernel: time.seconds for kernel, time in times.items()}
         recorded = recorded.assuming(
             "Times are predicted for each eager kernel on one GPU; `dryfit speed` gives a step"
         )
-    result = profile_of(recorded, depth, seconds)
+    result = session.with_warnings(profile_of(recorded, depth, seconds))
     write_output(output, result, lambda _: profile_document(result, by, depth))
     return result
 

@@ -1,10 +1,10 @@
-"""rank."""
+"""The function behind `dryfit rank`."""
 
 import os
 from collections.abc import Mapping, Sequence
-from typing import Any, Unpack
+from typing import Annotated, Any, NamedTuple, Unpack
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BeforeValidator, Field
 
 from dryfit._base.errors import DryfitError, WorkloadError, suggest
 from dryfit._base.text_file import read_text
@@ -15,25 +15,34 @@ from dryfit._commands.rank import (
 from dryfit._commands.rank.result import Order, Ranking, System, overall
 from dryfit._commands.rank.systems import Contender, predicted_system
 from dryfit._commands.rank.throughput_table import check_table_destination, parse_systems, write_systems
+from dryfit._console.command import command
+from dryfit._console.shared_options import OUTPUT, LivePrices, Output, Prices
 from dryfit._hardware.gpus import find_gpu
 from dryfit._hardware.price_file import PriceFiles, known_prices
 from dryfit._predict.evaluator import Evaluator
 from dryfit._predict.session import Loss, ModelSession
 from dryfit._report.output import Destination, check_destinations, write_output
 from dryfit._tables.numbers import MAX_NUMBER
-from dryfit._workload.workload import MAX_GPUS, WorkloadOptions, flag, parse_options
+from dryfit._workload.consumer import FIRST_RELEASE_OPTIONS, Consumer
+from dryfit._workload.keywords import WorkloadOptions
+from dryfit._workload.mesh import mesh_of
+from dryfit._workload.option import Option, flag
+from dryfit._workload.request import given_options
+from dryfit._workload.workload import MAX_GPUS
 
 _COUNTS = (1, 2, 4, 8)
 _FIGURES = ("throughput", "per_dollar", "per_watt")
+_RANK = Consumer("rank", honours=FIRST_RELEASE_OPTIONS, chooses_gpus=True)
+_Underscored = BeforeValidator(lambda value: value.replace("-", "_") if isinstance(value, str) else value)
 
 
-class _Options(BaseModel):
-    model_config = ConfigDict(allow_inf_nan=False)
+class _Selection(NamedTuple):
+    """Which systems to list, and in what order."""
 
     by: Order = "throughput"
-    max_gpus: int | None = Field(default=None, ge=1, le=MAX_GPUS)
-    max_watts: float | None = Field(default=None, gt=0, le=MAX_NUMBER)
-    max_price: float | None = Field(default=None, gt=0, le=MAX_NUMBER)
+    max_gpus: int | None = None
+    max_watts: float | None = None
+    max_price: float | None = None
 
     def admits(self, system: System, by_purchase: bool) -> bool:
         """A system whose figure is unknown cannot be shown to be within a limit."""
@@ -42,44 +51,58 @@ class _Options(BaseModel):
         return all(limit is None or (x is not None and x <= limit) for x, limit in zip(figures, limits, strict=True))
 
 
+@command(_RANK)
 def rank(
     *models: object,
     args: Any = None,
     kwargs: dict[str, Any] | None = None,
     loss: Loss | None = None,
-    table: str | os.PathLike[str] | None = None,
-    by: Order = "throughput",
-    baseline: str | None = None,
-    max_gpus: int | None = None,
-    max_watts: float | None = None,
-    max_price: float | None = None,
-    pareto: bool = False,
-    prices: PriceFiles = None,
-    live_prices: bool = False,
-    export_table: Destination = None,
-    output: Destination = None,
+    table: Annotated[str | os.PathLike[str] | None, Option("Rank measured systems instead.", metavar="FILE")] = None,
+    by: Annotated[Order, _Underscored, Option("The order of the rows.")] = "throughput",
+    baseline: Annotated[str | None, Option("The system to compare with.", default="the slowest")] = None,
+    max_gpus: Annotated[int | None, Field(ge=1, le=MAX_GPUS), Option("Leave out larger systems.")] = None,
+    max_watts: Annotated[
+        float | None, Field(gt=0, le=MAX_NUMBER), Option("Leave out systems that draw more.", metavar="WATTS")
+    ] = None,
+    max_price: Annotated[
+        float | None,
+        Field(gt=0, le=MAX_NUMBER),
+        Option("Leave out systems that cost more an hour, or in a table to buy.", metavar="USD"),
+    ] = None,
+    pareto: Annotated[bool, Option("Keep only the Pareto front.")] = False,
+    prices: Prices = None,
+    live_prices: LivePrices = False,
+    export_table: Annotated[Destination, Option("Write what --table reads.", metavar="FILE", group=OUTPUT)] = None,
+    output: Output = None,
     **workload: Unpack[WorkloadOptions],
 ) -> Ranking:
     """Ranks systems of 1 to 8 GPUs for these models, or ranks a `table` of measured systems.
 
     `gpu` takes several cards with commas. With a table, the models name the columns to keep.
     """
-    limits = {"by": by.replace("-", "_"), "max_gpus": max_gpus, "max_watts": max_watts, "max_price": max_price}
-    options = parse_options(_Options, limits)
+    selection = _Selection(by, max_gpus, max_watts, max_price)
     check_destinations(output, export_table, inputs=[*models, table, prices, workload.get("hardware")])
     check_table_destination(export_table)
     names = [m for model in models for m in (model if isinstance(model, list | tuple) else [model])]
-    given: dict[str, Any] = {name: value for name, value in workload.items() if value is not None}
+    given = given_options({**workload, "no_cache": None})
     if table is not None:
         if given or prices or live_prices:
             raise WorkloadError(f"A table is measured already, so {flag(next(iter(given), 'prices'))} cannot apply.")
-        result = _measured(table, read_text(table), list(map(str, names)), options)
+        result = _measured(table, read_text(table), list(map(str, names)), selection)
     elif names:
-        result = _predicted(names, (args, kwargs, loss), given, options, baseline, prices, live_prices)
+        result = _predicted(
+            names,
+            (args, kwargs, loss),
+            given | {"no_cache": workload.get("no_cache")},
+            selection,
+            baseline,
+            prices,
+            live_prices,
+        )
     else:
         raise WorkloadError("There is nothing to rank. Name a model, or give --table FILE.")
 
-    result = _finished(result, options, baseline if table is not None else result.baseline, given.get("gpus"))
+    result = _finished(result, selection, baseline if table is not None else result.baseline, given.get("gpus"))
     result = result.model_copy(update={"systems": [s for s in result.systems if s.pareto or not pareto]})
     write_output(output, result)
     if export_table is not None:
@@ -88,18 +111,18 @@ def rank(
 
 
 def ranking_of_table(path: object, text: str) -> Ranking:
-    return _finished(_measured(path, text, [], _Options()), _Options())
+    return _finished(_measured(path, text, [], _Selection()), _Selection())
 
 
-def _finished(result: Ranking, options: _Options, baseline: str | None = None, gpus: int | None = None) -> Ranking:
+def _finished(result: Ranking, selection: _Selection, baseline: str | None = None, gpus: int | None = None) -> Ranking:
     by_purchase = result.workload is None
     reference = ranking.find_system(baseline, result.systems) if baseline else _slowest(result.systems)
     systems = ranking.with_ratios(result.systems, reference, by_purchase)
     # With a count of GPUs, single cards and the baseline were predicted only to compare with.
-    wanted = (system for system in systems if gpus in (None, system.gpus) and options.admits(system, by_purchase))
+    wanted = (system for system in systems if gpus in (None, system.gpus) and selection.admits(system, by_purchase))
     return result.model_copy(
         update={
-            "systems": ranking.ranked(wanted, options.by, by_purchase),
+            "systems": ranking.ranked(wanted, selection.by, by_purchase),
             "baseline": reference.name if reference else None,
             "warnings": result.warnings + (ranking.slower_than_fewer(result.systems) if by_purchase else []),
         }
@@ -111,7 +134,7 @@ def _slowest(systems: list[System]) -> System | None:
     return min(complete, key=lambda system: overall(system.throughput), default=None)
 
 
-def _measured(table: object, text: str, models: list[str], options: _Options) -> Ranking:
+def _measured(table: object, text: str, models: list[str], selection: _Selection) -> Ranking:
     systems, warnings = parse_systems(table, text)
     columns = list(systems[0].throughput)
     for model in models:
@@ -124,7 +147,7 @@ def _measured(table: object, text: str, models: list[str], options: _Options) ->
         warnings=warnings,
         basis=dict.fromkeys(_FIGURES, "measured"),
         models=models,
-        by=options.by,
+        by=selection.by,
         baseline=None,
         systems=[s.model_copy(update={"throughput": {m: s.throughput[m] for m in models}}) for s in systems],
     )
@@ -134,12 +157,15 @@ def _predicted(
     models: Sequence[object],
     call: tuple[Any, Any, Any],
     given: Mapping[str, Any],
-    options: _Options,
+    selection: _Selection,
     baseline: str | None,
     prices: PriceFiles,
     live_prices: bool,
 ) -> Ranking:
-    sessions = [ModelSession(model, *call, {**given, "gpu": None}) for model in models]
+    sessions = [ModelSession(model, *call, {**given, "gpu": None}, _RANK) for model in models]
+    gpus = mesh_of(sessions[0].workload).gpus
+    if given.keys() & {"gpus", "parallel"} and gpus > (selection.max_gpus or gpus):
+        raise WorkloadError(f"The workload takes {gpus} GPUs, and --max-gpus is {selection.max_gpus}. Make them agree.")
     known = sessions[0].gpus
     cards = [find_gpu(name.strip(), known) for name in given["gpu"].split(",")] if "gpu" in given else known.values()
     price_list = known_prices(prices, live_prices, known)
@@ -149,7 +175,7 @@ def _predicted(
         name += f" ({len(contenders) + 1})" if name in contenders else ""
         contenders[name] = Contender(session.reference_trace(), session.pinned, Evaluator(session.trace, known))
 
-    counts = {1, given["gpus"]} if "gpus" in given else {n for n in _COUNTS if n <= (options.max_gpus or n)}
+    counts = {1, given["gpus"]} if "gpus" in given else {n for n in _COUNTS if n <= (selection.max_gpus or n)}
     wanted = {(gpu.id, count): None for gpu in cards for count in sorted(counts)}
     if baseline:
         count, _, card = baseline.partition("x ") if baseline.partition("x ")[0].isdecimal() else ("1", "", baseline)
@@ -157,6 +183,8 @@ def _predicted(
         wanted[gpu_id, max(int(count), 1)] = None
         baseline = gpu_id if int(count) <= 1 else f"{int(count)}x {gpu_id}"
     references = [contender.reference for contender in contenders.values()]
+    warnings = [note for session in sessions for note in session.warnings]
+    warnings += [note for trace in references for note in trace.warnings]
     chosen = [] if "batch" in sessions[0].pinned else ["Each system runs the largest power-of-two batch that suits it"]
     return Ranking(
         workload=references[0].workload,
@@ -165,10 +193,10 @@ def _predicted(
             *chosen,
             "Rental prices are on demand, and the built-in ones undated; purchase prices are from about 2021",
         ],
-        warnings=[*{note: None for trace in references for note in trace.warnings}, *price_list.warnings],
+        warnings=[*dict.fromkeys(warnings), *price_list.warnings],
         basis=dict.fromkeys(_FIGURES, "predicted"),
         models=list(contenders),
-        by=options.by,
+        by=selection.by,
         baseline=baseline,
         systems=[predicted_system(known[gpu], count, contenders, price_list.offers) for gpu, count in wanted],
     )

@@ -1,11 +1,11 @@
-"""show and compare."""
+"""The functions `show` and `compare`."""
 
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Annotated, Any
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import Field
 
 from dryfit._base.errors import DryfitError, WorkloadError, summarize
 from dryfit._base.files import name_of
@@ -17,32 +17,35 @@ from dryfit._commands.show.comparison_result import Comparison
 from dryfit._commands.show.comparison_view import comparison_document
 from dryfit._commands.show.result import MemoryLog
 from dryfit._commands.show.result_kinds import File, Files
-from dryfit._report.output import Destination, check_destinations, write_output
+from dryfit._console.command import command
+from dryfit._console.shared_options import Output
+from dryfit._report.output import check_destinations, write_output
 from dryfit._report.views import document_of
 from dryfit._results.base import Answer
 from dryfit._tables.tables import MAX_LINES
-from dryfit._workload.workload import parse_options
+from dryfit._workload.option import Option
 
 MAX_FILES = 64
 
 
-class _Options(BaseModel):
-    model_config = ConfigDict(allow_inf_nan=False)
-
-    samples_per_step: int | None = Field(default=None, ge=1, le=MAX_LINES)
-    fail_over: float | None = Field(default=None, ge=0, le=1e6)
-
-
-def show(*files: FilePath, samples_per_step: int | None = None, output: Destination = None) -> Any:
+@command()
+def show(
+    *files: FilePath,
+    samples_per_step: Annotated[
+        int | None,
+        Field(ge=1, le=MAX_LINES),
+        Option("The samples in each step of a memory log.", default="found from how the log repeats"),
+    ] = None,
+    output: Output = None,
+) -> Any:
     """Reads a saved result or another tool's file, whatever its name, and returns it as a result.
 
-    A trace gives its profile, and several files give `Files`. `samples_per_step` is for a memory log.
+    A trace gives its profile, and several files give `Files`.
     """
-    options = parse_options(_Options, {"samples_per_step": samples_per_step})
     if not 1 <= len(files) <= MAX_FILES:
         raise WorkloadError(f"show takes 1 to {MAX_FILES} files, not {len(files)}. Name that many.")
     check_destinations(output, inputs=files)
-    named = [_named(path, options.samples_per_step) for path in files]
+    named = [_named(path, samples_per_step) for path in files]
     if samples_per_step and not any(isinstance(result, MemoryLog) for _, result in named):
         raise WorkloadError("--samples-per-step applies to a memory log. Drop it.")
     result = named[0][1] if len(named) == 1 else Files(files=[file for each in named for file in _flattened(*each)])
@@ -51,18 +54,26 @@ def show(*files: FilePath, samples_per_step: int | None = None, output: Destinat
     return result
 
 
+@command()
 def compare(
-    a: Answer | FilePath, b: Answer | FilePath, *, fail_over: float | None = None, output: Destination = None
+    a: Answer | FilePath,
+    b: Answer | FilePath,
+    *,
+    fail_over: Annotated[
+        float | None,
+        Field(ge=0, le=1e6),
+        Option("Fail, with exit status 1, if B is worse by more and beyond the noise.", metavar="PERCENT"),
+    ] = None,
+    output: Output = None,
 ) -> Comparison:
     """B over A, for results or the files that `show` reads: two of one kind, or a prediction and a measurement.
 
     With `fail_over`, a percentage, `failed` says whether B is worse by more than that and beyond the noise.
     """
-    options = parse_options(_Options, {"fail_over": fail_over})
     check_destinations(output, inputs=[a, b])
     (first_name, first), (second_name, second) = _named(a), _named(b)
     with _trusting(first_name, second_name):
-        result = comparison_of(first, second, (first_name, second_name), options.fail_over)
+        result = comparison_of(first, second, (first_name, second_name), fail_over)
         _lay_out(result)
         write_output(output, result, lambda _: comparison_document(result, (first, second)))
     return result

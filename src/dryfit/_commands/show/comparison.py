@@ -18,7 +18,8 @@ from dryfit._commands.weights.result import ManifestSummary, Packed, Unpacked, V
 from dryfit._results.base import Answer
 from dryfit._results.calibration import Calibration
 from dryfit._results.speed import Speed
-from dryfit._workload.workload import Workload, flag
+from dryfit._workload.option import flag
+from dryfit._workload.workload import Workload
 
 Pairs = dict[str, tuple[Figure, Figure]]
 

@@ -1,34 +1,41 @@
-"""speed."""
+"""The function behind `dryfit speed`."""
 
 import math
-from typing import Any, Unpack
+from typing import Annotated, Any, Unpack
 
 from dryfit._base.errors import WorkloadError
 from dryfit._base.files import write_atomically
 from dryfit._commands.speed import view  # noqa: F401  (importing registers the layout)
 from dryfit._commands.speed.chrome_trace import chrome_timetable, chrome_trace
+from dryfit._console.command import command
+from dryfit._console.shared_options import OUTPUT, Output
 from dryfit._estimate.timing.schedule import Span
 from dryfit._pipeline.timetable import slots_of
 from dryfit._predict.session import Loss, ModelSession
 from dryfit._predict.stepping import Step
 from dryfit._report.output import Destination, check_destinations, write_output
 from dryfit._results.speed import Speed
-from dryfit._workload.workload import WorkloadOptions
+from dryfit._workload.consumer import FIRST_RELEASE_OPTIONS, Consumer
+from dryfit._workload.keywords import WorkloadOptions
+from dryfit._workload.option import Option
+
+_SPEED = Consumer("speed", honours=FIRST_RELEASE_OPTIONS)
 
 
+@command(_SPEED)
 def speed(
     model: object,
     *,
     args: Any = None,
     kwargs: dict[str, Any] | None = None,
     loss: Loss | None = None,
-    perfetto: Destination = None,
-    output: Destination = None,
+    perfetto: Annotated[Destination, Option("Write the step as a Chrome trace.", metavar="FILE", group=OUTPUT)] = None,
+    output: Output = None,
     **workload: Unpack[WorkloadOptions],
 ) -> Speed:
     """Predicts the time of one step on `gpu`, with a range, even if the step does not fit."""
     check_destinations(output, perfetto, inputs=[model, workload.get("hardware")])
-    session = ModelSession(model, args, kwargs, loss, workload)
+    session = ModelSession(model, args, kwargs, loss, workload, _SPEED)
     if session.workload.gpu is None:
         raise WorkloadError("Speed depends on the card. Add --gpu, or compare them all with `dryfit rank`.")
     gpu, trace = session.gpu(session.workload), session.trace(session.workload)
@@ -40,6 +47,7 @@ def speed(
     result = result.model_copy(
         update={"fits": fits, "warnings": warnings, "basis": result.basis | {"fits": "predicted"}}
     )
+    result = session.with_warnings(result)
     write_output(output, result)
     if perfetto is not None and step.pipeline:
         slots = slots_of(step.pipeline.chain.order, step.pipeline.turn_ends, step.pipeline.seconds, limit=math.inf)

@@ -1,4 +1,4 @@
-"""split and pipeline_schedule."""
+"""The functions `split` and `pipeline_schedule`."""
 
 import json
 import math
@@ -6,9 +6,9 @@ import os
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, Unpack
+from typing import Annotated, Any, Unpack
 
-from pydantic import BaseModel, Field, ValidationError
+from pydantic import Field, ValidationError
 
 from dryfit._base.collector import collector_paused
 from dryfit._base.errors import WorkloadError, first_problem
@@ -19,6 +19,8 @@ from dryfit._commands.split.fvcore_count import fvcore_flops
 from dryfit._commands.split.placement import Placement
 from dryfit._commands.split.regroup import regrouped
 from dryfit._commands.split.result import Split
+from dryfit._console.command import command
+from dryfit._console.shared_options import OUTPUT, Output
 from dryfit._hardware.gpus import find_gpu
 from dryfit._models.find_model import find_model
 from dryfit._models.hub import fetch_weights
@@ -28,82 +30,91 @@ from dryfit._pipeline.pieces import Pieces
 from dryfit._pipeline.pipeline import Pipeline
 from dryfit._predict.session import Loss, ModelSession
 from dryfit._report.output import Destination, check_destinations, write_output
-from dryfit._workload.mesh import check_pipeline_options, mesh_of, resolved
-from dryfit._workload.workload import Workload, WorkloadOptions, flag, parse_options
+from dryfit._workload.consumer import FIRST_RELEASE_OPTIONS, Consumer
+from dryfit._workload.keywords import WorkloadOptions
+from dryfit._workload.mesh import mesh_of, parse_degrees, resolved
+from dryfit._workload.option import Option, flag
+from dryfit._workload.precision import uniform_precision
+from dryfit._workload.request import given_options, request_of
+from dryfit._workload.workload import Workload
 
 MAX_PARTS = 1024
 _MOST_CUTS_BY_MEMORY = 2000  # its bounds prune less than the others', so the search grows as the square
 _INFO_OPTIONS = ("seq", "at", "microbatches", "no_cache")
+_SPLIT = Consumer("split", honours=FIRST_RELEASE_OPTIONS, default_mode="infer")
+_EXPORT = Consumer(
+    "--export",
+    honours=FIRST_RELEASE_OPTIONS - {"lora", "lora_targets", "quant"},
+    why_not="it writes the model as it is",
+)
 
 
-class _Options(BaseModel):
-    parts: int | None = Field(default=None, ge=1, le=MAX_PARTS)
-    by: Measure | None = None
-
-
+@command(_SPLIT)
 def split(
     model: object,
     *,
     args: Any = None,
     kwargs: dict[str, Any] | None = None,
     loss: Loss | None = None,
-    parts: int | None = None,
-    by: Measure | None = None,
-    whole_blocks: bool = False,
-    export: Destination = None,
-    device_map: Destination = None,
-    output: Destination = None,
+    parts: Annotated[int | None, Field(ge=1, le=MAX_PARTS), Option("How many stages.")] = None,
+    by: Annotated[Measure | None, Option("What to balance.", default="time with --gpu, else flops")] = None,
+    whole_blocks: Annotated[bool, Option("Never cut inside a repeated block.")] = False,
+    export: Annotated[
+        Destination, Option("Write 0.pt2, 1.pt2, ... and info.json, with real weights.", metavar="DIR", group=OUTPUT)
+    ] = None,
+    device_map: Annotated[
+        Destination, Option("Write a map for from_pretrained. Blocks then stay whole.", metavar="FILE", group=OUTPUT)
+    ] = None,
+    output: Output = None,
     **workload: Unpack[WorkloadOptions],
 ) -> Split:
     """Cuts the model into `parts` pipeline stages, so that the heaviest is as light as it can be and each fits.
 
-    `by` is "time" with a `gpu`, and else "flops". `gpu` may name a card for each stage, with commas. If no split fits,
-    the result is the nearest, with `fits` False.
+    `gpu` may name a card for each stage, with commas. If no split fits, the result is the nearest, with `fits` False.
     """
-    options = parse_options(_Options, {"parts": parts, "by": by})
     check_destinations(output, device_map, inputs=[model, workload.get("hardware")])
-    given: dict[str, Any] = {name: value for name, value in workload.items() if value is not None}
-    named = given.pop("gpu", ())
-    cards = [name.strip() for name in (named.split(",") if isinstance(named, str) else named)]
-    no_cache = given.pop("no_cache", None)
-    asked, spec = parse_options(Workload, {"model": ""} | given), find_model(model)
+    named = workload.get("gpu")
+    cards = [name.strip() for name in (named.split(",") if isinstance(named, str) else named or ())]
+    given, spec = given_options({**workload, "gpu": None, "no_cache": None}), find_model(model)
     is_cut_already = spec.kind == "trace" and mesh_of(spec.content.workload).pipeline > 1
-    if not is_cut_already or options.parts or len(cards) > 1 or given.keys() & {"at", "gpus", "parallel"}:
-        given |= _pipeline_flags(asked, options.parts, len(cards))
+    if not is_cut_already or parts or len(cards) > 1 or given.keys() & {"at", "gpus", "parallel"}:
+        given |= _pipeline_flags(given, parts, len(cards))
     if spec.kind == "parts":
         unusable = {"gpu": cards, "export": export, "device_map": device_map} | dict(workload)
         for name, value in unusable.items():
             if value and name not in _INFO_OPTIONS:
                 raise WorkloadError(f"An info.json has no model in it, so {flag(name)} cannot apply. Pass the model.")
-        asked = parse_options(Workload, given | {"model": spec.name, "mode": "infer"})
-        check_pipeline_options(asked)
-        result = regrouped(spec.content, resolved(asked), options.by or "flops")
+        asked = request_of(_SPLIT, Workload(model=spec.name, mode="infer"), given).workload
+        result = regrouped(spec.content, resolved(asked), by or "flops")
     else:
-        session = ModelSession(
-            spec, args, kwargs, loss, given | {"gpu": next(iter(cards), None), "no_cache": no_cache}, "infer", cards
-        )
+        given |= {"gpu": next(iter(cards), None), "no_cache": workload.get("no_cache")}
+        session = ModelSession(spec, args, kwargs, loss, given, _SPLIT, cards)
         if export is not None:
             _check_export(session, export)
         with collector_paused():
-            pipeline = Pipeline(_chain(session, cards, whole_blocks or device_map is not None, options.by), options.by)
+            pipeline = Pipeline(_chain(session, cards, whole_blocks or device_map is not None, by), by)
             result = split_of(pipeline)
         notes = [] if export is None else _export(session, pipeline, export)
         notes += [] if device_map is None else _write_device_map(pipeline, device_map)
-        result = result.model_copy(update={"warnings": result.warnings + notes})
+        result = session.with_warnings(result.model_copy(update={"warnings": result.warnings + notes}))
     write_output(output, result)
     return result
 
 
-def _pipeline_flags(asked: Workload, parts: int | None, cards: int) -> dict[str, Any]:
-    """The count of stages may come from --parts, the cards, --at, or the GPUs. GPUs left over hold replicas."""
-    kinds = [kind for kind in (asked.parallel or "").lower().replace(" ", "").split(",") if kind]
-    others = [kind for kind in kinds if not kind.startswith("pipeline")]
-    counts = {"--parts": parts, "--gpu": cards if cards > 1 else None}
+def _pipeline_flags(given: Mapping[str, Any], parts: int | None, cards: int) -> dict[str, Any]:
+    """Return --parallel with the count of stages, which --parts, --gpu, --at or --gpus gives.
+
+    GPUs that are left over hold replicas.
+    """
+    asked = Workload(model="").replace(**given)
+    degrees = parse_degrees(asked.parallel) if asked.parallel else {}
+    others = [f"{kind}={degree}" if degree else kind for kind, degree in degrees.items() if kind != "pipeline"]
+    counts = {"--parts": parts, "--gpu": cards if cards > 1 else None, "--parallel": degrees.get("pipeline")}
     if asked.at:
-        counts["--at"] = -(-(len(asked.at) + 1) // (asked.chunks or 1 + (asked.schedule == "interleaved")))
-    if any(kind.startswith("pipeline=") for kind in kinds) or (asked.gpus > 1 and not any(counts.values())):
-        spelled = ",".join(kinds if others != kinds else ["pipeline", *kinds])
-        counts["--parallel"] = mesh_of(asked.replace(parallel=spelled)).pipeline
+        chunks = asked.chunks or (2 if asked.schedule == "interleaved" else 1)
+        counts["--at"] = math.ceil((len(asked.at) + 1) / chunks)
+    if asked.gpus > 1 and not any(counts.values()):
+        counts["--gpus"] = mesh_of(asked.replace(parallel=",".join(["pipeline", *others]))).pipeline
     found = {name: count for name, count in counts.items() if count}
     if not found:
         raise WorkloadError("Say how many stages to make. Add --parts N, or --at with the modules to cut before.")
@@ -111,6 +122,8 @@ def _pipeline_flags(asked: Workload, parts: int | None, cards: int) -> dict[str,
         listed = " and ".join(f"{name} gives {count}" for name, count in found.items())
         raise WorkloadError(f"The count of stages is unclear: {listed}. Make them agree.")
     stages = next(iter(found.values()))
+    if given.get("gpus", stages) < stages:
+        raise WorkloadError(f"{stages} stages need {stages} GPUs, and --gpus is {asked.gpus}. Make them agree.")
     replicas = ["ddp"] if not others and asked.gpus > stages else []
     return {"parallel": ",".join([f"pipeline={stages}", *others, *replicas])}
 
@@ -131,21 +144,18 @@ def _write_device_map(pipeline: Pipeline, path: str | os.PathLike[str]) -> list[
 
 
 def _check_export(session: ModelSession, folder: str | os.PathLike[str]) -> None:
-    """Before any work."""
+    """Refuse an export that cannot be made, before any work."""
     check_new_folder(folder, "--export")
-    workload = session.workload
     if session.saved is not None:
         raise WorkloadError("A saved trace has no weights to export. Pass the model itself.")
-    for name in ("lora", "quant"):
-        if getattr(workload, name):
-            raise WorkloadError(f"--export writes the model as it is, without {flag(name)}. Drop one of them.")
+    _EXPORT.check(session.workload)
 
 
 def _export(session: ModelSession, pipeline: Pipeline, folder: str | os.PathLike[str]) -> list[str]:
     from dryfit._commands.split.export import export_parts
 
     asked = session.workload
-    stored = asked.precision if asked.precision in ("fp16", "bf16", "fp32") else None
+    stored = asked.precision if asked.precision == uniform_precision(asked.dtypes.parameter) else None
     plain = asked.model_dump(include={"model", "batch", "seq", "image", "input", "attention", "channels_last"})
     workload = Workload(**plain, mode="infer", precision=stored)
     trace = session.trace(workload)

@@ -1,14 +1,20 @@
 """The function behind `dryfit trace`."""
 
+from dataclasses import replace
 from typing import Any, Unpack
 
+from dryfit._console.command import command
 from dryfit._ir.trace import Trace
 from dryfit._ir.trace_file import save_trace
 from dryfit._predict.session import Loss, ModelSession
 from dryfit._report.output import Destination, check_destinations
-from dryfit._workload.workload import WorkloadOptions
+from dryfit._workload.consumer import FIRST_RELEASE_OPTIONS, Consumer
+from dryfit._workload.keywords import WorkloadOptions
+
+_TRACE = Consumer("trace", honours=FIRST_RELEASE_OPTIONS)
 
 
+@command(_TRACE)
 def trace(
     model: object,
     *,
@@ -20,8 +26,8 @@ def trace(
 ) -> Trace:
     """Records one step of the model. The other functions take the trace, or its file, in place of the model."""
     check_destinations(None, output, inputs=[model, workload.get("hardware")])
-    session = ModelSession(model, args, kwargs, loss, workload)
+    session = ModelSession(model, args, kwargs, loss, workload, _TRACE)
     recorded = session.trace(session.workload)
     if output is not None:
         save_trace(recorded, output)
-    return recorded
+    return replace(recorded, warnings=(*session.warnings, *recorded.warnings))

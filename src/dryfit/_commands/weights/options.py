@@ -1,28 +1,33 @@
-"""The checked options of the `weights` commands."""
+"""The options that several `weights` commands share."""
 
 import os
 from collections.abc import Sequence
+from typing import Annotated
 
-from pydantic import BaseModel, Field
+from pydantic import Field
 
 from dryfit._base.errors import DryfitError
+from dryfit._base.text_file import FilePath
 from dryfit._commands.weights import view  # noqa: F401  (importing registers the layout)
-from dryfit._commands.weights.result import Method
 from dryfit._report.output import Destination, check_destinations
+from dryfit._workload.option import Option
 
 MAX_THREADS = 16  # each holds some tens of MiB, and no disk keeps up with more
 
+Threads = Annotated[
+    int | None,
+    Field(ge=1, le=MAX_THREADS),
+    Option("Threads to work on.", default=f"one for each core, {MAX_THREADS} at most"),
+]
+ConfigSource = Annotated[FilePath | None, Option("Where the config is, if the cache has none.", metavar="MODEL")]
+Legacy = Annotated[bool, Option("The format from before March 2024.")]
+KeepNames = Annotated[bool, Option("A plain cache of any model, under its own names.")]
+Force = Annotated[bool, Option("Replace what this command wrote there before.")]
 
-def _usable_cores() -> int:
+
+def default_threads() -> int:
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     return min(cores, MAX_THREADS)
-
-
-class WeightOptions(BaseModel):
-    method: Method = "refined"
-    threads: int = Field(default_factory=_usable_cores, ge=1, le=MAX_THREADS)
-    tokens: int = Field(default=4096, ge=2, le=2**24)
-    window: int | None = Field(default=None, ge=2, le=2**20)
 
 
 def check_chartless_destination(output: Destination, *inputs: object) -> None:

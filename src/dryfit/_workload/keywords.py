@@ -1,0 +1,38 @@
+"""The workload's options as keywords, for type checkers. tests/generated.py writes this file."""
+
+import os
+from collections.abc import Sequence
+from typing import Literal, TypedDict
+
+
+class WorkloadOptions(TypedDict, total=False):
+    """The workload's flags as keywords. None means the same as leaving one out."""
+
+    mode: Literal["train", "infer", "generate"] | None
+    batch: int | None
+    seq: int | None
+    image: int | None
+    input: str | Sequence[str] | None
+    new_tokens: int | None
+    precision: Literal["fp32", "tf32", "amp-fp16", "amp-bf16", "fp16", "bf16"] | None
+    optimizer: Literal["adamw", "adamw-fused", "adamw-8bit", "adam", "sgd", "sgd-momentum", "none"] | None
+    gpu: str | None
+    hardware: str | os.PathLike[str] | None
+    gpus: int | None
+    gpus_per_node: int | None
+    parallel: str | None
+    microbatches: int | None
+    schedule: Literal["gpipe", "1f1b", "interleaved"] | None
+    chunks: int | None
+    at: str | Sequence[str] | None
+    attention: Literal["eager", "sdpa"] | None
+    checkpointing: bool | None
+    accumulate: int | None
+    channels_last: bool | None
+    compile: bool | None
+    lora: int | None
+    lora_targets: str | Sequence[str] | None
+    quant: Literal["nf4", "int8", "fp8", "q0f16", "q0f32", "q3f16_0", "q3f16_1", "q4f16_0", "q4f16_1", "q4f32_1"] | None
+    chunked_loss: bool | None
+    keep_grads: bool | None
+    no_cache: bool | None

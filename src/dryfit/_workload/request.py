@@ -1,0 +1,111 @@
+"""From the options that a caller gave to the workload that a command runs."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any, NamedTuple
+
+from dryfit._base.errors import WorkloadError
+from dryfit._workload.consumer import PIPELINE_OPTIONS, Consumer, Ignored
+from dryfit._workload.mesh import check_pipeline_options, mesh_of, parse_degrees
+from dryfit._workload.option import flag, in_words
+from dryfit._workload.workload import OPTIONS, Mode, Workload, validated
+
+_ACTIVITIES: dict[Mode, str] = {"train": "training", "infer": "inference", "generate": "generation"}
+
+
+class Request(NamedTuple):
+    """What a command is to run. Options that have no effect are at their defaults in `workload`."""
+
+    workload: Workload
+    given: frozenset[str]  # the options that the caller gave, even at their defaults
+    warnings: list[str]  # of those that the caller gave in vain
+
+
+def given_options(keywords: Mapping[str, Any]) -> dict[str, Any]:
+    """Validate the options that were given. A keyword that is None was not."""
+    return {name: validated(name, value) for name, value in keywords.items() if value is not None}
+
+
+def request_of(consumer: Consumer, base: Workload, given: Mapping[str, Any]) -> Request:
+    """Apply the given options to `base`, which holds the defaults or a saved trace's options.
+
+    Options that contradict each other, or that the consumer refuses, raise WorkloadError.
+    """
+    workload = _overridden(base, given)
+    _check_requirements(workload)
+    _check_counts_agree(workload, given)
+    consumer.check(workload)
+    names, warnings = set(given), []
+    for rule in (*consumer.ignores, *_ignored_by_all(consumer, given)):
+        ignored = rule.names_in(workload)
+        if given_in_vain := [name for name in ignored if name in given]:
+            warnings.append(rule.warning(workload, given_in_vain))
+        workload = workload.without(ignored)
+        names -= set(ignored)
+    if "microbatches" in names:
+        names.add("accumulate")
+    return Request(workload, frozenset(names), warnings)
+
+
+def names_gpu_count(parallel: str | None) -> bool:
+    """Whether a value of --parallel has degrees, and so says how many GPUs there are."""
+    return bool(parallel) and any(parse_degrees(parallel or "").values())
+
+
+def _overridden(saved: Workload, given: Mapping[str, Any]) -> Workload:
+    """Apply the given options. New parallelism options replace the saved ones that depended on the old."""
+    stale: set[str] = set()
+    if "gpus" in given and names_gpu_count(saved.parallel):
+        stale.add("parallel")
+    if names_gpu_count(given.get("parallel")):
+        stale.add("gpus")
+    if given.keys() & {"gpus", "parallel", "schedule"}:
+        stale |= {"at", "chunks"}
+    if mesh_of(saved.without(stale).replace(**given)).pipeline == 1:
+        stale |= {"microbatches", "schedule"}
+    return saved.without(stale).replace(**given)
+
+
+def _check_requirements(workload: Workload) -> None:
+    """Refuse an option whose mode, or the option that it needs, is missing."""
+    options_set = workload.options_set()
+    for name in options_set:
+        option = OPTIONS[name].option
+        if workload.mode not in option.modes and not option.warns_in_other_modes:
+            raise WorkloadError(
+                f"{flag(name)} applies to {_activities(name)} only. Drop it, or use --mode {option.modes[0]}."
+            )
+        if option.needs and option.needs not in options_set:
+            raise WorkloadError(f"{flag(name)} needs {flag(option.needs)}. Add that, or drop it.")
+    check_pipeline_options(workload)
+
+
+def _check_counts_agree(workload: Workload, given: Mapping[str, Any]) -> None:
+    """Refuse a count that was given as 1, and that another option overrules. A Workload reads 1 as not given."""
+    gpus = mesh_of(workload).gpus
+    if given.get("gpus", gpus) != gpus:
+        raise WorkloadError(
+            f"--parallel {workload.parallel} multiplies to {gpus}, and --gpus is {given['gpus']}. Make them agree."
+        )
+    if "microbatches" in given and given.get("accumulate", given["microbatches"]) != given["microbatches"]:
+        raise WorkloadError("In a pipeline, the --microbatches are what accumulates. Drop --accumulate.")
+
+
+def _ignored_by_all(consumer: Consumer, given: Mapping[str, Any]) -> Iterator[Ignored]:
+    for name, declared in OPTIONS.items():
+        if declared.option.warns_in_other_modes:
+            yield _ignored_in_other_modes(name)
+    if "gpus" in given or not consumer.chooses_gpus:
+        yield Ignored(
+            ("parallel", *PIPELINE_OPTIONS),
+            "there is only one GPU (--gpus sets the count)",
+            when=lambda workload: workload.gpus == 1 and not names_gpu_count(workload.parallel),
+        )
+
+
+def _ignored_in_other_modes(name: str) -> Ignored:
+    modes = OPTIONS[name].option.modes
+    return Ignored((name,), f"it applies to {_activities(name)} only", when=lambda workload: workload.mode not in modes)
+
+
+def _activities(name: str) -> str:
+    return in_words([_ACTIVITIES[mode] for mode in OPTIONS[name].option.modes])
