@@ -10,7 +10,7 @@ from importlib.metadata import distribution
 from pathlib import Path
 
 from dryfit import weights
-from dryfit._base.files import csv_text
+from dryfit._base.csv_file import csv_text
 
 RESULTS = Path(__file__).parent / "results" / "weights_quality.csv"
 OPTICKS = "tvm_ffi/3rdparty/libbacktrace/Isaac.Newton-Opticks.txt"

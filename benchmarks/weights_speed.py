@@ -25,7 +25,7 @@ import gguf
 import numpy as np
 
 import dryfit
-from dryfit._base.files import csv_text
+from dryfit._base.csv_file import csv_text
 from dryfit._commands.weights.architecture import architecture_of
 from dryfit._commands.weights.find_source import find_source
 from dryfit._commands.weights.floats import as_float32

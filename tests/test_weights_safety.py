@@ -131,7 +131,7 @@ def test_a_disk_that_is_too_small_is_refused_at_once(tmp_path, llama, monkeypatc
 @pytest.mark.parametrize("can_exchange", [True, False])
 def test_only_force_replaces_a_cache_and_no_old_shard_stays(tmp_path, llama, cache, monkeypatch, can_exchange):
     if not can_exchange:
-        monkeypatch.setattr("dryfit._commands.weights.staging._exchanged", lambda *folders: False)
+        monkeypatch.setattr("dryfit._base.folders._exchanged", lambda *folders: False)
     with pytest.raises(DryfitError, match="--force"):
         weights.pack(llama, cache, quant="q3f16_1")
     monkeypatch.setattr("dryfit._commands.weights.layout.SHARD_CAP_BYTES", 2**20)

@@ -89,17 +89,16 @@ def pack(
 ) -> Packed:
     """Writes a cache, which appears whole or not at all. `method="mlc"` gives the bits of MLC's own converter."""
     from dryfit._commands.weights.conversations import check_conversation
-    from dryfit._commands.weights.packing import is_cache_file, pack_cache
-    from dryfit._commands.weights.staging import check_target
+    from dryfit._commands.weights.packing import cache_replacement_rule, pack_cache
 
-    check_destinations(output, inputs=[model])
+    check_destinations(output, inputs=[model, directory])
     scheme, target = find_scheme(quant, legacy=legacy), local_path(directory)
     if keep_names and (legacy or conv_template):
         raise WorkloadError(
             f"--keep-names makes a plain cache. Drop it, or {'--legacy' if legacy else '--conv-template'}."
         )
     check_conversation(conv_template)
-    check_target(target, force, is_cache_file)  # before any download
+    cache_replacement_rule(force, model).check(target)  # before any download
     source = find_source(model, keep_names=keep_names)
     result = pack_cache(
         source, target, scheme, method, threads or default_threads(), conversation=conv_template, force=force
@@ -127,11 +126,12 @@ def unpack(
 ) -> Unpacked:
     """Writes the values that a cache decodes to as a folder that transformers loads."""
     from dryfit._commands.weights.cache import open_cache
-    from dryfit._commands.weights.unpacking import unpack_cache
+    from dryfit._commands.weights.unpacking import model_replacement_rule, unpack_cache
     from dryfit._commands.weights.verifying import sound_layout
 
-    check_chartless_destination(output, directory, model)
+    check_chartless_destination(output, directory, destination, model)
     cache = open_cache(local_path(directory), None if model is None else find_config(model))
+    model_replacement_rule(force, cache, model).check(local_path(destination))  # before the shards are hashed
     result = unpack_cache(cache, sound_layout(cache, default_threads()), local_path(destination), force=force)
     write_output(output, result)
     return result

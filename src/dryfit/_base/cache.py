@@ -15,6 +15,7 @@ import platformdirs
 from dryfit._base.errors import DryfitError
 from dryfit._base.files import write_atomically
 from dryfit._base.libraries import LIBRARIES
+from dryfit._base.partials import remove_abandoned
 
 MAX_CACHE_BYTES = 512 * 2**20
 _SUFFIX = ".dryfit.gz"
@@ -59,14 +60,15 @@ class Cache:
         content = gzip.compress(text.encode(), compresslevel=1)
         with suppress(OSError, DryfitError):
             self._folder.mkdir(parents=True, exist_ok=True)
-            write_atomically(self._path(key), content)
+            write_atomically(self._path(key), content, clears_folder=False)
             self._free_bytes -= max(len(content), _BLOCK_BYTES)
             if self._free_bytes < 0:
                 self._prune()
 
     def _prune(self) -> None:
+        remove_abandoned(self._folder / _SUFFIX)
         entries = []
-        for path in self._folder.glob(f"*{_SUFFIX}*"):  # with the parts that a killed run left
+        for path in self._folder.glob(f"*{_SUFFIX}*"):
             with suppress(FileNotFoundError):  # another run is pruning too
                 entries.append((path.stat().st_mtime, max(path.stat().st_size, _BLOCK_BYTES), path))
         total = sum(nbytes for _, nbytes, _ in entries)

@@ -21,6 +21,10 @@ class WorkloadError(DryfitError, ValueError):
 class NewerFormat(DryfitError):
     def __init__(self, path: object, found: str) -> None:
         super().__init__(f"{path} has {found}, which is newer than this dryfit reads. Upgrade dryfit.")
+        self._arguments = (str(path), found)
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return type(self), self._arguments, vars(self)
 
 
 def install_line(extra: str) -> str:

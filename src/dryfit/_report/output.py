@@ -1,12 +1,13 @@
 """Writes a result in the format that a file's extension names."""
 
 import os
-from collections.abc import Callable, Iterable
-from contextlib import suppress
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from dryfit._base.errors import DryfitError
 from dryfit._base.files import write_atomically
+from dryfit._base.input_files import refuse_input_as_output
+from dryfit._hardware.hardware_file import calibration_path
 from dryfit._report.charts import draw
 from dryfit._report.document import Document
 from dryfit._report.page import to_html
@@ -25,28 +26,20 @@ _RENDERERS: dict[str, Callable[[Document], str | bytes]] = {
 }
 
 
-def check_destinations(output: Destination, *others: Destination, inputs: Iterable[object] = ()) -> None:
-    """Call it before the work, so that a slip in a name costs nothing.
+def check_destinations(output: Destination, *others: Destination, inputs: Sequence[object] = ()) -> None:
+    """Refuse output paths that cannot or must not be written. Call it before the work, so that a slip costs nothing.
 
-    `output` is for the result and `others` are for files of a fixed format. None may be among the `inputs`.
+    `output` is for the result and `others` are for files of a fixed format. None may belong to one of the `inputs`.
     """
     if output is not None and Path(output).suffix.lower() not in (".json", *_RENDERERS):
         raise DryfitError(f"The format of {output} is not known. End its name in .json, {', '.join(_RENDERERS)}.")
     paths = [path for path in (output, *others) if path is not None]
     if len(set(map(os.path.realpath, paths))) < len(paths):
         raise DryfitError(f"{paths[-1]} is named for two outputs. Give each a file of its own.")
-    read = [each for given in inputs for each in (given if isinstance(given, list | tuple) else [given])]
     for path in paths:
         if not os.path.isdir(Path(path).parent):  # noqa: PTH112  (Path.is_dir raises for a very long name)
             raise DryfitError(f"Cannot write {path}: there is no folder {Path(path).parent}. Make it first.")
-        if any(_is_same_file(path, each) for each in read):
-            raise DryfitError(f"{path} is an input, which writing there would destroy. Choose another name.")
-
-
-def _is_same_file(path: str | os.PathLike[str], other: object) -> bool:
-    with suppress(OSError, ValueError):
-        return isinstance(other, str | os.PathLike) and Path(path).samefile(other)
-    return False
+        refuse_input_as_output(path, [*inputs, calibration_path()] if inputs else [])
 
 
 def write_output(output: Destination, result: Answer, layout: Layout = document_of) -> None:

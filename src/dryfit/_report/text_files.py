@@ -3,7 +3,7 @@
 import re
 from typing import Any
 
-from dryfit._base.files import csv_text
+from dryfit._base.csv_file import csv_text
 from dryfit._report.document import Document, printable
 
 _MARKDOWN_SYNTAX = re.compile(r"[\\`*_\[\]<>|&~$#]")

@@ -2,7 +2,6 @@
 
 import os
 import pickle
-import tempfile
 from collections.abc import Callable
 from datetime import timedelta
 from pathlib import Path
@@ -13,6 +12,7 @@ from torch.multiprocessing.spawn import ProcessExitedException, ProcessRaisedExc
 
 from dryfit._base.errors import ModelError, WorkloadError, summarize
 from dryfit._base.files import write_atomically
+from dryfit._base.folders import scratch_folder
 from dryfit._commands.bench.job import Job
 from dryfit._commands.bench.measure import Benchmark, Outcome
 from dryfit._runtime.devices import find_device
@@ -74,8 +74,8 @@ def _in_child(rank: int, job: Job, clock: Clock, folder: Path, threads: int) -> 
 
 
 def _on_new_processes(job: Job, clock: Clock, ranks: int) -> Outcome:
-    with tempfile.TemporaryDirectory() as name:
-        folder, threads = Path(name), max(torch.get_num_threads() // ranks, 1)
+    with scratch_folder() as folder:
+        threads = max(torch.get_num_threads() // ranks, 1)
         try:
             children = spawn(_in_child, (job, clock, folder, threads), ranks, join=False)
         except (pickle.PicklingError, AttributeError, TypeError) as error:

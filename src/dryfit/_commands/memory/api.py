@@ -123,3 +123,6 @@ class DoesNotFit(Exception):
     def __init__(self, result: Memory) -> None:
         super().__init__(f"{result.workload.model} does not fit on {result.workload.gpu}")
         self.result = result
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return type(self), (self.result,), vars(self)

@@ -9,7 +9,7 @@ from pydantic import Field
 
 from dryfit._base.collector import collector_paused
 from dryfit._base.errors import WorkloadError, suggest
-from dryfit._base.files import check_new_folder, new_folder
+from dryfit._base.folders import check_new_folder, staged_folder
 from dryfit._commands.memory.breakdown import memory_of
 from dryfit._commands.memory.remedies import SUGGESTED_LORA_RANK
 from dryfit._commands.memory.view import memory_document
@@ -113,7 +113,7 @@ def plan(
     if emit is not None and best is None:
         result = result.model_copy(update={"warnings": [*result.warnings, "With no plan, --emit wrote nothing"]})
     if emit is not None and best is not None:
-        with new_folder(emit) as folder:
+        with staged_folder(emit) as folder:
             for name, text in launch_files(result, best, session.spec).items():
                 (folder / name).write_text(text, encoding="utf-8")
             (folder / "launch.sh").chmod(0o755)

@@ -5,8 +5,9 @@ import os
 import re
 from pathlib import Path
 
+from dryfit._base.csv_file import csv_text
 from dryfit._base.errors import DryfitError
-from dryfit._base.files import csv_text, write_atomically
+from dryfit._base.files import write_atomically
 from dryfit._commands.rank.result import System
 from dryfit._tables.rows import COUNT_KEYS, Row, column_keys, has_figures, without_unit
 from dryfit._tables.tables import possible_headers, rows_under

@@ -12,7 +12,8 @@ from pydantic import Field, ValidationError
 
 from dryfit._base.collector import collector_paused
 from dryfit._base.errors import WorkloadError, first_problem
-from dryfit._base.files import check_new_folder, write_atomically
+from dryfit._base.files import write_atomically
+from dryfit._base.folders import check_new_folder
 from dryfit._commands.split import view  # noqa: F401  (importing registers the layout)
 from dryfit._commands.split.answer import split_of
 from dryfit._commands.split.fvcore_count import fvcore_flops

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.export import Dim, ExportedProgram
 
 from dryfit._base.errors import DryfitError, ModelError, summarize
-from dryfit._base.files import new_folder
+from dryfit._base.folders import staged_folder
 from dryfit._capture.isolation import isolated
 from dryfit._capture.sources.load import load_source
 from dryfit._commands.split import free_sizes
@@ -114,7 +114,7 @@ def _measured(
 
 
 def _write(folder: Path, programs: list[ExportedProgram], info: PartsInfo) -> None:
-    with new_folder(folder) as partial:
+    with staged_folder(folder) as partial:
         for number, program in enumerate(programs):
             try:
                 torch.export.save(program, partial / f"{number}.pt2")

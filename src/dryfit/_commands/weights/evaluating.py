@@ -1,11 +1,10 @@
 """Judges caches against their source. A scheme is judged by packing it, so the figures are those of real files."""
 
 import shutil
-import tempfile
 from collections.abc import Callable, Sequence
-from pathlib import Path
 
 from dryfit._base.errors import DryfitError
+from dryfit._base.folders import scratch_folder
 from dryfit._commands.weights.cache import Cache, open_cache
 from dryfit._commands.weights.head import head_adjustments
 from dryfit._commands.weights.layout import Layout
@@ -40,8 +39,8 @@ def evaluate(
     source = open_source(keep_names if trials else caches[0].is_plain)
     given = [(c, layout_from(open_source(c.is_plain), c, layout)) for c, layout in zip(caches, layouts, strict=True)]
     try:
-        with tempfile.TemporaryDirectory(prefix="dryfit-") as temporary:
-            scratch, predictions = Path(temporary), None
+        with scratch_folder() as scratch:
+            predictions = None
             if text is not None:
                 from dryfit._commands.weights.predictions import Predictions
 

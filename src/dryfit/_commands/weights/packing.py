@@ -15,7 +15,7 @@ from dryfit._commands.weights.planning import format_notes, shards_of, workload_
 from dryfit._commands.weights.result import Method, Packed
 from dryfit._commands.weights.shards import write_shards
 from dryfit._commands.weights.source import Source
-from dryfit._commands.weights.staging import staged
+from dryfit._commands.weights.target_folder import ReplacementRule, staged_with_room
 from dryfit._commands.weights.tokenizer_files import copy_tokenizer
 from dryfit._models.hub import COMPANION_FILES, TOKENIZER_FILES
 from dryfit._report.progress import progress
@@ -40,8 +40,13 @@ _HEAD_NOTE = (
 )
 
 
-def is_cache_file(name: str) -> bool:
+def _is_cache_file(name: str) -> bool:
     return name in _OWN_FILES or bool(re.fullmatch(r"params_shard_\d+\.bin", name))
+
+
+def cache_replacement_rule(force: bool, model: object) -> ReplacementRule:
+    """Only dryfit writes an origin file, so a cache from MLC's converter is never replaced."""
+    return ReplacementRule(force, _is_cache_file, lambda folder: (folder / ORIGIN_NAME).is_file(), inputs=[model])
 
 
 def pack_cache(
@@ -62,7 +67,7 @@ def pack_cache(
     if scheme.bits and not is_quantized:
         warnings.append("Nothing was quantized: no matrix has a name that ends in .weight")
 
-    with staged(target, manifest.nbytes, force, is_cache_file) as folder:
+    with staged_with_room(target, manifest.nbytes, cache_replacement_rule(force, source.folder)) as folder:
         copy_tokenizer(source.folder, folder)
         adjustments = head_adjustments(source, scheme) if refines else {}
         bands = [

@@ -9,9 +9,9 @@ from pathlib import Path
 
 import numpy as np
 
+from dryfit._base.folders import flush
 from dryfit._commands.weights.encoding import Band, Block
 from dryfit._commands.weights.manifest import Manifest
-from dryfit._commands.weights.staging import flush
 
 
 def md5_of(path: Path) -> str:

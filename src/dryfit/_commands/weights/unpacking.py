@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -10,14 +11,15 @@ import numpy as np
 import safetensors.numpy
 from numpy.typing import NDArray
 
+from dryfit._base.errors import DryfitError
 from dryfit._commands.weights.cache import Cache
-from dryfit._commands.weights.checkpoint import INDEX_NAME, SINGLE_NAME, WEIGHTS_KEY
+from dryfit._commands.weights.checkpoint import INDEX_NAME, SINGLE_NAME, WEIGHTS_KEY, read_checkpoint
 from dryfit._commands.weights.configs import json_text
 from dryfit._commands.weights.decoding import decode
 from dryfit._commands.weights.layout import Layout, StoredWeight, fill_shards
 from dryfit._commands.weights.planning import workload_of
 from dryfit._commands.weights.result import Unpacked
-from dryfit._commands.weights.staging import staged
+from dryfit._commands.weights.target_folder import ReplacementRule, staged_with_room
 from dryfit._commands.weights.tokenizer_files import copy_tokenizer
 from dryfit._models.hub import COMPANION_FILES, TOKENIZER_FILES
 from dryfit._report.progress import progress
@@ -27,11 +29,50 @@ from dryfit._transform.cache_schemes import Array
 
 FILE_CAP_BYTES = 2**29  # a file is built in memory
 _STORAGE_KEYS = ("torch_dtype", "quantization_config", WEIGHTS_KEY)
+_MARK = b'"written_by":"dryfit"'  # in the metadata, which opens the header and which any other writer replaces
+_HEAD_BYTES = 128
 _OWN_FILES = {"config.json", SINGLE_NAME, INDEX_NAME, *TOKENIZER_FILES, *COMPANION_FILES}
 
 
-def is_model_file(name: str) -> bool:
+def _is_model_file(name: str) -> bool:
     return name in _OWN_FILES or bool(re.fullmatch(r"model-\d{5}-of-\d{5}\.safetensors", name))
+
+
+def model_replacement_rule(force: bool, cache: Cache, model: object = None) -> ReplacementRule:
+    """An original checkpoint has the same file names as an unpacked one, so the weights must show who wrote them."""
+
+    def is_own_folder(folder: Path) -> bool:
+        paths = list(folder.glob("*.safetensors"))
+        return bool(paths) and (all(map(_is_marked, paths)) or _holds_decoded_values(folder, cache))
+
+    return ReplacementRule(force, _is_model_file, is_own_folder, inputs=[cache.manifest_path, cache.folder, model])
+
+
+def _is_marked(path: Path) -> bool:
+    with suppress(OSError):
+        if path.is_file():
+            with path.open("rb") as file:
+                return _MARK in file.read(_HEAD_BYTES)
+    return False
+
+
+def _holds_decoded_values(folder: Path, cache: Cache) -> bool:
+    """Recognise a folder from the first release, which left no mark, by this cache's own rounded values.
+
+    An unquantized cache decodes to the original's values, so there they prove nothing.
+    """
+    try:
+        layout, records = cache.expected_layout(), cache.tensors()
+        if not any(stored.is_quantized for stored in layout.stored):
+            return False
+        held = read_checkpoint(folder, folder)
+        for stored in _untied(layout):
+            for name, values in decode(stored, records, layout.scheme).items():
+                if name not in held or not np.array_equal(held.pop(name).read(), values):
+                    return False
+    except (DryfitError, KeyError, ValueError):  # the folder or the cache is faulty
+        return False
+    return not held
 
 
 def _untied(layout: Layout) -> Iterator[StoredWeight]:
@@ -56,7 +97,8 @@ def unpack_cache(cache: Cache, layout: Layout, target: Path, *, force: bool = Fa
 
     total_bytes = sum(sizes.values())
     weight_map: dict[str, str] = {}
-    with staged(target, total_bytes, force, is_model_file) as folder, progress("Unpacking", total_bytes) as advance:
+    rule = model_replacement_rule(force, cache)
+    with staged_with_room(target, total_bytes, rule) as folder, progress("Unpacking", total_bytes) as advance:
         for number, names in enumerate(files, start=1):
             file = SINGLE_NAME if len(files) == 1 else f"model-{number:05}-of-{len(files):05}.safetensors"
             tensors: dict[str, NDArray[Any]] = {}
@@ -98,4 +140,8 @@ def _config_for(cache: Cache, layout: Layout) -> dict[str, Any]:
 
 def _save(tensors: dict[str, NDArray[Any]], path: Path) -> None:
     contiguous = {name: np.require(values, requirements="C") for name, values in tensors.items()}
-    path.write_bytes(safetensors.numpy.save(contiguous, {"format": "pt"}))
+    path.write_bytes(safetensors.numpy.save(contiguous, {"format": "pt", "written_by": "dryfit"}))
+    with path.open("r+b") as file:  # the library writes the keys in a random order, and equal runs should agree
+        head = file.read(_HEAD_BYTES)
+        file.seek(0)
+        file.write(head.replace(_MARK + b',"format":"pt"', b'"format":"pt",' + _MARK))
