@@ -7,6 +7,7 @@ import signal
 import stat
 import subprocess
 import sys
+import unicodedata
 from xml.etree import ElementTree
 
 import pytest
@@ -15,6 +16,7 @@ from torch import nn
 from user_files import BENCH_LOG, MEMORY_LOG, TEXTS
 
 import dryfit
+from dryfit._base.printable import printable
 
 COMMAND = [sys.executable, "-m", "dryfit"]
 NUMERIC_FLAGS = {
@@ -148,3 +150,34 @@ def test_names_from_files_and_models_stay_text(cli, tmp_path):
         assert not [node for node in ElementTree.parse(tmp_path / "out.svg").iter() if node.tag.endswith("img")]
         cells = [cell for row in csv.reader((tmp_path / "out.csv").open()) for cell in row]
         assert f"'{NAME[:9]}" in "".join(cells) and not any(cell.startswith("=") for cell in cells)
+
+
+CONTROLS = "\r\n\t\x07\x1b\x7f\x85\x9b\u061c\u200f\u2028\u202e\u2066"
+
+
+def test_printable_leaves_no_control_or_direction_character_and_keeps_all_scripts():
+    overrides = {"LRE", "RLE", "LRO", "RLO", "PDF", "LRI", "RLI", "FSI", "PDI"}
+    for character in printable("".join(map(chr, range(0x10000)))):
+        assert unicodedata.category(character) not in ("Cc", "Cs", "Zl", "Zp")
+        assert unicodedata.bidirectional(character) not in overrides
+    assert printable("層 שכבה \u200c a\\b") == "層 שכבה \u200c a\\b"
+
+
+@pytest.mark.parametrize("command", ["profile", "memory", "split"])
+def test_control_characters_in_names_are_spelled_out_in_every_medium(cli, tmp_path, command):
+    model = type(f"Net{CONTROLS}", (nn.Sequential,), {})()
+    for name in ("a\r=1+1", f"b{CONTROLS}"):
+        model.add_module(name, linear(4, 4))
+    options = {"parts": 2} if command == "split" else {}
+    result = getattr(dryfit, command)(model, input="4", output=tmp_path / "result.json", **options)
+    shown = {}
+    for suffix in ("html", "svg", "md", "csv"):
+        shown["terminal"] = cli("show", tmp_path / "result.json", "-o", tmp_path / f"out.{suffix}").stdout
+        shown[suffix] = (tmp_path / f"out.{suffix}").read_bytes().decode()
+    shown["notebook"] = result._repr_html_()
+    for medium, text in shown.items():
+        assert not set(text) & set(CONTROLS) - {"\n"}, medium
+    assert all(r"Net\r\n\t" in shown[medium] for medium in ("html", "svg", "terminal", "notebook"))
+    rows = list(csv.reader(shown["csv"].splitlines()))
+    assert {len(row) for row in rows} == {len(rows[0])}
+    assert r"a\r=1+1" in shown["csv"]

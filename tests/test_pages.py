@@ -25,9 +25,14 @@ frame.onload = () => {{
     table.tHead.rows[0].cells[column].querySelector("button").click();
     orders.push(cells());
   }}
-  const overflow = page.documentElement.scrollWidth - page.documentElement.clientWidth;
+  const boxes = [page.documentElement, ...page.querySelectorAll("div")];
+  const overflow = Math.max(...boxes.map(box => box.scrollWidth - box.clientWidth));
+  const charts = [...page.querySelectorAll("svg")].filter(chart => chart.getBoundingClientRect().width);
+  const labels = charts.flatMap(chart => [...chart.querySelectorAll("text")]);
+  const pixels = label => parseFloat(frame.contentWindow.getComputedStyle(label).fontSize) *
+    Math.hypot(label.getScreenCTM().a, label.getScreenCTM().b);
   out.textContent = JSON.stringify({{orders, overflow,
-    ink: body.color, paper: body.backgroundColor, charts: page.querySelectorAll("svg").length}});
+    ink: body.color, paper: body.backgroundColor, charts: charts.length, smallest: Math.min(...labels.map(pixels))}});
 }};</script>"""
 
 
@@ -64,6 +69,7 @@ def test_in_a_browser_it_sorts_fits_a_phone_and_follows_the_theme(plan_page, tmp
     assert (rising, falling) == (sorted(memory, key=memory.get), sorted(memory, key=memory.get, reverse=True))
     ink, paper = (int(re.search(r"\d+", seen[name])[0]) for name in ("ink", "paper"))
     assert (seen["overflow"], seen["charts"], ink > paper) == (0, 2, is_dark)
+    assert seen["smallest"] >= 10  # pixels, of any label in a chart
 
 
 def test_results_display_in_notebooks_as_tables_and_charts(plan_page):

@@ -72,7 +72,7 @@ def test_names_stay_text_everywhere(cli, config_file, tmp_path):
     assert "\x1b" not in printed
     for suffix in ("csv", "md", "html", "svg"):
         dryfit.rank(table=table, output=tmp_path / f"out.{suffix}")
-    assert list(csv.reader((tmp_path / "out.csv").open()))[1][0] == f"'{name}"
+    assert list(csv.reader((tmp_path / "out.csv").open()))[1][0] == "'" + name.replace("\x1b", r"\x1b")
     assert "\\<img src=x\\>\\|" in (tmp_path / "out.md").read_text()
     assert "<img" not in (tmp_path / "out.html").read_text()
     assert any("$\\frac$" in text for text in ElementTree.parse(tmp_path / "out.svg").getroot().itertext())

@@ -2,13 +2,17 @@
 
 import io
 import warnings
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Literal
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any, Literal
 
-from dryfit._report.document import Document, printable, shortened
+from dryfit._base.printable import printable
+from dryfit._report.document import Document, shortened
+from dryfit._report.phone import PHONE_INCHES, PHONE_STYLE, fit_to_phone
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
 
 INK = "#1c2430"
 # Okabe and Ito's colours, which stay apart for colour-blind readers.
@@ -21,34 +25,56 @@ _STYLE = {
     "font.size": 10,
 }
 _MOST_BARS = 200
+_WIDE_INCHES = (9.0, 4.6)
 
 
-def draw(document: Document, kind: Literal["svg", "png"], *, for_page: bool = False) -> bytes:
-    """Sections' charts stand one under another. A page asks for each by itself, with no title or background."""
-    import matplotlib
-    from matplotlib.figure import Figure
-
-    parts = [document] if for_page else document.charted()
-    with matplotlib.rc_context(_STYLE), warnings.catch_warnings():  # type: ignore[arg-type]
-        warnings.filterwarnings("ignore", "Glyph .* missing")  # SVG keeps the text, and PNG draws a box
-        figure = Figure(figsize=(9, 4.6 * len(parts)), layout="constrained")
+def draw(document: Document, kind: Literal["svg", "png"]) -> bytes:
+    """Draw the charts of the document and its sections as one image, each under its title."""
+    parts = document.charted()
+    width, height = _WIDE_INCHES
+    with _styled_figure((width, height * len(parts))) as figure:
         for part, panel in zip(parts, figure.subfigures(len(parts), squeeze=False).flat, strict=True):
             assert part.chart is not None
             part.chart(panel.add_subplot())
-            if not for_page:
-                panel.suptitle(shortened(part.title, 84), x=0.01, ha="left", fontweight="bold")
+            panel.suptitle(shortened(part.title, 84), x=0.01, ha="left", fontweight="bold")
+        if kind == "svg":  # a browser would otherwise keep its full width on any screen
+            return _svg_of(figure).replace("<svg ", '<svg style="max-width: 100%; height: auto" ', 1).encode()
         image = io.BytesIO()
-        figure.savefig(
-            image, format=kind, dpi=150, transparent=for_page, metadata={"Date": None} if kind == "svg" else {}
-        )
-    if kind == "png":
+        figure.savefig(image, format="png", dpi=150)
         return image.getvalue()
-    svg = "\n".join(map(printable, image.getvalue().decode().split("\n")))
-    return (svg.replace(f": {INK}", ": currentColor") if for_page else svg).encode()
+
+
+def draw_for_page(document: Document, for_phone: bool) -> str:
+    """Draw the document's own chart as an SVG element, with no title or background, in the page's text colour."""
+    assert document.chart is not None
+    with _styled_figure(PHONE_INCHES, PHONE_STYLE) if for_phone else _styled_figure(_WIDE_INCHES) as figure:
+        axes = figure.add_subplot()
+        document.chart(axes)
+        if for_phone:
+            fit_to_phone(figure, axes)
+        svg = _svg_of(figure, transparent=True)
+    return svg[svg.find("<svg") :].replace(f": {INK}", ": currentColor")
+
+
+@contextmanager
+def _styled_figure(inches: tuple[float, float], style: Mapping[str, Any] | None = None) -> Iterator["Figure"]:
+    import matplotlib
+    from matplotlib.figure import Figure
+
+    settings: Any = {**_STYLE, **(style or {})}
+    with matplotlib.rc_context(settings), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing")  # SVG keeps the text, and PNG draws a box
+        yield Figure(figsize=inches, layout="constrained")
+
+
+def _svg_of(figure: "Figure", *, transparent: bool = False) -> str:
+    image = io.StringIO()
+    figure.savefig(image, format="svg", transparent=transparent, metadata={"Date": None})
+    return "\n".join(map(printable, image.getvalue().split("\n")))
 
 
 def draw_columns(axes: "Axes", heights: Sequence[float], color: str) -> None:
-    """Numbered from 0. Very many become one outline, which is quicker to draw and looks the same."""
+    """Draw a column for each height, numbered from 0. Very many become one outline, which is quicker to draw."""
     if len(heights) <= _MOST_BARS:
         axes.bar(range(len(heights)), heights, color=color)
     else:

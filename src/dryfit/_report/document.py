@@ -1,17 +1,15 @@
 """A result laid out for reading, apart from the medium. All of its strings are plain text."""
 
-import re
 import shlex
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
+from dryfit._base.printable import printable
 from dryfit._results.base import Result
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
-
-_UNPRINTABLE = re.compile(r"[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff\ufffe\uffff]")
 
 
 @dataclass
@@ -44,14 +42,10 @@ class Document:
         return [part for part in self.with_sections() if part.chart]
 
 
-def printable(text: str) -> str:
-    """Without the characters that a terminal would obey, that reorder the text around them, or that XML forbids."""
-    return _UNPRINTABLE.sub(" ", text)
-
-
 def shortened(name: str, length: int = 44) -> str:
-    """For a chart, where a long label would crowd out the plot."""
-    return printable(name if len(name) <= length else f"{name[: length // 2]}…{name[1 - length // 2 :]}")
+    """Cut the middle out of a name that would crowd a chart."""
+    name = printable(name)
+    return name if len(name) <= length else f"{name[: length // 2]}…{name[1 - length // 2 :]}"
 
 
 def document_for(result: Result, topic: str) -> Document:

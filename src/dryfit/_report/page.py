@@ -1,16 +1,27 @@
-"""A document as one HTML file that needs no network, or as a fragment for a notebook."""
+"""Renders a document as one HTML file that needs no network, or as a fragment for a notebook."""
 
-from dryfit._report.charts import draw
-from dryfit._report.document import Document
+from dryfit._base.printable import printable
+from dryfit._report.charts import draw_for_page
+from dryfit._report.document import Document, Table
+
+_PHONE_CHARACTERS = 38  # what fits across the narrowest phone
 
 
 def to_html(document: Document, *, is_fragment: bool = False) -> str:
     import jinja2
 
-    environment = jinja2.Environment(loader=jinja2.PackageLoader(__package__, ""), autoescape=True, trim_blocks=True)
-    return environment.get_template("page.html.jinja").render(document=document, svg=_svg, is_fragment=is_fragment)
+    loader = jinja2.PackageLoader(__package__, "")
+    environment = jinja2.Environment(loader=loader, autoescape=True, trim_blocks=True, finalize=_shown)
+    template = environment.get_template("page.html.jinja")
+    return template.render(document=document, svg=draw_for_page, is_wide=_is_wide, is_fragment=is_fragment)
 
 
-def _svg(document: Document) -> str:
-    text = draw(document, "svg", for_page=True).decode()
-    return text[text.find("<svg") :]
+def _shown(value: object) -> object:
+    """Make every text that the template prints printable. Markup, which it has rendered itself, passes."""
+    return printable(value) if isinstance(value, str) and not hasattr(value, "__html__") else value
+
+
+def _is_wide(table: Table) -> bool:
+    """Return whether a phone must show each row as a block. It has room for two columns, as their text can wrap."""
+    widths = [max(map(len, column)) + 1 for column in zip(table.columns, *table.rows, strict=False)]
+    return len(widths) > 2 and sum(widths) > _PHONE_CHARACTERS

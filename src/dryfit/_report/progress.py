@@ -4,6 +4,8 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
+from dryfit._base.printable import printable
+
 Advance = Callable[[int], None]
 
 
@@ -14,8 +16,9 @@ def progress(label: str, total: int) -> Iterator[Advance]:
         yield lambda _: None
         return
     from rich.console import Console
+    from rich.markup import escape
     from rich.progress import Progress
 
     with Progress(console=Console(stderr=True), transient=True, redirect_stdout=False) as bar:
-        task = bar.add_task(label, total=total)
+        task = bar.add_task(escape(printable(label)), total=total)
         yield lambda amount: bar.advance(task, amount)

@@ -5,7 +5,8 @@ from rich.console import Console
 from rich.table import Table as RichTable
 from rich.text import Text
 
-from dryfit._report.document import Document, Table, printable
+from dryfit._base.printable import printable
+from dryfit._report.document import Document, Table
 
 _PIPED_WIDTH = 140
 _MOST_ROWS = 1000

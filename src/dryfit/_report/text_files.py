@@ -4,7 +4,8 @@ import re
 from typing import Any
 
 from dryfit._base.csv_file import csv_text
-from dryfit._report.document import Document, printable
+from dryfit._base.printable import printable
+from dryfit._report.document import Document
 
 _MARKDOWN_SYNTAX = re.compile(r"[\\`*_\[\]<>|&~$#]")
 
@@ -20,11 +21,7 @@ def to_markdown(document: Document) -> str:
 
 def _section(document: Document) -> str:
     blocks = [f"# {_escaped(document.title)}", _escaped(document.subtitle)]
-    blocks.append(
-        "\n".join(
-            f"- {f'**{_escaped(label)}:** ' * bool(label)}{_escaped(value)}" for label, value in document.headline
-        )
-    )
+    blocks.append("\n".join(_list_item(label, value) for label, value in document.headline))
     for table in document.tables:
         rule = [":--" if index in table.text_columns else "--:" for index in range(len(table.columns))]
         rows = [map(_escaped, table.columns), rule, *(map(_escaped, row) for row in table.rows)]
@@ -37,6 +34,10 @@ def _section(document: Document) -> str:
         if notes:
             blocks += [f"## {title}", "\n".join(f"- {_escaped(note)}" for note in notes)]
     return "\n\n".join(filter(None, blocks)) + "\n"
+
+
+def _list_item(label: str, value: str) -> str:
+    return f"- **{_escaped(label)}:** {_escaped(value)}" if label else f"- {_escaped(value)}"
 
 
 def _flattened(record: dict[str, Any]) -> dict[str, Any]:

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from itertools import groupby
 
 from dryfit._base.errors import DryfitError
+from dryfit._base.printable import printable
 from dryfit._commands.bench.log_result import BenchLog, LoggedRun
 from dryfit._commands.bench.result import Bench
 from dryfit._results.base import basis_of
@@ -28,7 +29,7 @@ _ROUNDING = 0.01
 
 def benchmark_log_text(bench: Bench) -> str:
     """A line's seconds are its count of timings times their median, so that its rates are the result's."""
-    model = " ".join(bench.workload.model.split())
+    model = printable(" ".join(bench.workload.model.split()))
     topic = "Embedding and GRU" if bench.runs[0].null_fraction is not None else model
     lines = [f"{topic} benchmark (on {'CPU' if bench.machine.device == 'cpu' else 'GPU'})"]
     for _, group in groupby((run for run in bench.runs if run.median_seconds), lambda run: run.set_up):

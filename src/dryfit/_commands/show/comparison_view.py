@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
+from dryfit._base.printable import printable
 from dryfit._commands.memory.recording_result import Recording, module_samples
 from dryfit._commands.memory.result import Memory
 from dryfit._commands.memory.timelines import byte_scale, places_among, thinned
@@ -10,7 +11,7 @@ from dryfit._commands.show.comparison_result import Comparison, Ratio
 from dryfit._commands.show.result import MemoryLog
 from dryfit._report import units
 from dryfit._report.charts import INK, PALETTE
-from dryfit._report.document import Document, Table, printable, shortened
+from dryfit._report.document import Document, Table, shortened
 from dryfit._report.views import view_of
 from dryfit._results.base import Answer
 

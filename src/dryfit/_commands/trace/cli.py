@@ -7,9 +7,9 @@ from typing import Annotated, Any
 import typer
 
 import dryfit
+from dryfit._base.printable import printable
 from dryfit._console.flags import Debug, Model, command_for
 from dryfit._console.running import working
-from dryfit._report.document import printable
 
 app = typer.Typer()
 
