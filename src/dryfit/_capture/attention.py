@@ -78,6 +78,7 @@ def scaled_dot_product_attention(
 ) -> Any:
     gpu, operands = TRACED_GPU.get(), (query, key, value)
     is_training = torch.is_grad_enabled() and any(operand.requires_grad for operand in operands)
+    gpu.called_sdpa = True
     backend: Backend = "math"
     if gpu.fused_attention and _can_fuse(query, key, value, enable_gqa):
         call = AttentionCall(

@@ -93,6 +93,11 @@ class RecordingSession:
             for tensor in tensors:
                 self.log.storage_of(tensor, "input")
 
+    @property
+    def called_sdpa(self) -> bool:
+        """Whether anything has called scaled_dot_product_attention."""
+        return self._gpu.called_sdpa
+
     def last_module_name(self) -> str:
         """Return the module that ran the latest op, which is where an exception came from."""
         calls = (op.call for op in reversed(self.log.ops) if op.kernel is not EXIT)

@@ -15,7 +15,7 @@ from dryfit._capture.assumptions import Assumed
 from dryfit._capture.nested import PLAIN_TYPES, copy_with_tensors
 from dryfit._capture.shape_rules import channels_last_format
 from dryfit._capture.values import define, is_inexact, view_of
-from dryfit._workload.workload import WEIGHT_DTYPES
+from dryfit._workload.precision import DTYPES, Precision
 
 _MODULE_INTERNALS = frozenset(vars(nn.Module()))
 
@@ -31,13 +31,13 @@ def main_dtype(model: nn.Module) -> torch.dtype:
     return max(sizes, key=sizes.__getitem__, default=torch.float32)
 
 
-def weight_dtypes(model: nn.Module, precision: str | None) -> tuple[torch.dtype, torch.dtype | None]:
+def weight_dtypes(model: nn.Module, precision: Precision | None) -> tuple[torch.dtype, torch.dtype | None]:
     """The dtype that a precision gives the weights, and the one to cast them to.
 
     There is no cast if most have it already, so that a model that mixes dtypes on purpose keeps them.
     """
     own = main_dtype(model)
-    dtype = getattr(torch, WEIGHT_DTYPES.get(precision, "float32")) if precision else own
+    dtype = getattr(torch, DTYPES[precision].parameter) if precision else own
     return dtype, None if dtype == own else dtype
 
 

@@ -13,12 +13,13 @@ from dryfit._capture.log import Log
 from dryfit._capture.losses import forward_to_loss
 from dryfit._capture.source import Example, Source
 from dryfit._ir.trace import LIFETIME, Op, Phase
-from dryfit._workload.workload import AUTOCAST_DTYPES, Workload
+from dryfit._workload.mesh import dtypes_of
+from dryfit._workload.workload import Workload
 
 
 def autocast_for(workload: Workload, device_type: str = "cuda") -> AbstractContextManager[Any]:
-    dtype = AUTOCAST_DTYPES.get(workload.precision or "")
-    return torch.autocast(device_type, getattr(torch, dtype)) if dtype else nullcontext()
+    dtypes = dtypes_of(workload)
+    return torch.autocast(device_type, getattr(torch, dtypes.compute)) if dtypes.autocasts else nullcontext()
 
 
 def exactly(new_tokens: int) -> dict[str, Any]:

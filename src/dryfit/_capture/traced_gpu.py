@@ -15,6 +15,7 @@ class TracedGpu:
     def __init__(self, gpu: Gpu, log: Log, *, fused_attention: bool = True) -> None:
         self.log = log
         self.fused_attention = fused_attention
+        self.called_sdpa = False
         self._gpu = gpu
         self._same_on = self._alike_on = tuple(KERNEL_FAMILIES)
         self._bandwidth_gbs: float | None = None

@@ -20,14 +20,15 @@ from dryfit._capture.source import Example, Source
 from dryfit._capture.sources.load import load_source
 from dryfit._capture.stand_in import MetaTwins, standing_in, weight_dtypes
 from dryfit._capture.transformers_support import is_transformers_model
+from dryfit._capture.unused_options import unused_input_options, unused_model_options
 from dryfit._hardware.gpus import Gpu
 from dryfit._ir.trace import Trace
 from dryfit._models.model_spec import ModelSpec
-from dryfit._workload.workload import WEIGHT_DTYPES, Workload
+from dryfit._workload.precision import uniform_precision
+from dryfit._workload.workload import Workload
 
 MAX_TOKENS = 2**29
 _FLOAT64_WARNING = "The model is in float64. Its sizes are right, but it is timed at fp32's matrix rate"
-_PRECISION_OF = {dtype: precision for precision, dtype in WEIGHT_DTYPES.items()}
 
 
 class Tracer:
@@ -105,7 +106,8 @@ def _trace(source: Source, workload: Workload, gpu: Gpu) -> Trace:
     example = source.example(workload)
     _check_length_is_used(workload, example)
     _check_token_count(example)
-    precision = workload.precision or _PRECISION_OF.get(dtype_name(dtype), "fp32")
+    unused = list(unused_input_options(workload, example))
+    precision = workload.precision or uniform_precision(dtype_name(dtype))
     workload = workload.model_copy(update={"batch": workload.micro_batch, "precision": precision} | example.resolved)
 
     with standing_in(model, twins):
@@ -122,7 +124,9 @@ def _trace(source: Source, workload: Workload, gpu: Gpu) -> Trace:
                 raise run_failure(workload.model, example, session.last_module_name(), error) from error
         if dtype == torch.float64:
             example.warnings.append(_FLOAT64_WARNING)
-        return session.finish(workload, assumptions + example.assumptions, example.warnings)
+        unused += unused_model_options(workload, model, example, session.called_sdpa)
+        trace = session.finish(workload, assumptions + example.assumptions, example.warnings)
+    return replace(trace, facts={**trace.facts, "unused_options": unused}) if unused else trace
 
 
 def _check_token_count(example: Example) -> None:

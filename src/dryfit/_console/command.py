@@ -26,8 +26,9 @@ class CommandOptions(NamedTuple):
         options = {**OPTIONS, "mode": replace(OPTIONS["mode"], default=self.consumer.default_mode)}
         return [declared for declared in (*options.values(), NO_CACHE) if declared.name not in self.own]
 
-    def honours(self, name: str) -> bool:
-        return name in self.own or name not in OPTIONS or (self.consumer is not None and name in self.consumer.honours)
+    def offers(self, name: str) -> bool:
+        """Whether the help should list an option. The others are still parsed, to be refused or warned of."""
+        return name in self.own or name not in OPTIONS or (self.consumer is not None and self.consumer.offers(name))
 
 
 def command(
@@ -68,7 +69,7 @@ def options_of(function: Callable[..., Any]) -> CommandOptions:
 
 
 def _documented(docstring: str, options: CommandOptions) -> str:
-    shared = [declared for declared in options.workload_options() if options.honours(declared.name)]
+    shared = [declared for declared in options.workload_options() if options.offers(declared.name)]
     sections = [docstring]
     for title, declarations in (("Options:", options.own.values()), ("Workload options:", shared)):
         if declarations:

@@ -73,7 +73,7 @@ def _whole_command(name: str | None, callback: Callback, options: CommandOptions
     )
     written = inspect.signature(callback).parameters.values()
     parameters = [
-        *(_parameter(each, hidden=not options.honours(each.name)) for each in declared),
+        *(_parameter(each, hidden=not options.offers(each.name)) for each in declared),
         *(each.replace(kind=each.KEYWORD_ONLY) for each in written if each.kind is not each.VAR_KEYWORD),
     ]
 

@@ -11,6 +11,7 @@ from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, PositiveInt
 
 from dryfit._base.errors import WorkloadError, suggest
 from dryfit._results.calibration import LOCAL, Calibration
+from dryfit._workload.precision import DTYPES
 from dryfit._workload.workload import Workload
 
 GIB = 2**30
@@ -62,12 +63,12 @@ class Gpu(BaseModel):
         return [family for family, first in KERNEL_FAMILIES.items() if first <= capability][-1]
 
     def check_supports(self, workload: Workload) -> None:
-        if self.device != "cuda" and (workload.precision not in (None, "fp32") or workload.quant or workload.compile):
+        if self.device != "cuda" and (workload.dtypes != DTYPES["fp32"] or workload.quant or workload.compile):
             raise WorkloadError(f"The {self.name} is calibrated for plain eager fp32 only. Use --precision fp32 alone.")
         if workload.compute_dtype == "bfloat16" and not self.bf16_tflops:
             instead = "amp-fp16" if workload.mode == "train" else "fp16"
             raise WorkloadError(f"The {self.name} has no bf16 units. Use --precision {instead}, or a newer card.")
-        if workload.precision == "tf32" and not self.tf32_tflops:
+        if workload.dtypes.allows_tf32 and not self.tf32_tflops:
             raise WorkloadError(f"The {self.name} has no tf32 units. Use --precision fp32, or a newer card.")
         if workload.quant == "fp8" and not self.fp8_tflops:
             raise WorkloadError(f"The {self.name} has no fp8 units. Use --quant int8, or a newer card.")

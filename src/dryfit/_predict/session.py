@@ -12,7 +12,7 @@ from dryfit._models.find_model import find_model
 from dryfit._predict.traces import Traces, holds_for
 from dryfit._results.base import Answer
 from dryfit._transform.cache_schemes import with_cache_precision
-from dryfit._workload.consumer import FIRST_RELEASE_OPTIONS, PIPELINE_OPTIONS, Consumer
+from dryfit._workload.consumer import FIRST_RELEASE_OPTIONS, PIPELINE_OPTIONS, Consumer, ignored_warning
 from dryfit._workload.mesh import gathers_in_16_bits, resolved
 from dryfit._workload.option import flag
 from dryfit._workload.precision import uniform_precision
@@ -88,7 +88,9 @@ class ModelSession:
             trace = _checked_saved_trace(self.saved, workload, gpu)
         decided = {name: getattr(trace.workload, name) for name in CAPTURE_FIELDS}
         decided["precision"] = workload.precision or decided["precision"]
+        self._warn_of_unused(workload, trace)
         workload = workload.model_copy(update=decided)  # a model's own inputs are not held to the flags' limits
+        workload = workload.without(_unused_options(trace))
         if workload.gpu is not None:
             gpu.check_supports(workload)
         warnings = (*trace.warnings, gpu.caveat) if gpu.caveat else trace.warnings
@@ -100,6 +102,19 @@ class ModelSession:
         trace = self.trace(workload.replace(gpu=None), shallow=shallow)
         kept = workload.model_dump(include={"gpu", "parallel", *PIPELINE_OPTIONS})
         return replace(trace, workload=trace.workload.replace(**kept))
+
+    def _warn_of_unused(self, workload: Workload, trace: Trace) -> None:
+        for name in _unused_options(trace):
+            if name in workload.options_set():
+                warning = ignored_warning(workload, [name], f"{workload.model} has nothing that it would change")
+                if warning not in self.warnings:
+                    self.warnings.append(warning)
+
+
+def _unused_options(trace: Trace) -> list[str]:
+    """Return the options that capture was given, and found nothing to apply to. A saved trace's facts are unchecked."""
+    noted = trace.facts.get("unused_options")
+    return [name for name in CAPTURE_FIELDS if name in noted] if isinstance(noted, list) else []
 
 
 def _as_captured(workload: Workload) -> Workload:
@@ -114,7 +129,7 @@ def _checked_saved_trace(trace: Trace, workload: Workload, gpu: Gpu) -> Trace:
     again = "Pass the model itself, or trace it again with that flag."
     for name in CAPTURE_FIELDS:
         saved, asked = getattr(trace.workload, name), getattr(workload, name)
-        if asked != saved:
+        if asked != saved and name not in _unused_options(trace):
             made = f"with {flag(name)} {saved}" if saved and saved is not True else f"with{'' if saved else 'out'} it"
             raise WorkloadError(f"{flag(name)} would change the trace, which was made {made}. {again}")
     if gathers_in_16_bits(workload) != gathers_in_16_bits(trace.workload):

@@ -12,7 +12,6 @@ from dryfit._capture.losses import forward_to_loss
 from dryfit._capture.source import Example
 from dryfit._capture.steps import autocast_for, exactly
 from dryfit._runtime.devices import matmul_precision
-from dryfit._workload.mesh import gathers_in_16_bits
 from dryfit._workload.workload import Workload
 
 _LEARNING_RATE = 1e-6  # so that made-up data cannot drive the weights to values that change the speed
@@ -47,7 +46,7 @@ class Passes:
     ) -> None:
         self.model, self.example, self.workload, self.device, self.custom_loss = model, example, workload, device, loss
         self.optimizer: torch.optim.Optimizer | None = None
-        scales_loss = workload.precision == "amp-fp16"
+        scales_loss = workload.dtypes.scales_loss
         self._scaler = torch.amp.GradScaler(device.type, backoff_factor=_SCALE_BACKOFF, enabled=scales_loss)
 
     def add_optimizer(self, *, foreach: bool | None = None) -> None:
@@ -74,7 +73,7 @@ class Passes:
     def settings(self) -> Iterator[None]:
         """What the precision asks of torch as a whole."""
         with (
-            matmul_precision(allows_tf32=self.workload.precision == "tf32"),
+            matmul_precision(allows_tf32=self.workload.dtypes.allows_tf32),
             torch.inference_mode(False),
             torch.set_grad_enabled(self.workload.mode == "train"),
             torch_private.compiling_every_shape() if self.workload.compile else nullcontext(),
@@ -82,7 +81,7 @@ class Passes:
             yield
 
     def autocast(self) -> AbstractContextManager[Any]:
-        return nullcontext() if gathers_in_16_bits(self.workload) else autocast_for(self.workload, self.device.type)
+        return autocast_for(self.workload, self.device.type)
 
     def forward(self) -> Any:
         args, kwargs = self.example.args, self.example.kwargs

@@ -43,7 +43,7 @@ def optimizer_ops(edit: Edit, trained: list[TensorSpec], workload: Workload) -> 
         return Kernel(f"dryfit.{name}", (TensorSpec.flat(passes * total_bytes),), ("traffic",), (), arguments)
 
     every_step = []
-    if workload.precision == "amp-fp16":  # GradScaler divides the gradients, and the host waits to hear of overflows
+    if workload.dtypes.scales_loss:  # GradScaler divides the gradients, and the host waits to hear of overflows
         every_step += [Op(sweep("optimizer_unscale", 2, 1), "optimizer"), Op(_SYNC, "optimizer")]
     update = sweep("optimizer_update", rule.passes, rule.sweeps)
     every_step.append(Op(update, "optimizer", allocates=temporaries, frees=temporaries))

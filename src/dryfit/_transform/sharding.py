@@ -8,7 +8,7 @@ from dryfit._ir.collectives import collective
 from dryfit._ir.module_tree import ROOT, units_of_modules
 from dryfit._ir.trace import BACKWARD_PHASES, GRADIENT_READY, LIFETIME, NO_CALL, Op, Parameter, TensorSpec, Trace
 from dryfit._transform.editing import Edit, ceil_div, copy_kernel, gradients_of
-from dryfit._workload.mesh import Mesh, gathers_in_16_bits
+from dryfit._workload.mesh import Mesh, dtypes_of
 
 _GATHER_STREAM, _REDUCE_STREAM = 1, 2
 
@@ -26,7 +26,7 @@ def shard(trace: Trace, mesh: Mesh) -> Trace:
     edit, ops = Edit(trace), list(trace.ops)
     unit_of_module = units_of_modules(trace)
     units = _units(trace, unit_of_module)
-    has_master = gathers_in_16_bits(trace.workload)
+    has_master = dtypes_of(trace.workload).has_master_copy
     shards = {parameter.storage: parameter for parameter in trace.parameters}
     resident = trace.resident
     if mesh.policy.parameters.is_sharded:

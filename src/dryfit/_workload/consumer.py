@@ -33,9 +33,10 @@ class Ignored(NamedTuple):
             return []
         return [name for name in workload.options_set() if name in self.names]
 
-    def warning(self, workload: Workload, names: Iterable[str]) -> str:
-        flags = [shlex.join(flag_words(name, getattr(workload, name))) for name in names]
-        return f"{in_words(flags)} {'was' if len(flags) == 1 else 'were'} ignored: {self.reason}"
+
+def ignored_warning(workload: Workload, names: Iterable[str], reason: str) -> str:
+    flags = [shlex.join(flag_words(name, getattr(workload, name))) for name in names]
+    return f"{in_words(flags)} {'was' if len(flags) == 1 else 'were'} ignored: {reason}"
 
 
 @dataclass(frozen=True)
@@ -64,6 +65,11 @@ class Consumer:
                 instead = in_words(list(self.only_values[name]), "or")
                 raise WorkloadError(f"{self.name} cannot honour {flag(name)} {value}{reason}. Use {instead}.")
 
+    def offers(self, name: str) -> bool:
+        """Whether the help should list an option."""
+        return name in self.honours and not any(name in rule.names for rule in self.ignores)
+
     def warnings(self, workload: Workload) -> list[str]:
         """Return a warning for all that this consumer ignores of a workload."""
-        return [rule.warning(workload, names) for rule in self.ignores if (names := rule.names_in(workload))]
+        found = [(rule.names_in(workload), rule.reason) for rule in self.ignores]
+        return [ignored_warning(workload, names, reason) for names, reason in found if names]

@@ -6,8 +6,9 @@ from typing import Literal, NamedTuple, get_args
 
 from dryfit._base.errors import WorkloadError, suggest
 from dryfit._workload.option import flag
+from dryfit._workload.precision import Dtypes
 from dryfit._workload.sharding_policy import SHARDING_POLICIES, UNSHARDED, ShardingPolicy
-from dryfit._workload.workload import AUTOCAST_DTYPES, MAX_GPUS, MAX_MICROBATCHES, Workload
+from dryfit._workload.workload import MAX_GPUS, MAX_MICROBATCHES, Workload
 
 Axis = Literal["tensor", "shard", "replicate", "pipeline"]
 AXES: tuple[Axis, ...] = get_args(Axis)  # innermost first: neighbours along `tensor` have consecutive ranks
@@ -152,4 +153,9 @@ def resolved(workload: Workload) -> Workload:
 
 def gathers_in_16_bits(workload: Workload) -> bool:
     """Whether this is FSDP's mixed precision: the shards are fp32, and the model itself runs wholly in 16 bits."""
-    return workload.precision in AUTOCAST_DTYPES and mesh_of(workload).policy.parameters.is_sharded
+    return workload.dtypes.autocasts and mesh_of(workload).policy.parameters.is_sharded
+
+
+def dtypes_of(workload: Workload) -> Dtypes:
+    """Return the dtypes that a workload runs in on its mesh."""
+    return workload.dtypes.gathered() if gathers_in_16_bits(workload) else workload.dtypes

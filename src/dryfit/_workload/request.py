@@ -1,10 +1,11 @@
 """From the options that a caller gave to the workload that a command runs."""
 
+import math
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 from dryfit._base.errors import WorkloadError
-from dryfit._workload.consumer import PIPELINE_OPTIONS, Consumer, Ignored
+from dryfit._workload.consumer import Consumer, Ignored, ignored_warning
 from dryfit._workload.mesh import check_pipeline_options, mesh_of, parse_degrees
 from dryfit._workload.option import flag, in_words
 from dryfit._workload.workload import OPTIONS, Mode, Workload, validated
@@ -35,20 +36,23 @@ def request_of(consumer: Consumer, base: Workload, given: Mapping[str, Any]) -> 
     _check_counts_agree(workload, given)
     consumer.check(workload)
     names, warnings = set(given), []
-    for rule in (*consumer.ignores, *_ignored_by_all(consumer, given)):
+    is_count_fixed = "gpus" in given or not consumer.chooses_gpus
+    for rule in (*consumer.ignores, *_ignored_by_all(is_count_fixed)):
         ignored = rule.names_in(workload)
         if given_in_vain := [name for name in ignored if name in given]:
-            warnings.append(rule.warning(workload, given_in_vain))
+            warnings.append(ignored_warning(workload, given_in_vain, rule.reason))
         workload = workload.without(ignored)
         names -= set(ignored)
-    if "microbatches" in names:
+    if is_count_fixed and "parallel" in names and (idle := _idle_kind(workload)):
+        warnings.append(f"{idle} in --parallel was ignored: the rest takes all {mesh_of(workload).gpus} GPUs")
+    if "microbatches" in given:
         names.add("accumulate")
     return Request(workload, frozenset(names), warnings)
 
 
 def names_gpu_count(parallel: str | None) -> bool:
     """Whether a value of --parallel has degrees, and so says how many GPUs there are."""
-    return bool(parallel) and any(parse_degrees(parallel or "").values())
+    return any(parse_degrees(parallel).values()) if parallel else False
 
 
 def _overridden(saved: Workload, given: Mapping[str, Any]) -> Workload:
@@ -60,7 +64,7 @@ def _overridden(saved: Workload, given: Mapping[str, Any]) -> Workload:
         stale.add("gpus")
     if given.keys() & {"gpus", "parallel", "schedule"}:
         stale |= {"at", "chunks"}
-    if mesh_of(saved.without(stale).replace(**given)).pipeline == 1:
+    if saved.microbatches and mesh_of(saved.without(stale).replace(**given)).pipeline == 1:
         stale |= {"microbatches", "schedule"}
     return saved.without(stale).replace(**given)
 
@@ -90,16 +94,27 @@ def _check_counts_agree(workload: Workload, given: Mapping[str, Any]) -> None:
         raise WorkloadError("In a pipeline, the --microbatches are what accumulates. Drop --accumulate.")
 
 
-def _ignored_by_all(consumer: Consumer, given: Mapping[str, Any]) -> Iterator[Ignored]:
+def _idle_kind(workload: Workload) -> str | None:
+    """Return the kind of parallelism that was to take the GPUs that are left, if none are."""
+    degrees = parse_degrees(workload.parallel) if workload.parallel else {}
+    if math.prod(filter(None, degrees.values())) < mesh_of(workload).gpus:
+        return None
+    return next((kind for kind, degree in degrees.items() if degree is None), None)
+
+
+def _ignored_by_all(is_count_fixed: bool) -> Iterator[Ignored]:
     for name, declared in OPTIONS.items():
         if declared.option.warns_in_other_modes:
             yield _ignored_in_other_modes(name)
-    if "gpus" in given or not consumer.chooses_gpus:
-        yield Ignored(
-            ("parallel", *PIPELINE_OPTIONS),
-            "there is only one GPU (--gpus sets the count)",
-            when=lambda workload: workload.gpus == 1 and not names_gpu_count(workload.parallel),
-        )
+    if is_count_fixed:
+        # In training the micro-batches still accumulate, and so are not ignored. `resolved` drops the option.
+        reason = "there is only one GPU (--gpus sets the count)"
+        yield Ignored(("parallel", "schedule", "chunks", "at"), reason, when=_has_one_gpu)
+        yield Ignored(("microbatches",), reason, when=lambda asked: _has_one_gpu(asked) and asked.mode != "train")
+
+
+def _has_one_gpu(workload: Workload) -> bool:
+    return workload.gpus == 1 and not names_gpu_count(workload.parallel)
 
 
 def _ignored_in_other_modes(name: str) -> Ignored:

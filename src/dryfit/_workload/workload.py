@@ -29,8 +29,7 @@ MAX_SEQ = 2**24
 MAX_GPUS = 2**16
 MAX_MICROBATCHES = 4096
 
-WEIGHT_DTYPES: dict[str, str] = {"fp16": "float16", "bf16": "bfloat16"}
-AUTOCAST_DTYPES: dict[str, str] = {"amp-fp16": "float16", "amp-bf16": "bfloat16"}
+AUTOCAST_DTYPES = {precision: dtypes.compute for precision, dtypes in DTYPES.items() if dtypes.autocasts}
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from dryfit._capture.losses import loss_of
 from dryfit._capture.module_calls import ModelTree
 from dryfit._ir.module_tree import repeated_blocks
 from dryfit._runtime.passes import Passes, optimizer_for
-from dryfit._workload.mesh import gathers_in_16_bits, mesh_of
+from dryfit._workload.mesh import dtypes_of, mesh_of
 
 _AGREEMENT_TIMEOUT = timedelta(seconds=60)
 
@@ -65,11 +65,13 @@ def _shard(passes: Passes) -> None:
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
-    dtype = getattr(torch, passes.workload.compute_dtype) if gathers_in_16_bits(passes.workload) else None
+    dtypes, policy = dtypes_of(passes.workload), MixedPrecisionPolicy()
+    if dtypes.has_master_copy:
+        policy = MixedPrecisionPolicy(getattr(torch, dtypes.parameter), reduce_dtype=getattr(torch, dtypes.reduction))
     mesh = init_device_mesh(passes.device.type, (dist.get_world_size(),))
     tree = ModelTree(passes.model)
     for module in dict.fromkeys([*(tree.instances[block] for block in repeated_blocks(tree.modules)), passes.model]):
-        fully_shard(module, mesh=mesh, mp_policy=MixedPrecisionPolicy(param_dtype=dtype))
+        fully_shard(module, mesh=mesh, mp_policy=policy)
 
 
 class _PipelinePasses(Passes):

@@ -38,6 +38,7 @@ from dryfit._workload.consumer import FIRST_RELEASE_OPTIONS, Consumer
 from dryfit._workload.keywords import WorkloadOptions
 from dryfit._workload.mesh import mesh_of
 from dryfit._workload.option import Option, flag
+from dryfit._workload.request import names_gpu_count
 from dryfit._workload.workload import MAX_BATCH, Workload
 
 _GLOBAL_BATCH_TOKENS = 2**19
@@ -86,6 +87,7 @@ def plan(
     check_destinations(output, inputs=[model, prices, workload.get("hardware")])
     session = ModelSession(model, args, kwargs, loss, workload, _PLAN)
     _check_gpu_limit(session, max_gpus)
+    _check_global_batch_is_reachable(session, global_batch)
     if emit is not None:
         check_new_folder(emit, "--emit")
         check_launchable(session.workload)
@@ -137,6 +139,16 @@ def _check_gpu_limit(session: ModelSession, max_gpus: int | None) -> None:
         raise WorkloadError(f"--gpus is more than the {limit} that plan may use. Lower it.")
     if gpus > limit and "parallel" in session.pinned and max_gpus:
         raise WorkloadError(f"--parallel takes {gpus} GPUs, and --max-gpus is {max_gpus}. Make them agree.")
+
+
+def _check_global_batch_is_reachable(session: ModelSession, global_batch: int | None) -> None:
+    asked, pinned = session.workload, session.pinned
+    is_count_fixed = "gpus" in pinned or ("parallel" in pinned and names_gpu_count(asked.parallel))
+    most = asked.micro_batch * asked.accumulate * mesh_of(asked).replicas
+    if asked.mode == "train" and is_count_fixed and {"batch", "accumulate"} <= pinned and most < (global_batch or 0):
+        raise WorkloadError(
+            f"--global-batch is {global_batch}, and --batch, --accumulate and the GPUs make {most}. Drop one of them."
+        )
 
 
 def _offers_by_card(

@@ -31,11 +31,13 @@ _PROFILE = Consumer(
     "profile",
     honours=FIRST_RELEASE_OPTIONS - {*_OF_THE_LOOP, *_OF_THE_CLUSTER, "compile"},
     ignores=(
+        # Mixed precision under FSDP runs other ops, so there --gpus and --parallel do change the counts.
+        Ignored(
+            ("gpus", "parallel", *_OF_THE_CLUSTER), _ONE_GPU, when=lambda workload: not gathers_in_16_bits(workload)
+        ),
+        Ignored(_OF_THE_CLUSTER, _ONE_GPU),
         Ignored(_OF_THE_LOOP, "profile counts one micro-batch, with no optimizer step"),
         Ignored(("compile",), "profile counts eager ops"),
-        Ignored(_OF_THE_CLUSTER, _ONE_GPU),
-        # Mixed precision under FSDP runs other ops, and so does change the counts.
-        Ignored(("gpus", "parallel"), _ONE_GPU, when=lambda workload: not gathers_in_16_bits(workload)),
     ),
     default_mode="infer",
 )
@@ -59,8 +61,8 @@ def profile(
     """
     check_destinations(output, inputs=[model, workload.get("hardware")])
     session = ModelSession(model, args, kwargs, loss, workload, _PROFILE)
-    if gathers_in_16_bits(session.workload) and workload.get("parallel"):
-        session.warnings.append(f"--parallel only made the model run wholly in 16 bits: {_ONE_GPU}")
+    if gathers_in_16_bits(session.workload) and (workload.get("parallel") or workload.get("gpus")):
+        session.warnings.append(f"FSDP only made the model run wholly in 16 bits: {_ONE_GPU}")
     recorded, seconds = quantize(session.trace(session.workload)), None
     if session.workload.gpu is not None:
         device = Device.running(recorded.workload, session.gpu(session.workload))

@@ -85,8 +85,10 @@ def split(
         for name, value in unusable.items():
             if value and name not in _INFO_OPTIONS:
                 raise WorkloadError(f"An info.json has no model in it, so {flag(name)} cannot apply. Pass the model.")
-        asked = request_of(_SPLIT, Workload(model=spec.name, mode="infer"), given).workload
-        result = regrouped(spec.content, resolved(asked), by or "flops")
+        request = request_of(_SPLIT, Workload(model=spec.name, mode="infer"), given)
+        result = regrouped(spec.content, resolved(request.workload), by or "flops")
+        notes = ["--whole-blocks was ignored: an info.json is cut only between its parts"] if whole_blocks else []
+        result = result.model_copy(update={"warnings": [*request.warnings, *notes, *result.warnings]})
     else:
         given |= {"gpu": next(iter(cards), None), "no_cache": workload.get("no_cache")}
         session = ModelSession(spec, args, kwargs, loss, given, _SPLIT, cards)

@@ -22,7 +22,7 @@ class Device(NamedTuple):
 
     @classmethod
     def running(cls, workload: Workload, gpu: Gpu) -> "Device":
-        return cls(gpu, tf32_matmul=workload.precision == "tf32", is_compiled=workload.compile)
+        return cls(gpu, tf32_matmul=workload.dtypes.allows_tf32, is_compiled=workload.compile)
 
     @property
     def bytes_per_second(self) -> float:
