@@ -4,6 +4,8 @@ from enum import Enum
 
 import torch
 
+from dryfit._capture.boxes import Box
+
 
 class Assumed(Enum):
     """Each is reported only when the model really reads a value that rests on it."""
@@ -43,10 +45,13 @@ def assumed_truth(op_name: str, unknown_is_first: bool) -> tuple[bool, Assumed]:
     return answer, Assumed.THRESHOLD
 
 
-def even_choice(shape: tuple[int, ...], axis: int | None, options: int) -> torch.Tensor:
-    """Indices dealt round-robin: distinct along `axis`, and each option equally often overall."""
-    if axis is None or not shape:
-        return (torch.arange(torch.Size(shape).numel()) % max(options, 1)).view(shape)
-    moved = list(shape)
-    moved.append(moved.pop(axis))
-    return even_choice(tuple(moved), None, options).movedim(-1, axis)
+def even_choice(shape: tuple[int, ...], axis: int | None, options: int, box: Box) -> torch.Tensor:
+    """Return a box of indices that are dealt round-robin: distinct along `axis`, and each option equally often."""
+    dealing_order = list(range(len(shape)))
+    if axis is not None and shape:
+        dealing_order.append(dealing_order.pop(axis))
+    turn = torch.zeros((), dtype=torch.int64, device="cpu")
+    for each in dealing_order:
+        indices = torch.arange(box[each].start, box[each].stop, device="cpu")
+        turn = turn * shape[each] + indices.view([len(indices) if other == each else 1 for other in range(len(shape))])
+    return turn % max(options, 1)

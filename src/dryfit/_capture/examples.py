@@ -8,9 +8,11 @@ import torch
 from torch import Tensor, nn
 
 from dryfit._base.errors import ModelError, WorkloadError
+from dryfit._capture import boxes
+from dryfit._capture.boxes import Box
 from dryfit._capture.nested import as_arguments, copy_with_tensors, tensors_outside_caches
 from dryfit._capture.source import Example
-from dryfit._capture.values import define, is_inexact, view_of
+from dryfit._capture.values import PieceMemo, View, define, define_constant, is_inexact, view_of
 from dryfit._workload.option import flag
 from dryfit._workload.workload import Workload
 
@@ -21,7 +23,7 @@ DEFAULT_IMAGE_SIDE = 224
 def filled(shape: Sequence[int], content: Any, dtype: torch.dtype = torch.int64) -> Tensor:
     """A meta tensor whose content, should the model read it, is a number or whatever broadcasts to its shape."""
     tensor = torch.empty(tuple(shape), dtype=dtype, device="meta")
-    define(tensor, lambda _: content)
+    define_constant(tensor, content)
     return tensor
 
 
@@ -98,7 +100,17 @@ def _with_batch(tensor: Tensor, own_batch: int, batch: int) -> Tensor:
     if not tensor.dim() or len(tensor) != own_batch:
         return tensor
     resized = torch.empty(batch, *tensor.shape[1:], dtype=tensor.dtype, device="meta")
+
+    def samples(rows: range) -> Tensor:
+        """Repeating each sample in place keeps sorted lengths sorted."""
+        return torch.arange(rows.start, rows.stop, device="cpu") * own_batch // batch
+
+    def piece(box: Box, operands: Sequence[View], memo: PieceMemo) -> Tensor:
+        rows = samples(box[0])
+        first, last = int(rows[0]), int(rows[-1])
+        source = operands[0].piece(boxes.with_axis(box, 0, range(first, last + 1)), memo)
+        return source if first == last else source[rows - first]
+
     if view := view_of(tensor, snapshot=False):
-        # Repeating each sample in place keeps sorted lengths sorted.
-        define(resized, lambda operands: operands[0][torch.arange(batch) * own_batch // batch], [view])
+        define(resized, lambda operands: operands[0][samples(range(batch))], [view], piece_rule=piece)
     return resized.requires_grad_(tensor.requires_grad)

@@ -120,9 +120,10 @@ def _tokens(model: Any, workload: Workload, example: Example) -> Tensor:
     if context and length + after_prompt > context and "seq" not in example.resolved:
         example.warnings.append(f"{length + after_prompt} tokens are more than the model's context of {context}")
     example.resolved["seq"] = length
-    content = torch.full((length,), _ordinary_token(model.config), device="cpu")
+    content: Any = _ordinary_token(model.config)
     end = setting(model.config, "eos_token_id")
     if is_seq2seq and isinstance(end, int):  # classification heads read the state at the end token
+        content = torch.full((length,), content, dtype=torch.int32, device="cpu")
         content[-1] = end
     return filled((workload.micro_batch, length), content)
 

@@ -1,14 +1,29 @@
 """Carries lazy values through an op, and assumes one where unknown numbers turn into a decision."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 
+from dryfit._capture import boxes
 from dryfit._capture.assumptions import CHOOSERS, HIGH_DRAW, Assumed, assumed_truth, even_choice
+from dryfit._capture.boxes import TensorLayout
 from dryfit._capture.operators import Operator, by_name, describe, tensors_of
+from dryfit._capture.piece_rules import piece_rule
 from dryfit._capture.torch_private import OpOverload, tree_map_only
-from dryfit._capture.values import Layout, Value, cell_of, define, is_inexact, is_unknown, recipe_depth, view_of
+from dryfit._capture.values import (
+    PieceRule,
+    Piecewise,
+    Recipe,
+    cell_of,
+    define,
+    define_constant,
+    is_inexact,
+    is_unknown,
+    recipe_depth,
+    view_of,
+)
 
 # A recipe takes about 4 KB for each op, so a longer chain that was never read is given up as unknown.
 MAX_RECIPE_DEPTH = 100_000
@@ -54,20 +69,20 @@ def propagate(
     if name in _FILLS or name in _NAMED_FILLS:
         fill = _FILLS.get(name, named.get("fill_value"))
         for _, tensor in created:
-            define(tensor, lambda _: fill)
+            define_constant(tensor, fill)
         return
     if name == "rand" and result.numel() == 1:
-        define(result, lambda _: HIGH_DRAW, assumed=frozenset({Assumed.KEEP_LAYERS}))
+        define_constant(result, HIGH_DRAW, frozenset({Assumed.KEEP_LAYERS}))
         return
     if name in _OVERWRITES and inputs[0].nbytes == inputs[0].untyped_storage().nbytes():
-        define(inputs[0], lambda _: 0)  # what it held no longer matters
+        define_constant(inputs[0], 0)  # what it held no longer matters
 
     unknown = [is_unknown(tensor) for tensor in inputs]
     if not any(unknown) and all(recipe_depth(tensor) < MAX_RECIPE_DEPTH for tensor in inputs):
         _defer(op, args, kwargs, inputs, created, mutated)
         return
     for tensor in mutated:
-        cell_of(tensor).value = None
+        cell_of(tensor).recipe = None
     if name in _CLAMPS and isinstance(named.get("min"), int | float):
         cell_of(result).floor = named["min"]
     for _, tensor in created:
@@ -82,7 +97,7 @@ def _defer(
     created: list[tuple[int, torch.Tensor]],
     mutated: list[torch.Tensor],
 ) -> None:
-    """Gives the op's outputs recipes that run it on the CPU. They hold no meta tensor, so lifetimes stay true."""
+    """Give the op's outputs recipes that run it on the CPU. They hold no meta tensor, so lifetimes stay true."""
     positions = {id(tensor): position for position, tensor in enumerate(inputs)}
     call = tree_map_only(torch.Tensor, lambda tensor: _Operand(positions[id(tensor)]), (args, kwargs))
     call = tree_map_only(torch.device, lambda _: torch.device("cpu"), call)
@@ -93,18 +108,32 @@ def _defer(
     def run(evaluated: list[torch.Tensor]) -> tuple[Any, list[torch.Tensor]]:
         evaluated = list(evaluated)
         for position in written:
-            evaluated[position] = Layout.of(evaluated[position]).over(evaluated[position].untyped_storage().clone())
+            evaluated[position] = TensorLayout.of(evaluated[position]).over(
+                evaluated[position].untyped_storage().clone()
+            )
         cpu_args, cpu_kwargs = tree_map_only(_Operand, lambda operand: evaluated[operand.position], call)
         return op(*cpu_args, **cpu_kwargs), evaluated
 
+    def new_output(index: int, evaluated: list[torch.Tensor]) -> torch.Tensor:
+        return tensors_of(run(evaluated)[0])[index]
+
+    def written_operand(position: int, evaluated: list[torch.Tensor]) -> torch.Tensor:
+        return run(evaluated)[1][position]
+
+    def written_storage(position: int, evaluated: list[torch.Tensor]) -> torch.UntypedStorage:
+        return written_operand(position, evaluated).untyped_storage()
+
+    def rule_for(tensor: torch.Tensor, compute: Callable[[list[torch.Tensor]], torch.Tensor]) -> PieceRule | None:
+        if max(each.numel() for each in (tensor, *inputs)) <= boxes.MAX_PIECE_ELEMENTS:
+            return None
+        return piece_rule(describe(op), by_name(op, args, kwargs), operands, tensor, compute)
+
     for index, tensor in created:
-        define(tensor, lambda evaluated, index=index: tensors_of(run(evaluated)[0])[index], operands, assumed)  # type: ignore[misc]
+        compute = partial(new_output, index)
+        define(tensor, compute, operands, assumed, rule_for(tensor, compute))
     for position, tensor in zip(written, mutated, strict=True):
-        cell_of(tensor).value = Value(
-            lambda evaluated, position=position: run(evaluated)[1][position].untyped_storage(),  # type: ignore[misc]
-            operands,
-            assumed,
-        )
+        piecewise = Piecewise.of(tensor, rule_for(tensor, partial(written_operand, position)))
+        cell_of(tensor).recipe = Recipe(partial(written_storage, position), operands, assumed, piecewise, in_place=True)
 
 
 def _assume(
@@ -114,19 +143,20 @@ def _assume(
     if name == "topk" and is_inexact(output.dtype):
         # Gates that are scattered into zeros must still tell the chosen experts from the rest.
         gate = 1 / max(named["k"], 1)
-        define(output, lambda _: gate, assumed=frozenset({Assumed.ROUTING}))
+        define_constant(output, gate, frozenset({Assumed.ROUTING}))
     elif is_inexact(output.dtype):
         return
     elif output.dtype == torch.bool:
         is_nan_test = named.get("other") is source and name in ("eq", "ne")
         answer, assumed = (name == "eq", Assumed.FINITE) if is_nan_test else assumed_truth(name, unknown_is_first)
-        define(output, lambda _: answer, assumed=frozenset({assumed}))
+        define_constant(output, answer, frozenset({assumed}))
     elif name in CHOOSERS:
         axis = named.get("dim", -1)
         options = source.numel() if axis is None or not source.dim() else source.shape[axis]
         picks_along = axis if output.dim() == source.dim() else None
         guessed = frozenset({Assumed.ROUTING} if options > 1 else ())
-        define(output, lambda _: even_choice(shape, picks_along, options), assumed=guessed)
+        choice = partial(even_choice, shape, picks_along, options)
+        define(output, lambda _: choice(boxes.whole(shape)), (), guessed, lambda box, *_: choice(box))
     else:
         lowest = int(cell_of(source).floor) if source.is_meta else 0
-        define(output, lambda _: lowest, assumed=frozenset({Assumed.INDEX}))
+        define_constant(output, lowest, frozenset({Assumed.INDEX}))

@@ -1,16 +1,19 @@
 """Ops that need their operands' values: to return a number, or to know the shape of their result."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from dryfit._capture import boxes
 from dryfit._capture.assumptions import Assumed
+from dryfit._capture.boxes import Box
 from dryfit._capture.log import Log
 from dryfit._capture.operators import describe
+from dryfit._capture.piece_rules import reduce
 from dryfit._capture.torch_private import OpOverload, tree_leaves, tree_map_only
-from dryfit._capture.values import cell_of, define, is_unknown, meta_like, view_of
+from dryfit._capture.values import View, cell_of, define, define_constant, is_unknown, meta_like, view_of
 
 aten = torch.ops.aten
 
@@ -25,20 +28,28 @@ def read(log: Log, tensor: Tensor) -> Tensor:
     if view is None:
         log.assume(Assumed.NUMBER)
         return torch.ones(tensor.shape, dtype=tensor.dtype, device="cpu")
-    log.assume(*view.value.assumed)
+    log.assume(*view.recipe.assumed)
     return view.evaluate().clone()
 
 
+def _known(log: Log, tensor: Tensor) -> View:
+    """Return a known tensor without computing it, and note what was assumed."""
+    view = view_of(tensor, snapshot=False)
+    assert view is not None
+    log.assume(*view.recipe.assumed)
+    return view
+
+
 def _assumed_by(tensor: Tensor) -> frozenset[Assumed]:
-    value = cell_of(tensor).value if tensor.is_meta else None
-    return frozenset() if value is None else value.assumed
+    recipe = cell_of(tensor).recipe if tensor.is_meta else None
+    return frozenset() if recipe is None else recipe.assumed
 
 
 def _on_device(content: Tensor, assumed: frozenset[Assumed] | None) -> Tensor:
     """A meta tensor shaped like a CPU result. It holds that result unless `assumed` is None."""
     tensor = meta_like(content)
     if assumed is not None:
-        define(tensor, lambda _: content, assumed=assumed)
+        define_constant(tensor, content, assumed)
     return tensor
 
 
@@ -70,26 +81,54 @@ def _item(log: Log, tensor: Tensor) -> Any:
     return answer
 
 
-def _selection(log: Log, mask: Tensor) -> tuple[Tensor, frozenset[Assumed]]:
-    """A mask's content. One that the weights decide selects everything, which bounds the work from above."""
+def _selection(log: Log, mask: Tensor) -> tuple[View, int]:
+    """Return a mask's content and how many elements it selects.
+
+    A mask that the weights decide selects everything, which bounds the work from above.
+    """
     assumed = _assumed_by(mask)
     if is_unknown(mask) or (Assumed.THRESHOLD in assumed and Assumed.ROUTING not in assumed):
-        log.assume(Assumed.SELECTION)
-        return torch.ones(mask.shape, dtype=torch.bool, device="cpu"), frozenset({Assumed.SELECTION})
-    return read(log, mask), assumed
+        mask = torch.empty(mask.shape, dtype=torch.bool, device="meta")
+        define_constant(mask, True, frozenset({Assumed.SELECTION}))
+    view = _known(log, mask if mask.is_meta else mask.clone())
+    return view, sum(_count_nonzero(view.piece(box, {})) for box in boxes.small_boxes(view.box))
+
+
+def _count_nonzero(piece: Tensor) -> int:
+    (distinct,) = boxes.without_repeats([piece])
+    return int(distinct.count_nonzero()) * piece.numel() // max(distinct.numel(), 1)
 
 
 def _nonzero(log: Log, mask: Tensor) -> Tensor:
-    content, assumed = _selection(log, mask)
-    return _on_device(content.nonzero(), assumed)
+    view, count = _selection(log, mask)
+    if not view.is_large:
+        return _on_device(view.evaluate().nonzero(), view.recipe.assumed)
+    indices = torch.empty(mask.dim(), count, dtype=torch.int64, device="meta").t()  # torch's own layout
+    define(indices, lambda operands: operands[0].nonzero(), [view], piece_rule=_nonzero_piece)
+    return indices
+
+
+def _nonzero_piece(box: Box, operands: Sequence[View], _: object) -> Tensor:
+    """Count through the mask in order, and find the indices only where the wanted rows are."""
+    (mask,), (rows, columns) = operands, box
+    found, passed = [], 0
+    for part in boxes.small_boxes(mask.box, in_order=True):
+        piece = mask.piece(part, {})
+        count = _count_nonzero(piece)
+        if passed + count > rows.start:
+            corner = torch.tensor([indices.start for indices in part], dtype=torch.int64, device="cpu")
+            found.append(piece.nonzero()[max(rows.start - passed, 0) : rows.stop - passed] + corner)
+        passed += count
+        if passed >= rows.stop:
+            break
+    return torch.cat(found)[:, columns.start : columns.stop]
 
 
 def _masked_select(log: Log, source: Tensor, mask: Tensor) -> Tensor:
-    content, assumed = _selection(log, mask)
-    content = content.expand(torch.broadcast_shapes(source.shape, mask.shape))
-    selected = torch.empty(int(content.sum()), dtype=source.dtype, device="meta")
+    selection, count = _selection(log, mask.expand(torch.broadcast_shapes(source.shape, mask.shape)))
+    selected = torch.empty(count, dtype=source.dtype, device="meta")
     if view := view_of(source):
-        define(selected, lambda operands: operands[0].masked_select(content), [view], assumed)
+        define(selected, lambda operands: operands[0].masked_select(operands[1]), [view, selection])
     return selected
 
 
@@ -98,7 +137,10 @@ def _comparison(op: Callable[..., bool]) -> Callable[..., bool]:
         if is_unknown(left) or is_unknown(right):
             log.assume(Assumed.THRESHOLD)
             return False
-        return op(read(log, left), read(log, right), *rest)
+        if left.shape != right.shape:
+            return op(read(log, left), read(log, right), *rest)
+        first, second = _known(log, left), _known(log, right)
+        return all(op(first.piece(box, {}), second.piece(box, {}), *rest) for box in boxes.small_boxes(first.box))
 
     return compare
 
@@ -129,7 +171,7 @@ _RULES: dict[str, Callable[..., Any]] = {
 def check_lookup(table: Tensor, indices: Tensor) -> None:
     """A meta embedding accepts any index, so a sequence longer than the model's context would pass in silence."""
     view = view_of(indices)
-    if view is not None and not view.value.assumed and indices.numel():
-        highest = int(view.evaluate().max())
+    if view is not None and not view.recipe.assumed and indices.numel():
+        highest = int(reduce(view, "amax") if view.is_large else view.evaluate().max())
         if highest >= table.shape[0]:
             raise IndexError(f"index {highest} is looked up in an embedding with only {table.shape[0]} rows")

@@ -1,7 +1,7 @@
 """Puts meta tensors in place of a model's own for the length of a trace, and then puts everything back."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from typing import Any
@@ -12,9 +12,10 @@ from torch import Tensor, nn
 from dryfit._base.errors import ModelError
 from dryfit._capture import torch_private
 from dryfit._capture.assumptions import Assumed
+from dryfit._capture.boxes import Box
 from dryfit._capture.nested import PLAIN_TYPES, copy_with_tensors
 from dryfit._capture.shape_rules import channels_last_format
-from dryfit._capture.values import define, is_inexact, view_of
+from dryfit._capture.values import PieceMemo, View, define, define_constant, is_inexact, view_of
 from dryfit._workload.precision import DTYPES, Precision
 
 _MODULE_INTERNALS = frozenset(vars(nn.Module()))
@@ -68,10 +69,14 @@ class MetaTwins:
             # Weights stay unknown even when they are real, so that real and meta models give one answer.
             return parameter_like(tensor, twin)
         if view := view_of(tensor, snapshot=False):
-            define(twin, lambda operands: operands[0], [view])
+            define(twin, lambda operands: operands[0], [view], piece_rule=_same_piece if view.is_large else None)
         elif not is_inexact(dtype):
-            define(twin, lambda _: 1, assumed=frozenset({Assumed.META_INPUT}))
+            define_constant(twin, 1, frozenset({Assumed.META_INPUT}))
         return twin.requires_grad_(tensor.requires_grad)
+
+
+def _same_piece(box: Box, operands: Sequence[View], memo: PieceMemo) -> Tensor:
+    return operands[0].piece(box, memo)
 
 
 @contextmanager

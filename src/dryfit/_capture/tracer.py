@@ -130,7 +130,7 @@ def _trace(source: Source, workload: Workload, gpu: Gpu) -> Trace:
 
 
 def _check_token_count(example: Example) -> None:
-    """Models read their token ids and masks, which then take real memory."""
+    """Refuse a micro-batch whose token ids and masks would take too long to compute when the model reads them."""
     tokens = max((tensor.numel() for tensor in example.inputs() if tensor.dtype == torch.int64), default=0)
     if tokens > MAX_TOKENS:
         raise WorkloadError(f"A micro-batch of {tokens:,} tokens is over the limit of {MAX_TOKENS:,}. Lower --batch.")
