@@ -11,11 +11,10 @@ from hypothesis import strategies as st
 from small_models import GPT2, TINY_LLAMA
 
 import dryfit
-from dryfit._capture import boxes
+from dryfit._capture import boxes, losses, transformers_support
 from dryfit._capture.assumptions import even_choice
 from dryfit._capture.session import RecordingSession
 from dryfit._hardware.gpus import find_gpu
-from dryfit._ir.trace_file import trace_text
 
 # Each takes a matrix of integers to another.
 STEPS = {
@@ -71,9 +70,40 @@ def test_any_box_of_an_even_choice_is_part_of_the_round():
 def test_a_trace_is_the_same_in_pieces(config_file, monkeypatch, mode):
     model = config_file(GPT2 | {"n_layer": 1})
     options = {"mode": mode, "batch": 12, "seq": 6, "no_cache": True} | ({"new_tokens": 6} if mode != "train" else {})
-    whole = trace_text(dryfit.trace(model, **options))
+
+    def recorded():
+        trace = dryfit.trace(model, **options)
+        ops = [(op.kernel.name, op.kernel.inputs, op.reads, op.writes, op.frees) for op in trace.ops]
+        return ops, trace.storages, trace.assumptions
+
+    whole = recorded()
     monkeypatch.setattr(boxes, "MAX_PIECE_ELEMENTS", 8)
-    assert trace_text(dryfit.trace(model, **options)) == whole
+    assert recorded() == whole
+
+
+def test_a_position_past_the_context_is_found_among_very_many(config_file):
+    with pytest.raises(dryfit.DryfitError, match="index 32 is looked up in an embedding with only 32 rows"):
+        dryfit.trace(config_file(GPT2 | {"n_layer": 1, "n_positions": 32}), mode="generate", batch=2**20, seq=33)
+
+
+def test_relative_positions_of_a_very_long_sequence_are_not_all_computed(config_file):
+    settings = {"model_type": "t5", "num_layers": 1, "num_decoder_layers": 1, "decoder_start_token_id": 0}
+    assert dryfit.trace(config_file(settings), mode="infer", seq=2**20).workload.seq == 2**20  # 2**40 of them
+
+
+def test_loops_over_chunks_of_tokens_stop_growing_but_keep_their_flops(config_file, monkeypatch):
+    monkeypatch.setattr(losses, "MAX_LOSS_CHUNKS", 4)
+    monkeypatch.setattr(transformers_support, "MAX_EXPERT_CHUNKS", 4)
+    model = config_file({"model_type": "mixtral", "num_hidden_layers": 1})
+    one, large, larger = (dryfit.trace(model, batch=batch, seq=1024, chunked_loss=True) for batch in (1, 2**6, 2**16))
+    assert len(large.ops) == len(larger.ops)
+    assert dryfit.profile(larger).forward_flops == pytest.approx(2**16 * dryfit.profile(one).forward_flops, rel=1e-4)
+    assert [any("larger ones" in note for note in trace.assumptions) for trace in (one, larger)] == [False, True]
+
+
+def test_a_detector_is_refused_a_batch_that_it_would_loop_over_for_ever():
+    with pytest.raises(dryfit.DryfitError, match="loops over its images"):
+        dryfit.trace("torchvision:ssd300_vgg16", batch=2**24)
 
 
 GROWTH = """

@@ -51,6 +51,13 @@ def small_boxes(box: Box, *, in_order: bool = False) -> Iterator[Box]:
         yield box
 
 
+def last_small_box(box: Box) -> Box:
+    """Return a box that is not large, and that reaches the end of every axis."""
+    while is_large(box):
+        box = halves(box, longest_axis(box))[1]
+    return box
+
+
 def without_repeats(pieces: Sequence[Tensor], kept_axis: int | None = None) -> list[Tensor]:
     """Cut to length 1 each axis along which all the pieces only repeat themselves, as expanded tensors do."""
     cuts = [

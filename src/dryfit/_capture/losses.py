@@ -1,5 +1,6 @@
 """The loss that backward starts from."""
 
+import math
 from collections.abc import Callable, Mapping
 from functools import reduce
 from typing import Any
@@ -10,11 +11,13 @@ from torch.nn.functional import cross_entropy
 from torch.utils.checkpoint import checkpoint
 
 from dryfit._base.errors import ModelError, WorkloadError, summarize
+from dryfit._capture.assumptions import Assumed
 from dryfit._capture.nested import tensors_outside_caches
 from dryfit._capture.source import Example
 from dryfit._workload.workload import Workload
 
 LOSS_CHUNK_TOKENS = 1024
+MAX_LOSS_CHUNKS = 2048  # each adds ops to the trace, which would otherwise grow with the batch
 SUMMED_OUTPUTS = "The loss is the sum of the model's outputs; a real loss may need more memory (loss= gives one)"
 
 
@@ -83,6 +86,9 @@ def _chunked_loss(model: Any, example: Example) -> Tensor:
     def chunk_loss(chunk: Tensor, targets: Tensor) -> Tensor:
         return cross_entropy(head(chunk).float(), targets, reduction="sum")
 
-    chunks = zip(rows.split(LOSS_CHUNK_TOKENS), labels.split(LOSS_CHUNK_TOKENS), strict=True)
+    chunk_tokens = max(LOSS_CHUNK_TOKENS, math.ceil(len(rows) / MAX_LOSS_CHUNKS))
+    if chunk_tokens > LOSS_CHUNK_TOKENS:
+        example.assumptions.append(Assumed.LARGER_CHUNKS.value)
+    chunks = zip(rows.split(chunk_tokens), labels.split(chunk_tokens), strict=True)
     total: Tensor = reduce(torch.add, (checkpoint(chunk_loss, *chunk, use_reentrant=False) for chunk in chunks))
     return total / len(rows)

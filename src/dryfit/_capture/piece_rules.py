@@ -31,7 +31,7 @@ def piece_rule(
     if operator.is_random or operator.mutated not in ((), ("self",)):
         return None
     if name in _FILLS or name == "full":
-        fill = _FILLS.get(name, named.get("fill_value"))
+        fill: Any = _FILLS.get(name, named.get("fill_value"))
         return lambda *_: torch.full((), fill, dtype=torch.float64 if isinstance(fill, float) else None, device="cpu")
     if name == "arange" and not is_inexact(result.dtype):
         start, step = named.get("start", 0), named.get("step", 1)

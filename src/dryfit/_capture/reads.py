@@ -18,6 +18,7 @@ from dryfit._capture.values import View, cell_of, define, define_constant, is_un
 aten = torch.ops.aten
 
 MAX_GUESSES_PER_CALL = 100
+_MAX_CHECKED_INDICES = 2**24  # relative positions grow as the square of the length, and would take hours
 
 
 def read(log: Log, tensor: Tensor) -> Tensor:
@@ -172,6 +173,8 @@ def check_lookup(table: Tensor, indices: Tensor) -> None:
     """A meta embedding accepts any index, so a sequence longer than the model's context would pass in silence."""
     view = view_of(indices)
     if view is not None and not view.recipe.assumed and indices.numel():
+        if indices.numel() > _MAX_CHECKED_INDICES:  # positions are highest at the end of each axis
+            view = View(view.recipe, view.layout.narrowed(boxes.last_small_box(view.box)))
         highest = int(reduce(view, "amax") if view.is_large else view.evaluate().max())
         if highest >= table.shape[0]:
             raise IndexError(f"index {highest} is looked up in an embedding with only {table.shape[0]} rows")

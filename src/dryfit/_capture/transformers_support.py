@@ -1,16 +1,20 @@
 """What a transformers model needs to take the path that it would take on CUDA, and what its config tells us."""
 
+import inspect
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 from unittest.mock import patch
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 
+from dryfit._capture.assumptions import Assumed
 from dryfit._capture.huggingface_inputs import context_length, setting
 from dryfit._capture.traced_gpu import TracedGpu
+
+MAX_EXPERT_CHUNKS = 256  # in one layer. Each adds ops to the trace, which would otherwise grow with the batch
 
 
 def is_transformers_model(model: nn.Module) -> bool:
@@ -44,7 +48,24 @@ def experts_as_on_cuda(gpu: TracedGpu) -> Iterator[None]:
                 return gpu.bandwidth_gbs() * 1e9, has_native_kernel
 
             stack.enter_context(patch.dict(experts._DEVICE_STRATEGIES, meta=strategy))
+        if experts is not None and hasattr(experts, "_weighted_sum"):
+            stack.enter_context(patch.object(experts, "_weighted_sum", _with_few_chunks(experts._weighted_sum, gpu)))
         yield
+
+
+def _with_few_chunks(weighted_sum: Callable[..., Tensor], gpu: TracedGpu) -> Callable[..., Tensor]:
+    """Limit the chunks in which transformers sums the experts' outputs during training."""
+    chunk_parameter = inspect.signature(weighted_sum).parameters.get("chunk_bytes")
+
+    def limited(rows: Tensor, weights: Tensor, *args: Any, **kwargs: Any) -> Tensor:
+        chunk_bytes = rows.numel() * torch.promote_types(rows.dtype, weights.dtype).itemsize // MAX_EXPERT_CHUNKS
+        is_traced_training = rows.is_meta and torch.is_grad_enabled()
+        if is_traced_training and chunk_parameter and chunk_bytes > chunk_parameter.default and not args:
+            gpu.log.assume(Assumed.LARGER_CHUNKS)
+            kwargs["chunk_bytes"] = chunk_bytes
+        return weighted_sum(rows, weights, *args, **kwargs)
+
+    return limited
 
 
 def facts_of(model: Any) -> dict[str, Any]:

@@ -7,12 +7,14 @@ from torch import nn
 
 from dryfit._base.errors import ModelError, WorkloadError, suggest
 from dryfit._capture.examples import DEFAULT_IMAGE_SIDE, filled, from_input_flags, unknown
+from dryfit._capture.log import MAX_TRACE_OPS
 from dryfit._capture.source import Building, Example, Source, import_extra
 from dryfit._workload.workload import Workload
 
 _VIDEO_FRAMES = 16
 _DETECTION_SIDE = 800
 _FLOW_SIDE = 512
+_MIN_OPS_PER_DETECTED_IMAGE = 50  # to normalize, resize and pad it, and to place its anchors
 
 
 def _refuse_length(workload: Workload) -> None:
@@ -73,6 +75,11 @@ def _frame_pair(workload: Workload) -> Example:
 
 def _detection(model: nn.Module, workload: Workload) -> Example:
     _refuse_length(workload)
+    if workload.micro_batch * _MIN_OPS_PER_DETECTED_IMAGE > MAX_TRACE_OPS:
+        raise WorkloadError(
+            f"{workload.model} loops over its images, so {workload.micro_batch:,} of them would pass the limit of "
+            f"{MAX_TRACE_OPS:,} ops in a trace. Lower --batch."
+        )
     side = workload.image or _DETECTION_SIDE
     images = [unknown(3, side, side) for _ in range(workload.micro_batch)]
     if workload.mode != "train":
