@@ -2,7 +2,6 @@
 
 import json
 import os
-import re
 from pathlib import Path
 
 from dryfit._base.errors import DryfitError
@@ -38,11 +37,6 @@ def read_text(path: FilePath) -> str:
     if not text or text.isspace():
         raise DryfitError(f"{path} is empty. Check the path, or save it again.")
     return text.replace("\r\n", "\n").replace("\r", "\n")
-
-
-def without_fences(text: str) -> str:
-    """As copied from a chat or a README. The lines keep their numbers."""
-    return re.sub(r"^```.*", "", text, flags=re.MULTILINE)
 
 
 def is_lfs_pointer(path: Path) -> bool:

@@ -25,9 +25,7 @@ class Assumed(Enum):
     RNN_RESERVE = "cuDNN does not publish what an RNN keeps for backward; it is taken as every gate at every step"
     OUTSIDE_WEIGHTS = "Parameters that the model does not own, such as the loss's, are trained along with it"
     DENSE_GRADIENT = "A sparse embedding's gradient is counted as dense, which is an upper bound"
-    LARGER_CHUNKS = (
-        "A loop over very many chunks of tokens is traced with fewer, larger ones, which need more memory"
-    )
+    LARGER_CHUNKS = "A loop over very many chunks of tokens is traced with fewer, larger ones, which need more memory"
     MOVED = "Tensors that the model moves to the CPU are still counted on the GPU"
 
 

@@ -10,12 +10,13 @@ import platformdirs
 from pydantic import ValidationError
 
 from dryfit._base.errors import DryfitError, first_problem, suggest
-from dryfit._base.text_file import read_text, without_fences
+from dryfit._base.text_file import read_text
 from dryfit._hardware.gpus import Gpu, builtin_gpus, find_gpu
 from dryfit._ir.trace_file import check_kernels
 from dryfit._results.calibration import LOCAL, Calibration
 from dryfit._results.result_file import parse_result, saved_format
 from dryfit._tables.rows import Row, column_key, column_keys, has_figures
+from dryfit._tables.surrounding_text import without_fences
 from dryfit._tables.tables import possible_headers, rows_under
 
 # Other names for the fields, as specification tables spell them.

@@ -13,7 +13,6 @@ from typing import Any
 
 from dryfit._base.errors import ModelError
 from dryfit._base.files import name_of
-from dryfit._base.json_file import json_in
 from dryfit._base.text_file import read_text
 from dryfit._ir import trace_file
 from dryfit._ir.trace import Trace
@@ -22,6 +21,7 @@ from dryfit._models.hub import fetch_config
 from dryfit._models.info_file import looks_like_parts_info, parse_parts_info
 from dryfit._models.model_spec import ModelSpec
 from dryfit._results.result_file import saved_format
+from dryfit._tables.json_file import json_in
 
 # transformers makes an object for each of these, even on the meta device.
 _MOST_IN_A_CONFIG = {

@@ -5,8 +5,8 @@ import re
 from pydantic import ValidationError
 
 from dryfit._base.errors import DryfitError, first_problem
-from dryfit._base.json_file import json_in
 from dryfit._models.parts_info import PartsInfo
+from dryfit._tables.json_file import json_in
 
 
 def looks_like_parts_info(text: str) -> bool:

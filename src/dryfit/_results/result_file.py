@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from pydantic import ValidationError
 
 from dryfit._base.errors import DryfitError, NewerFormat, first_problem
-from dryfit._base.json_file import check_version, json_in
 from dryfit._results.base import Answer
+from dryfit._tables.json_file import check_version, json_in
 
 _FORMAT = re.compile(r'"format"\s*:\s*"(dryfit-[\w-]+)"')
 

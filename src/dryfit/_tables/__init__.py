@@ -1,1 +1,1 @@
-"""Readers for tables and logs as people save them."""
+"""Reads users' tables, logs and JSON. All tolerance of titles, fences, totals and number formats lives here."""

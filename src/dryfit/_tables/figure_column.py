@@ -5,9 +5,9 @@ from itertools import groupby, pairwise
 from typing import NamedTuple
 
 from dryfit._base.errors import DryfitError
-from dryfit._tables.line_numbers import SURE_COUNT, Line
 from dryfit._tables.memory_columns import UNIT, as_steps, names_memory, names_place_in_run
 from dryfit._tables.rows import BLANKS
+from dryfit._tables.surrounding_text import SURE_COUNT, Line
 from dryfit._tables.tables import DELIMITERS, is_remark
 
 _NUMBER = (

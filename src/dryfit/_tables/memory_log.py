@@ -6,13 +6,12 @@ from dataclasses import dataclass, field
 from itertools import takewhile
 
 from dryfit._base.errors import DryfitError
-from dryfit._base.json_file import holds_json, json_in
-from dryfit._base.text_file import without_fences
 from dryfit._tables import memory_columns
 from dryfit._tables.figure_column import column_in, figure_in
-from dryfit._tables.line_numbers import Line, without_line_numbers
+from dryfit._tables.json_file import json_in
 from dryfit._tables.memory_columns import UNIT_BYTES, names_memory, stated_unit
 from dryfit._tables.numbers import decimal_mark, number_in
+from dryfit._tables.surrounding_text import Line, holds_json, without_fences, without_line_numbers
 from dryfit._tables.tables import DELIMITERS, check_length, rows_in
 
 _MOST_MIB = 2**21  # no device has 2 TiB, so larger figures are bytes

@@ -7,10 +7,10 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterator
 
 from dryfit._base.errors import DryfitError
-from dryfit._base.json_file import holds_json, json_in
-from dryfit._base.text_file import without_fences
+from dryfit._tables.json_file import json_in
 from dryfit._tables.numbers import decimal_mark
 from dryfit._tables.rows import MAX_COLUMNS, Row, column_key, column_keys, without_unit
+from dryfit._tables.surrounding_text import holds_json, without_fences
 
 MAX_LINES = 2_000_000
 DELIMITERS = ",;\t|"

@@ -11,6 +11,7 @@ from dryfit._commands.bench.log_result import BenchLog, LoggedRun
 from dryfit._commands.bench.result import Bench
 from dryfit._results.base import basis_of
 from dryfit._tables.numbers import decimal_mark, number_in
+from dryfit._tables.surrounding_text import without_line_prefix
 from dryfit._tables.tables import check_length
 from dryfit._workload.workload import Workload
 
@@ -21,8 +22,6 @@ _RULE = r"[-–—]{1,9}"  # word processors turn hyphens into dashes
 _SETUP = re.compile(rf"{_RULE} ?(\S+) seconds ?{_RULE}", re.IGNORECASE)
 _TIMING = re.compile(rf"{_RULE} ?(\S+) samples in (\S+) seconds(?: \((\S+) samples/s[^()]*\))? ?{_RULE}", re.IGNORECASE)
 _COMMAND = re.compile(r"(?:\(\S+\) )?(?:\S*@\S*)?\$ (.+)")
-# A line's number, the mark of a quotation, or a logger's time and level.
-_PREFIX = re.compile(r"^(\d+[:|]? (?=[-$A-Z])|> |\[?(\d{4}-\d\d-\d\d[ T])?\d\d:\d\d:\d\d[\d.,Z]*\]? (INFO:? )?)")
 _NULL_SHARE = re.compile(r"(\d{1,3}(?:\.\d+)?) ?% of the sequence is null", re.IGNORECASE)
 _ROUNDING = 0.01
 
@@ -71,7 +70,7 @@ class _Reader:
         self._mark = decimal_mark(re.findall(r"(?<![\d.,])[\d.,]{1,40}(?= s)", text), ".")
         for number, line in enumerate(text.split("\n"), start=1):
             try:
-                self._read(number, _PREFIX.sub("", " ".join(line.split())[:1000]))
+                self._read(number, without_line_prefix(" ".join(line.split())[:1000]))
             except ValueError as error:
                 raise DryfitError(f"{path}, line {number}: {error}. Correct it.") from None
 

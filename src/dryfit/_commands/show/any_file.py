@@ -6,7 +6,6 @@ from pathlib import Path
 from dryfit._base.collector import collector_paused
 from dryfit._base.errors import DryfitError
 from dryfit._base.files import name_of
-from dryfit._base.json_file import json_in
 from dryfit._base.text_file import FilePath, read_text
 from dryfit._commands.bench.log_file import looks_like_benchmark_log, parse_benchmark_log
 from dryfit._commands.catalog.api import hardware_of
@@ -25,6 +24,7 @@ from dryfit._ir.trace_file import parse_trace
 from dryfit._models.info_file import looks_like_parts_info, parse_parts_info
 from dryfit._results.base import Answer
 from dryfit._results.result_file import parse_result, saved_format
+from dryfit._tables.json_file import json_in
 from dryfit._tables.memory_log import parse_memory_log
 from dryfit._transform.quantize import quantize
 

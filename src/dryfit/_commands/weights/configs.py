@@ -10,10 +10,10 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, BaseModel, BeforeValidator, Field
 
 from dryfit._base.errors import DryfitError
-from dryfit._base.json_file import Model, read_as
 from dryfit._base.text_file import refuse_lfs_pointer
 from dryfit._commands.weights.manifest import Count
 from dryfit._commands.weights.result import Method
+from dryfit._tables.json_file import Model, read_as
 
 CHAT_CONFIG_NAME = "mlc-chat-config.json"
 ORIGIN_NAME = "dryfit-origin.json"

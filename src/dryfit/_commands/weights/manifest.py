@@ -6,9 +6,9 @@ from typing import Annotated, Any
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from dryfit._base.errors import DryfitError, first_problem
-from dryfit._base.json_file import json_in
 from dryfit._base.text_file import FilePath, read_text
 from dryfit._ir.trace import ITEM_BYTES
+from dryfit._tables.json_file import json_in
 
 # The name changed in September 2025, and no runtime looks for both. Today's is first.
 MANIFEST_NAMES = ("tensor-cache.json", "ndarray-cache.json")

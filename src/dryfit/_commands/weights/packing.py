@@ -4,6 +4,7 @@ import re
 import time
 from pathlib import Path
 
+from dryfit._base.folders import staged_folder
 from dryfit._commands.weights.chat_config import chat_config_of
 from dryfit._commands.weights.configs import CHAT_CONFIG_NAME, ORIGIN_NAME, Origin, json_text
 from dryfit._commands.weights.conversations import PLAIN
@@ -15,7 +16,7 @@ from dryfit._commands.weights.planning import format_notes, shards_of, workload_
 from dryfit._commands.weights.result import Method, Packed
 from dryfit._commands.weights.shards import write_shards
 from dryfit._commands.weights.source import Source
-from dryfit._commands.weights.target_folder import ReplacementRule, staged_with_room
+from dryfit._commands.weights.target_folder import ReplacementRule, check_room
 from dryfit._commands.weights.tokenizer_files import copy_tokenizer
 from dryfit._models.hub import COMPANION_FILES, TOKENIZER_FILES
 from dryfit._report.progress import progress
@@ -67,7 +68,8 @@ def pack_cache(
     if scheme.bits and not is_quantized:
         warnings.append("Nothing was quantized: no matrix has a name that ends in .weight")
 
-    with staged_with_room(target, manifest.nbytes, cache_replacement_rule(force, source.folder)) as folder:
+    with staged_folder(target, cache_replacement_rule(force, source.folder).check) as folder:
+        check_room(target, folder, manifest.nbytes)
         copy_tokenizer(source.folder, folder)
         adjustments = head_adjustments(source, scheme) if refines else {}
         bands = [

@@ -2,13 +2,11 @@
 
 import os
 import shutil
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from dryfit._base.errors import DryfitError
-from dryfit._base.folders import staged_folder
 from dryfit._base.input_files import refuse_folder_with_inputs
 from dryfit._report import units
 
@@ -43,11 +41,8 @@ class ReplacementRule:
             raise DryfitError(f"{target} is in use or a mount point, and cannot be replaced. Name a folder inside it.")
 
 
-@contextmanager
-def staged_with_room(target: Path, needed_bytes: int, rule: ReplacementRule) -> Iterator[Path]:
-    """Stage `target`, and refuse at once if its disk is too full."""
-    with staged_folder(target, rule.check) as folder:
-        if (free_bytes := shutil.disk_usage(folder).free) < needed_bytes:
-            needed, free = units.size(needed_bytes), units.size(free_bytes)
-            raise DryfitError(f"{target} needs {needed}, and its disk has {free} free. Make room first.")
-        yield folder
+def check_room(target: Path, staged: Path, needed_bytes: int) -> None:
+    """Raise if the disk on which `target` is staged has too little room."""
+    if (free_bytes := shutil.disk_usage(staged).free) < needed_bytes:
+        needed, free = units.size(needed_bytes), units.size(free_bytes)
+        raise DryfitError(f"{target} needs {needed}, and its disk has {free} free. Make room first.")

@@ -7,10 +7,10 @@ from typing import Any
 from pydantic import BaseModel
 
 from dryfit._base.errors import ModelError
-from dryfit._base.json_file import json_in
 from dryfit._base.text_file import read_text
 from dryfit._commands.weights.configs import TokenId, check_fetched, is_present, read_or_default
 from dryfit._models.hub import COMPANION_FILES, TOKENIZER_FILES
+from dryfit._tables.json_file import json_in
 
 
 class _AddedToken(BaseModel):

@@ -12,6 +12,7 @@ import safetensors.numpy
 from numpy.typing import NDArray
 
 from dryfit._base.errors import DryfitError
+from dryfit._base.folders import staged_folder
 from dryfit._commands.weights.cache import Cache
 from dryfit._commands.weights.checkpoint import INDEX_NAME, SINGLE_NAME, WEIGHTS_KEY, read_checkpoint
 from dryfit._commands.weights.configs import json_text
@@ -19,7 +20,7 @@ from dryfit._commands.weights.decoding import decode
 from dryfit._commands.weights.layout import Layout, StoredWeight, fill_shards
 from dryfit._commands.weights.planning import workload_of
 from dryfit._commands.weights.result import Unpacked
-from dryfit._commands.weights.target_folder import ReplacementRule, staged_with_room
+from dryfit._commands.weights.target_folder import ReplacementRule, check_room
 from dryfit._commands.weights.tokenizer_files import copy_tokenizer
 from dryfit._models.hub import COMPANION_FILES, TOKENIZER_FILES
 from dryfit._report.progress import progress
@@ -98,7 +99,8 @@ def unpack_cache(cache: Cache, layout: Layout, target: Path, *, force: bool = Fa
     total_bytes = sum(sizes.values())
     weight_map: dict[str, str] = {}
     rule = model_replacement_rule(force, cache)
-    with staged_with_room(target, total_bytes, rule) as folder, progress("Unpacking", total_bytes) as advance:
+    with staged_folder(target, rule.check) as folder, progress("Unpacking", total_bytes) as advance:
+        check_room(target, folder, total_bytes)
         for number, names in enumerate(files, start=1):
             file = SINGLE_NAME if len(files) == 1 else f"model-{number:05}-of-{len(files):05}.safetensors"
             tensors: dict[str, NDArray[Any]] = {}

@@ -1,16 +1,50 @@
 """Takes out the line numbers that come along when a file is copied from a web page."""
 
+import re
 from typing import NamedTuple
 
 from dryfit._base.errors import DryfitError
 
 SURE_COUNT = 10  # lines that count up, which measurements would not do by chance
 _MOST_FURNITURE_LINES = 500
+# An object or a list of objects, wherever it stands; any other list only where it opens a line, as titles have "[1]".
+_JSON_START = re.compile(
+    r"""(?:\[\s{0,200}){0,200}\{\s*["']|^[ \t]*(?:\[\s{0,200}){1,200}(?:\]\s*\Z|[-\d.eE+]+\s*,|\[)""", re.M
+)
+# A line's number, the mark of a quotation, or a logger's time and level.
+_LINE_PREFIX = re.compile(r"^(\d+[:|]? (?=[-$A-Z])|> |\[?(\d{4}-\d\d-\d\d[ T])?\d\d:\d\d:\d\d[\d.,Z]*\]? (INFO:? )?)")
 
 
 class Line(NamedTuple):
     number: int
     text: str
+
+
+def without_fences(text: str) -> str:
+    """Blank the lines that open and close Markdown code blocks, so that the others keep their numbers."""
+    return re.sub(r"^```.*", "", text, flags=re.MULTILINE)
+
+
+def without_line_prefix(line: str) -> str:
+    """Strip a leading line number, quotation mark, or logger's time and level."""
+    return _LINE_PREFIX.sub("", line)
+
+
+def holds_json(text: str) -> bool:
+    """Return whether some line opens a JSON value. Braces inside a table's cell or a log's line do not count."""
+    start = _JSON_START.search(text)
+    if start is None:
+        return False
+    before = text[text.rfind("\n", 0, start.start()) + 1 : start.start()]
+    return not set(before) & set(',;\t|"')
+
+
+def json_start(text: str) -> int:
+    """Return the position of the JSON value in a text that may have a title above it."""
+    found = _JSON_START.search(text)
+    start = found.start() if found else 0
+    opening = text[start : start + 200]
+    return start + len(opening) - len(opening.lstrip())
 
 
 def without_line_numbers(path: object, lines: list[Line]) -> tuple[list[Line], int]:

@@ -1,4 +1,4 @@
-"""Reads JSON as people save it: alone, or with a title or a code fence around it."""
+"""Parses a JSON file, which may have a title or a code fence around its one value."""
 
 import json
 import re
@@ -10,25 +10,13 @@ from pydantic import BaseModel, ValidationError
 
 from dryfit._base.errors import DryfitError, NewerFormat, first_problem, summarize
 from dryfit._base.text_file import FilePath, read_text
+from dryfit._tables.surrounding_text import json_start
 
 MAX_NESTING = 64
 
-# An object or a list of objects, wherever it stands; any other list only where it opens a line, as titles have "[1]".
-_START = re.compile(
-    r"""(?:\[\s{0,200}){0,200}\{\s*["']|^[ \t]*(?:\[\s{0,200}){1,200}(?:\]\s*\Z|[-\d.eE+]+\s*,|\[)""", re.M
-)
 _SECOND_VALUE = re.compile(r'\A\s*[,\]}]|\{\s*"')
 
 Model = TypeVar("Model", bound=BaseModel)
-
-
-def holds_json(text: str) -> bool:
-    """Whether some line opens a JSON value. A table's cell or a log's line may have braces further on."""
-    start = _START.search(text)
-    if start is None:
-        return False
-    before = text[text.rfind("\n", 0, start.start()) + 1 : start.start()]
-    return not set(before) & set(',;\t|"')
 
 
 def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
@@ -44,18 +32,19 @@ def _refuse_constant(name: str) -> None:
 
 
 def json_in(path: object, text: str, *, as_config: Callable[[dict[str, Any]], Any] | None = None) -> Any:
-    """The file's one value. A model's config is read as leniently as transformers does, through `as_config`."""
+    """Parse the file's one JSON value.
+
+    Repeated keys and NaN are refused, unless `as_config` is given. That is the object hook for a model's config, which
+    is read as leniently as transformers reads it.
+    """
     decoder = (
         json.JSONDecoder(object_hook=as_config)
         if as_config
         else json.JSONDecoder(object_pairs_hook=_without_repeats, parse_constant=_refuse_constant)
     )
-    found = _START.search(text)
-    start = found.start() if found else 0
-    start += len(text[start : start + 200]) - len(text[start : start + 200].lstrip())
     too_deep = DryfitError(f"{path} is nested over the limit of {MAX_NESTING} levels. Check that it is the right file.")
     try:
-        content, end = decoder.raw_decode(text, start)
+        content, end = decoder.raw_decode(text, json_start(text))
     except RecursionError as error:
         raise too_deep from error
     except ValueError as error:
@@ -74,6 +63,7 @@ def json_in(path: object, text: str, *, as_config: Callable[[dict[str, Any]], An
 
 
 def check_version(path: object, content: Any, kind: type[BaseModel]) -> None:
+    """Raise NewerFormat if the content's `format_version` is later than the one that `kind` reads."""
     known = kind.model_fields.get("format_version")
     version = content.get("format_version") if isinstance(content, dict) else None
     if known is not None and isinstance(version, int | float) and version > known.default:
@@ -81,6 +71,7 @@ def check_version(path: object, content: Any, kind: type[BaseModel]) -> None:
 
 
 def read_as(kind: type[Model], path: FilePath) -> Model:
+    """Read a JSON file and validate it as a pydantic model."""
     content = json_in(path, read_text(path), as_config=dict)
     check_version(path, content, kind)
     try:
