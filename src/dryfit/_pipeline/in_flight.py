@@ -15,6 +15,8 @@ def scheduled_passes(edit: Edit, first: list[Op], accumulating: list[Op], order:
     fresh, later = _by_turn(first, order, stage), _by_turn(accumulating, order, stage)
     kept = {chunk: _kept(edit, ops) for (chunk, is_backward), ops in fresh.items() if not is_backward}
     names: dict[tuple[int, int], dict[int, int]] = {}
+    gathered = {chunk: _left_gathered(edit, ops) for (chunk, is_backward), ops in fresh.items() if not is_backward}
+    resharded: set[int] = set()  # the chunks whose last turn was a backward
     parts = []
     for chunk, number, is_backward in order.turns(stage):
         # The peak is among the first and the last turns. In between, only what is kept matters.
@@ -26,6 +28,9 @@ def scheduled_passes(edit: Edit, first: list[Op], accumulating: list[Op], order:
             names[chunk, number] = {storage: edit.new_storage(size, "activation") for storage, size in sizes.items()}
         own = names[chunk, number]
         if is_whole:
+            if is_backward and chunk in resharded and gathered[chunk]:
+                parts.append(Part([Op(LIFETIME, "backward", allocates=gathered[chunk])]))
+            (resharded.add if is_backward else resharded.discard)(chunk)
             parts.append(Part([renamed(op, own) for op in (later if number else fresh)[chunk, is_backward]]))
         elif is_backward:
             parts.append(Part([Op(LIFETIME, "backward", frees=tuple(own.values()))]))
@@ -48,6 +53,13 @@ def _by_turn(ops: list[Op], order: Order, stage: int) -> dict[tuple[int, bool], 
     ends = [index + 1 for index, op in enumerate(ops) if op.kernel is HAND_OVER]
     spans = zip(turns, [0, *ends], [*ends[:-1], len(ops)], strict=False)
     return {(turn.chunk, turn.is_backward): ops[start:end] for turn, start, end in spans}
+
+
+def _left_gathered(edit: Edit, forward: list[Op]) -> tuple[int, ...]:
+    """Return the weights that FSDP keeps whole from a forward to its backward: those outside the blocks."""
+    freed = {storage for op in forward for storage in op.frees}
+    made = (storage for op in forward for storage in op.allocates if storage not in freed)
+    return tuple(storage for storage in made if edit.storages[storage].role == "weight")
 
 
 def _kept(edit: Edit, forward: list[Op]) -> list[int]:

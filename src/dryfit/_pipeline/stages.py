@@ -94,7 +94,7 @@ class Stages:
         weights = {w for piece in chunk for w in self._resident[piece] if len(self._pieces.holders[w]) > 1}
         foreign = {w for w in weights if not all(piece in chunk for piece in self._pieces.holders[w])}
         foreign &= self._gradients.keys()
-        foreign_left, result = set(foreign), list[Op]()
+        foreign_left, freed, result = set(foreign), set[int](), list[Op]()
 
         def keep_gradient(weight: int, place: Op) -> None:
             foreign_left.remove(weight)
@@ -107,9 +107,11 @@ class Stages:
             if not made:
                 result.append(op)
             elif op.kernel is GRADIENT_READY or any(storage in parts for storage in op.reads):
-                result.append(op.beside(LIFETIME, frees=op.frees))  # a step in adding up the parts
+                # A step in adding up the parts.
+                result.append(op.beside(LIFETIME, frees=tuple(s for s in op.frees if s not in freed)))
             else:  # the part is made as before, and at once becomes the gradient or is added to it
                 result += [op, op.beside(LIFETIME, frees=tuple(made))]
+                freed.update(made)
                 for weight in foreign_left.intersection(parts[storage] for storage in made):
                     keep_gradient(weight, op)
         for weight in sorted(foreign_left):

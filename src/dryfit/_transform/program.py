@@ -25,8 +25,9 @@ def program_of(captured: Trace, *, fusing: bool = False) -> Program:
 
 def as_stored(captured: Trace) -> Trace:
     """After the rewrites that work within layers, and so come before any cut into stages."""
-    trace, mesh = quantize(captured), mesh_of(captured.workload)
-    return tensor_parallel(trace, mesh) if mesh.tensor > 1 else trace
+    mesh = mesh_of(captured.workload)
+    # Each rank quantizes its own slices, so the scales and the scratch tensors have a slice's size.
+    return quantize(tensor_parallel(captured, mesh) if mesh.tensor > 1 else captured)
 
 
 def loop_of(trace: Trace, *, fusing: bool = False, in_flight: InFlight | None = None) -> Program:

@@ -1,179 +1,235 @@
-"""Tensor parallelism as Megatron-LM lays it out, found from the flow of data and not from layer names.
+"""Tensor parallelism as Megatron-LM lays it out: the placements of the weights, from which all others follow.
 
-Within a block, products that widen the hidden state are split by columns, the product that narrows it again is split
-by rows, and everything between them works on a slice. Embeddings, the output head and the loss are split by vocabulary.
+In each attention or MLP, the last linear layer is row-wise (sharded along the features that it sums over), and the
+layers that feed it are column-wise (sharded along their outputs). The token embedding and the output head are sharded
+along the vocabulary. The layers are found from the flow of data, and not from their names.
 """
 
 import math
-from dataclasses import replace
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from dryfit._base.errors import WorkloadError
-from dryfit._ir.collectives import collective
-from dryfit._ir.flops import factor_positions, product_of
+from dryfit._ir.flops import product_of
 from dryfit._ir.kinds import kind_of
 from dryfit._ir.module_tree import repeated_blocks
-from dryfit._ir.trace import ENTER, EXIT, FORWARD_PHASES, HOST, Kernel, Op, TensorSpec, Trace
-from dryfit._transform.editing import Edit, ceil_div, gradients_of
+from dryfit._ir.trace import ENTER, EXIT, FORWARD_PHASES, Kernel, Trace
+from dryfit._transform.editing import ceil_div
+from dryfit._transform.placements.placement import REPLICATE, Placement, Shard, placement_of
+from dryfit._transform.placements.propagation import distribute
 from dryfit._transform.weight_products import WeightUses, weight_uses
 from dryfit._workload.mesh import Mesh
 
-_ADAPTER_RATIO = 8  # a product that widens its input more than this is an adapter's second half, and is not split
+# Among the sources of a tensor, which are otherwise the indices of linear layers' ops.
+_BLOCK_INPUT, _ATTENTION = -1, -2
+_VOCABULARY_TOLERANCE = 0.1  # padding makes one model's tables of tokens differ a little in length
 
 
-class _Split(NamedTuple):
-    columns: set[int]
-    rows: set[int]
-    reducers: set[int]  # of the column weights that share an input, the one whose backward comes last
+class _Heads(NamedTuple):
+    """The model's numbers of heads. Zero means that nothing tells."""
+
+    query: int
+    key_value: int
+
+
+class _Sublayer(NamedTuple):
+    """An attention or an MLP, by the indices of its linear layers' ops."""
+
+    columns: list[int]
+    row: int
+    is_attention: bool
 
 
 def tensor_parallel(trace: Trace, mesh: Mesh) -> Trace:
-    degree = mesh.tensor
-    _check_heads(trace, degree)
-    uses = weight_uses(trace)
-    split = _find_split(trace, uses)
-    if not split.rows:
-        raise WorkloadError(
-            f"{trace.workload.model} has no attention or MLP blocks for tensor parallelism to split. Use ddp or fsdp."
-        )
-    split.columns.update(uses.heads)
-    split.reducers.update(uses.heads)
-    split_weights = split.columns | split.rows | uses.tables
-    sliced = {trace.parameters[number].storage for number in split_weights}
-    sliced.update(storage for storage, (_, role, _, _) in enumerate(trace.storages) if role == "cache")
-    for index, product in uses.products.items():
-        op = trace.ops[index]
-        if product.parameter in split.columns and op.kernel.name == "aten.addmm":
-            sliced.update(s for s in op.reads[:1] if s in uses.copies or trace.storages[s].role == "weight")
-    sliced.update(trace.parameters[number].storage for copy, number in uses.copies.items() if copy in sliced)
-
-    edit = Edit(trace)
-    ops = _slice_ops(edit, uses, split, sliced, degree)
-    for weight, (_, gradient) in gradients_of(trace.ops).items():
-        (sliced.add if weight in sliced else sliced.discard)(gradient)
-    for storage in sliced:
-        edit.resize(storage, ceil_div(trace.storages[storage].nbytes, degree))
-    parameters = [p._replace(spec=_sliced_spec(p.spec, degree)) if p.storage in sliced else p for p in trace.parameters]
-    return edit.finish(ops, parameters=parameters).assuming(
+    """Return the trace of one rank of the mesh's tensor axis."""
+    return distribute(trace, weight_placements(trace, mesh.tensor), mesh.group("tensor")).assuming(
         "Tensor parallelism splits attention, MLPs, embeddings and the loss; the hidden state between them is whole"
     )
 
 
-def _check_heads(trace: Trace, degree: int) -> None:
-    counts = {name: trace.facts[name] for name in ("attention_heads", "key_value_heads") if name in trace.facts}
-    if not counts:
-        fused = (op.kernel for op in trace.ops if kind_of(op.kernel) == "attention")
-        common = math.gcd(*{kernel.tensor("key").shape[1] for kernel in fused})
-        counts = {"attention_heads": common} if common else {}
-    for name, heads in counts.items():
-        if heads % degree:
-            possible = ", ".join(str(n) for n in range(1, heads + 1) if all(c % n == 0 for c in counts.values()))
-            raise WorkloadError(
-                f"Tensor parallelism over {degree} GPUs does not divide the model's {heads} "
-                f"{name.replace('_', ' ')}. Use a degree of {possible}."
-            )
+def weight_placements(trace: Trace, degree: int) -> dict[int, Placement]:
+    """Return the placements of the linear layers and embedding tables, by storage."""
+    heads, uses = _checked_heads(trace, degree), weight_uses(trace)
+    shards: dict[int, Shard] = {}
+    for span in _block_spans(trace):
+        for sublayer in _sublayers(trace, uses, span):
+            for index, shard in _sublayer_shards(trace, uses, sublayer, heads, degree):
+                shards.setdefault(uses.products[index].parameter, shard)
+    if not shards:
+        raise WorkloadError(
+            f"{trace.workload.model} has no attention or MLP blocks for tensor parallelism to split. Use ddp or fsdp."
+        )
+    shards |= dict.fromkeys(_vocabulary_weights(trace, uses), Shard(0, degree))
+    shards |= _bias_shards(trace, uses, shards)
+
+    matrices = uses.tables.union(product.parameter for product in uses.products.values())
+    placements: dict[int, Placement] = {trace.parameters[number].storage: REPLICATE for number in matrices}
+    for number, shard in shards.items():
+        _, spec, storage = trace.parameters[number]
+        fitted = shard.moved_to(shard.dim, spec.shape[shard.dim])
+        placements[storage] = placement_of(spec, (fitted,)) if fitted.parts > 1 else REPLICATE
+    return placements
 
 
-def _find_split(trace: Trace, uses: WeightUses) -> _Split:
-    split, blocks = _Split(set(), set(), set()), set(repeated_blocks(trace.modules))
-    start = 0
+def _checked_heads(trace: Trace, degree: int) -> _Heads:
+    """Return the numbers of heads, once it is clear that the ranks can share them evenly."""
+    query, key_value = trace.facts.get("attention_heads", 0), trace.facts.get("key_value_heads", 0)
+    if not query:
+        fused = [kernel for kernel in {op.kernel for op in trace.ops} if kind_of(kernel) == "attention"]
+        query, key_value = (math.gcd(*(k.tensor(name).shape[1] for k in fused)) for name in ("query", "key"))
+
+    def misfit(ranks: int) -> str | None:
+        if query % ranks:
+            return f"{query} attention heads"
+        return f"{key_value} key value heads" if key_value % ranks and ranks % key_value else None
+
+    if heads := misfit(degree):
+        possible = ", ".join(str(ranks) for ranks in range(1, max(query, key_value) + 1) if not misfit(ranks))
+        raise WorkloadError(
+            f"Tensor parallelism over {degree} GPUs does not divide the model's {heads}. Use a degree of {possible}."
+        )
+    return _Heads(query, key_value if query else 0)
+
+
+def _block_spans(trace: Trace) -> Iterator[range]:
+    """Yield the ops of each block's first call."""
+    blocks, start = set(repeated_blocks(trace.modules)), 0
     for index, op in enumerate(trace.ops):
         if op.kernel.trait == "marker" and op.phase in FORWARD_PHASES and trace.module_of(op) in blocks:
             if op.kernel is ENTER:
                 start = index
             elif op.kernel is EXIT and trace.ops[start].reads:
-                _split_block(trace, uses, range(start, index), split)
-    return split
+                blocks.remove(trace.module_of(op))
+                yield range(start, index)
 
 
-def _split_block(trace: Trace, uses: WeightUses, span: range, split: _Split) -> None:
-    """A product is split by rows if only other products, and not the block's input, lead up to it."""
-    block_input = -1
-    feeders: dict[int, frozenset[int]] = {trace.ops[span.start].reads[0]: frozenset({block_input})}
-    candidates = []
+def _sublayers(trace: Trace, uses: WeightUses, span: range) -> Iterator[_Sublayer]:
+    """Yield a block's attentions and MLPs. Each ends in a linear layer that only other linear layers lead up to."""
+    sources, low_rank = _sources_of_linear_layers(trace, uses, span)
+
+    def widens(index: int) -> bool:
+        product = product_of(trace.ops[index].kernel)
+        return product.n > product.k
+
+    columns: set[int] = set()
+    rows: set[int] = set()
+    for row in reversed(sources):
+        feeders = sources[row] - {_ATTENTION}
+        if row in columns or row in low_rank or not feeders or _BLOCK_INPUT in feeders or not rows.isdisjoint(feeders):
+            continue
+        # A layer that another one widens again makes a small latent, which every rank needs whole.
+        latents = {source for feeder in filter(widens, feeders) for source in sources[feeder]}
+        if own := sorted(feeders - latents):
+            rows.add(row)
+            columns.update(own)
+            yield _Sublayer(own, row, _ATTENTION in sources[row])
+
+
+def _sources_of_linear_layers(
+    trace: Trace, uses: WeightUses, span: range
+) -> tuple[dict[int, frozenset[int]], set[int]]:
+    """Return the nearest linear layers that each one's input comes from, and the second halves of low-rank pairs.
+
+    Such a half widens what another layer made with nothing but a cast in between, as in LoRA. An MLP has an activation.
+    """
+    of_storage: dict[int, frozenset[int]] = {trace.ops[span.start].reads[0]: frozenset({_BLOCK_INPUT})}
+    unchanged_outputs: set[int] = set()
+    sources, low_rank = {}, set()
     for index in span:
         op = trace.ops[index]
         if op.kernel.trait in ("marker", "view"):
             continue
         if product := uses.products.get(index):
-            sources = feeders.get(op.reads[product.activation_position], frozenset())
-            shape = product_of(op.kernel)
-            if sources and block_input not in sources and shape.n <= _ADAPTER_RATIO * shape.k:
-                candidates.append((product.parameter, sources))
-            sources = frozenset({index})
+            activation, shape = op.reads[product.activation_position], product_of(op.kernel)
+            sources[index] = of_storage.get(activation, frozenset())
+            if activation in unchanged_outputs and shape.n > shape.k:
+                low_rank.add(index)
+            found, is_unchanged = frozenset({index}), True
         else:
-            floats = (s for s, spec in zip(op.reads, op.kernel.inputs, strict=False) if spec.is_float)
-            sources = frozenset[int]().union(*(feeders.get(storage, ()) for storage in floats))
-        feeders.update(dict.fromkeys(op.writes, sources))
-    for row, sources in reversed(candidates):
-        columns = [uses.products[index].parameter for index in sorted(sources)]
-        if row not in split.columns and split.rows.isdisjoint(columns):
-            split.rows.add(row)
-            split.columns.update(columns)
-            split.reducers.add(columns[0])
+            found = frozenset({_ATTENTION} if _attends(op.kernel) else ())
+            for storage, spec in zip(op.reads, op.kernel.inputs, strict=True):
+                if storage in of_storage and (spec.is_float or "complex" in spec.dtype):
+                    found |= of_storage[storage]
+            is_unchanged = op.kernel.name in ("aten._to_copy", "aten.clone") and op.reads[0] in unchanged_outputs
+        for storage in op.writes:
+            of_storage[storage] = found
+            (unchanged_outputs.add if is_unchanged else unchanged_outputs.discard)(storage)
+    return sources, low_rank
 
 
-def _slice_ops(edit: Edit, uses: WeightUses, split: _Split, sliced: set[int], degree: int) -> list[Op]:
-    """Follows slices through the ops, adding to `sliced`, and sums partial results where they arise."""
-    trace = edit.trace
-    table_shapes = {trace.parameters[table].spec.shape for table in uses.tables}
-    kernels: dict[tuple[Kernel, tuple[bool, ...]], Kernel] = {}
-    all_reduces: dict[int, Kernel] = {}
-    ops = []
-    for index, original in enumerate(trace.ops):
-        op = original
-        name, product = op.kernel.name, uses.products.get(index)
-        is_table_gradient = name == "aten.embedding_dense_backward" and op.kernel.outputs[0].shape in table_shapes
-        if op.kernel.trait not in ("marker", "view") and (is_table_gradient or not sliced.isdisjoint(op.reads)):
-            is_partial = needs_sum = name == "aten.embedding"
-            if product is not None and op.reads[product.weight_position] in sliced:
-                is_backward = op.phase == "backward"
-                is_partial = (product.parameter in split.rows) != is_backward
-                needs_sum = is_partial and (not is_backward or product.parameter in split.reducers)
-            elif product is not None:  # a whole weight gives a whole result
-                is_partial = True
-            if not is_partial:
-                outputs = zip(op.writes, op.kernel.outputs, strict=True)
-                sliced.update(s for s, spec in outputs if s in op.allocates and _can_be_sliced(spec))
-            flags = tuple(storage in sliced and storage != HOST for storage in op.reads + op.writes)
-            if (op.kernel, flags) not in kernels:
-                kernels[op.kernel, flags] = _sliced_kernel(op.kernel, flags, degree)
-            op = op.copy()
-            op.kernel = kernels[op.kernel, flags]
-            if needs_sum:
-                nbytes = op.kernel.outputs[0].nbytes
-                all_reduce = all_reduces.setdefault(
-                    nbytes, collective("all_reduce", nbytes, Mesh(tensor=degree).group("tensor"))
-                )
-                edit.after[index].append(op.beside(all_reduce))
-        ops.append(op)
-    return ops
+def _attends(kernel: Kernel) -> bool:
+    kind = kind_of(kernel)
+    return kind == "attention" or (kind == "softmax" and len(kernel.inputs[0].shape) > 2)
 
 
-def _can_be_sliced(spec: TensorSpec) -> bool:
-    return spec.numel > 1 and (spec.is_float or (spec.dtype == "bool" and len(spec.shape) > 2))  # dropout's mask
+def _sublayer_shards(
+    trace: Trace, uses: WeightUses, sublayer: _Sublayer, heads: _Heads, degree: int
+) -> Iterator[tuple[int, Shard]]:
+    """Yield each linear layer's op with the shard of its weight."""
+    yield sublayer.row, Shard(_weight_dim(trace, uses, sublayer.row, is_summed=True), degree)
+    inner_width = product_of(trace.ops[sublayer.row].kernel).k
+    for column in sublayer.columns:
+        shard = Shard(_weight_dim(trace, uses, column, is_summed=False), degree)
+        width = trace.parameters[uses.products[column].parameter].spec.shape[shard.dim]
+        if sublayer.is_attention and 0 < heads.key_value < degree and inner_width % heads.query == 0:
+            shard = _with_whole_heads(shard, width, heads, inner_width // heads.query)
+        elif (
+            width > inner_width
+            and width % inner_width == 0
+            and _is_unstacked(trace, range(column, sublayer.row), width, inner_width)
+        ):
+            shard = shard._replace(outer=width // inner_width)
+        yield column, shard
 
 
-def _sliced_spec(spec: TensorSpec, degree: int, axis: int | None = None) -> TensorSpec:
-    if not spec.shape:
-        return spec
-    shape = list(spec.shape)
-    if axis is None or not -len(shape) <= axis < len(shape):
-        axis = max(range(len(shape)), key=lambda axis: (shape[axis] % degree == 0, shape[axis]))
-    shape[axis] = ceil_div(shape[axis], degree)
-    return spec._replace(shape=tuple(shape))
+def _is_unstacked(trace: Trace, span: range, width: int, inner_width: int) -> bool:
+    """Whether these ops view `width` features as several projections in a row, each of which is sharded by itself."""
+    views = (op.kernel for op in trace.ops[span.start : span.stop] if op.kernel.trait == "view")
+    return any(
+        (width // inner_width, inner_width) in zip(spec.shape, spec.strides, strict=True)
+        for view in views
+        if view.inputs[0].shape[-1:] == (width,)
+        for spec in view.outputs
+    )
 
 
-def _sliced_kernel(kernel: Kernel, flags: tuple[bool, ...], degree: int) -> Kernel:
-    specs, output = kernel.inputs + kernel.outputs, len(kernel.inputs)
-    axes: dict[int, int] = {}
-    if factors := factor_positions(kernel):
-        left, right = factors
-        if flags[left] and flags[right]:  # either a sum over slices, or attention's product for each head
-            axes = {left: 0, right: 0, output: 0} if flags[output] else {left: -1, right: -2}
-        else:
-            axes = {left: -2, output: -2} if flags[left] else {right: -1, output: -1}
-    elif kind_of(kernel) == "attention":
-        axes = dict.fromkeys(range(len(specs)), 1)
-    own = tuple(_sliced_spec(spec, degree, axes.get(i)) if flags[i] else spec for i, spec in enumerate(specs))
-    return replace(kernel, inputs=own[:output], outputs=own[output:])
+def _weight_dim(trace: Trace, uses: WeightUses, index: int, *, is_summed: bool) -> int:
+    """Return the dimension of a linear layer's parameter that the product sums over, or that its output keeps."""
+    product = uses.products[index]
+    operand, weight = trace.ops[index].kernel.inputs[product.weight_position], trace.parameters[product.parameter].spec
+    is_right_factor = product.weight_position > product.activation_position
+    dim = max(-2 if is_summed == is_right_factor else -1, -len(operand.shape))
+    return max(
+        range(len(weight.shape)),
+        key=lambda own: (weight.strides[own] == operand.strides[dim], weight.shape[own] == operand.shape[dim]),
+    )
+
+
+def _with_whole_heads(shard: Shard, width: int, heads: _Heads, head_size: int) -> Shard:
+    """Return a projection's shard when there are fewer key/value heads than ranks: each rank keeps a whole one."""
+    fused_heads = heads.query + 2 * heads.key_value
+    if width == heads.key_value * head_size:
+        return shard._replace(inner=head_size)
+    for fused, own in ((fused_heads, heads.query // shard.parts + 2), (2 * heads.key_value, 2)):
+        if width == fused * head_size and fused != heads.query:
+            return shard._replace(inner=head_size, extra_units=own - ceil_div(fused, shard.parts))
+    return shard
+
+
+def _vocabulary_weights(trace: Trace, uses: WeightUses) -> list[int]:
+    """Return the token embeddings and the output head. Tables of positions and token types stay whole."""
+    rows = {number: trace.parameters[number].spec.shape[0] for number in uses.tables | uses.heads}
+    vocabulary = max((rows[number] for number in uses.heads or uses.tables), default=0)
+    return [number for number in rows if math.isclose(rows[number], vocabulary, rel_tol=_VOCABULARY_TOLERANCE)]
+
+
+def _bias_shards(trace: Trace, uses: WeightUses, shards: dict[int, Shard]) -> dict[int, Shard]:
+    """Return the shards of the column-wise layers' biases, which torch names after their weights."""
+    numbers = {parameter.name: number for number, parameter in enumerate(trace.parameters)}
+    biases = {}
+    for index, product in uses.products.items():
+        name, shard = trace.parameters[product.parameter].name, shards.get(product.parameter)
+        bias = numbers.pop(name.removesuffix("weight") + "bias", None) or numbers.pop(f"{name}_bias", None)
+        if bias is not None and shard and shard.dim == _weight_dim(trace, uses, index, is_summed=False):
+            biases[bias] = shard._replace(dim=len(trace.parameters[bias].spec.shape) - 1)
+    return biases

@@ -1,0 +1,1 @@
+"""Distributes a trace along one axis of a mesh, given where its weights are placed."""
