@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import get_args, get_origin
 
 from dryfit._workload.option import flag, in_words
-from dryfit._workload.workload import NO_CACHE, OPTIONS, Group, Mode
+from dryfit._workload.workload import NO_CACHE, OPTIONS, Mode, OptionGroup
 
 ROOT = Path(__file__).parents[1]
 KEYWORDS = ROOT / "src/dryfit/_workload/keywords.py"
@@ -54,7 +54,7 @@ def table_row(declared):
 
 
 def table():
-    by_group = sorted(OPTIONS.values(), key=lambda declared: get_args(Group).index(declared.option.group))
+    by_group = sorted(OPTIONS.values(), key=lambda declared: get_args(OptionGroup).index(declared.option.group))
     head = "| Group | Flag | Meaning | Default | A saved trace fixes it |\n|---|---|---|---|---|\n"
     return head + "".join(map(table_row, by_group))
 

@@ -198,8 +198,8 @@ def calibration(tmp_path_factory):
     """The whole suite, at a small size."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("XDG_DATA_HOME", str(tmp_path_factory.mktemp("data")))
-        patch.setattr(calibrate, "recipes", lambda *_: probes.recipes(4e7, 6e5))
-        patch.setattr(calibrate, "_LEAST_ELEMENTS", 1e5)
+        patch.setattr(calibrate, "probe_specs", lambda *_: probes.probe_specs(4e7, 6e5))
+        patch.setattr(calibrate, "_MIN_ELEMENTS", 1e5)
         patch.setattr(calibrate, "_PROBE_SECONDS", 1e-4)
         yield dryfit.calibrate(device="cpu", rounds=1)
 

@@ -181,7 +181,7 @@ FAULTS = {
     "roughly": (as_csv([THROUGHPUT[0] | {"beta": "~40"}]), "'~40'"),
     "other-currency": (as_csv([PRICES[0] | {"currency": "EUR"}]), "in EUR"),
     "other-memory": (as_csv([PRICES[1] | {"VRAM": 48}]), "l4 has 24 GiB"),
-    "other-delimiter": (TEXTS["prices"] + "l4;1;0.8;theirs\n", "line 4: its cells are not parted"),
+    "other-delimiter": (TEXTS["prices"] + "l4;1;0.8;theirs\n", "line 4: its cells are not separated"),
     "unknown-figure": (as_csv([CARDS[0] | {"nvlinks": 4}]), "no field 'nvlinks'"),
     "two-devices": ("device,allocated_mb\n0,1.5\n1,2.5\n", "2 devices"),
     "two-columns": ("gpu0_mb,gpu1_mb\n1.5,2.5\n", "gpu0_mb and gpu1_mb"),
@@ -191,7 +191,7 @@ FAULTS = {
     "euros": (TEXTS["throughput"].replace("price", "price (EUR)"), "US dollars"),
     "monthly": (TEXTS["prices"].replace("usd_per_hour", "price ($/month)"), "not in US dollars an hour"),
     "huge": (TEXTS["throughput"].replace("100.25", "1e300"), "outside the limits"),
-    "card-twice": (as_csv([*CARDS, CARDS[0] | {"watts": 1}]), "stands twice"),
+    "card-twice": (as_csv([*CARDS, CARDS[0] | {"watts": 1}]), "is listed twice"),
     "wide": (as_csv([THROUGHPUT[0] | {f"m{n}": 1 for n in range(1000)}]), "1,000 columns"),
 }
 

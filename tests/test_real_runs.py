@@ -8,8 +8,8 @@ from small_models import Net, linear
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 import dryfit
-from dryfit._commands.bench import spreading
-from dryfit._commands.calibrate.local_card import local_card
+from dryfit._commands.bench import distributed
+from dryfit._commands.calibrate.local_gpu import local_gpu
 from dryfit._runtime import devices
 from dryfit._runtime.sweep import Sweep, Timer
 
@@ -88,7 +88,7 @@ def test_a_rank_that_runs_out_of_memory_alone_ends_the_sweep(monkeypatch):
         raise MemoryError
 
     monkeypatch.setattr(torch.distributed, "new_group", nobody_comes)
-    sweep = Sweep(lambda: 0.0, 1, after_out_of_memory=spreading.require_all_ranks_out_of_memory)
+    sweep = Sweep(lambda: 0.0, 1, after_out_of_memory=distributed.require_all_ranks_out_of_memory)
     with pytest.raises(dryfit.DryfitError, match="Only some ranks ran out of memory"):
         sweep.run([Timer(prepare)])
 
@@ -109,6 +109,6 @@ def test_a_gpu_is_described_from_the_table_or_else_from_its_properties(monkeypat
     monkeypatch.setattr(torch.version, "hip", hip)
     monkeypatch.setattr(torch, "rand", lambda *shape, **options: torch.empty(shape, **options | {"device": "meta"}))
     machine = devices.machine_of(torch.device("cpu")).model_copy(update={"name": name})
-    card = local_card(torch.device("cuda"), machine, lambda _: 2 * 4096**3 / 8e12)
+    card = local_gpu(torch.device("cuda"), machine, lambda _: 2 * 4096**3 / 8e12)
     assert (card.capability, card.sms, card.boost_mhz, round(card.bf16_tflops)) == expected
     assert (card.id, card.usable_gib) == ("local", 79)

@@ -154,9 +154,8 @@ def test_several_files_make_one_result_one_page_and_one_picture(cli, files, tmp_
         run = cli("show", *paths, "-o", tmp_path / f"all.{suffix}")
     assert all(f"{path}: " in run.stdout for path in paths)
     assert [file.result for file in dryfit.show(tmp_path / "all.json").files] == list(map(dryfit.show, paths))
-    assert (
-        (tmp_path / "all.html").read_text().count("<svg") == (tmp_path / "all.svg").read_text().count('id="axes_') == 3
-    )
+    assert (tmp_path / "all.svg").read_text().count('id="axes_') == 3
+    assert (tmp_path / "all.html").read_text().count("<svg") == 2 * 3  # each is drawn for a phone too
     assert {row["file"] for row in csv.DictReader((tmp_path / "all.csv").open())} == set(map(str, paths))
 
 

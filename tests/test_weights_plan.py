@@ -64,7 +64,7 @@ def test_without_a_scheme_all_are_compared(cli, tmp_path):
         (("unpack", "x", "y", "-o", "x.png"), "no chart"),
         (("pack", "mixtral-8x7b", "x", "--quant", "q0f16"), "--keep-names"),
         (("verify", "nowhere"), "Cannot read nowhere"),
-        (("eval", "gpt2"), "nothing to judge"),
+        (("eval", "gpt2"), "nothing to evaluate"),
     ],
 )
 def test_bad_input_is_refused_before_any_download(cli, arguments, message):

@@ -156,7 +156,7 @@ def test_overlaps_and_overruns_are_those_of_the_bytes(tmp_path_factory, spans):
 
 def test_names_from_a_manifest_stay_text(cli, tmp_path, cache):
     edit_manifests(cache, lambda manifest: manifest["records"][0].update(dataPath="=1<b>[red]\x1b[2J"))
-    assert "=1<b>[red] [2J" in cli("weights", "verify", cache, "-o", tmp_path / "out.html").stdout
+    assert r"=1<b>[red]\x1b[2J" in cli("weights", "verify", cache, "-o", tmp_path / "out.html").stdout
     assert "<b>" not in (tmp_path / "out.html").read_text()
     weights.verify(cache, output=tmp_path / "out.csv")
     assert "'=1<b>" in (tmp_path / "out.csv").read_text()

@@ -57,7 +57,7 @@ def plan(
     manifest: Annotated[Destination, Option("Write the manifest, without md5s.", metavar="FILE", group=OUTPUT)] = None,
     output: Output = None,
 ) -> WeightPlan:
-    """Every tensor and shard of a cache, from the config alone. Without `quant` it compares all schemes."""
+    """List every tensor and shard of a cache, from the config alone. Without `quant`, compare all schemes."""
     from dryfit._commands.weights.planning import plan_cache
 
     check_destinations(output, manifest, inputs=[model])
@@ -77,7 +77,7 @@ def pack(
     directory: Place,
     *,
     quant: Annotated[str, Option(f"{_SCHEMES}.")],
-    method: Annotated[Method, Option("refined loses less; mlc gives its converter's very bits.")] = "refined",
+    method: Annotated[Method, Option("refined loses less; mlc matches MLC's converter bit for bit.")] = "refined",
     legacy: Legacy = False,
     keep_names: KeepNames = False,
     conv_template: Annotated[
@@ -87,7 +87,10 @@ def pack(
     force: Force = False,
     output: Output = None,
 ) -> Packed:
-    """Writes a cache, which appears whole or not at all. `method="mlc"` gives the bits of MLC's own converter."""
+    """Quantize a model into a cache, which is written atomically.
+
+    `method="mlc"` matches MLC's converter bit for bit.
+    """
     from dryfit._commands.weights.conversations import check_conversation
     from dryfit._commands.weights.packing import cache_replacement_rule, pack_cache
 
@@ -109,7 +112,7 @@ def pack(
 
 @command()
 def verify(directory: Place, *, model: ConfigSource = None, threads: Threads = None, output: Output = None) -> Verified:
-    """Every problem of a cache, given its folder or its manifest. `model` stands in for a config that it lacks."""
+    """Check a cache, given its folder or manifest, and list every problem. `model` supplies a missing config."""
     from dryfit._commands.weights.cache import open_cache
     from dryfit._commands.weights.verifying import verify_cache
 
@@ -124,15 +127,15 @@ def verify(directory: Place, *, model: ConfigSource = None, threads: Threads = N
 def unpack(
     directory: Place, destination: Place, *, model: ConfigSource = None, force: Force = False, output: Output = None
 ) -> Unpacked:
-    """Writes the values that a cache decodes to as a folder that transformers loads."""
+    """Decode a cache into a folder of safetensors that transformers loads."""
     from dryfit._commands.weights.cache import open_cache
     from dryfit._commands.weights.unpacking import model_replacement_rule, unpack_cache
-    from dryfit._commands.weights.verifying import sound_layout
+    from dryfit._commands.weights.verifying import verified_layout
 
     check_chartless_destination(output, directory, destination, model)
     cache = open_cache(local_path(directory), None if model is None else find_config(model))
     model_replacement_rule(force, cache, model).check(local_path(destination))  # before the shards are hashed
-    result = unpack_cache(cache, sound_layout(cache, default_threads()), local_path(destination), force=force)
+    result = unpack_cache(cache, verified_layout(cache, default_threads()), local_path(destination), force=force)
     write_output(output, result)
     return result
 
@@ -143,7 +146,7 @@ def eval(
     *directories: Place,
     text: Annotated[Place | None, Option("UTF-8 text for perplexity and KL.", metavar="FILE")] = None,
     quant: Annotated[
-        str | Sequence[str] | None, Option("Schemes to pack and judge, with commas.", metavar="NAMES", repeats=True)
+        str | Sequence[str] | None, Option("Schemes to pack and evaluate, with commas.", metavar="NAMES", repeats=True)
     ] = None,
     method: Annotated[
         str | Sequence[str] | None,
@@ -160,7 +163,9 @@ def eval(
     ] = None,
     output: Output = None,
 ) -> Evaluation:
-    """What caches lose against `model`: those in `directories`, and one for each `quant` and `method`.
+    """Measure the quality that caches lose against `model`.
+
+    It evaluates the caches in `directories`, and packs a temporary one for each `quant` and `method`.
 
     `text` is the path of a file to measure perplexity and KL on. Without it, only the weights are compared.
     """
@@ -172,7 +177,7 @@ def eval(
     schemes = [find_scheme(name, legacy=legacy) for name in listed(quant)]
     trials = [(scheme, each) for scheme in schemes for each in (methods if scheme.bits else methods[:1])]
     if not trials and not directories:
-        raise WorkloadError("There is nothing to judge. Name a cache after MODEL, or add --quant q4f16_1,q3f16_1.")
+        raise WorkloadError("There is nothing to evaluate. Name a cache after MODEL, or add --quant q4f16_1,q3f16_1.")
     if not trials and (method or legacy or keep_names):
         raise WorkloadError("--method, --legacy and --keep-names say how to pack. Add --quant, or drop them.")
     if legacy and keep_names:

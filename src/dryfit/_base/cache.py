@@ -1,4 +1,4 @@
-"""Files that save work. Losing one costs only time, so no fault here is ever an error."""
+"""The disk cache of traces and predictions. Losing an entry costs only time, so a cache failure is never an error."""
 
 import gzip
 import hashlib
@@ -24,7 +24,7 @@ _BLOCK_BYTES = 4096
 
 @cache
 def _installed() -> list[object]:
-    """Whatever can change a result: the libraries' versions, and dryfit's own files, which a developer edits."""
+    """Return the library versions and a hash of dryfit's source, since either can change a result."""
     versions: list[object] = []
     for name in LIBRARIES:
         with suppress(metadata.PackageNotFoundError):
@@ -34,19 +34,22 @@ def _installed() -> list[object]:
 
 
 class Cache:
-    """Entries are written whole and then renamed, so parallel runs never see part of one. The least used go first."""
+    """A folder of compressed text entries, which evicts the least recently used first.
+
+    Entries are written atomically, so parallel runs never read a partial one.
+    """
 
     def __init__(self, scope: object) -> None:
         self._scope = json.dumps([scope, _installed()], sort_keys=True, default=str)
         self._folder = Path(os.environ.get("DRYFIT_CACHE_DIR") or platformdirs.user_cache_path("dryfit", False))
-        self._free_bytes = 0  # that may be written before the folder is looked at again
+        self._free_bytes = 0  # how much may be written before the next pruning
 
     def _path(self, key: object) -> Path:
         digest = hashlib.sha256((self._scope + json.dumps(key, default=str)).encode()).hexdigest()
         return self._folder / (digest[:32] + _SUFFIX)
 
     def get(self, key: object) -> str | None:
-        """gzip's checksum shows a damaged entry, which the caller then makes anew."""
+        """Return the entry's text, or None if it is missing or fails gzip's checksum."""
         path = self._path(key)
         try:
             text = gzip.decompress(path.read_bytes()).decode()

@@ -15,10 +15,12 @@ class ModelError(DryfitError):
 
 
 class WorkloadError(DryfitError, ValueError):
-    """The options are invalid, or describe a set-up that cannot exist."""
+    """The options are invalid or contradict each other."""
 
 
 class NewerFormat(DryfitError):
+    """A file was written by a later release, in a format that this one cannot read."""
+
     def __init__(self, path: object, found: str) -> None:
         super().__init__(f"{path} has {found}, which is newer than this dryfit reads. Upgrade dryfit.")
         self._arguments = (str(path), found)
@@ -32,7 +34,7 @@ def install_line(extra: str) -> str:
 
 
 def suggest(name: str, known: Iterable[str]) -> str:
-    """A sentence, with a leading space, that offers the nearest known names; empty when none is near."""
+    """Return " Did you mean ...?" with the nearest known names, or "" if none is near."""
     by_lowercase = {candidate.lower(): candidate for candidate in known}
     wanted = name.lower()
     containing = sorted((candidate for candidate in by_lowercase if wanted and wanted in candidate), key=len)
@@ -41,13 +43,13 @@ def suggest(name: str, known: Iterable[str]) -> str:
 
 
 def summarize(error: BaseException) -> str:
-    """Another library's exception on one line."""
+    """Format another library's exception as one line."""
     text = " ".join(str(error).split())
     return f"{type(error).__name__}: {text[:400]}{'...' if len(text) > 400 else ''}".rstrip(":. ")
 
 
 def first_problem(error: ValidationError) -> str:
-    """Where a file first departs from its format, and how."""
+    """Format the first validation error as its location and its message."""
     problem = error.errors()[0]
     place = ".".join(str(part) for part in problem["loc"])
     return f"{place}: {problem['msg']}" if place else problem["msg"]

@@ -63,7 +63,7 @@ def scratch_folder() -> Iterator[Path]:
 
 
 def clear_up_beside(target: Path, *, is_locked: bool = False) -> None:
-    """Remove the partials and the lock files that killed runs left in the folder of `target`."""
+    """Remove the partial outputs and lock files that killed runs left in the folder of `target`."""
     for unfinished in remove_abandoned(target, is_locked=is_locked):
         if _lock_path(unfinished).exists() and not (is_locked and unfinished == target):
             with suppress(OSError), _locked(unfinished):  # releasing the lock removes its file
@@ -86,7 +86,7 @@ def _replaced_path(folder: Path) -> Path:
 
 @contextmanager
 def _locked(folder: Path) -> Iterator[None]:
-    """Be the only run that writes the folder, and first end any swap that a killed run began."""
+    """Hold the folder's write lock, after recovering from any swap that a killed run left unfinished."""
     import filelock
 
     with filelock.FileLock(_lock_path(folder), timeout=_LOCK_WAIT_SECONDS):
@@ -113,7 +113,7 @@ def _swap_in(partial: Path, final: Path) -> None:
 
 
 def _end_swap(final: Path) -> None:
-    """End a swap in two steps, wherever it stopped: the old folder comes back unless the new one is in place."""
+    """Finish or roll back a two-step swap. The old folder is restored unless the new one is in place."""
     if _replaced_path(final).exists() and not final.exists():
         _replaced_path(final).rename(final)
     remove(_replaced_path(final))

@@ -1,4 +1,4 @@
-"""Tells which files a command's inputs consist of, so that no output replaces one."""
+"""Finds the files that a command reads, so that no output replaces one."""
 
 import json
 import os
@@ -57,7 +57,7 @@ def refuse_folder_with_inputs(folder: Path, inputs: Iterable[object]) -> None:
 
 
 def _places(inputs: Iterable[object]) -> Iterator[Path]:
-    """Yield the paths that arguments may stand for."""
+    """Yield every path that the arguments may refer to."""
     for given in inputs:
         if isinstance(given, list | tuple):
             yield from _places(given)
@@ -81,7 +81,10 @@ def _model_folders(places: list[Path]) -> Iterator[Path]:
 
 
 def _is_reserved(path: Path) -> bool:
-    """Return whether a loader looks for this file. A manifest that was only planned, beside a config, is no cache."""
+    """Return whether a model or cache loader would open this file.
+
+    A manifest beside a config and no shards was only planned, and is not reserved.
+    """
     name = path.name.lower()
     if _MANIFEST_NAME.fullmatch(name):
         neighbours = [each.name for each in _listing(path.parent)]
@@ -90,7 +93,7 @@ def _is_reserved(path: Path) -> bool:
 
 
 def _lies_beside_weights(path: Path) -> bool:
-    """A config or a manifest may have any name."""
+    """Return whether this is a JSON file next to weights, since a config or manifest may have any name."""
     names = (each.name for each in _listing(path.parent))
     return path.suffix == ".json" and any(name.endswith(".safetensors") or "params_shard" in name for name in names)
 
@@ -108,7 +111,10 @@ def _members(folder: Path, given: list[Path]) -> Iterator[Path]:
 
 
 def _is_model_data(path: Path, resolved: Path) -> bool:
-    """A Hugging Face id stands for files in the Hub's cache, and a factory for files that only it knows."""
+    """Return whether the file is code, weights or in the Hub's cache.
+
+    A factory or a Hugging Face id may read such a file without naming it on the command line.
+    """
     is_in_hub_cache = _HUB_BLOB.fullmatch(resolved.as_posix()) is not None
     return is_in_hub_cache or any(_CODE_OR_WEIGHTS.fullmatch(each.name.lower()) for each in (path, resolved))
 
@@ -120,7 +126,7 @@ def _decoded(json_strings: Iterable[str]) -> Iterator[str]:
 
 
 def _identity(path: Path) -> tuple[int, int] | None:
-    """Return what all links to a file share, or None if there is no such file."""
+    """Return a file's device and inode, which all links to it share, or None if it does not exist."""
     try:
         status = path.stat()
     except (OSError, ValueError):

@@ -1,4 +1,4 @@
-"""Hidden `.partial` files and folders, in which output is built, and their removal however a run ends.
+"""Hidden `.partial` files and folders, in which outputs are built, and their clean-up.
 
 An error, Ctrl-C or SIGTERM removes a run's own at once. Nothing can be done on SIGKILL, so each name says which process
 owns it, and the next run that writes in the same folder removes those whose owner has gone.
@@ -36,7 +36,7 @@ def partial_path(target: Path) -> Iterator[Path]:
 
 
 def remove_abandoned(target: Path, *, is_locked: bool = False) -> list[Path]:
-    """Remove the partials that killed runs left beside `target`, and return what they were to become.
+    """Remove the partials that killed runs left beside `target`, and return their intended paths.
 
     With `is_locked`, the caller holds the lock of `target`, so any partial of that name has lost its owner.
     """
@@ -69,13 +69,13 @@ def _label(target: Path) -> str:
 
 
 def _machine() -> str:
-    """Name the space in which process ids mean something. Hosts and containers may share a folder."""
+    """Return an id of this host and PID namespace, since several hosts or containers may share a folder."""
     pid_namespace = os.path.realpath("/proc/self/ns/pid").rpartition("/")[2]
     return f"{zlib.crc32(os.fsencode(platform.node() + pid_namespace)):08x}"
 
 
 def _has_lost_owner(path: Path, machine: str, pid: int) -> bool:
-    """Ask whether the process lives. Of another machine's, only the time since it last wrote can tell."""
+    """Return whether the partial's process has ended. Another machine's partial is judged by its age."""
     import psutil
 
     return not psutil.pid_exists(pid) if machine == _machine() else _is_long_untouched(path)
@@ -90,7 +90,10 @@ def _is_long_untouched(path: Path) -> bool:
 
 
 def _is_left_by_first_release(path: Path, target: Path, is_locked: bool) -> bool:
-    """Its three kinds of name do not say "dryfit", so only those of this very target are recognised."""
+    """Return whether this is a stale partial of `target` from the first release.
+
+    That release's names do not contain "dryfit", so those of other targets could be another program's.
+    """
     if found := re.fullmatch(rf"\.{re.escape(target.name[-50:])}\.(\d{{1,9}})-\d+\.partial", path.name):
         return _has_lost_owner(path, _machine(), int(found[1]))
     if re.fullmatch(rf"\.{re.escape(target.name)}\.partial-\w{{8}}", path.name):
@@ -99,7 +102,7 @@ def _is_left_by_first_release(path: Path, target: Path, is_locked: bool) -> bool
 
 
 class Terminated(BaseException):
-    """Carries a signal up the stack, past `except Exception`, so that `finally` blocks run."""
+    """An exception raised on SIGTERM or SIGHUP, which passes `except Exception` so that `finally` blocks run."""
 
 
 @contextmanager

@@ -1,4 +1,4 @@
-"""Makes text from users' models and files safe to show."""
+"""Escapes control characters in text that comes from users' models and files."""
 
 import re
 

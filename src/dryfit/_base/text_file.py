@@ -1,4 +1,4 @@
-"""Reads a user's file as text, within the limits."""
+"""Reads a user's file as text, and refuses one that is binary, empty or too large."""
 
 import json
 import os
@@ -15,7 +15,7 @@ FilePath = str | os.PathLike[str]
 
 
 def read_text(path: FilePath) -> str:
-    """The file is read once and from the start, so it may be a pipe. Every line ends in a line feed."""
+    """Return the file's text with Unix line ends. It is read once from the start, so it may be a pipe."""
     try:
         with Path(path).open("rb") as file:
             head = file.read(_HEAD_BYTES)

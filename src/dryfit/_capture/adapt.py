@@ -1,4 +1,4 @@
-"""Applies a workload's options to the stand-in model, the way its own library would."""
+"""Applies a workload's mode, attention, LoRA and checkpointing to a model, as its own library would."""
 
 from contextlib import suppress
 from functools import partial, wraps
@@ -17,7 +17,7 @@ from dryfit._workload.workload import Workload
 
 
 def adapt(model: Any, workload: Workload, dtype: torch.dtype | None, device: torch.device) -> list[str]:
-    """Returns what was assumed."""
+    """Modify the model in place for the workload, and return the assumptions made."""
     assumptions = []
     with suppress(NotImplementedError):  # an exported module has its mode built in
         if workload.mode != "train":

@@ -1,4 +1,4 @@
-"""What is assumed where a value depends on weights that are not there."""
+"""The assumptions made where control flow depends on weights, whose values are unknown."""
 
 from enum import Enum
 
@@ -8,7 +8,7 @@ from dryfit._capture.boxes import Box
 
 
 class Assumed(Enum):
-    """Each is reported only when the model really reads a value that rests on it."""
+    """An assumption about an unknown value. It is reported only if the model reads a value that depends on it."""
 
     ROUTING = "Choices that the weights decide (experts, top scores, next tokens) are spread evenly"
     THRESHOLD = "A value that the weights decide is above any threshold that it is compared with"
@@ -37,7 +37,7 @@ CHOOSERS = ("topk", "argmax", "argmin", "max", "min", "multinomial", "sort", "ar
 
 
 def assumed_truth(op_name: str, unknown_is_first: bool) -> tuple[bool, Assumed]:
-    """The answer to a yes-or-no question about unknown values. Opposite questions get opposite answers."""
+    """Return the assumed result of a predicate on unknown values. Opposite predicates get opposite results."""
     if op_name in _NOT_FINITE:
         return False, Assumed.FINITE
     answer = _COMPARISONS.get(op_name, True)

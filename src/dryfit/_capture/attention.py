@@ -1,4 +1,4 @@
-"""scaled_dot_product_attention as CUDA runs it. On the meta device it always takes the math kernel."""
+"""Chooses the kernel for scaled_dot_product_attention as CUDA does. The meta device always takes the math kernel."""
 
 import math
 from typing import Any, Literal, NamedTuple
@@ -13,7 +13,7 @@ Backend = Literal["cudnn", "flash", "efficient", "math"]
 
 
 class AttentionCall(NamedTuple):
-    """What decides the kernel."""
+    """The properties of an attention call that decide its kernel."""
 
     dtype: torch.dtype
     head_size: int
@@ -113,7 +113,7 @@ def scaled_dot_product_attention(
 
 
 def _can_fuse(query: Tensor, key: Tensor, value: Tensor, enable_gqa: bool) -> bool:
-    """Operands that do not go together are left to torch, which words the error."""
+    """Return whether the operands suit a fused kernel. Mismatched ones go to torch, which raises the error."""
     if not all(x.is_meta and x.dim() == 4 and x.stride(-1) == 1 and x.numel() for x in (query, key, value)):
         return False
     heads_match = query.shape[1] % key.shape[1] == 0 if enable_gqa else query.shape[1] == key.shape[1]

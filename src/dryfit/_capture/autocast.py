@@ -1,4 +1,4 @@
-"""CUDA's autocast for meta tensors, which torch's own passes over.
+"""Emulates CUDA's autocast on meta tensors, which torch's autocast ignores.
 
 Whether it is on, and to which dtype, is torch's own CUDA autocast state. So a model's autocast blocks and a
 checkpoint's recomputation work as they do on a GPU, once "meta" is read as "cuda".
@@ -115,7 +115,7 @@ def _meta_as_cuda(function: Callable[..., Any]) -> Callable[..., Any]:
 
 @contextmanager
 def cuda_autocast_on_meta() -> Iterator[None]:
-    """Makes `torch.autocast` work on meta tensors and without a GPU. The layer is on only inside such blocks."""
+    """Make `torch.autocast` work on meta tensors without a GPU. The dispatch layer is on only in its blocks."""
     enter, leave, clear = torch.autocast.__enter__, torch.autocast.__exit__, torch.clear_autocast_cache
     layers: list[Any] = []
 

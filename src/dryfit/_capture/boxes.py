@@ -70,7 +70,7 @@ def without_repeats(pieces: Sequence[Tensor], kept_axis: int | None = None) -> l
 
 
 class TensorLayout(NamedTuple):
-    """Where a tensor's elements lie in its storage."""
+    """A tensor's shape, strides, offset and dtype, which locate its elements in a storage."""
 
     shape: tuple[int, ...]
     strides: tuple[int, ...]

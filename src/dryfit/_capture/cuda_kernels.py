@@ -1,4 +1,4 @@
-"""Ops that CUDA runs as one fused or cuDNN kernel, and that the meta device would take apart."""
+"""Keeps ops fused that CUDA runs as one kernel and that the meta device would decompose."""
 
 from collections.abc import Callable
 from functools import partial
@@ -49,7 +49,7 @@ def _batch_norm(
 
 
 class _FusedRmsNorm(torch.autograd.Function):
-    """torch attaches this op's derivative only on devices that have the fused kernel."""
+    """The fused RMS norm with its derivative, which torch registers only on devices that have the kernel."""
 
     @staticmethod
     def forward(ctx: Any, hidden: Tensor, shape: list[int], weight: Tensor | None, epsilon: float | None) -> Any:
@@ -103,7 +103,7 @@ def _cell(
 
 
 def _with_dense_gradient(op: OpOverload, *args: Any) -> Any:
-    """Not CUDA's way, but sparse tensors cannot be traced."""
+    """Run a sparse embedding with a dense gradient, because sparse tensors cannot be traced."""
     named = by_name(op, args, {})
     if not named["sparse"]:
         return NotImplemented
@@ -113,7 +113,7 @@ def _with_dense_gradient(op: OpOverload, *args: Any) -> Any:
 
 
 def _register(op: OpOverload, on_cuda: Callable[..., Any]) -> None:
-    """`on_cuda` returns NotImplemented for the calls that CUDA runs just as the meta device does."""
+    """Override an op for meta tensors. `on_cuda` returns NotImplemented to fall back to torch's own kernel."""
 
     def kernel(*args: Any, **kwargs: Any) -> Any:
         result = on_cuda(*args, **kwargs) if args[0].is_meta else NotImplemented

@@ -21,18 +21,19 @@ DEFAULT_IMAGE_SIDE = 224
 
 
 def filled(shape: Sequence[int], content: Any, dtype: torch.dtype = torch.int64) -> Tensor:
-    """A meta tensor whose content, should the model read it, is a number or whatever broadcasts to its shape."""
+    """Return a meta tensor with a known value: a number, or anything that broadcasts to its shape."""
     tensor = torch.empty(tuple(shape), dtype=dtype, device="meta")
     define_constant(tensor, content)
     return tensor
 
 
 def unknown(*shape: int) -> Tensor:
+    """Return a float32 meta tensor whose value is unknown."""
     return torch.empty(shape, device="meta")
 
 
 def parse_input(text: str) -> tuple[tuple[int, ...], torch.dtype | None]:
-    """SHAPE[:DTYPE], such as 3x224x224 or 128:int64."""
+    """Parse SHAPE[:DTYPE], such as 3x224x224 or 128:int64."""
     shape_text, _, dtype_text = text.strip().lower().partition(":")
     sizes = re.split(r"\s*[x×,]\s*", shape_text.strip("()[], "))
     dtype = getattr(torch, _DTYPE_SPELLINGS.get(dtype_text, dtype_text), None)
@@ -56,6 +57,8 @@ def image_channels(model: nn.Module) -> int:
 
 
 def from_flags(model: nn.Module, float_dtype: torch.dtype) -> Callable[[Workload], Example]:
+    """Return a function that makes inputs from --input, --image or --seq."""
+
     def example(workload: Workload) -> Example:
         if workload.input:
             return Example(from_input_flags(workload, float_dtype))
@@ -73,7 +76,7 @@ def from_flags(model: nn.Module, float_dtype: torch.dtype) -> Callable[[Workload
 
 
 def given(args: Any, kwargs: dict[str, Any] | None) -> Callable[[Workload], Example]:
-    """The caller's own inputs. Another batch repeats or cuts the samples of each tensor that has the batch first."""
+    """Return a function that makes inputs from the caller's own, resized along the batch axis if needed."""
     call = (as_arguments(args), dict(kwargs or {}))
     tensors = tensors_outside_caches(call)
     own_batch = next((len(tensor) for tensor in tensors if tensor.dim()), 1) or 1
@@ -102,7 +105,7 @@ def _with_batch(tensor: Tensor, own_batch: int, batch: int) -> Tensor:
     resized = torch.empty(batch, *tensor.shape[1:], dtype=tensor.dtype, device="meta")
 
     def samples(rows: range) -> Tensor:
-        """Repeating each sample in place keeps sorted lengths sorted."""
+        """Map resized rows to the original ones. Each sample repeats in place, so sorted lengths stay sorted."""
         return torch.arange(rows.start, rows.stop, device="cpu") * own_batch // batch
 
     def piece(box: Box, operands: Sequence[View], memo: PieceMemo) -> Tensor:

@@ -1,4 +1,4 @@
-"""Words an exception from the model's own code for the user."""
+"""Turns an exception from the model's own code into an error message for the user."""
 
 import re
 import sysconfig

@@ -9,6 +9,7 @@ _IN_PLACE_UNWATCHED = frozenset({"aten.add", "aten.index_put", "aten.scatter", "
 
 
 def restore_in_place_ops(log: Log) -> None:
+    """Rewrite the backward ops that autograd would have run in place, had no dispatch mode been active."""
     reused: dict[int, int] = {}
     viewed: set[int] = set()  # a view's base is a second owner
     for op in log.ops:
@@ -53,7 +54,7 @@ def drop_unused_outside_parameters(log: Log) -> None:
 
 
 def storages_of(log: Log) -> list[Storage]:
-    """An activation is what forward leaves for backward, or what a checkpoint recomputes for it."""
+    """Return the storages with their roles. An activation is what forward, or a recomputation, leaves for backward."""
     roles: dict[int, Role] = dict.fromkeys(log.resident, "buffer")
     awaiting_backward: set[int] = set()
     for op in log.ops:

@@ -23,7 +23,7 @@ _CHOICES = 4
 
 
 def setting(config: Any, *names: str, default: Any = None) -> Any:
-    """The first of these settings that the config has."""
+    """Return the first of these settings that the config has, or `default`."""
     for name in names:
         with suppress(Exception):  # transformers raises for a setting that differs from layer to layer
             if (value := getattr(config, name)) is not None:
@@ -101,7 +101,7 @@ def _main_input(model: Any, name: str, workload: Workload, example: Example) -> 
 def _add_second_modality(
     model: Any, main: str, accepted: Mapping[str, Any], workload: Workload, example: Example
 ) -> None:
-    """A model with two towers needs both. A language model that can also see runs on text alone."""
+    """Add the other input of a two-tower model. A vision-language model that generates gets text only."""
     if "pixel_values" not in accepted or "input_ids" not in accepted:
         return
     if main != "input_ids":
@@ -129,7 +129,7 @@ def _tokens(model: Any, workload: Workload, example: Example) -> Tensor:
 
 
 def _ordinary_token(config: Any) -> int:
-    """One that means nothing special: a padding token, for one, makes transformers build a mask."""
+    """Return a token id with no special meaning. A padding token, for example, would trigger a mask."""
     special = set()
     for part in (config, config.get_text_config()):
         for name, value in vars(part).items():
@@ -149,7 +149,7 @@ def _pixels(config: Any, workload: Workload, example: Example) -> Tensor:
 
 
 def _labels(model: Any, accepted: Mapping[str, Any], example: Example, batch: int) -> dict[str, Tensor]:
-    """What makes the model compute its own loss; nothing for a task whose labels have no fixed shape."""
+    """Return the labels that make the model compute its own loss, or {} if their shape is not fixed."""
     task, config = type(model).__name__, model.config
     tokens = example.kwargs.get("decoder_input_ids", example.kwargs.get("input_ids"))
     if "start_positions" in accepted:

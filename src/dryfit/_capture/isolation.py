@@ -38,7 +38,7 @@ def seeded() -> Iterator[None]:
 
 @contextmanager
 def isolated() -> Iterator[None]:
-    """Do what `seeded` does, pause the cycle collector, and mute warnings, which concern only a real run."""
+    """Lock and seed as `seeded` does, pause the cycle collector, and mute warnings."""
     # When the collector runs is chance, and would move lifetimes.
     with seeded(), collector_paused(), warnings.catch_warnings():
         warnings.simplefilter("ignore")

@@ -1,4 +1,4 @@
-"""The ops of a run as they happen: which module and phase each belongs to, and when storages are born and die."""
+"""The running record of a trace: each op with its module and phase, and each storage's allocation and release."""
 
 import bisect
 import gc
@@ -33,7 +33,7 @@ MAX_TRACE_OPS = 4_000_000
 
 
 class TooManyOps(BaseException):
-    """Not an Exception, which the model's own code or a fallback of ours might catch and go on from."""
+    """The trace passed MAX_TRACE_OPS. It is a BaseException, so that no `except Exception` lets the run go on."""
 
 
 class Log:
@@ -71,18 +71,18 @@ class Log:
             self.assumed.setdefault(assumed, self.call)
 
     def count_guess(self) -> int:
-        """How many unknown values the current module call has read."""
+        """Count a read of an unknown value, and return the current module call's total."""
         self._guesses[self.call] += 1
         return self._guesses[self.call]
 
     def count_op(self) -> None:
-        """Ops on the host count too, though they are not kept: a loop may have no others."""
+        """Count an op towards the limit. Host ops count although they are not kept, since a loop may have no others."""
         self._op_count += 1
         if self._op_count > MAX_TRACE_OPS:
             raise TooManyOps(f"more than {MAX_TRACE_OPS:,} ops")
 
     def storage_of(self, tensor: torch.Tensor, role: Role | None = None) -> int:
-        """The tensor's storage. One that no op of this run made was there from the start."""
+        """Return the index of the tensor's storage. One that no recorded op made is added as resident."""
         if not tensor.is_meta:
             return HOST
         cell = cell_of(tensor)
@@ -144,7 +144,7 @@ class Log:
         self.open_calls.pop()
 
     def _collect_after_imports(self) -> None:
-        """A lazy import can leave its frame in a cycle, which holds each calling frame's tensors to the end."""
+        """Collect garbage after a lazy import, whose frame can keep every caller's tensors alive in a cycle."""
         if len(sys.modules) != self._imported_modules:
             self._imported_modules = len(sys.modules)
             gc.collect(0)  # the collector is paused, so all that the run made is still young
@@ -155,6 +155,7 @@ class Log:
         return cell.storage
 
     def _position(self, kernel: Kernel) -> tuple[Phase, int, int]:
+        """Return the phase, the module call and the autograd node that the running op belongs to."""
         if self.phase != "backward" or self.open_calls or torch.is_grad_enabled():
             node = torch_private.newest_autograd_node()
             if kernel.trait == "marker":

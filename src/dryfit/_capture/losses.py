@@ -1,4 +1,4 @@
-"""The loss that backward starts from."""
+"""Computes the loss that backward starts from."""
 
 import math
 from collections.abc import Callable, Mapping
@@ -22,7 +22,7 @@ SUMMED_OUTPUTS = "The loss is the sum of the model's outputs; a real loss may ne
 
 
 def forward_to_loss(model: Any, example: Example, workload: Workload, custom: Callable[[Any], Tensor] | None) -> Tensor:
-    """The outputs are dropped as soon as there is a loss, as transformers' Trainer drops them."""
+    """Run forward and return the loss. The outputs are freed at once, as in transformers' Trainer."""
     if workload.chunked_loss:
         loss = _chunked_loss(model, example)
     else:
@@ -33,6 +33,7 @@ def forward_to_loss(model: Any, example: Example, workload: Workload, custom: Ca
 
 
 def loss_of(output: Any, example: Example, custom: Callable[[Any], Tensor] | None) -> Tensor:
+    """Return the custom loss, else the model's own, else cross-entropy on the labels, else the outputs' sum."""
     if custom is not None:
         try:
             loss = custom(output)
@@ -62,7 +63,7 @@ def _per_position(classes: Tensor, scores: Tensor) -> Tensor:
 
 
 def _chunked_loss(model: Any, example: Example) -> Tensor:
-    """A language model's cross-entropy a chunk of tokens at a time, recomputed in backward.
+    """Compute a language model's cross-entropy in chunks of tokens, each recomputed in backward.
 
     The logits of all tokens never exist at once.
     """

@@ -96,7 +96,7 @@ class CallTracker:
             self._log.exit(outputs)
 
     def _place(self, module: nn.Module) -> int:
-        """Of a reused module's places, one under the calling module, taking them in turn."""
+        """Return the tree entry for this call. A shared module rotates among its entries under the calling module."""
         places = self._places[id(module)]
         if len(places) == 1:
             return places[0]

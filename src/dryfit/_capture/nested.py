@@ -1,4 +1,4 @@
-"""Tensors inside whatever models take and return: tuples, dicts, dataclasses, cache objects."""
+"""Finds and replaces tensors inside nested values: tuples, dicts, dataclasses and cache objects."""
 
 import copy
 from collections.abc import Callable, Mapping
@@ -14,7 +14,7 @@ _CACHE_KEYS = ("past_key_values", "cache_params", "mems", "past_buckets_states")
 
 
 def split_tensors(value: Any) -> tuple[list[Tensor], list[Tensor]]:
-    """The distinct tensors in a value, in order: those outside key-value caches, and those inside."""
+    """Return a value's distinct tensors in order, as two lists: outside key-value caches, and inside them."""
     found: tuple[list[Tensor], list[Tensor]] = ([], [])
     _collect(value, False, found, set())
     return found
@@ -25,7 +25,7 @@ def tensors_outside_caches(value: Any) -> list[Tensor]:
 
 
 def as_arguments(args: Any) -> tuple[Any, ...]:
-    """A caller's `args`, which may also be None or a lone input."""
+    """Normalize `args` to a tuple. It may be None or a single input."""
     if isinstance(args, tuple | list):
         return tuple(args)
     return () if args is None else (args,)
@@ -36,7 +36,8 @@ def _collect(value: Any, in_cache: bool, found: tuple[list[Tensor], list[Tensor]
         return
     seen.add(id(value))
     if isinstance(value, Tensor):
-        found[in_cache].append(value)
+        outside, inside = found
+        (inside if in_cache else outside).append(value)
     elif isinstance(value, list | tuple | set):
         for item in value:
             _collect(item, in_cache, found, seen)
@@ -54,7 +55,7 @@ def _fields(value: Any) -> Mapping[Any, Any]:
 
 
 def plain_tensors(value: Any) -> list[Tensor]:
-    """The tensors in nested tuples, lists and dicts only. It is quick enough to run at every module call."""
+    """Return the tensors in nested tuples, lists and dicts only. It is fast enough for every module call."""
     if isinstance(value, Tensor):
         return [value]
     items = value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else ()
@@ -71,7 +72,7 @@ class _ReplaceOnCopy(TorchFunctionMode):
 
 
 def copy_with_tensors(value: Any, replace: Callable[[Tensor], Tensor], memo: dict[int, Any] | None = None) -> Any:
-    """A deep copy with each tensor replaced. What cannot be copied (a lock, an open file) is shared."""
+    """Deep-copy a value and replace each tensor. Objects that cannot be copied, such as locks, are shared."""
     kind, memo = type(value), {} if memo is None else memo
     if kind in PLAIN_TYPES:
         return value

@@ -1,4 +1,4 @@
-"""What an operator's schema says about it, and a call of it as the trace stores it."""
+"""Reads an operator's schema, and converts a call of it to a trace's Kernel."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -15,6 +15,8 @@ _UNDECLARED_VIEWS = ("aten._unsafe_view", "aten.unsafe_split", "aten.unsafe_spli
 
 
 class Operator(NamedTuple):
+    """The facts about an operator that come from its schema and tags."""
+
     name: str
     short_name: str
     trait: Trait
@@ -50,7 +52,7 @@ def describe(op: OpOverload) -> Operator:
 
 
 def by_name(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
-    """A call's arguments under their schema names, defaults included. Tensors keep the order of the call."""
+    """Return a call's arguments by their schema names, with defaults. Tensors keep the order of the call."""
     arguments = torch_private.schema_of(op).arguments
     named = {argument.name: value for argument, value in zip(arguments, args, strict=False)} | kwargs
     for argument in arguments:
@@ -60,7 +62,7 @@ def by_name(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any]) -> dict
 
 
 def tensors_of(value: Any) -> list[torch.Tensor]:
-    """The tensors in an operator's argument or result."""
+    """Return the tensors in an operator's argument or result."""
     if isinstance(value, torch.Tensor):
         return [value]
     if isinstance(value, list | tuple):
@@ -69,7 +71,10 @@ def tensors_of(value: Any) -> list[torch.Tensor]:
 
 
 def fingerprint(values: Iterable[Any], tensors: list[torch.Tensor]) -> tuple[Any, ...]:
-    """All that an op's output layouts can depend on, short of values. Appends the tensors that it meets."""
+    """Return a cache key of everything but values that decides an op's output layouts.
+
+    The tensors among `values` are appended to `tensors`.
+    """
     parts: list[Any] = []
     for value in values:
         kind = type(value)
@@ -107,7 +112,7 @@ def kernel_of(op: OpOverload, args: Sequence[Any], kwargs: dict[str, Any], resul
 
 
 def _plain(value: Any) -> Any:
-    """The value as JSON can hold it."""
+    """Convert a scalar argument to a JSON value."""
     if isinstance(value, list | tuple):
         return [_plain(item) for item in value]
     if value is None or isinstance(value, int | str) or (isinstance(value, float) and math.isfinite(value)):

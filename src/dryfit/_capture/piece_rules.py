@@ -1,4 +1,4 @@
-"""How ops compute one box of a large result from boxes of their operands. Any other op takes its operands whole."""
+"""Rules that compute one box of an op's large result from boxes of its operands. Other ops take theirs whole."""
 
 import math
 from collections.abc import Callable, Sequence

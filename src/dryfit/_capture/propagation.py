@@ -1,4 +1,4 @@
-"""Carries lazy values through an op, and assumes one where unknown numbers turn into a decision."""
+"""Propagates lazy values through an op, and assumes a result where unknown values decide a branch or an index."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -41,14 +41,14 @@ _MAY_DEFINE_FLOATS = frozenset((*_FILLS, *_NAMED_FILLS, *_CLAMPS, "topk"))
 
 
 class _Operand:
-    """A tensor's place in a call that is kept for later."""
+    """A placeholder for a tensor in a deferred call, so that the call keeps no meta tensor alive."""
 
     def __init__(self, position: int) -> None:
         self.position = position
 
 
 def can_skip(operator: Operator, outputs: Sequence[torch.Tensor]) -> bool:
-    """Whether this call needs no attention as long as one of its operands is unknown."""
+    """Return whether the call needs no propagation when one of its operands is unknown."""
     makes_only_floats = all(is_inexact(output.dtype) for output in outputs)
     return makes_only_floats and not operator.mutated and operator.short_name not in _MAY_DEFINE_FLOATS
 
@@ -56,6 +56,7 @@ def can_skip(operator: Operator, outputs: Sequence[torch.Tensor]) -> bool:
 def propagate(
     op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any], inputs: list[torch.Tensor], result: Any
 ) -> None:
+    """Give the outputs of a recorded call their lazy values, where those are known or assumed."""
     operator, named = describe(op), by_name(op, args, kwargs)
     name = operator.short_name
     operand_cells = {id(cell_of(tensor)) for tensor in inputs if tensor.is_meta}
@@ -139,6 +140,7 @@ def _defer(
 def _assume(
     name: str, named: dict[str, Any], source: torch.Tensor, output: torch.Tensor, *, unknown_is_first: bool
 ) -> None:
+    """Give an output that depends on unknown values its assumed value, if it has one."""
     shape = tuple(output.shape)
     if name == "topk" and is_inexact(output.dtype):
         # Gates that are scattered into zeros must still tell the chosen experts from the rest.

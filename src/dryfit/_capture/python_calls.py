@@ -1,4 +1,4 @@
-"""The few torch calls that never reach the dispatcher, or that would lose a value on the way there."""
+"""Intercepts the torch calls that bypass the dispatcher, or that would lose a value before reaching it."""
 
 import sys
 from collections.abc import Callable
@@ -19,7 +19,7 @@ _Handler = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]
 
 
 def _on_meta(device: Any) -> Any:
-    """The meta device stands in for every accelerator."""
+    """Map any accelerator device to the meta device."""
     if isinstance(device, torch.device | str) and torch.device(device).type != "cpu":
         return _META
     return _META if type(device) is int else device
@@ -69,7 +69,10 @@ class PythonCalls(TorchFunctionMode):
         return isinstance(tensor, torch.nn.Parameter) and tensor.requires_grad and not self._log.has(tensor)
 
     def _trainable_on_device(self, tensor: Tensor) -> Tensor:
-        """Stands in for weights that the module does not own, such as a loss's, and keeps backward away from them."""
+        """Replace a trainable tensor from outside the model, such as a loss's weight, with a meta copy.
+
+        Backward then never reaches the caller's own tensor.
+        """
         if self._is_building or not self._is_foreign(tensor) or not torch.is_grad_enabled():
             return tensor
         if not tensor.is_leaf:
@@ -97,7 +100,7 @@ class PythonCalls(TorchFunctionMode):
         return func(_to_host(args[0]), *args[1:], **kwargs)
 
     def _from_data(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """Asked for a meta tensor, torch drops the data. Building it on the CPU and copying keeps it."""
+        """Build a tensor from Python data on the CPU and then move it, since a meta constructor drops the data."""
         position = 1 if func is Tensor.new_tensor else 0
         if len(args) <= position or isinstance(args[position], Tensor):
             return func(*args, **kwargs)
@@ -108,7 +111,7 @@ class PythonCalls(TorchFunctionMode):
         return built.to(device).requires_grad_(requires_grad)
 
     def _index(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """Lists in an index, and a number that is assigned, would become meta tensors without their data."""
+        """Index with lists and assigned numbers as CPU tensors, since meta ones would lose their data."""
         tensor, index, *assigned = args
         if tensor.is_meta:
             index = tuple(map(_index_tensor, index)) if type(index) is tuple else _index_tensor(index)
@@ -131,7 +134,7 @@ class PythonCalls(TorchFunctionMode):
         return func(tensor, *rest, **kwargs)
 
     def _type(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """Legacy type names, such as torch.FloatTensor, carry a device along with their dtype."""
+        """Handle `Tensor.type` with a legacy name such as torch.FloatTensor, by taking its dtype and not its device."""
         wanted = args[1] if len(args) > 1 else None
         if isinstance(wanted, str):
             wanted = getattr(torch, wanted.rpartition(".")[2])

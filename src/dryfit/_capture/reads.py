@@ -1,4 +1,4 @@
-"""Ops that need their operands' values: to return a number, or to know the shape of their result."""
+"""Runs the ops that need their operands' values, to return a number or to know their result's shape."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -22,7 +22,7 @@ _MAX_CHECKED_INDICES = 2**24  # relative positions grow as the square of the len
 
 
 def read(log: Log, tensor: Tensor) -> Tensor:
-    """The tensor's content on the CPU, with ones for what is unknown. Notes what was assumed."""
+    """Return the tensor's value on the CPU, or ones if it is unknown, and log the assumptions behind it."""
     if not tensor.is_meta:
         return tensor
     view = view_of(tensor)
@@ -47,7 +47,7 @@ def _assumed_by(tensor: Tensor) -> frozenset[Assumed]:
 
 
 def _on_device(content: Tensor, assumed: frozenset[Assumed] | None) -> Tensor:
-    """A meta tensor shaped like a CPU result. It holds that result unless `assumed` is None."""
+    """Return a meta tensor with a CPU result's layout. It also has its value, unless `assumed` is None."""
     tensor = meta_like(content)
     if assumed is not None:
         define_constant(tensor, content, assumed)
@@ -170,7 +170,10 @@ _RULES: dict[str, Callable[..., Any]] = {
 
 
 def check_lookup(table: Tensor, indices: Tensor) -> None:
-    """A meta embedding accepts any index, so a sequence longer than the model's context would pass in silence."""
+    """Raise for an embedding index that is out of range, which the meta kernel would accept.
+
+    This catches a sequence that is longer than the model's context.
+    """
     view = view_of(indices)
     if view is not None and not view.recipe.assumed and indices.numel():
         if indices.numel() > _MAX_CHECKED_INDICES:  # positions are highest at the end of each axis

@@ -23,8 +23,8 @@ _META = torch.device("meta")
 _MASK_DTYPES = (torch.bool, torch.uint8)
 
 
-class _Plan(NamedTuple):
-    """What the first run of a call showed. Meta kernels are mostly slow Python, so each runs only once."""
+class _CachedCall(NamedTuple):
+    """The cached outcome of a call's first run. Meta kernels are mostly slow Python, so each runs only once."""
 
     kernel: Kernel
     replay: Callable[[Arguments, Keywords], Any]
@@ -36,7 +36,7 @@ class Recorder(torch_private.DispatchMode):
     def __init__(self, log: Log) -> None:
         super().__init__()
         self.log = log
-        self._plans: dict[Any, _Plan] = {}
+        self._cached_calls: dict[Any, _CachedCall] = {}
         self._value_dependent_kernels: dict[Any, Kernel] = {}
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Arguments = (), kwargs: Keywords | None = None) -> Any:
@@ -46,23 +46,23 @@ class Recorder(torch_private.DispatchMode):
     def _dispatch(self, op: OpOverload, args: Arguments, kwargs: Keywords) -> Any:
         inputs: list[Tensor] = []
         key = (op, fingerprint(args, inputs), fingerprint(kwargs.items(), inputs) if kwargs else ())
-        plan = self._plans.get(key)
-        if plan is None:
+        cached = self._cached_calls.get(key)
+        if cached is None:
             with torch_private.without_layers():
                 return self._first_run(op, args, kwargs, inputs, key)
-        return self._record(plan, op, args, kwargs, inputs, plan.replay(args, kwargs))
+        return self._record(cached, op, args, kwargs, inputs, cached.replay(args, kwargs))
 
     def _record(
-        self, plan: _Plan, op: OpOverload, args: Arguments, kwargs: Keywords, inputs: list[Tensor], result: Any
+        self, cached: _CachedCall, op: OpOverload, args: Arguments, kwargs: Keywords, inputs: list[Tensor], result: Any
     ) -> Any:
-        self.log.append(plan.kernel, tuple(map(self.log.storage_of, inputs)), tensors_of(result))
-        if plan.is_view:
+        self.log.append(cached.kernel, tuple(map(self.log.storage_of, inputs)), tensors_of(result))
+        if cached.is_view:
             return result
         if op is aten.embedding.default:
             reads.check_lookup(args[0], args[1])
         elif op is aten._grouped_mm.default:
             self.log.assume(Assumed.ROUTING)
-        if not (plan.ignores_unknowns and any(map(is_unknown, inputs))):
+        if not (cached.ignores_unknowns and any(map(is_unknown, inputs))):
             propagation.propagate(op, args, kwargs, inputs, result)
         return result
 
@@ -87,13 +87,13 @@ class Recorder(torch_private.DispatchMode):
         except NotImplementedError:  # no meta kernel: a real run on stand-in values tells the shapes
             return self._record_unrepeatable(op, args, kwargs, inputs, key, reads.run_with_values)
         outputs = tensors_of(result)
-        plan = self._plans[key] = _Plan(
+        cached = self._cached_calls[key] = _CachedCall(
             kernel_of(op, args, kwargs, result),
             (None if operator.changes_layout else _shortcut(args, inputs, result)) or run,
             ignores_unknowns=propagation.can_skip(operator, outputs),
             is_view=operator.trait == "view",
         )
-        return self._record(plan, op, args, kwargs, inputs, result)
+        return self._record(cached, op, args, kwargs, inputs, result)
 
     def _meta_runner(self, op: OpOverload, inputs: list[Tensor]) -> Callable[[Arguments, Keywords], Any]:
         kernel = SHAPE_RULES.get(op, op)
@@ -131,7 +131,7 @@ class Recorder(torch_private.DispatchMode):
         return result
 
     def _masks_to_indices(self, indices: list[Tensor | None]) -> list[Tensor | None]:
-        """What torch itself does before it indexes."""
+        """Convert boolean masks to integer indices, as torch does before it indexes."""
         expanded: list[Tensor | None] = []
         for index in indices:
             if index is not None and index.dtype in _MASK_DTYPES:
@@ -149,7 +149,7 @@ def _writes_to_host(op: OpOverload, args: Arguments, kwargs: Keywords) -> bool:
 
 
 def _shortcut(args: Arguments, inputs: list[Tensor], result: Any) -> Callable[[Arguments, Keywords], Any] | None:
-    """A way to repeat the call without its meta kernel, if it works in place or returns only new tensors."""
+    """Return a function that repeats the call without its meta kernel, or None if its outputs alias anything."""
     if args and result is args[0]:
         return lambda args, _: args[0]
     is_single = isinstance(result, Tensor)

@@ -16,7 +16,7 @@ _RNN_RESERVE_WIDTHS = (1, 1, 5, 6)
 
 
 def is_channels_last(tensor: Tensor) -> bool:
-    """Whether torch would suggest a channels-last layout for it. Strides that fit both layouts count as contiguous."""
+    """Return whether torch would suggest channels-last. Strides that fit both layouts count as contiguous."""
     if tensor.dim() not in (4, 5) or tensor.stride(1) == 0:
         return False
     least = tensor.stride(1)
@@ -132,7 +132,7 @@ def _fused_gru_cell_backward(gradient: Tensor, kept: Tensor, has_bias: bool) -> 
 def _attention_backward_with_bias(
     gradient: Tensor, query: Tensor, key: Tensor, value: Tensor, bias: Tensor | None, *rest: Any, **_: Any
 ) -> tuple[Tensor | None, ...]:
-    """The meta kernel gives grouped keys the query's number of heads."""
+    """Return the gradients' layouts. The meta kernel wrongly gives grouped keys the query's head count."""
     wants_bias = rest[5][3] and bias is not None
     gradients = (
         torch.empty_permuted(operand.shape, (0, 2, 1, 3), dtype=operand.dtype, device="meta")

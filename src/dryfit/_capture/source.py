@@ -1,4 +1,4 @@
-"""A model that is ready to trace."""
+"""A loaded model, with the means to make its example inputs."""
 
 import importlib
 from collections.abc import Callable
@@ -18,7 +18,7 @@ Building = Callable[[], AbstractContextManager[Any]]  # what a model is built un
 
 @dataclass
 class Example:
-    """One batch: call the model as model(*args, **kwargs)."""
+    """One batch of inputs, to be passed as model(*args, **kwargs)."""
 
     args: tuple[Any, ...] = ()
     kwargs: dict[str, Any] = field(default_factory=dict)
@@ -31,7 +31,7 @@ class Example:
         return tensors_outside_caches((self.args, self.kwargs))
 
     def tensors(self) -> list[Tensor]:
-        """The inputs and the targets."""
+        """Return the input and target tensors."""
         return tensors_outside_caches((self.args, self.kwargs, self.classes))
 
     def replace_tensors(self, twin: Callable[[Tensor], Tensor]) -> None:
@@ -40,6 +40,8 @@ class Example:
 
 @dataclass
 class Source:
+    """A loaded model with its example-input function and its loss."""
+
     model: nn.Module
     example: Callable[[Workload], Example]
     loss: Callable[[Any], Tensor] | None = None

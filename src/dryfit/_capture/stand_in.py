@@ -1,4 +1,4 @@
-"""Puts meta tensors in place of a model's own for the length of a trace, and then puts everything back."""
+"""Temporarily replaces a model's tensors with meta tensors, and restores them afterwards."""
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
@@ -22,7 +22,7 @@ _MODULE_INTERNALS = frozenset(vars(nn.Module()))
 
 
 def main_dtype(model: nn.Module) -> torch.dtype:
-    """The floating-point dtype that most of the weights have."""
+    """Return the floating-point dtype that most of the weights have."""
     sizes: Counter[torch.dtype] = Counter()
     for parameter in model.parameters():
         if isinstance(parameter, nn.UninitializedParameter):
@@ -33,7 +33,7 @@ def main_dtype(model: nn.Module) -> torch.dtype:
 
 
 def weight_dtypes(model: nn.Module, precision: Precision | None) -> tuple[torch.dtype, torch.dtype | None]:
-    """The dtype that a precision gives the weights, and the one to cast them to.
+    """Return the weights' dtype under a precision, and the dtype to cast them to or None.
 
     There is no cast if most have it already, so that a model that mixes dtypes on purpose keeps them.
     """
@@ -43,14 +43,14 @@ def weight_dtypes(model: nn.Module, precision: Precision | None) -> tuple[torch.
 
 
 def parameter_like(original: nn.Parameter, content: Tensor) -> nn.Parameter:
-    """With the attributes that libraries hang on a parameter."""
+    """Wrap `content` as a parameter with the original's `requires_grad` and custom attributes."""
     parameter = nn.Parameter(content, requires_grad=original.requires_grad)
     vars(parameter).update(vars(original))
     return parameter
 
 
 class MetaTwins:
-    """Makes the meta tensor that stands for a real one, in the workload's dtype and layout."""
+    """A callable that makes a tensor's meta counterpart, in the workload's dtype and layout."""
 
     def __init__(self, dtype: torch.dtype | None, channels_last: bool) -> None:
         self._dtype = dtype
@@ -81,7 +81,7 @@ def _same_piece(box: Box, operands: Sequence[View], memo: PieceMemo) -> Tensor:
 
 @contextmanager
 def standing_in(model: nn.Module, twins: Callable[[Tensor], Tensor]) -> Iterator[None]:
-    """Inside, each module works on a copy of its attributes.
+    """Give each module a temporary copy of its attributes, with every tensor replaced by `twins(tensor)`.
 
     The modules themselves are not copied: a closure or hook that refers to one must reach the meta weights too.
     """
@@ -103,12 +103,13 @@ def standing_in(model: nn.Module, twins: Callable[[Tensor], Tensor]) -> Iterator
 
 
 def snapshot(model: nn.Module) -> Callable[[], AbstractContextManager[None]]:
-    """Called inside `standing_in`, it gives a way to bring that stand-in back later."""
+    """Return a context manager factory that restores the modules' present attributes. Call it inside `standing_in`."""
     return partial(swapped_in, [(module, vars(module)) for module in model.modules()])
 
 
 @contextmanager
 def swapped_in(stand_ins: list[tuple[nn.Module, dict[str, Any]]]) -> Iterator[None]:
+    """Give each module these attributes for the length of the block."""
     originals = [(module, vars(module)) for module, _ in stand_ins]
     try:
         for module, attributes in stand_ins:

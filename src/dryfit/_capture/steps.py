@@ -22,8 +22,8 @@ def autocast_for(workload: Workload, device_type: str = "cuda") -> AbstractConte
     return torch.autocast(device_type, getattr(torch, dtypes.compute)) if dtypes.autocasts else nullcontext()
 
 
-def exactly(new_tokens: int) -> dict[str, Any]:
-    """The options of `generate` for so many tokens, whichever they turn out to be."""
+def greedy_options(new_tokens: int) -> dict[str, Any]:
+    """Return the `generate` options for greedy decoding of exactly this many tokens."""
     return {"min_new_tokens": new_tokens, "max_new_tokens": new_tokens, "do_sample": False, "num_beams": 1}
 
 
@@ -56,7 +56,7 @@ def infer(model: nn.Module, example: Example, workload: Workload, log: Log) -> N
 
 
 def generate(model: Any, example: Example, workload: Workload, log: Log) -> None:
-    """Traces the prefill, the first decode step and the last, through the model's own `generate`."""
+    """Trace the prefill, the first decode step and the last, through the model's own `generate`."""
     if not (hasattr(model, "can_generate") and model.can_generate()):
         raise WorkloadError(f"{workload.model} is not a transformers model that can generate. Use --mode infer.")
     from transformers import GenerationMixin
@@ -73,7 +73,7 @@ def generate(model: Any, example: Example, workload: Workload, log: Log) -> None
         phases[:] = upcoming
         with torch.no_grad(), autocast_for(workload):
             # The mixin's loop and not a subclass's, which may decide by the tokens when to stop or to start over.
-            GenerationMixin.generate(model, **inputs, **exactly(len(upcoming)))
+            GenerationMixin.generate(model, **inputs, **greedy_options(len(upcoming)))
 
     model.register_forward_pre_hook(next_phase, prepend=True)
     log.phase = "prefill"

@@ -1,4 +1,4 @@
-"""Every private torch API that dryfit uses, so that a new torch release has one file to break."""
+"""Every private torch API that dryfit uses, so that a new torch release can break only this file."""
 
 import sys
 from collections.abc import Callable, Iterable, Iterator
@@ -31,7 +31,7 @@ class DispatchMode(TorchDispatchMode):
 
 
 class DispatchLayer:
-    """Kernels that run above autograd, on threads that have switched the layer on and nowhere else.
+    """A set of kernels that run above autograd, only on threads that have switched it on.
 
     Unlike a patched function, a layer also sees the calls that torch makes to itself, and the autograd engine carries
     it into a checkpoint's recomputation. It borrows one of the two dispatch keys that torch keeps free.
@@ -46,7 +46,7 @@ class DispatchLayer:
         self._kernels = torch.library.Library("aten", "IMPL")
 
     def register(self, op: OpOverload, kernel: Callable[..., Any]) -> None:
-        """The kernel runs with the layer off, so calling `op` from it goes on to torch's own."""
+        """Register a kernel for `op`. It runs with the layer off, so calling `op` inside it reaches torch's own."""
 
         def run(*args: Any, **kwargs: Any) -> Any:
             with self.off(), without_function_modes():
@@ -83,12 +83,12 @@ def mutates(target: object) -> bool:
 
 
 def op_name(op: OpOverload) -> str:
-    """The name without its overload: "aten.mm"."""
+    """Return the name without its overload, such as "aten.mm"."""
     return str(schema_of(op).name.replace("::", "."))
 
 
 def is_composite(op: OpOverload) -> bool:
-    """Whether CUDA runs the op as several others. Such ops reach a dispatch mode only under inference mode."""
+    """Return whether CUDA decomposes the op. Such ops reach a dispatch mode only under inference mode."""
     has_kernel = partial(_C._dispatch_has_kernel_for_dispatch_key, op.name())
     is_registered = _C._dispatch_has_kernel(op.name())
     return bool(is_registered and has_kernel("CompositeImplicitAutograd") and not has_kernel("CUDA"))
@@ -107,7 +107,7 @@ def ops_with_cuda_autocast() -> set[str]:
 
 
 def newest_autograd_node() -> int:
-    """The number of the node made last, which is that of the op now running if it needs a gradient."""
+    """Return the latest autograd node's sequence number, which is the running op's if it needs a gradient."""
     return int(_C._autograd._get_sequence_nr()) - 1
 
 
@@ -147,7 +147,7 @@ def foreach_optimizers_on_meta() -> AbstractContextManager[Any]:
 
 
 def own_tables(module: torch.nn.Module) -> tuple[dict[str, Any], dict[str, Any], dict[str, Any]]:
-    """A module's parameters, buffers and children by name, with repeats kept."""
+    """Return a module's own parameters, buffers and children by name, duplicates included."""
     return module._parameters, module._buffers, module._modules
 
 
@@ -156,12 +156,12 @@ def has_forward_hooks(module: torch.nn.Module) -> bool:
 
 
 def pipelines_can_train() -> bool:
-    """Before 2.13, a stage demands a gradient for everything that it receives, masks and token ids included."""
+    """Return whether torch is 2.13 or later. Earlier stages demand gradients even for masks and token ids."""
     return bool(torch.__version__ >= "2.13")
 
 
 def pipeline_stage_class() -> Any:
-    """To learn a stage's shapes, torch runs it on uninitialised inputs, whose integers may be no valid indices."""
+    """Return a PipelineStage that infers shapes on zeros, since uninitialised integers may be bad indices."""
     from torch.distributed.pipelining import PipelineStage
 
     class Stage(PipelineStage):
@@ -175,7 +175,7 @@ def pipeline_stage_class() -> Any:
 
 
 def compiling_every_shape() -> AbstractContextManager[Any]:
-    """After eight shapes of one function, the compiler would run further ones eagerly."""
+    """Raise torch.compile's recompile limit. By default it runs eagerly after eight shapes."""
     from torch._dynamo import config
 
     limits: AbstractContextManager[Any] = config.patch(recompile_limit=2**12, accumulated_recompile_limit=2**12)

@@ -1,4 +1,4 @@
-"""The GPU that a run is traced for. It notes which other GPUs would have chosen the same kernels."""
+"""The GPU that a run is traced for, and the record of which other GPUs would choose the same kernels."""
 
 from collections.abc import Callable, Hashable
 from contextvars import ContextVar

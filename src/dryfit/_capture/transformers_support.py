@@ -1,4 +1,4 @@
-"""What a transformers model needs to take the path that it would take on CUDA, and what its config tells us."""
+"""Makes a transformers model take its CUDA code paths, and reads facts from its config."""
 
 import inspect
 import sys
@@ -24,7 +24,7 @@ def is_transformers_model(model: nn.Module) -> bool:
 
 
 def without_peft(model: Any) -> Any:
-    """The model inside peft's wrapper, which passes its keywords on."""
+    """Return the model inside a peft wrapper, or the model itself."""
     return model.get_base_model() if hasattr(model, "get_base_model") else model
 
 
@@ -36,14 +36,14 @@ def model_files_with(name: str, modules: Iterable[nn.Module]) -> list[Any]:
 
 @contextmanager
 def experts_as_on_cuda(gpu: TracedGpu) -> Iterator[None]:
-    """transformers chooses how to run experts by asking the device for its bandwidth and its kernels."""
+    """Make transformers choose its expert kernels by the traced GPU's bandwidth and capability."""
     experts = sys.modules.get("transformers.integrations.moe")
     with ExitStack() as stack:
         if experts is not None and hasattr(experts, "_DEVICE_STRATEGIES"):
 
             def strategy(_: torch.device) -> tuple[float, bool]:
                 if torch.is_grad_enabled():
-                    return 0.0, False  # training always groups, whatever the card
+                    return 0.0, False  # training always groups, whatever the GPU
                 has_native_kernel = gpu.choose(lambda capability: capability // 10 in (9, 10), lambda _: None)
                 return gpu.bandwidth_gbs() * 1e9, has_native_kernel
 

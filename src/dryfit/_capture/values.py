@@ -32,7 +32,10 @@ class Owner(Protocol):
 
 
 class Cell:
-    """What dryfit knows of one storage. It lives exactly as long as the storage, and tells its owner when that ends."""
+    """The tracing state of one storage.
+
+    It lives exactly as long as the storage, and tells its owner when it is freed.
+    """
 
     __slots__ = ("floor", "owner", "recipe", "storage")
 
@@ -76,7 +79,7 @@ def is_inexact(dtype: torch.dtype) -> bool:
 
 
 class Piecewise(NamedTuple):
-    """How to compute any box of the tensor that fills a storage."""
+    """A rule that computes any box of the tensor that fills a storage."""
 
     layout: TensorLayout
     rule: PieceRule
@@ -90,7 +93,7 @@ class Piecewise(NamedTuple):
 
 
 class Recipe:
-    """How to compute the bytes of one storage. One that is `in_place` starts from all of an operand's storage."""
+    """A deferred computation of one storage's bytes. An `in_place` one starts from an operand's whole storage."""
 
     __slots__ = ("assumed", "compute", "content", "depth", "in_place", "operands", "piecewise")
 
@@ -142,7 +145,7 @@ class Recipe:
 
 
 class View(NamedTuple):
-    """A known tensor at one moment. What it returns may share memory with a recipe: copy that before changing it."""
+    """A known tensor's value at one moment. Results may share memory with a recipe, so copy them before writing."""
 
     recipe: Recipe
     layout: TensorLayout
@@ -219,7 +222,7 @@ def define(
     assumed: frozenset[Assumed] = frozenset(),
     piece_rule: PieceRule | None = None,
 ) -> None:
-    """Say what a new meta tensor holds: whatever `compute` makes of the operands, a tensor or a number."""
+    """Set a new meta tensor's lazy value to `compute(operands)`, which returns a tensor or a number."""
     layout, nbytes = TensorLayout.of(tensor), tensor.untyped_storage().nbytes()
 
     def fill(evaluated: list[Tensor]) -> torch.UntypedStorage:
@@ -231,7 +234,7 @@ def define(
 
 
 def define_constant(tensor: Tensor, content: Any, assumed: frozenset[Assumed] = frozenset()) -> None:
-    """Say that a new meta tensor holds a number, or a real tensor that broadcasts to its shape."""
+    """Set a new meta tensor's lazy value to a number, or to a real tensor that broadcasts to its shape."""
     shape = tuple(tensor.shape)
 
     def piece(box: Box, *_: Any) -> Tensor:

@@ -1,4 +1,4 @@
-"""All the commands, under one name."""
+"""The typer application that holds all the commands."""
 
 import logging
 from importlib.metadata import version
@@ -41,7 +41,7 @@ def _root(
 
 
 def run() -> int | None:
-    """The exit status. A flag that cannot be parsed gets one line, as all other bad input does."""
+    """Run the command line and return its exit status. A usage error gets one line, as all other bad input does."""
     logging.getLogger("matplotlib").setLevel(logging.ERROR)  # it remarks on its font cache, and on a read-only home
     try:
         status: int | None = app(prog_name="dryfit", standalone_mode=False)

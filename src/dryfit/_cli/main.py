@@ -1,4 +1,4 @@
-"""The program's entry. It imports little before it can catch Ctrl-C."""
+"""The entry point. It imports little before it can catch Ctrl-C."""
 
 import io
 import sys

@@ -1,4 +1,4 @@
-"""Makes a public function a command, whose options are declared by its signature and nowhere else."""
+"""Turns a public function into a command, whose options are declared only by its signature."""
 
 import inspect
 import textwrap
@@ -27,7 +27,10 @@ class CommandOptions(NamedTuple):
         return [declared for declared in (*options.values(), NO_CACHE) if declared.name not in self.own]
 
     def offers(self, name: str) -> bool:
-        """Whether the help should list an option. The others are still parsed, to be refused or warned of."""
+        """Return whether --help lists the option.
+
+        The others are still parsed, so that they can be refused or warned of.
+        """
         return name in self.own or name not in OPTIONS or (self.consumer is not None and self.consumer.offers(name))
 
 

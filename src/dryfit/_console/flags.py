@@ -11,9 +11,9 @@ from typer.core import TyperCommand
 from dryfit._console.command import CommandOptions, options_of
 from dryfit._console.shared_options import OUTPUT
 from dryfit._workload.option import Declaration, Option, flag
-from dryfit._workload.workload import Group
+from dryfit._workload.workload import OptionGroup
 
-_PANEL_ORDER = (None, *get_args(Group), OUTPUT)
+_PANEL_ORDER = (None, *get_args(OptionGroup), OUTPUT)
 _METAVARS = {bool: "", int: "N", float: "X", str: "NAME"}
 
 Model = Annotated[
@@ -44,7 +44,7 @@ def command_for(
 
     def register(callback: Callback) -> Callback:
         class DeferredCommand(TyperCommand):
-            """A name and a summary, which is all that `dryfit --help` needs."""
+            """A command that builds its flags on first use, since `dryfit --help` needs only a name and a summary."""
 
             def __init__(self, **settings: Any) -> None:
                 super().__init__(**settings)
@@ -88,9 +88,9 @@ def _whole_command(name: str | None, callback: Callback, options: CommandOptions
 
 
 def _parameter(declared: Declaration[Option], *, hidden: bool) -> inspect.Parameter:
-    """Return an option as typer reads it. A flag that is left out is None, and so can be told from its default.
+    """Convert an option to a typer parameter. An omitted flag is None, which distinguishes it from its default.
 
-    Values are only parsed here. The public function validates them, so that both word a fault alike.
+    Values are only parsed here. The public function validates them, so the command and Python report errors alike.
     """
     option = declared.option
     parsed_as = next((kind for kind in (bool, int, float) if declared.member_types == (kind,)), str)

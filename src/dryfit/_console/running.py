@@ -1,4 +1,4 @@
-"""What every command does around its call: keep standard output for the result, and word errors."""
+"""Runs a command's work and prints its result or its error."""
 
 import contextlib
 import os
@@ -22,7 +22,10 @@ def print_error(message: str) -> None:
 
 @contextlib.contextmanager
 def working(debug: bool, *, spinner: bool = True) -> Iterator[None]:
-    """Work that draws a progress bar of its own turns the spinner off."""
+    """Show a spinner, send stray prints to standard error, and turn a DryfitError into exit status 2.
+
+    Work that draws its own progress bar passes `spinner=False`.
+    """
     console = Console(stderr=True, highlight=False)
     progress = console.status("Working") if spinner and console.is_terminal else contextlib.nullcontext()
     try:
@@ -36,7 +39,7 @@ def working(debug: bool, *, spinner: bool = True) -> Iterator[None]:
 
 
 def print_result(result: Answer, as_json: bool, layout: Layout = document_of) -> None:
-    """A reader that leaves early, as `head` does, is no fault, and the exit status still tells of any check."""
+    """Print the result as JSON or as text. A closed pipe, as from `head`, does not change the exit status."""
     try:
         print(result.to_json() if as_json else to_terminal(layout(result)), flush=True)
     except OSError as error:

@@ -1,4 +1,4 @@
-"""The table of GPUs, and finding a card by the name that people use for it."""
+"""The built-in table of GPUs, and lookup by name."""
 
 import re
 import tomllib
@@ -15,7 +15,7 @@ from dryfit._workload.precision import DTYPES
 from dryfit._workload.workload import Workload
 
 GIB = 2**30
-# Cards in one family pick the same kernels. AMD's are traced as the A100's are.
+# GPUs in one family pick the same kernels. AMD's are traced as the A100's are.
 KERNEL_FAMILIES = {"sm60": 60, "sm70": 70, "sm80": 80, "sm86": 86, "sm90": 90, "sm100": 100, "sm120": 120}
 DEFAULT_GPU = "a100-sxm-80gb"
 
@@ -23,7 +23,7 @@ _BRAND_WORDS = re.compile(r"nvidia|geforce|tesla|amd|radeon|instinct|generation"
 
 
 class Gpu(BaseModel):
-    """One card. The fields are explained at the top of data/gpus.toml."""
+    """One GPU's specification. The fields are explained at the top of data/gpus.toml."""
 
     model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
 
@@ -67,11 +67,11 @@ class Gpu(BaseModel):
             raise WorkloadError(f"The {self.name} is calibrated for plain eager fp32 only. Use --precision fp32 alone.")
         if workload.compute_dtype == "bfloat16" and not self.bf16_tflops:
             instead = "amp-fp16" if workload.mode == "train" else "fp16"
-            raise WorkloadError(f"The {self.name} has no bf16 units. Use --precision {instead}, or a newer card.")
+            raise WorkloadError(f"The {self.name} has no bf16 units. Use --precision {instead}, or a newer GPU.")
         if workload.dtypes.allows_tf32 and not self.tf32_tflops:
-            raise WorkloadError(f"The {self.name} has no tf32 units. Use --precision fp32, or a newer card.")
+            raise WorkloadError(f"The {self.name} has no tf32 units. Use --precision fp32, or a newer GPU.")
         if workload.quant == "fp8" and not self.fp8_tflops:
-            raise WorkloadError(f"The {self.name} has no fp8 units. Use --quant int8, or a newer card.")
+            raise WorkloadError(f"The {self.name} has no fp8 units. Use --quant int8, or a newer GPU.")
 
 
 @cache
@@ -81,11 +81,11 @@ def builtin_gpus() -> Mapping[str, Gpu]:
 
 
 def find_gpu(name: str, gpus: Mapping[str, Gpu] | None = None) -> Gpu:
-    """The card with this id, alias or marketing name. A near miss is refused, never swapped for another card."""
+    """Return the GPU with this id, alias or marketing name. A near miss raises, and is never substituted."""
     gpus = gpus or builtin_gpus()
     if name in gpus:
         return gpus[name]
-    for gpu in reversed(list(gpus.values())):  # the user's cards come last, and win
+    for gpu in reversed(list(gpus.values())):  # the user's GPUs come last, and win
         if spelling(name) in map(spelling, (gpu.id, gpu.name, *gpu.aliases)):
             return gpu
     if name.lower() == LOCAL:
@@ -96,7 +96,7 @@ def find_gpu(name: str, gpus: Mapping[str, Gpu] | None = None) -> Gpu:
 
 @cache
 def spelling(name: str) -> tuple[str, ...]:
-    """What is left of a name without brand, case, punctuation and word order: "A100-SXM4-80GB" or "a100 80GB SXM"."""
+    """Normalize a GPU's name, so that "A100-SXM4-80GB" equals "a100 80GB SXM"."""
     text = re.sub(r"(\d+)\s*gi?b\b", r" \1gb ", _BRAND_WORDS.sub("", name.lower()))
     text = re.sub(r"sxm[4-9]\b", "sxm", text)  # only the V100 came with two sockets
     variant = re.compile(r"\d+gb|sxm\d?|pcie")

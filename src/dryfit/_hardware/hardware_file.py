@@ -1,4 +1,4 @@
-"""A user's own cards."""
+"""Reads a user's own GPUs from a --hardware file."""
 
 import re
 import tomllib
@@ -44,34 +44,34 @@ _KNOWN_KEYS = column_keys(
     *Gpu.model_fields, *(name for names in _SYNONYMS.values() for name in names), *_OTHER_COLUMNS, *_PRICE_COLUMNS
 )
 _CALIBRATION = Calibration.model_fields["format"].default
-_BRIDGE_GBS = 100  # a slower link is a two-card bridge, which does not join a node
+_BRIDGE_GBS = 100  # a slower link is a two-GPU bridge, which does not join a node
 
 
 def known_gpus(path: str | None, named: Iterable[str | None] = ()) -> Mapping[str, Gpu]:
-    """The built-in cards, those in the file, and this machine's if it is `named`.
+    """Return the built-in GPUs, those in the file, and the calibrated local one if it is `named`.
 
     A row with a built-in id, or `like` one, gives only what differs. The file may also be a calibration.
     """
-    cards = [] if path is None else cards_in(path, read_text(path))
-    is_wanted = LOCAL in (str(name).lower() for name in named) and all(card.id != LOCAL for card in cards)
+    gpus = [] if path is None else gpus_in(path, read_text(path))
+    is_wanted = LOCAL in (str(name).lower() for name in named) and all(gpu.id != LOCAL for gpu in gpus)
     if is_wanted and calibration_path().exists():
-        cards.append(_calibrated_card(calibration_path(), read_text(calibration_path())))
-    return {**builtin_gpus(), **{card.id: card for card in cards}}
+        gpus.append(_calibrated_gpu(calibration_path(), read_text(calibration_path())))
+    return {**builtin_gpus(), **{gpu.id: gpu for gpu in gpus}}
 
 
-def cards_in(path: object, text: str) -> list[Gpu]:
+def gpus_in(path: object, text: str) -> list[Gpu]:
     if saved_format(text):
-        return [_calibrated_card(path, text)]
+        return [_calibrated_gpu(path, text)]
     rows = _toml_rows(path, text) if _TOML_FIELD.search(text) else rows_under(path, text, _ID_COLUMNS)
-    cards: dict[str, Gpu] = {}
+    gpus: dict[str, Gpu] = {}
     for row in rows:
-        card = _card(row)
-        if cards.setdefault(card.id, card) != card:
-            raise row.fault(f"{card.id} stands twice, with different figures")
-    return list(cards.values())
+        gpu = _gpu_of_row(row)
+        if gpus.setdefault(gpu.id, gpu) != gpu:
+            raise row.fault(f"{gpu.id} is listed twice, with different figures")
+    return list(gpus.values())
 
 
-def looks_like_cards(text: str) -> bool:
+def looks_like_gpus(text: str) -> bool:
     figures = {"like", *_NUMBER_FIELDS, *(name for field in _NUMBER_FIELDS for name in _SYNONYMS.get(field, ()))}
     if field := _TOML_FIELD.search(text):
         return field[1] in (*figures, *_TEXT_FIELDS)
@@ -82,19 +82,19 @@ def calibration_path() -> Path:
     return platformdirs.user_data_path("dryfit", appauthor=False) / "calibration.json"
 
 
-def _calibrated_card(path: object, text: str) -> Gpu:
+def _calibrated_gpu(path: object, text: str) -> Gpu:
     calibration = (
         parse_result(path, text, {_CALIBRATION: Calibration}) if saved_format(text) in (None, _CALIBRATION) else None
     )
     if not isinstance(calibration, Calibration):
         raise DryfitError(
-            f"{path} is a result, and no calibration. Give a file of cards, or one from `dryfit calibrate`."
+            f"{path} is a result, not a calibration. Give a file of GPUs, or one from `dryfit calibrate`."
         )
     check_kernels(path, (kernel for probe in calibration.probes for kernel in probe.kernels))
     try:
         return Gpu(**calibration.card, calibration=calibration)
     except (ValidationError, TypeError) as error:
-        raise DryfitError(f"{path} is no sound calibration. Run `dryfit calibrate` again.") from error
+        raise DryfitError(f"{path} is not a valid calibration. Run `dryfit calibrate` again.") from error
 
 
 def _toml_rows(path: object, text: str) -> list[Row]:
@@ -103,12 +103,12 @@ def _toml_rows(path: object, text: str) -> list[Row]:
     except (ValueError, RecursionError) as error:
         raise DryfitError(f"{path} is not valid TOML ({error}). Correct it.") from error
     if not tables or not all(isinstance(fields, dict) for fields in tables.values()):
-        raise DryfitError(f"{path} must have a [table] for each card, named with its id.")
+        raise DryfitError(f"{path} must have a [table] for each GPU, named with its id.")
     return [Row(f"{path}, [{gpu_id}]", {"id": gpu_id} | fields) for gpu_id, fields in tables.items()]
 
 
-def _card(row: Row) -> Gpu:
-    for column in row.cells:  # a misspelt figure would otherwise be taken from the card that this one is like
+def _gpu_of_row(row: Row) -> Gpu:
+    for column in row.cells:  # a misspelt figure would otherwise be taken from the GPU that this one is like
         if column_key(column) in _KNOWN_KEYS:
             continue
         if (nearest := suggest(column[:80], _NUMBER_FIELDS)) or has_figures([row], column):
@@ -117,7 +117,7 @@ def _card(row: Row) -> Gpu:
     fields: dict[str, Any] = {name: row.text(name, *_SYNONYMS.get(name, ())) for name in _TEXT_FIELDS}
     fields |= {name: row.number(name, *_SYNONYMS.get(name, ())) for name in _NUMBER_FIELDS}
     if not fields["id"]:
-        raise row.fault("the card has no id")
+        raise row.fault("the GPU has no id")
     if fields["capability"] and fields["capability"] < 20:  # written as 8.6
         fields["capability"] = round(10 * fields["capability"])
     if (fields["link_gbs"] or 0) < _BRIDGE_GBS:
@@ -132,9 +132,9 @@ def _card(row: Row) -> Gpu:
         resized = {"usable_gib"} if fields["memory_gib"] not in (None, base.memory_gib) else set()
         inherited |= base.model_dump(exclude={"checked_against", *own_identity, *resized})
     try:
-        # A rate of 0 says that the card lacks such units, whatever the one that it is like has.
+        # A rate of 0 says that the GPU lacks such units, whatever the one that it is like has.
         return Gpu(**inherited | {name: value or None for name, value in fields.items() if value not in (None, "")})
     except ValidationError as error:
         raise DryfitError(
-            f"{row.place}: {first_problem(error)}. Give it, or name a similar card in a column `like`."
+            f"{row.place}: {first_problem(error)}. Give it, or name a similar GPU in a column `like`."
         ) from error

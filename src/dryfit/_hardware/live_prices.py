@@ -1,6 +1,6 @@
-"""Today's prices from gpuhunt.
+"""Fetches current prices with gpuhunt.
 
-It runs in a process of its own, because its downloads have no time-out and Python would wait for their threads on exit.
+It runs in a child process, because its downloads have no time-out and Python would wait for their threads on exit.
 """
 
 import json
@@ -25,7 +25,7 @@ class Listing(NamedTuple):
 
 
 def live_listings() -> tuple[list[Listing], list[str]]:
-    """With a warning if some providers did not answer, which gpuhunt only logs."""
+    """Return gpuhunt's listings, and a warning if some providers did not answer."""
     if find_spec("gpuhunt") is None:
         raise DryfitError(f"Live prices need gpuhunt. {install_line('prices')}")
     command = [sys.executable, "-P", "-m", __name__]
@@ -40,7 +40,7 @@ def live_listings() -> tuple[list[Listing], list[str]]:
     if not listings:
         raise _failure("it listed nothing")
     missing = sorted(line.split()[3] for line in remarks if line.startswith("Failed to load "))
-    return listings, [f"gpuhunt could not load the prices of {', '.join(missing)}"] * bool(missing)
+    return listings, [f"gpuhunt could not load the prices of {', '.join(missing)}"] if missing else []
 
 
 def _failure(reason: str) -> DryfitError:

@@ -1,4 +1,4 @@
-"""Prices from a user's file, from SkyPilot's catalogs, or live from gpuhunt."""
+"""Reads prices from a user's file, from SkyPilot's catalogs, or live from gpuhunt."""
 
 import os
 import re
@@ -19,7 +19,7 @@ _PRICE_KEYS = column_keys(
     *("price", "cost", "hourly", "hourly price", "hourly rate"),
 )
 _MEMORY_KEYS = column_keys("memory", "memory_gb", "memory_gib", "vram", "vram_gb", "gpu_memory")
-_DEAREST_GPU_HOUR_USD = 200
+_MAX_GPU_HOUR_USD = 200
 PriceFiles = FilePath | Sequence[FilePath] | None
 
 
@@ -30,7 +30,7 @@ class PriceList:
 
 
 def known_prices(files: PriceFiles, live: bool, gpus: Mapping[str, Gpu]) -> PriceList:
-    """A card that the user's sources price takes only those prices. An instance in several regions takes its lowest."""
+    """Return all offers. The user's prices for a GPU replace the built-in ones, and the cheapest region wins."""
     found = PriceList()
     for path in [files] if isinstance(files, str | os.PathLike) else files or ():
         _catalog_in(path, read_text(path), gpus).add_to(found)
@@ -41,14 +41,14 @@ def known_prices(files: PriceFiles, live: bool, gpus: Mapping[str, Gpu]) -> Pric
 
 
 def prices_in(path: FilePath, text: str, gpus: Mapping[str, Gpu]) -> PriceList:
-    """This file's alone."""
+    """Return the offers in one file, without the built-in ones."""
     found = PriceList()
     _catalog_in(path, text, gpus).add_to(found)
     return found
 
 
 def looks_like_prices(text: str) -> bool:
-    """A plan as CSV has these columns too, but its prices are for several instances."""
+    """Return whether the text is a price table. A plan saved as CSV has similar columns, and is excluded."""
     return any(
         "acceleratorname" in keys or ("gpu" in keys and keys & _PRICE_KEYS and "samplespersecond" not in keys)
         for keys in possible_headers(text)
@@ -65,11 +65,13 @@ def _catalog_in(path: FilePath, text: str, gpus: Mapping[str, Gpu]) -> "_Catalog
     if not is_skypilots and (
         unread := [c for c in rows[0].cells if without_unit(c) not in known and has_figures(rows, c)]
     ):
-        catalog.warnings.append(f"In {catalog.source}, these columns are not read: {_some(unread)}")
+        catalog.warnings.append(f"In {catalog.source}, these columns are not read: {_abbreviated(unread)}")
     return catalog
 
 
 class _Catalog:
+    """The offers from one source, with warnings about the listings that were left out."""
+
     def __init__(self, gpus: Mapping[str, Gpu], source: str) -> None:
         self.gpus = gpus
         self.source = source
@@ -81,30 +83,30 @@ class _Catalog:
         if not usd_per_hour:
             self._note("have no price, and are left out", instance or gpu.id)
             return
-        if usd_per_hour / count > _DEAREST_GPU_HOUR_USD:
-            self._note(f"cost over ${_DEAREST_GPU_HOUR_USD} a GPU-hour, and may be prices to buy", instance or gpu.id)
+        if usd_per_hour / count > _MAX_GPU_HOUR_USD:
+            self._note(f"cost over ${_MAX_GPU_HOUR_USD} a GPU-hour, and may be prices to buy", instance or gpu.id)
         fields = {"provider": provider, "instance": instance, "gpus": count, "usd_per_hour": usd_per_hour}
         self._offers.append(Offer(gpu=gpu.id, source=self.source, **fields))  # type: ignore[arg-type]
 
     def add_listing(
         self, provider: str, instance: str, name: str, hints: str, gib: float, count: float, usd: float | None
     ) -> None:
-        """Catalogs name only the chip. The rest of the listing tells its memory and its socket."""
+        """Add a provider's listing, and infer the exact GPU from its chip, memory and socket."""
         if not name or count < 1 or count % 1:  # no GPU, or a share of one
             return
         chip, *variant = spelling(name)
         gib = next((float(word[:-2]) for word in variant if word.endswith("gb")), gib)
-        cards = [gpu for gpu in self.gpus.values() if _is_chip(gpu, chip, gib)]
+        matches = [gpu for gpu in self.gpus.values() if _is_chip(gpu, chip, gib)]
         sockets = set(re.findall("sxm|pcie", f"{name} {hints} {instance}".lower()))
-        if len(cards) > 1 and not sockets:
+        if len(matches) > 1 and not sockets:
             sockets = {"sxm" if count >= 8 else "pcie"}
-            self._note("name no socket, so eight cards are taken as SXM and fewer as PCIe", instance)
-        if len(cards) > 1:
-            cards = [gpu for gpu in cards if any(socket in gpu.id for socket in sockets)] or cards
-        if len({(gpu.memory_gib, "pcie" in gpu.id) for gpu in cards}) == 1:
-            self.add(provider, instance, min(cards, key=lambda gpu: "maxq" in gpu.id), int(count), usd)
+            self._note("name no socket, so eight GPUs are taken as SXM and fewer as PCIe", instance)
+        if len(matches) > 1:
+            matches = [gpu for gpu in matches if any(socket in gpu.id for socket in sockets)] or matches
+        if len({(gpu.memory_gib, "pcie" in gpu.id) for gpu in matches}) == 1:
+            self.add(provider, instance, min(matches, key=lambda gpu: "maxq" in gpu.id), int(count), usd)
         else:
-            self._note("match no one known card, and are left out (--hardware adds cards)", name)
+            self._note("match no one known GPU, and are left out (--hardware adds GPUs)", name)
 
     def _note(self, fault: str, name: str) -> None:
         self._notes.setdefault(fault, set()).add(name)
@@ -114,10 +116,10 @@ class _Catalog:
         prices.offers = list({(o.provider, o.instance, o.gpu, o.gpus): o for o in cheapest_last}.values())
         prices.warnings += self.warnings
         for fault, names in self._notes.items():
-            prices.warnings.append(f"In {self.source}, these {fault}: {_some(sorted(names))}")
+            prices.warnings.append(f"In {self.source}, these {fault}: {_abbreviated(sorted(names))}")
 
 
-def _some(names: list[str]) -> str:
+def _abbreviated(names: list[str]) -> str:
     return ", ".join(names[:8]) + (f" and {len(names) - 8} more" if len(names) > 8 else "")
 
 
@@ -129,7 +131,7 @@ def _is_chip(gpu: Gpu, chip: str, gib: float) -> bool:
     chips = {spelling(name)[0] for name in (gpu.id, *gpu.aliases)}
     if gib and not _has_memory(gpu, gib):
         return False
-    return chip in chips or bool(gib and f"quadro{chip}" in chips)  # "RTX6000" has meant three cards
+    return chip in chips or bool(gib and f"quadro{chip}" in chips)  # "RTX6000" has meant three GPUs
 
 
 def _read_plain(row: Row, catalog: _Catalog) -> None:
@@ -142,27 +144,27 @@ def _read_plain(row: Row, catalog: _Catalog) -> None:
         raise row.fault(f"both {price_columns[0]} and {price_columns[1]} give a price")
     if row.text("currency").upper() not in ("", "USD", "$", "US$"):
         raise row.fault(f"the price is in {row.text('currency')}, and not in US dollars")
-    gpu, count = _card_of(row, catalog), row.number(*row.named(COUNT_KEYS))
+    gpu, count = _gpu_of_row(row, catalog), row.number(*row.named(COUNT_KEYS))
     if count is not None and (count < 1 or count % 1):
         raise row.fault(f"the number of GPUs is {count:g}")
     provider = row.text("provider") or Path(catalog.source).stem
     catalog.add(provider, row.text("instance"), gpu, int(count or 1), row.number(*price_columns))
 
 
-def _card_of(row: Row, catalog: _Catalog) -> Gpu:
-    """A column of memory tells apart the cards that share a name."""
+def _gpu_of_row(row: Row, catalog: _Catalog) -> Gpu:
+    """Return the row's GPU. A memory column distinguishes GPUs that share a name."""
     try:
         gpu = find_gpu(row.text("gpu"), catalog.gpus)
     except DryfitError as error:
-        raise DryfitError(f"{row.place}: {error} --hardware adds cards.") from error
+        raise DryfitError(f"{row.place}: {error} --hardware adds GPUs.") from error
     stated = re.match(r"\d{1,4}", row.text(*row.named(_MEMORY_KEYS)))
     if stated is None or _has_memory(gpu, int(stated[0])):
         return gpu
     chip, *socket = (word for word in spelling(gpu.id) if not word.endswith("gb"))
-    cards = [card for card in catalog.gpus.values() if _is_chip(card, chip, int(stated[0]))]
-    if not (cards := [card for card in cards if all(word in card.id for word in socket)]):
+    matches = [candidate for candidate in catalog.gpus.values() if _is_chip(candidate, chip, int(stated[0]))]
+    if not (matches := [candidate for candidate in matches if all(word in candidate.id for word in socket)]):
         raise row.fault(f"{gpu.id} has {gpu.memory_gib:g} GiB, and not {stated[0]}")
-    return cards[0]
+    return matches[0]
 
 
 def _read_skypilot(row: Row, catalog: _Catalog) -> None:

@@ -1,4 +1,4 @@
-"""What machines cost to rent."""
+"""The built-in rental prices."""
 
 import tomllib
 from functools import cache
@@ -8,7 +8,7 @@ from pydantic import BaseModel, ConfigDict
 
 
 class Offer(BaseModel):
-    """One kind of instance. The price is for the whole of it."""
+    """One instance type and its hourly price, which covers all of its GPUs."""
 
     model_config = ConfigDict(frozen=True)
 
@@ -25,7 +25,7 @@ def builtin_offers() -> tuple[Offer, ...]:
     table = tomllib.loads((files(__package__) / "data/prices.toml").read_text(encoding="utf-8"))
     return tuple(
         Offer(provider=provider, gpu=gpu, source=table["sources"][provider], **instance)
-        for provider, cards in table["providers"].items()
-        for gpu, instances in cards.items()
+        for provider, by_gpu in table["providers"].items()
+        for gpu, instances in by_gpu.items()
         for instance in instances
     )

@@ -1,1 +1,1 @@
-"""The MODEL argument, resolved without importing torch."""
+"""Resolves the MODEL argument without importing torch."""

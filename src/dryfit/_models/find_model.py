@@ -1,4 +1,4 @@
-"""Works out what MODEL is, without importing torch."""
+"""Classifies the MODEL argument as a built-in name, a file, a library's model, a factory or a Hub id."""
 
 import os
 import re
@@ -24,7 +24,7 @@ from dryfit._results.result_file import saved_format
 from dryfit._tables.json_file import json_in
 
 # transformers makes an object for each of these, even on the meta device.
-_MOST_IN_A_CONFIG = {
+_CONFIG_LIMITS = {
     re.compile(r"(n|num)_(\w+_)?(layers?|experts)|(en|de)coder_layers|depth"): 10_000,
     re.compile(r"num_labels"): 1_000_000,
 }
@@ -83,15 +83,15 @@ def _from_file(name: str, path: Path) -> ModelSpec:
     if not isinstance(content, dict):
         raise ModelError(f"{path} holds no JSON object. Pass a config.json, a saved trace or file.py:factory.")
     if str(content.get("format")).startswith("dryfit-"):
-        raise ModelError(f"{path} is a result, and no model. `dryfit show` reads it.")
+        raise ModelError(f"{path} is a result, not a model. `dryfit show` reads it.")
     if "model_type" not in content and "pretrained_cfg" in content and "architecture" in content:
         return ModelSpec(name, "timm", content["architecture"])
     return ModelSpec(name, "config", content)
 
 
 def _settings(path: Path, fields: dict[str, Any]) -> Any:
-    """Each object of a config. JSON has no infinity, so transformers writes {"__float__": "Infinity"}."""
-    for (name, value), (setting, limit) in product(fields.items(), _MOST_IN_A_CONFIG.items()):
+    """Check the sizes in one JSON object of a config, and decode transformers' {"__float__": "Infinity"}."""
+    for (name, value), (setting, limit) in product(fields.items(), _CONFIG_LIMITS.items()):
         least = 0 if name in ("num_hidden_layers", "n_layer") else -limit  # elsewhere -1 may mean all, or none
         if isinstance(value, int) and not least <= value <= limit and setting.fullmatch(name):
             raise ModelError(f"{path}: {name} is {value}, outside the limits of 0 to {limit:,}. Correct it.")

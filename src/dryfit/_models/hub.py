@@ -1,4 +1,4 @@
-"""Downloads from Hugging Face."""
+"""Downloads configs and weights from Hugging Face."""
 
 import errno
 from collections.abc import Iterable
@@ -39,7 +39,7 @@ def fetch_config(repository: str, builtin_names: Iterable[str]) -> Path:
 
 
 def check_hub_cache(error: Exception) -> None:
-    """A download also fails where the home folder is read-only or full."""
+    """Raise a clear error if a download failed because the Hub's cache is read-only or full."""
     if isinstance(error, OSError) and error.errno in (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOSPC):
         raise DryfitError(
             f"Hugging Face's cache cannot be written ({summarize(error)}). Set HF_HOME to a folder that can."

@@ -1,4 +1,4 @@
-"""Reads info.json."""
+"""Reads the info.json that describes a model's exported parts."""
 
 import re
 
@@ -21,4 +21,4 @@ def parse_parts_info(path: object, text: str) -> PartsInfo:
             {k.lower(): v for k, v in content.items()} if type(content) is dict else content
         )
     except ValidationError as error:
-        raise DryfitError(f"{path} is no sound info.json ({first_problem(error)}). Correct it.") from error
+        raise DryfitError(f"{path} is not a valid info.json ({first_problem(error)}). Correct it.") from error

@@ -1,4 +1,4 @@
-"""What MODEL turned out to be, before anything is built."""
+"""The resolved MODEL argument, before anything is built."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -7,8 +7,10 @@ from typing import Any, Literal
 
 @dataclass(frozen=True)
 class ModelSpec:
-    """`content` is the config's settings, the name within a library, the factory's place, the module, the trace, or
-    an info.json's figures. `checkpoint` is the repository or folder that should have the weights.
+    """A description of where a model comes from.
+
+    `content` depends on `kind`: a config's settings, a name within a library, a factory's location, a module, a trace
+    or an info.json's data. `checkpoint` is the repository or folder that should have the weights.
     """
 
     name: str

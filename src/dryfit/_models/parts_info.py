@@ -1,4 +1,4 @@
-"""What info.json says of a model that was cut into parts."""
+"""The schema of info.json, which describes a model that was cut into parts."""
 
 import math
 from collections import defaultdict
@@ -11,7 +11,9 @@ _Size = Annotated[NonNegativeInt, Field(lt=2**63)]
 
 
 class PartsInfo(BaseModel):
-    """`shapes` has the input and then each part's main output, with 0 for a variable length.
+    """The shapes, FLOPs, times and parameter counts of a model's parts.
+
+    `shapes` has the input and then each part's main output, with 0 for a variable length.
 
     `flops` are counted as fvcore does: multiply-adds of linear and convolution layers plus 5 for each normalised
     element, without attention's products. `times` are seconds. `params` counts a tied weight in each part that uses it.
@@ -41,7 +43,7 @@ _NOISY_RATIO = 2
 
 
 def noise_warnings(info: PartsInfo) -> list[str]:
-    """Parts with the same work and output should take the same time, so their spread shows the times' noise."""
+    """Warn if parts with equal work and output have very different times."""
     alike: defaultdict[tuple[object, ...], list[int]] = defaultdict(list)
     for part, flops in enumerate(info.flops):
         alike[flops, info.params[part], *info.shapes[part + 1]].append(part)

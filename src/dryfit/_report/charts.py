@@ -24,7 +24,7 @@ _STYLE = {
     "svg.hashsalt": "dryfit",
     "font.size": 10,
 }
-_MOST_BARS = 200
+_MAX_BARS = 200
 _WIDE_INCHES = (9.0, 4.6)
 
 
@@ -75,7 +75,7 @@ def _svg_of(figure: "Figure", *, transparent: bool = False) -> str:
 
 def draw_columns(axes: "Axes", heights: Sequence[float], color: str) -> None:
     """Draw a column for each height, numbered from 0. Very many become one outline, which is quicker to draw."""
-    if len(heights) <= _MOST_BARS:
+    if len(heights) <= _MAX_BARS:
         axes.bar(range(len(heights)), heights, color=color)
     else:
         axes.fill_between(range(len(heights)), heights, step="mid", color=color, linewidth=0)

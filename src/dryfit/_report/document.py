@@ -1,4 +1,4 @@
-"""A result laid out for reading, apart from the medium. All of its strings are plain text."""
+"""A result's presentation, independent of the output format. All of its strings are plain text."""
 
 import shlex
 from collections.abc import Callable, Sequence
@@ -23,6 +23,8 @@ class Table:
 
 @dataclass
 class Document:
+    """A title, headline figures, tables, notes and a chart, which each renderer turns into its own format."""
+
     title: str
     subtitle: str = ""
     headline: list[tuple[str, str]] = field(default_factory=list)
@@ -33,7 +35,7 @@ class Document:
     chart: Callable[["Axes"], None] | None = None
     sections: list["Document"] = field(default_factory=list)
     brief_tables: list[Table] | None = None  # for a terminal, where `tables` would be too long
-    sketch: Callable[[int], list[str]] | None = None  # the chart in characters, given the terminal's width
+    text_chart: Callable[[int], list[str]] | None = None  # the chart in characters, given the terminal's width
 
     def with_sections(self) -> list["Document"]:
         return [self, *(part for section in self.sections for part in section.with_sections())]
@@ -49,6 +51,7 @@ def shortened(name: str, length: int = 44) -> str:
 
 
 def document_for(result: Result, topic: str) -> Document:
+    """Start a document with the result's model, flags, warnings and assumptions."""
     return Document(
         title=f"{result.workload.model}: {topic}",
         subtitle=shlex.join(result.workload.flags()),
@@ -58,5 +61,5 @@ def document_for(result: Result, topic: str) -> Document:
 
 
 def document_of_file(result: Result, topic: str) -> Document:
-    """For another tool's file, which has a name but no flags."""
+    """Start a document for another tool's file, which has a name but no flags."""
     return replace(document_for(result, topic), subtitle="")

@@ -27,7 +27,7 @@ _RENDERERS: dict[str, Callable[[Document], str | bytes]] = {
 
 
 def check_destinations(output: Destination, *others: Destination, inputs: Sequence[object] = ()) -> None:
-    """Refuse output paths that cannot or must not be written. Call it before the work, so that a slip costs nothing.
+    """Refuse output paths that cannot or must not be written. Call it first, so that a typo wastes no work.
 
     `output` is for the result and `others` are for files of a fixed format. None may belong to one of the `inputs`.
     """

@@ -17,11 +17,11 @@ def to_html(document: Document, *, is_fragment: bool = False) -> str:
 
 
 def _shown(value: object) -> object:
-    """Make every text that the template prints printable. Markup, which it has rendered itself, passes."""
+    """Escape control characters in a value that the template prints. Rendered markup passes unchanged."""
     return printable(value) if isinstance(value, str) and not hasattr(value, "__html__") else value
 
 
 def _is_wide(table: Table) -> bool:
-    """Return whether a phone must show each row as a block. It has room for two columns, as their text can wrap."""
+    """Return whether the table is too wide for a phone, which then shows each row as a block."""
     widths = [max(map(len, column)) + 1 for column in zip(table.columns, *table.rows, strict=False)]
     return len(widths) > 2 and sum(widths) > _PHONE_CHARACTERS

@@ -32,7 +32,7 @@ def fit_to_phone(figure: "Figure", axes: "Axes") -> None:
 
 
 def _wrap_row_labels(axes: "Axes") -> float:
-    """Return how many lines of text the vertical axis needs."""
+    """Wrap the vertical axis's labels, and return how many lines of text they need."""
     labels = [label.get_text() for label in axes.get_yticklabels()]
     if max(map(len, labels), default=0) <= _ROW_LABEL_CHARACTERS:
         return len(labels)
@@ -53,7 +53,7 @@ def _wrapped(label: str) -> list[str]:
 
 
 def _move_legend_below(figure: "Figure", axes: "Axes") -> int:
-    """Return how many rows the legend takes."""
+    """Move the legend under the plot, and return how many rows it takes."""
     legend = axes.get_legend()
     if legend is None:
         return 0

@@ -9,11 +9,11 @@ from dryfit._report.document import shortened
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-_MOST_LABELS = 64
+_MAX_LABELS = 64
 
 
 def finish_scatter(axes: "Axes", labelled: list[tuple[str, float, float]], x_title: str, y_title: str) -> None:
-    """Labels come most important first. One that finds no free place beside its point is left out."""
+    """Set logarithmic axes and label the points, in order of priority. A label without room is left out."""
     from matplotlib import ticker
     from matplotlib.transforms import Bbox
 
@@ -33,7 +33,7 @@ def finish_scatter(axes: "Axes", labelled: list[tuple[str, float, float]], x_tit
     figure.draw_without_rendering()
     centres = (axes.transData.transform(point) for line in axes.lines for point in line.get_xydata())  # type: ignore[union-attr]
     taken = [Bbox([centre - 2, centre + 2]) for centre in centres]
-    for label, x, y in labelled[:_MOST_LABELS]:
+    for label, x, y in labelled[:_MAX_LABELS]:
         for right, up in ((-1, 1), (1, -1), (1, 1), (-1, -1)):
             alignment: dict[str, Any] = {"ha": "left" if right > 0 else "right", "va": "bottom" if up > 0 else "top"}
             text = axes.annotate(

@@ -1,4 +1,4 @@
-"""A document in the terminal."""
+"""Renders a document for the terminal."""
 
 from rich import box
 from rich.console import Console
@@ -9,16 +9,16 @@ from dryfit._base.printable import printable
 from dryfit._report.document import Document, Table
 
 _PIPED_WIDTH = 140
-_MOST_ROWS = 1000
+_MAX_ROWS = 1000
 
 
 def plain(text: str, style: str = "") -> Text:
-    """Text that is never read as markup or as an escape sequence."""
+    """Wrap text so that it is never read as markup or as an escape sequence."""
     return Text(printable(text), style)
 
 
 def to_terminal(document: Document) -> str:
-    """Laid out for standard output's width and colours."""
+    """Render a document with standard output's width and colours."""
     console = Console(highlight=False)
     if not console.is_terminal:
         console.width = _PIPED_WIDTH
@@ -36,9 +36,9 @@ def _lay_out(console: Console, document: Document) -> None:
     if document.headline:
         console.print()
         _print_pairs(console, [(plain(label, "bold"), plain(value)) for label, value in document.headline])
-    if document.sketch and not console.options.ascii_only:
+    if document.text_chart and not console.options.ascii_only:
         console.print()
-        for line in document.sketch(min(console.width, 100)):
+        for line in document.text_chart(min(console.width, 100)):
             console.print(plain(line), no_wrap=True)
     for table in document.brief_tables or document.tables:
         console.print()
@@ -73,10 +73,10 @@ def _print_table(console: Console, table: Table) -> None:
             overflow="fold",
             min_width=None if is_text else widest,
         )
-    for row in table.rows[:_MOST_ROWS]:
+    for row in table.rows[:_MAX_ROWS]:
         drawn.add_row(*map(plain, row))
     console.print(drawn)
-    if len(table.rows) > _MOST_ROWS:
-        console.print(plain(f"And {len(table.rows) - _MOST_ROWS:,} more rows, which --json and -o give.", "dim"))
+    if len(table.rows) > _MAX_ROWS:
+        console.print(plain(f"And {len(table.rows) - _MAX_ROWS:,} more rows, which --json and -o give.", "dim"))
     if table.caption:
         console.print(plain(table.caption, "dim"))

@@ -1,4 +1,4 @@
-"""A document as Markdown or CSV."""
+"""Renders a document as Markdown or CSV."""
 
 import re
 from typing import Any

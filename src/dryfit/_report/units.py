@@ -1,20 +1,20 @@
-"""Figures as people read them, with only the digits that mean something."""
+"""Formats numbers with their units and three significant digits."""
 
 import math
 from collections.abc import Callable, Sequence
 from functools import wraps
 
 
-class Figure(str):
-    """Text that remembers its number, by which a page sorts its column."""
+class SortableText(str):
+    """A formatted number that keeps its value, so that an HTML table can sort by it."""
 
     value: float
 
 
-def _figure(spell: Callable[..., str]) -> Callable[..., str]:
+def _sortable(spell: Callable[..., str]) -> Callable[..., str]:
     @wraps(spell)
     def spelled(value: float, *options: int) -> str:
-        figure = Figure(spell(value, *options))
+        figure = SortableText(spell(value, *options))
         figure.value = value
         return figure
 
@@ -35,22 +35,22 @@ def _scaled(value: float, base: int, units: Sequence[str]) -> str:
     return f"{digits(value) if step else round(value)} {units[step]}".rstrip()
 
 
-@_figure
+@_sortable
 def count(value: float) -> str:
     return _scaled(value, 1000, ("", "k", "M", "B", "T", "P"))
 
 
-@_figure
+@_sortable
 def flops(value: float) -> str:
     return _scaled(value, 1000, ("", "k", "M", "G", "T", "P", "E"))
 
 
-@_figure
+@_sortable
 def size(nbytes: float) -> str:
     return _scaled(nbytes, 1024, ("B", "KiB", "MiB", "GiB", "TiB", "PiB"))
 
 
-@_figure
+@_sortable
 def duration(seconds: float) -> str:
     for limit, scale, unit in ((1e-3, 1e6, "µs"), (1, 1e3, "ms"), (120, 1, "s"), (7200, 1 / 60, "min")):
         if seconds < limit:
@@ -58,9 +58,14 @@ def duration(seconds: float) -> str:
     return f"{digits(seconds / 3600)} h"
 
 
-@_figure
+@_sortable
 def dollars(usd: float) -> str:
     return f"${usd:.2f}" if 0.1 <= usd < 10 else f"${digits(usd)}"
+
+
+def plural(number: int, noun: str, ending: str = "s") -> str:
+    """Format a count with its noun, as in "1 run" and "1,200 runs"."""
+    return f"{number:,} {noun}{'' if number == 1 else ending}"
 
 
 def share(fraction: float) -> str:

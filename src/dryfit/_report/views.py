@@ -1,4 +1,4 @@
-"""The layout that goes with each kind of result. A command's `view` registers its own."""
+"""The registry that maps each type of result to its document builder. Each command's `view` registers its own."""
 
 from collections.abc import Callable
 from typing import Any, TypeVar

@@ -1,1 +1,1 @@
-"""The base of every result, and the records that several commands share."""
+"""The base classes of results, and the records that several commands share."""

@@ -1,4 +1,4 @@
-"""What every result has. A result's attributes are the keys of its JSON."""
+"""The base classes of results. A result's attributes are the keys of its JSON."""
 
 import json
 from collections.abc import Iterable
@@ -14,6 +14,8 @@ Basis = Literal["counted", "predicted", "measured"]
 
 
 class Record(BaseModel):
+    """A frozen pydantic model that converts to a dict and to JSON."""
+
     model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)
 
     def to_dict(self) -> dict[str, Any]:
@@ -24,7 +26,7 @@ class Record(BaseModel):
 
 
 class Answer(Record):
-    """What any command gives. `workload` is None where no one model was run."""
+    """The base class of every command's result. `workload` is None if it is not about one model."""
 
     format: str
     format_version: int = Field(default=RESULT_FORMAT_VERSION, ge=1)
@@ -35,12 +37,15 @@ class Answer(Record):
 
 
 class Result(Answer):
+    """A result that is about one workload."""
+
     workload: Workload
 
 
 def basis_of(
     *, counted: Iterable[str] = (), predicted: Iterable[str] = (), measured: Iterable[str] = ()
 ) -> dict[str, Basis]:
+    """Map each figure's key to how it was obtained."""
     basis: dict[str, Basis] = dict.fromkeys(counted, "counted")
     basis.update(dict.fromkeys(predicted, "predicted"))
     basis.update(dict.fromkeys(measured, "measured"))

@@ -1,4 +1,4 @@
-"""What `calibrate` measured on a machine. It keeps the raw times, so that a later dryfit can make more of them."""
+"""The result of `calibrate`. It keeps the raw times, so that a later release can fit them again."""
 
 from typing import Any, Literal
 
@@ -12,7 +12,7 @@ LOCAL = "local"
 
 
 class Probe(Record):
-    """The median time of a small piece of work, and the kernels that a trace shows for it."""
+    """One microbenchmark: its median time, and the kernels in its trace."""
 
     name: str
     kernels: list[Kernel]
@@ -27,7 +27,10 @@ class Probe(Record):
 
 
 class Calibration(Answer):
-    """`card` has the fields of a hardware file. `host_op_seconds` is the host's time for one small op."""
+    """The kernel times measured on one machine.
+
+    `card` has the fields of a hardware file. `host_op_seconds` is the host's time for one small op.
+    """
 
     format: Literal["dryfit-calibration"] = "dryfit-calibration"
     machine: Machine

@@ -12,5 +12,5 @@ class Machine(Record):
 
 
 def machine_line(machine: Machine) -> str:
-    threads = f", {machine.threads} thread{'s' * (machine.threads > 1)}" if machine.device == "cpu" else ""
+    threads = f", {machine.threads} thread{'s' if machine.threads > 1 else ''}" if machine.device == "cpu" else ""
     return f"{machine.name} ({machine.device}{threads}), {machine.system}, torch {machine.versions.get('torch')}"

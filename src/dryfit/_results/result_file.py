@@ -1,4 +1,4 @@
-"""Reads what dryfit saved: a result of any kind."""
+"""Loads a saved result of any kind."""
 
 import re
 from collections.abc import Mapping
@@ -13,17 +13,17 @@ _FORMAT = re.compile(r'"format"\s*:\s*"(dryfit-[\w-]+)"')
 
 
 def saved_format(text: str) -> str | None:
-    """What a file of dryfit's says that it is, found without parsing it."""
+    """Return the `format` that a dryfit file declares, without parsing the JSON."""
     found = _FORMAT.search(text)
     return found[1] if found else None
 
 
 def parse_result(path: object, text: str, kinds: Mapping[str, type[Answer]]) -> Answer:
-    """A later dryfit may add keys within a format's version. They are left out, with a warning."""
+    """Parse a saved result. Keys that a later release added are dropped with a warning."""
     content = json_in(path, text)
     name = str(content.get("format")) if isinstance(content, dict) else ""
     if not name.startswith("dryfit-"):
-        raise DryfitError(f"{path} is no result of dryfit's. Save one with -o FILE.json.")
+        raise DryfitError(f"{path} is not a dryfit result. Save one with -o FILE.json.")
     if name not in kinds:
         raise NewerFormat(path, f"the format {name[:40]}")
     kind = kinds[name]

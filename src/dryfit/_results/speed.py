@@ -1,4 +1,4 @@
-"""The answer of `speed`."""
+"""The result of `speed`."""
 
 from typing import Literal
 
@@ -8,7 +8,10 @@ Bound = Literal["compute", "memory", "host", "communication"]
 
 
 class Speed(Result):
-    """Each of the three `seconds_by_` tables adds up to `step_seconds`. The range is meant to hold 80% of real runs."""
+    """The predicted time of one step.
+
+    Each of the three `seconds_by_` tables adds up to `step_seconds`. The range is meant to hold 80% of real runs.
+    """
 
     format: Literal["dryfit-speed"] = "dryfit-speed"
     step_seconds: float

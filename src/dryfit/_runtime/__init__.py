@@ -1,1 +1,1 @@
-"""Real execution that several commands share: devices, passes and pipelines."""
+"""Runs models for real, for the commands that measure: devices, passes, timing and pipelines."""

@@ -1,4 +1,4 @@
-"""The devices that work can run on here, and torch's global settings while it does."""
+"""Finds this machine's devices, and manages torch's global settings during a real run."""
 
 import platform
 from collections.abc import Iterator
@@ -24,8 +24,8 @@ _OUT_OF_MEMORY_WORDS = (
 
 
 def find_device(name: str | None) -> torch.device:
-    """By default the first of CUDA, MPS and the CPU that is here."""
-    gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0  # the count includes cards that cannot run
+    """Return the named device. The default is the first available of CUDA, MPS and the CPU."""
+    gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0  # the count includes GPUs that cannot run
     counts = {"cuda": gpus, "mps": int(torch.backends.mps.is_available()), "cpu": 1}
     present = [kind for kind, count in counts.items() if count]
     kind, _, index = str(name or present[0]).lower().partition(":")
@@ -36,7 +36,7 @@ def find_device(name: str | None) -> torch.device:
 
 @contextmanager
 def running_on(device: torch.device) -> Iterator[None]:
-    """Seeded, with gradients possible and "cuda" meaning this device. The caller's state comes back afterwards."""
+    """Seed the random streams, leave inference mode and select the device. The caller's state is restored."""
     with seeded(), torch.inference_mode(False), ExitStack() as on_gpu:
         if device.type == "cuda":
             on_gpu.enter_context(torch.cuda.device(device))
@@ -47,7 +47,10 @@ def running_on(device: torch.device) -> Iterator[None]:
 
 @contextmanager
 def matmul_precision(*, allows_tf32: bool) -> Iterator[None]:
-    """torch has a setting for all backends and one for each, and refuses to read the first if they disagree."""
+    """Set whether fp32 matrix products may use tf32, and restore the settings afterwards.
+
+    torch has one overall setting and one for each backend, and refuses to read the first if they disagree.
+    """
     backends: list[Any] = [torch.backends.cuda.matmul, torch.backends.mkldnn.matmul]  # type: ignore[attr-defined]
     by_backend = [backend.fp32_precision for backend in backends]
     try:
@@ -69,7 +72,7 @@ def synchronize(device: torch.device) -> None:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """Only CUDA has an exception of its own for it. A pipeline wraps the one that it met."""
+    """Return whether the error or its cause is an allocation failure. Only CUDA has an exception type for it."""
     is_worded_so = isinstance(error, RuntimeError) and any(words in str(error) for words in _OUT_OF_MEMORY_WORDS)
     is_cause = error.__cause__ is not None and is_out_of_memory(error.__cause__)
     return isinstance(error, MemoryError | torch.OutOfMemoryError) or is_worded_so or is_cause

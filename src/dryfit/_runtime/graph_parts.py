@@ -1,4 +1,4 @@
-"""Cuts a model's exported graph into parts that pass only tensors, each part's outputs being the next one's inputs."""
+"""Cuts a model's exported graph into a chain of parts that pass only tensors to each other."""
 
 import inspect
 import operator
@@ -18,8 +18,8 @@ from dryfit._capture.transformers_support import is_transformers_model, without_
 NO_LIMIT = 2**40
 
 
-class Flat(nn.Module):
-    """The model as a function from its input tensors, in order, to its output tensors, with no key-value cache."""
+class FlatModel(nn.Module):
+    """A wrapper that takes and returns flat tuples of tensors, and turns off the key-value cache."""
 
     def __init__(self, model: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         super().__init__()
@@ -38,8 +38,8 @@ class Flat(nn.Module):
         return tuple(tensors_outside_caches(self.model(*args, **kwargs)))
 
 
-class Part(NamedTuple):
-    """`inputs` and `outputs` are the graph's fake tensors, whose sizes are symbolic where they may vary."""
+class GraphPart(NamedTuple):
+    """One part of the graph. `inputs` and `outputs` are fake tensors, with symbolic sizes where they may vary."""
 
     module: fx.GraphModule
     inputs: list[Tensor]
@@ -47,8 +47,10 @@ class Part(NamedTuple):
     limits: Mapping[str, range] = {}  # the values that each symbol may take
 
 
-def cut_into_parts(flat: Flat, inputs: tuple[Tensor, ...], cuts: Sequence[str], free_axes: Any = None) -> list[Part]:
-    """The parts hold the model's own parameters, and not copies."""
+def cut_into_parts(
+    flat: FlatModel, inputs: tuple[Tensor, ...], cuts: Sequence[str], free_axes: Any = None
+) -> list[GraphPart]:
+    """Export the model and cut its graph before the named modules. The parts share the model's parameters."""
     with ExitStack() as hooks:
         for name in cuts:
             hooks.enter_context(
@@ -95,11 +97,13 @@ def _is_number(node: fx.Node) -> bool:
 
 
 def _is_check(node: fx.Node) -> bool:
-    """Assertions on the inputs' types and on devices. Those on sizes stay: they say which branches were taken."""
+    """Return whether the node only asserts input types or devices. Size assertions guard branches, and stay."""
     return node.op == "call_module" or node.target is torch.ops.aten._assert_tensor_metadata.default
 
 
 class _Cutter:
+    """Assigns an exported graph's nodes to parts, and builds each part's graph."""
+
     def __init__(self, whole: fx.GraphModule) -> None:
         self._whole = whole
         self._part_of: dict[fx.Node, int] = {}
@@ -123,7 +127,7 @@ class _Cutter:
         self._crossing = [self._inputs, *self._find_crossing(), self._outputs]
 
     def _find_crossing(self) -> list[list[fx.Node]]:
-        """From the last cut back. A size is read again from a tensor that crosses anyway, where there is one."""
+        """Return the values that cross each cut. A size is left out if a crossing tensor has it as an axis."""
         crossing: list[list[fx.Node]] = []
         needed, order = set(self._outputs), {node: index for index, node in enumerate(self._part_of)}
         for cut in range(self.count - 1, 0, -1):
@@ -137,7 +141,7 @@ class _Cutter:
             crossing.append(sorted(needed, key=lambda node: (not self._is_learned[node], -order[node])))
         return crossing[::-1]
 
-    def part(self, number: int) -> Part:
+    def part(self, number: int) -> GraphPart:
         graph, received = fx.Graph(), self._crossing[number]
         values = {node: graph.placeholder(f"input_{place}") for place, node in enumerate(received)}
         changes_tensors = any(torch_private.mutates(node.target) for node in self._work[number])
@@ -166,10 +170,11 @@ class _Cutter:
             value(node)
         graph.output(tuple(map(sent, self._crossing[number + 1])))
         inputs, outputs = ([node.meta["val"] for node in nodes] for nodes in self._crossing[number : number + 2])
-        return Part(fx.GraphModule(self._whole, graph), inputs, outputs)
+        return GraphPart(fx.GraphModule(self._whole, graph), inputs, outputs)
 
 
 def _axis_with(size: fx.Node, tensors: Sequence[fx.Node]) -> tuple[fx.Node, int] | None:
+    """Return a tensor and an axis whose length is this symbolic size, or None."""
     wanted = size.meta.get("val")
     if not isinstance(wanted, torch.SymInt):
         return None
@@ -183,7 +188,7 @@ def _axis_with(size: fx.Node, tensors: Sequence[fx.Node]) -> tuple[fx.Node, int]
 
 
 def _sizes_behind(number: fx.Node) -> set[fx.Node]:
-    """The reads of a tensor's size, or of its value, that a number is computed from."""
+    """Return the nodes that read a tensor's size or value and feed this number."""
     if not all(map(_is_number, number.all_input_nodes)):
         return {number}
     return {size for source in number.all_input_nodes for size in _sizes_behind(source)}

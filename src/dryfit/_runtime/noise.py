@@ -1,4 +1,4 @@
-"""What a series of timings says: its median, how sure that is, and whether the machine was noisy."""
+"""Statistics of a series of timings: the median, its confidence interval, and signs of noise."""
 
 import math
 from collections.abc import Sequence
@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-LEAST_TIMINGS = 3
-_LEAST_TO_BE_STABLE = 8
+MIN_TIMINGS = 3
+_MIN_TO_BE_STABLE = 8
 _STABLE_SHARE = 0.02
 _NOISY_SHARE = 0.1
 _DRIFT_SHARE = 0.05
@@ -24,9 +24,9 @@ class Quartiles(NamedTuple):
 
 
 def median_interval(seconds: Sequence[float]) -> tuple[float, float]:
-    """Holds the true median about 95% of the time, whatever the distribution.
+    """Return a distribution-free 95% confidence interval of the median.
 
-    The count of timings below it is binomial, with a standard deviation of half the root of their number.
+    The count of timings below the true median is binomial, with a standard deviation of sqrt(n) / 2.
     """
     ordered, count = sorted(seconds), len(seconds)
     outside = max(math.floor((count - 1.96 * math.sqrt(count) - 1) / 2), 0)
@@ -34,15 +34,15 @@ def median_interval(seconds: Sequence[float]) -> tuple[float, float]:
 
 
 def is_stable(seconds: Sequence[float]) -> bool:
-    if len(seconds) < _LEAST_TO_BE_STABLE:
+    if len(seconds) < _MIN_TO_BE_STABLE:
         return False
     low, high = median_interval(seconds)
     return high - low <= _STABLE_SHARE * (high + low)
 
 
 def noise_in(seconds: Sequence[float]) -> str | None:
-    """What is wrong with these timings, in words that follow their name."""
-    if len(seconds) < 2 * LEAST_TIMINGS:
+    """Describe what is wrong with these timings, as a phrase that follows the row's name, or return None."""
+    if len(seconds) < 2 * MIN_TIMINGS:
         return f"has only {len(seconds)} timings; a larger --time-budget gives more"
     whole, half = Quartiles.of(seconds), len(seconds) // 2
     early, late = Quartiles.of(seconds[:half]), Quartiles.of(seconds[half:])

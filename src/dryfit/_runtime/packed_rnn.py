@@ -1,4 +1,4 @@
-"""A packed RNN on the CPU, with the recurrent weights' gradient as one product for all steps.
+"""Runs a packed RNN on the CPU, and computes the recurrent weights' gradient in one product for all steps.
 
 torch makes that gradient at every step and adds them up, which moves the whole matrix through memory three more times a
 step. Here each step only passes its gates' gradient back to one node, which multiplies them all at once.
@@ -15,7 +15,10 @@ State = tuple[Tensor, ...]
 
 
 class _AllSteps(torch.autograd.Function):
-    """The recurrent bias for every row. The steps append to `seen` what they multiplied the weight by."""
+    """An autograd node that broadcasts the recurrent bias, and computes the weight's gradient for all steps.
+
+    Each step appends to `seen` the hidden state that it multiplied by the weight.
+    """
 
     @staticmethod
     def forward(ctx: Any, weight: Tensor, bias: Tensor | None, seen: list[Tensor], rows: int) -> Tensor:
@@ -33,6 +36,8 @@ class _AllSteps(torch.autograd.Function):
 
 
 class _OneStep(torch.autograd.Function):
+    """One step's recurrent product, which leaves the weight's gradient to `_AllSteps`."""
+
     @staticmethod
     def forward(ctx: Any, bias: Tensor, hidden: Tensor, weight: Tensor) -> Tensor:
         ctx.save_for_backward(weight)
@@ -47,12 +52,12 @@ class _OneStep(torch.autograd.Function):
 def run_packed(
     rnn: nn.RNNBase, rows: Tensor, starts: State | None, batch_sizes: list[int], reversal: Tensor
 ) -> tuple[Tensor, State]:
-    """The outputs and the last states, as the layer gives them for a packed sequence."""
+    """Return the outputs and final states that the layer would give for this packed sequence."""
     ends: list[State] = []
     for layer in range(rnn.num_layers):
         rows = dropout(rows, rnn.dropout, rnn.training) if layer else rows
         outputs = []
-        for suffix in ("", "_reverse")[: 1 + rnn.bidirectional]:
+        for suffix in ("", "_reverse") if rnn.bidirectional else ("",):
             start = starts and tuple(state[len(ends)] for state in starts)
             output, end = _run_layer(rnn, f"l{layer}{suffix}", rows[reversal] if suffix else rows, start, batch_sizes)
             outputs.append(output[reversal] if suffix else output)
@@ -66,7 +71,7 @@ def _run_layer(rnn: nn.RNNBase, name: str, rows: Tensor, start: State | None, si
         getattr(rnn, f"{kind}_{name}", None) for kind in ("weight_ih", "weight_hh", "weight_hr", "bias_ih", "bias_hh")
     )
     assert input_weight is not None and weight is not None
-    widths = (weight.shape[1], rnn.hidden_size)[: 1 + (rnn.mode == "LSTM")]
+    widths = (weight.shape[1], rnn.hidden_size) if rnn.mode == "LSTM" else (weight.shape[1],)
     state = start or tuple(rows.new_zeros(sizes[0], width) for width in widths)
     seen, outputs, finished = [state[0].detach()[:0]], list[Tensor](), []
     from_inputs = linear(rows, input_weight, input_bias).split(sizes)

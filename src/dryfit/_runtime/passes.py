@@ -1,4 +1,4 @@
-"""A workload's forward, backward and step, run for real."""
+"""Runs a workload's forward, backward and optimizer step for real."""
 
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from dryfit._capture import torch_private
 from dryfit._capture.losses import forward_to_loss
 from dryfit._capture.source import Example
-from dryfit._capture.steps import autocast_for, exactly
+from dryfit._capture.steps import autocast_for, greedy_options
 from dryfit._runtime.devices import matmul_precision
 from dryfit._workload.workload import Workload
 
@@ -26,7 +26,8 @@ def optimizer_for(
     if workload.optimizer == "none" or not trained:
         return None
     if workload.optimizer.startswith("sgd"):
-        return torch.optim.SGD(trained, _LEARNING_RATE, 0.9 * (workload.optimizer == "sgd-momentum"), foreach=foreach)
+        momentum = 0.9 if workload.optimizer == "sgd-momentum" else 0.0
+        return torch.optim.SGD(trained, _LEARNING_RATE, momentum, foreach=foreach)
     if workload.optimizer == "adamw-fused":
         return torch.optim.AdamW(trained, _LEARNING_RATE, fused=True)
     adam = torch.optim.Adam if workload.optimizer == "adam" else torch.optim.AdamW
@@ -34,7 +35,7 @@ def optimizer_for(
 
 
 class Passes:
-    """`model` may be a wrapper of the workload's: compiled, or DDP."""
+    """The timed phases of one workload. `model` may be compiled or wrapped in DDP."""
 
     def __init__(
         self,
@@ -55,7 +56,10 @@ class Passes:
             self._settle_loss_scale(self.optimizer)
 
     def _settle_loss_scale(self, optimizer: torch.optim.Optimizer) -> None:
-        """While gradients overflow, the scaler skips the optimizer, whose time and state would then go unmeasured."""
+        """Lower the fp16 loss scale until gradients stop overflowing.
+
+        Until then the scaler skips the optimizer, whose time and state would go unmeasured.
+        """
         with self.settings():
             for _ in range(_MAX_BACKOFFS):
                 scale = self._scaler.get_scale()
@@ -71,7 +75,7 @@ class Passes:
 
     @contextmanager
     def settings(self) -> Iterator[None]:
-        """What the precision asks of torch as a whole."""
+        """Apply torch's global settings for the workload's precision and mode."""
         with (
             matmul_precision(allows_tf32=self.workload.dtypes.allows_tf32),
             torch.inference_mode(False),
@@ -87,7 +91,7 @@ class Passes:
         args, kwargs = self.example.args, self.example.kwargs
         with self.autocast():
             if self.workload.mode == "generate":
-                return self.model.generate(*args, **kwargs, **exactly(self.workload.new_tokens or 1))
+                return self.model.generate(*args, **kwargs, **greedy_options(self.workload.new_tokens or 1))
             return self.model(*args, **kwargs)
 
     def loss(self) -> Tensor:

@@ -13,15 +13,16 @@ from dryfit._base.errors import WorkloadError
 from dryfit._capture import torch_private
 from dryfit._capture.nested import as_arguments
 from dryfit._pipeline.timetable import Order
-from dryfit._runtime.graph_parts import Flat, cut_into_parts
+from dryfit._runtime.graph_parts import FlatModel, cut_into_parts
 from dryfit._runtime.real_model import require_weights
 from dryfit._workload.workload import Workload
 
 
 class _MeanGradients:
-    """Completes a step's gradients, where torch gets a weight that is used in several chunks wrong.
+    """A schedule mixin that sums tied gradients across ranks and averages over micro-batches.
 
-    On several ranks, it leaves each copy with only its own share. On one rank, it divides once for each chunk.
+    torch mishandles a weight that several chunks use. On several ranks, it leaves each copy with only its own share. On
+    one rank, it divides once for each chunk.
     """
 
     modules: list[nn.Module]
@@ -36,7 +37,7 @@ class _MeanGradients:
         return result
 
     def eval(self, *args: Any, **kwargs: Any) -> Any:
-        """torch's own calls `step` without a backward."""
+        """Run forward only. torch's `eval` calls `step`, which must then leave the gradients alone."""
         trains, self.trains = self.trains, False
         try:
             return super().eval(*args, **kwargs)  # type: ignore[misc]
@@ -69,7 +70,7 @@ class Interleaved(_MeanGradients, pipelining.ScheduleInterleaved1F1B):
 
 
 class _ContiguousGradient(torch.autograd.Function):
-    """Only contiguous tensors can be sent, and the gradient of a slice or a transpose is not."""
+    """An identity whose gradient is contiguous, because only contiguous tensors can be sent."""
 
     @staticmethod
     def forward(ctx: Any, received: Tensor) -> Tensor:
@@ -81,7 +82,7 @@ class _ContiguousGradient(torch.autograd.Function):
 
 
 class _StageModule(nn.Module):
-    """A part whose lone output is not in a tuple, which is how a loss expects it."""
+    """A wrapper that returns a part's single output without a tuple, as a loss function expects."""
 
     def __init__(self, part: nn.Module) -> None:
         super().__init__()
@@ -102,6 +103,7 @@ def schedule_for(
     group: Any,
     device: Any,
 ) -> Any:
+    """Build this rank's pipeline schedule for the given cuts."""
     order = Order.of(workload)
     _check_call(model, order, group, args is not None or bool(kwargs))
     if loss is not None and not torch_private.pipelines_can_train():
@@ -109,7 +111,7 @@ def schedule_for(
             f"Training a pipeline needs torch 2.13 or later, and this is {torch.__version__}. Upgrade it."
         )
     rank, device = dist.get_rank(group), torch.device(device or _default_device(group))
-    flat = Flat(model, as_arguments(args), kwargs or {})
+    flat = FlatModel(model, as_arguments(args), kwargs or {})
     parts: list[nn.Module] = [
         _StageModule(_on_device(part.module, device)) for part in cut_into_parts(flat, flat.example(), cuts)
     ]
@@ -150,7 +152,7 @@ def _default_device(group: Any) -> torch.device:
 
 
 def _on_device(part: fx.GraphModule, device: torch.device) -> fx.GraphModule:
-    """Export writes down the device of each tensor that forward makes, and the device type of autocast."""
+    """Retarget the devices that export hard-coded in the graph's tensor constructors and autocast blocks."""
     for module in part.modules():
         if isinstance(module, fx.GraphModule):
             for node in module.graph.nodes:
@@ -164,6 +166,7 @@ def _on_device(part: fx.GraphModule, device: torch.device) -> fx.GraphModule:
 
 
 def _tied(model: nn.Module, parts: list[nn.Module], stages: int, group: Any) -> list[tuple[nn.Parameter, Any]]:
+    """Return this rank's parameters that other ranks also hold, each with the process group of its holders."""
     ranks = dist.get_process_group_ranks(group or dist.group.WORLD)
     holders: dict[nn.Parameter, set[int]] = {parameter: set() for parameter in model.parameters()}
     for chunk, part in enumerate(parts):

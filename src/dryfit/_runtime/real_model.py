@@ -1,4 +1,4 @@
-"""A workload's model and inputs as real tensors, with the caller's own left as they were."""
+"""Materializes a workload's model and inputs on a device, without changing the caller's own."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -22,7 +22,7 @@ SharedWeights = WeakValueDictionary[tuple[int, torch.dtype, torch.memory_format]
 
 @dataclass
 class _RealTwins:
-    """Makes a tensor's counterpart on a device, in the workload's dtype and layout."""
+    """A callable that makes a tensor's counterpart on a device, in the workload's dtype and layout."""
 
     device: torch.device
     weight_device: torch.device
@@ -47,7 +47,7 @@ class _RealTwins:
 
 
 def _content_of(tensor: Tensor) -> Tensor:
-    """A meta tensor gets what it is known to hold, or else ordinary numbers."""
+    """Return real data for a tensor. A meta tensor gets its known value, or else random numbers or ones."""
     if not tensor.is_meta:
         return tensor.detach()
     if view := view_of(tensor):
@@ -64,7 +64,7 @@ def require_weights(model: nn.Module, name: str) -> None:
 
 
 @contextmanager
-def made_real(
+def materialized(
     source: Source,
     workload: Workload,
     device: torch.device,
@@ -73,7 +73,7 @@ def made_real(
     weight_device: torch.device | None = None,
     shared: SharedWeights | None = None,
 ) -> Iterator[Example]:
-    """Inside, `source.model` is on the device and adapted to the workload, and the example is ready for it."""
+    """Put `source.model` on the device, adapted to the workload, and yield example inputs for it."""
     _, new_dtype = weight_dtypes(source.model, workload.precision)
     shared = SharedWeights() if shared is None else shared
     twins = _RealTwins(device, weight_device or device, new_dtype, workload.channels_last, copies_weights, shared)

@@ -1,4 +1,4 @@
-"""Which options a real run honours. It imports no torch, so that a slip in a flag is told at once."""
+"""The options that a real run honours. It imports no torch, so that a bad flag is reported at once."""
 
 from dryfit._workload.consumer import FIRST_RELEASE_OPTIONS, Consumer
 

@@ -1,10 +1,10 @@
-"""Times many pieces of work in turn, so that a machine's drift hits all of them alike."""
+"""Times several benchmarks round-robin, so that a machine's drift affects them equally."""
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 
-from dryfit._runtime.noise import LEAST_TIMINGS, is_stable
+from dryfit._runtime.noise import MIN_TIMINGS, is_stable
 
 Clock = Callable[[], float]
 Work = Callable[[], object]
@@ -13,7 +13,7 @@ MAX_TIMINGS = 2000
 _TURN_SECONDS = 0.05  # quick work is timed several times in a turn
 _WARM_UP_SECONDS = 0.2
 _WARM_UP_CALLS = 5
-_LEAST_SECONDS = 1e-9  # below a coarse clock's tick
+_MIN_SECONDS = 1e-9  # below a coarse clock's tick
 
 
 def timed(work: Work, clock: Clock, synchronize: Callable[[], None]) -> float:
@@ -21,12 +21,15 @@ def timed(work: Work, clock: Clock, synchronize: Callable[[], None]) -> float:
     start = clock()
     work()
     synchronize()
-    return max(clock() - start, _LEAST_SECONDS)
+    return max(clock() - start, _MIN_SECONDS)
 
 
 @dataclass
 class Timer:
-    """`prepare` builds what is needed, once. Entering its result readies the work, and is not timed."""
+    """The timings of one benchmark.
+
+    `prepare` runs once. It returns a factory of context managers that yield the work, and entering one is not timed.
+    """
 
     prepare: Callable[[], Callable[[], AbstractContextManager[Work]]]
     build_seconds: float = 0.0
@@ -39,7 +42,7 @@ class Timer:
 
 @dataclass
 class Sweep:
-    """`agree` makes several processes take one time, so that all of them stop at the same call."""
+    """A round-robin run of timers. `agree` gives all ranks the same time, so that they stop at the same call."""
 
     clock: Clock
     budget_seconds: float
@@ -50,16 +53,16 @@ class Sweep:
     after_round: Callable[[], None] = lambda: None
 
     def run(self, timers: Sequence[Timer]) -> None:
-        """Until every median is stable or out of budget. The stable ones go on meanwhile, to cover the same time."""
+        """Time until every median is stable or its budget is spent. Stable timers go on, to cover the same period."""
         for timer in timers:
-            self._guarded(self._set_up, timer)
+            self._guarded(self._build_and_warm_up, timer)
         while active := [timer for timer in timers if not timer.is_done]:
             for timer in active:
                 self._guarded(self._take_turn, timer)
             all_stable = all(timer.is_done or is_stable(timer.seconds) for timer in active)
             for timer in active:
                 is_spent = sum(timer.seconds) >= self.budget_seconds or len(timer.seconds) >= MAX_TIMINGS
-                timer.is_done |= all_stable or (is_spent and len(timer.seconds) >= LEAST_TIMINGS)
+                timer.is_done |= all_stable or (is_spent and len(timer.seconds) >= MIN_TIMINGS)
             self.after_round()
 
     def timed(self, work: Work) -> float:
@@ -75,7 +78,7 @@ class Sweep:
             timer.is_done = timer.is_out_of_memory = True
             timer.ready, timer.seconds = None, []
 
-    def _set_up(self, timer: Timer) -> None:
+    def _build_and_warm_up(self, timer: Timer) -> None:
         def build() -> None:
             timer.ready = timer.prepare()
 

@@ -12,7 +12,7 @@ from dryfit._runtime.packed_rnn import run_packed
 
 
 class _Packing(NamedTuple):
-    """The real steps as a packed sequence has them: by their place in their own sequence, longest sequence first."""
+    """The non-null steps in packed order: by position within their sequence, longest sequence first."""
 
     times: Tensor
     samples: Tensor
@@ -34,7 +34,7 @@ def _packing(mask: Tensor) -> _Packing:
 
 
 class Trimmed(nn.Module):
-    """See `dryfit.trimmed`."""
+    """A wrapper of an RNN that skips null steps. `dryfit.trimmed` documents it."""
 
     def __init__(self, rnn: nn.RNNBase) -> None:
         if not isinstance(rnn, nn.GRU | nn.LSTM | nn.RNN):
@@ -64,7 +64,7 @@ class Trimmed(nn.Module):
 
     def _run(self, steps: Tensor, given: tuple[Tensor, ...] | None, mask: Tensor) -> tuple[Tensor, tuple[Tensor, ...]]:
         rnn, (length, batch, _) = self.rnn, steps.shape
-        directions, width = 1 + rnn.bidirectional, rnn.proj_size or rnn.hidden_size
+        directions, width = 2 if rnn.bidirectional else 1, rnn.proj_size or rnn.hidden_size
         widths = (width, rnn.hidden_size) if isinstance(rnn, nn.LSTM) else (width,)
         shapes = [(rnn.num_layers * directions, batch, size) for size in widths]
         if given and [tuple(state.shape) for state in given] != shapes:
@@ -88,6 +88,6 @@ class Trimmed(nn.Module):
         return output, tuple(state.to(end.dtype).index_copy(1, packing.longest_first, end) for state, end in pairs)
 
     def _uses_own_loop(self, rows: Tensor) -> bool:
-        """cuDNN runs packed sequences well. A subclass or a hook may change what the layer computes."""
+        """Return whether to use the faster CPU loop. Other devices, subclasses and hooks need the layer's own."""
         is_plain = type(self.rnn) in (nn.GRU, nn.LSTM, nn.RNN) and not torch_private.has_forward_hooks(self.rnn)
         return is_plain and rows.device.type == "cpu" and not torch.is_autocast_enabled("cpu")

@@ -1,14 +1,14 @@
-"""Finds a memory log's one column of figures among its titles, labels and counts."""
+"""Finds a memory log's single column of numbers among titles, labels and row indices."""
 
 import re
 from itertools import groupby, pairwise
 from typing import NamedTuple
 
 from dryfit._base.errors import DryfitError
-from dryfit._tables.memory_columns import UNIT, as_steps, names_memory, names_place_in_run
+from dryfit._tables.memory_columns import UNIT, as_steps, names_memory, names_step_or_layer
 from dryfit._tables.rows import BLANKS
-from dryfit._tables.surrounding_text import SURE_COUNT, Line
-from dryfit._tables.tables import DELIMITERS, is_remark
+from dryfit._tables.surrounding_text import MIN_NUMBERED_LINES, Line
+from dryfit._tables.tables import DELIMITERS, is_comment
 
 _NUMBER = (
     r"[+-]?(?:\d{1,3}(?:[,.'\xa0\u202f]\d{3})+(?:[.,]\d+)?|\d*[.,]?\d+|\d+\.)(?:e[+-]?\d+)?|[+-]?(?:nan|inf|infinity)"
@@ -22,6 +22,8 @@ Runs = list[tuple[bool, list[Line]]]  # stretches of figures and of text, in tur
 
 
 class Column(NamedTuple):
+    """The lines of a log that hold its samples."""
+
     lines: list[Line]
     heading: str  # the text just above it
     steps: list[str] | None
@@ -29,21 +31,22 @@ class Column(NamedTuple):
 
 
 def figure_in(text: str) -> re.Match[str] | None:
-    """Its groups are the number and any unit."""
+    """Match a number with an optional unit. Group 1 is the number, and group 2 the unit."""
     return _VALUE.fullmatch(text) if len(text) <= _LONGEST_VALUE else None
 
 
 def column_in(path: object, given: list[Line], is_web_page: bool) -> Column | None:
-    """None where the lines are not single figures, with or without a count before each."""
-    lines, counts = _without_counts(path, _without_labels(given))
+    """Return the log's column of samples, or None unless each line is one number after an optional index."""
+    lines, counts = _without_indices(path, _without_labels(given))
     if len(lines) > 1 and lines[0].text == "0" and (counts or "." in lines[1].text):
         lines = lines[1:]  # pandas' name for a column that has none
     runs = _runs_of(lines)
-    if not any(are_figures for are_figures, _ in runs):
+    lengths = {index: len(run) for index, (are_figures, run) in enumerate(runs) if are_figures}
+    if not lengths:
         return None
-    longest = max(range(len(runs)), key=lambda index: runs[index][0] * len(runs[index][1]))
+    longest = max(lengths, key=lengths.__getitem__)
     body, above = runs[longest][1], runs[longest - 1][1][-1] if longest else Line(0, "")
-    if _heads_columns(above.text, body[0].text, bool(counts)):
+    if _is_table_header(above.text, body[0].text, bool(counts)):
         return None
     _check_unbroken(path, runs, longest, is_web_page)
     warnings = [
@@ -55,7 +58,7 @@ def column_in(path: object, given: list[Line], is_web_page: bool) -> Column | No
 
 
 def _runs_of(lines: list[Line]) -> Runs:
-    """Empty unless most of the later lines are figures."""
+    """Group the lines into alternating runs of numbers and text. Return [] unless most later lines are numbers."""
     later = [figure_in(line.text) for line in lines[len(lines) // 2 :][:1000]]
     if 2 * sum(map(bool, later)) <= len(later):
         return []
@@ -67,12 +70,12 @@ def _runs_of(lines: list[Line]) -> Runs:
 
     first = next((index for index, line in enumerate(lines) if is_figure(line)), 0)
     header = lines[first - 1].text if first else None  # which may be a remark, as numpy's is, and may be repeated
-    lines = lines[:first] + [line for line in lines[first:] if line.text != header and not is_remark(line.text)]
+    lines = lines[:first] + [line for line in lines[first:] if line.text != header and not is_comment(line.text)]
     return [(are_figures, list(run)) for are_figures, run in groupby(lines, is_figure)]
 
 
 def _check_unbroken(path: object, runs: Runs, longest: int, is_web_page: bool) -> None:
-    """A page's text has a lone number here and there, such as its stars. Any others may be samples."""
+    """Raise if text interrupts the samples. A web page's stray numbers, such as its stars, are allowed."""
     for index, (are_figures, run) in enumerate(runs):
         if are_figures and index != longest:
             (number, stray), *more = runs[min(index, longest) + 1][1]
@@ -83,31 +86,31 @@ def _check_unbroken(path: object, runs: Runs, longest: int, is_web_page: bool) -
                 )
 
 
-def _heads_columns(line: str, first_row: str, has_counts: bool) -> bool:
-    """As "step,loss" and "allocated,reserved" do, and a title with a comma in it does not."""
+def _is_table_header(line: str, first_row: str, has_counts: bool) -> bool:
+    """Return whether the line is a two-column header such as "step,loss", and not a title with a comma."""
     cells = [cell.strip(' "') for cell in re.split(f"[{DELIMITERS}]", line.lstrip("# "))]
     cells = cells[0].split() if len(cells) == 1 and has_counts else cells
     if len(cells) != 2 or " " in cells[0] or cells[1].lower() == "value" or not (has_counts or "," in first_row):
         return False
-    return names_place_in_run(cells[0]) or (names_memory(cells[1]) and (has_counts or names_memory(cells[0])))
+    return names_step_or_layer(cells[0]) or (names_memory(cells[1]) and (has_counts or names_memory(cells[0])))
 
 
 def _may_be_a_sample(text: str) -> bool:
     return (
         text.lower() in BLANKS
-        or (text[0] == "#" and not is_remark(text))
+        or (text[0] == "#" and not is_comment(text))
         or 3 * sum(map(str.isdigit, text)) > len(text)
     )
 
 
 def _without_labels(lines: list[Line]) -> list[Line]:
-    """As a loop prints them: "Allocated: 234 MB", or "step 7: 234 MB"."""
+    """Strip a repeated prefix such as "Allocated: " or "step " from the lines."""
     label = _LABEL.match(lines[-1].text) if lines else None
     return [Line(line.number, line.text.removeprefix(label[0])) for line in lines] if label else lines
 
 
-def _without_counts(path: object, lines: list[Line]) -> tuple[list[Line], dict[int, str]]:
-    """A first column that counts the rows, as pandas and editors add it, or the steps. The counts go by line."""
+def _without_indices(path: object, lines: list[Line]) -> tuple[list[Line], dict[int, str]]:
+    """Strip a leading column of row or step numbers, and also return those numbers by line."""
     found = [
         (line, x) for line in lines if (x := _NUMBERED.fullmatch(line.text[: 2 * _LONGEST_VALUE])) and figure_in(x[2])
     ]
@@ -115,10 +118,10 @@ def _without_counts(path: object, lines: list[Line]) -> tuple[list[Line], dict[i
     may_be_one_number = all(re.fullmatch(r"\d+,\d+", line.text) for line, _ in found)
     counts_rows = len(set(rises)) == 1 and rises[0] > 0
     counts_rows = counts_rows and (not may_be_one_number or int(found[0][1][1]) <= rises[0])  # else it is a steady leak
-    counts_steps = set(rises) == {0, 1} and int(found[0][1][1]) <= 1 and sum(rises) > may_be_one_number
+    counts_steps = set(rises) == {0, 1} and int(found[0][1][1]) <= 1 and sum(rises) > (1 if may_be_one_number else 0)
     if not (counts_rows or counts_steps) or len(found) < len(lines) // 2:
         return lines, {}
-    if may_be_one_number and len(found) < SURE_COUNT:
+    if may_be_one_number and len(found) < MIN_NUMBERED_LINES:
         if len(found) == len(lines):
             raise DryfitError(f"{path}: {lines[0].text} may be a count and a figure, or one number. Add a header.")
         return lines, {}

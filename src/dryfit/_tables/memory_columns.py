@@ -1,4 +1,4 @@
-"""What the names in a memory log's header mean."""
+"""Interprets the column names in a memory log's header."""
 
 import re
 
@@ -13,13 +13,14 @@ UNIT = "|".join(UNIT_BYTES)
 _STATED_UNIT = re.compile(rf"(?:^|(?<!\d) |[_/(\[]|mem|memory|alloc|allocated|used|vram)({UNIT})[)\]]?$")
 _MEMORY = re.compile(r"(?<![a-z])(alloc|mem|vram|used)|gpumem|cudamem")
 _NO_AMOUNT = re.compile(r"%|percent|util|free|total(?!.*alloc)|clock|bandwidth|cpu|host|delta|diff|retries|time|__m")
-_NEXT_BEST = re.compile(r"reserved|cached|max|peak")
+_FALLBACK_MEMORY = re.compile(r"reserved|cached|max|peak")
 _STEP_KEYS = ("step", "globalstep", "iteration", "iter")
-_PLACE_IN_RUN = re.compile(r"step|iter|epoch|time|layer|module|phase|sample|call|hook")
+_STEP_OR_LAYER = re.compile(r"step|iter|epoch|time|layer|module|phase|sample|call|hook")
 _DEVICE = re.compile(r"(device|gpu|cuda)(id|index|idx)?|(local|global)?rank|uuid|pci\.?busid")
 
 
 def stated_unit(name: str) -> str | None:
+    """Return the unit at the end of a column name, such as "mib", or None."""
     found = _STATED_UNIT.search(re.sub(r"([kmg])(?:ilo|ega|iga)bytes", r"\1b", name.lower().strip()[-40:]))
     return found[1] if found else None
 
@@ -30,20 +31,20 @@ def names_memory(name: str) -> bool:
     return is_short and bool(_MEMORY.search(name) or stated_unit(name))
 
 
-def names_place_in_run(name: str) -> bool:
-    return bool(_PLACE_IN_RUN.search(name.lower()))
+def names_step_or_layer(name: str) -> bool:
+    return bool(_STEP_OR_LAYER.search(name.lower()))
 
 
 def memory_column(path: object, names: list[str]) -> str | None:
-    """None for a table of something else, as a list of cards has a column of memory too."""
+    """Return the column of allocated memory, or None if the table is not a memory log."""
     columns = [name for name in names if names_memory(name)]
-    is_log = any(map(names_place_in_run, names)) or any(re.search("alloc|used", name.lower()) for name in columns)
+    is_log = any(map(names_step_or_layer, names)) or any(re.search("alloc|used", name.lower()) for name in columns)
     if not columns or not (is_log or len(names) - len(columns) <= 1):
         return None
     amounts = [name for name in columns if not _NO_AMOUNT.search(name.lower())]
     if not amounts:
         raise DryfitError(f"{path} has {columns[0]}, which is not the memory in use. Log the allocated MiB.")
-    likely = [name for name in amounts if not _NEXT_BEST.search(name.lower())] or amounts
+    likely = [name for name in amounts if not _FALLBACK_MEMORY.search(name.lower())] or amounts
     likely = [name for name in likely if "alloc" in name.lower()] or likely
     if len(likely) > 1:
         raise DryfitError(f"{path} has memory in {' and '.join(likely[:3])}. Keep one, or name it allocated_mib.")
@@ -51,7 +52,10 @@ def memory_column(path: object, names: list[str]) -> str | None:
 
 
 def check_one_device(path: object, rows: list[Row]) -> None:
-    """nvidia-smi calls the GPU's number `index`, and pandas the row's."""
+    """Raise if the rows come from several devices.
+
+    A column named `index` is the GPU's number in nvidia-smi's output, but the row's number in pandas'.
+    """
     for name in rows[0].cells:
         if _DEVICE.fullmatch(key := column_key(name)) or key == "index":
             count = len({row.text(name) for row in rows})
@@ -64,5 +68,5 @@ def step_labels(rows: list[Row]) -> list[str] | None:
 
 
 def as_steps(labels: list[str]) -> list[str] | None:
-    """A column that differs in every row only numbers the samples, whatever it is called."""
+    """Return the labels if they group samples into steps, or None if they only number the rows."""
     return labels if all(labels) and len(set(labels)) < len(labels) else None

@@ -1,4 +1,4 @@
-"""A log of allocated memory: MiB, a number a line. It may have a header, other columns, or a web page around it."""
+"""Reads a log of allocated memory, with one number a line. It may have a header, other columns or surrounding text."""
 
 import re
 from collections.abc import Sequence
@@ -14,7 +14,7 @@ from dryfit._tables.numbers import decimal_mark, number_in
 from dryfit._tables.surrounding_text import Line, holds_json, without_fences, without_line_numbers
 from dryfit._tables.tables import DELIMITERS, check_length, rows_in
 
-_MOST_MIB = 2**21  # no device has 2 TiB, so larger figures are bytes
+_MAX_MIB = 2**21  # no device has 2 TiB, so larger figures are bytes
 
 
 @dataclass
@@ -30,7 +30,7 @@ def memory_log_text(allocated_bytes: Sequence[int]) -> str:
 
 
 def parse_memory_log(path: object, text: str) -> Samples | None:
-    """None if it is no such log."""
+    """Parse a memory log, or return None if the text is not one."""
     check_length(path, text)
     if holds_json(text):
         content = json_in(path, text)
@@ -46,7 +46,8 @@ def parse_memory_log(path: object, text: str) -> Samples | None:
     samples = _from_column(path, lines, titles, is_web_page=bool(numbered))
     if samples is None and lines:
         kept = {line.number for line in lines}  # the others are left blank, so that messages give the right line
-        samples = _from_table(path, "\n".join(line * (number in kept) for number, line in enumerate(given, 1)), titles)
+        table = "\n".join(line if number in kept else "" for number, line in enumerate(given, 1))
+        samples = _from_table(path, table, titles)
     if samples and numbered and numbered - len(samples.allocated_bytes) not in (0, 1):  # one may be a header
         counts = f"{numbered:,} line numbers but {len(samples.allocated_bytes):,} values"
         samples.warnings.insert(0, f"It has {counts}, so the copy may be incomplete")
@@ -79,13 +80,13 @@ def _from_column(path: object, lines: list[Line], titles: list[str], is_web_page
 
 
 def _mark_of(lines: list[Line]) -> str | None:
-    """A point before three digits in every line is a fixed format. In some lines only, it may group thousands."""
+    """Infer the decimal mark. A point before three digits is taken as one only if every line has a point."""
     figures = [line.text.partition(" ")[0] for line in lines]
     return decimal_mark(figures, None if any(figure.isdigit() or "," in figure for figure in figures) else ".")
 
 
 def _samples(path: object, lines: list[Line], headings: list[str], mark: str | None) -> Samples:
-    """The first of the `headings` that states a unit gives it."""
+    """Convert the lines to bytes, using the unit of the first heading that states one."""
     values, units = [], []
     for number, text in lines:
         found = figure_in(text)
@@ -97,9 +98,9 @@ def _samples(path: object, lines: list[Line], headings: list[str], mark: str | N
     header = next(filter(stated_unit, headings), "")
     if usual := stated_unit(header):
         reason = f"in {usual}, as {header[:60]!r} says"
-    elif max(values) > _MOST_MIB:
+    elif max(values) > _MAX_MIB:
         usual, reason = "bytes", "bytes, since they are too large for MiB"
     else:
         usual, reason = "mib", "MiB; a header such as allocated_gib says otherwise"
     allocated = [round(value * UNIT_BYTES[unit or usual]) for value, unit in zip(values, units, strict=True)]
-    return Samples(allocated, [f"The figures are {reason}"] * (not all(units)))
+    return Samples(allocated, [] if all(units) else [f"The figures are {reason}"])

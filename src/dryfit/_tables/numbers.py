@@ -1,4 +1,4 @@
-"""Numbers as people and spreadsheets write them."""
+"""Parses numbers with decimal commas, thousands separators and currency signs."""
 
 import math
 import re
@@ -13,15 +13,18 @@ _GROUPED = {
 }
 _DECORATION = re.compile(r"^(US)?\$|(USD|\$)$|(?<=\d)[\s'’](?=\d{3}(\D|$))|^'")
 _FRACTION = re.compile(r"\$?[\d.,\s]{0,40}\d([.,])\d+([eE][+-]?\d+)?")
-_EITHER_WAY = re.compile(r"\$?[1-9]\d{0,2}[.,]\d{3}")
+_AMBIGUOUS = re.compile(r"\$?[1-9]\d{0,2}[.,]\d{3}")
 _OTHER_MARK = {".": ",", ",": "."}
 
 
 def decimal_mark(cells: Iterable[str], usual: str | None) -> str | None:
-    """Decided by the numbers that can be read only one way. With none it is `usual`; if they differ, None."""
+    """Infer the decimal mark from the unambiguous numbers.
+
+    Return `usual` if there are none, and None if they disagree.
+    """
     marks = set()
     for cell in cells:
-        if (match := _FRACTION.fullmatch(cell)) and not _EITHER_WAY.fullmatch(cell):
+        if (match := _FRACTION.fullmatch(cell)) and not _AMBIGUOUS.fullmatch(cell):
             is_repeated = cell.count(match[1]) > 1  # so it groups thousands, unless this is a date or a version
             if not is_repeated or _GROUPED[_OTHER_MARK[match[1]]].fullmatch(cell.removeprefix("$")):
                 marks.add(_OTHER_MARK[match[1]] if is_repeated else match[1])
@@ -29,10 +32,10 @@ def decimal_mark(cells: Iterable[str], usual: str | None) -> str | None:
 
 
 def number_in(written: str, mark: str | None) -> float:
-    """Every figure in these files is zero or more. The ValueError reads on from the figure's name."""
+    """Parse a non-negative number. The ValueError's message is worded to follow the field's name."""
     text = _DECORATION.sub("", written).strip()
     shown = written[:40]
-    if mark is None and _EITHER_WAY.fullmatch(text):
+    if mark is None and _AMBIGUOUS.fullmatch(text):
         raise ValueError(f"is {shown}, where the mark may be for decimals or for thousands")
     mark = mark or ("," if text.rfind(",") > text.rfind(".") else ".")
     if _GROUPED[mark].fullmatch(text):

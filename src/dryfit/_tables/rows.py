@@ -15,7 +15,7 @@ BLANKS = ("", "-", "–", "—", "n/a", "na", "null", "none", "#n/a")
 
 @lru_cache(4 * MAX_COLUMNS)
 def column_key(name: str) -> str:
-    """Headers differ in case and in how they join words."""
+    """Normalize a column name by dropping case, spaces, underscores and hyphens."""
     return re.sub(r"[\s_-]+", "", name.lower())
 
 
@@ -28,13 +28,13 @@ COUNT_KEYS = column_keys("gpus", "num_gpu", "num_gpus", "n_gpus", "#gpus", "gpu_
 
 @lru_cache(4 * MAX_COLUMNS)
 def without_unit(name: str) -> str:
-    """The key of a column such as "Price (USD)" or "memory.used [MiB]"."""
+    """Normalize a column name and drop its unit, as in "Price (USD)" or "memory.used [MiB]"."""
     return column_key(re.sub(r"[(\[][^()\[\]]{0,20}[)\]]\s*$", "", name))
 
 
 @dataclass
 class Row:
-    """`cells` go by the header as written. `decimal_mark` is None where the file does not show which it uses."""
+    """One row of a table, with `cells` keyed by the header as written. `decimal_mark` is None if it is unknown."""
 
     place: str
     cells: dict[str, Any]
@@ -44,19 +44,19 @@ class Row:
         self._by_key = {column_key(name): value for name, value in self.cells.items()}
 
     def named(self, keys: Collection[str]) -> list[str]:
-        """The columns with these keys, whatever unit they state."""
+        """Return the columns whose normalized names, without units, are among `keys`."""
         return [name for name in self.cells if without_unit(name) in keys]
 
     def has(self, *columns: str) -> bool:
         return any(column_key(column) in self._by_key for column in columns)
 
     def text(self, *columns: str) -> str:
-        """From the first of these columns that has a value."""
+        """Return the first non-empty cell among these columns, or ""."""
         values = (self._by_key.get(column_key(column)) for column in columns)
         return next((text for value in values if value is not None and (text := str(value).strip())), "")
 
     def number(self, *columns: str) -> float | None:
-        """None for a blank."""
+        """Return the first non-empty cell among these columns as a number, or None for a blank."""
         written = self.text(*columns)
         try:
             return None if written.lower() in BLANKS else number_in(written, self.decimal_mark)
@@ -68,5 +68,5 @@ class Row:
 
 
 def has_figures(rows: list[Row], column: str) -> bool:
-    """As against remarks or names. A figure need not be one that can be read."""
+    """Return whether any cell of the column starts like a number, even one that cannot be parsed."""
     return any(re.match(r"[~≈<>$+-]? ?\.?\d", row.text(column)) for row in rows)

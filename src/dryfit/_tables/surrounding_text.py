@@ -1,12 +1,12 @@
-"""Takes out the line numbers that come along when a file is copied from a web page."""
+"""Strips what surrounds the data in a pasted or logged file: titles, code fences, line numbers and log prefixes."""
 
 import re
 from typing import NamedTuple
 
 from dryfit._base.errors import DryfitError
 
-SURE_COUNT = 10  # lines that count up, which measurements would not do by chance
-_MOST_FURNITURE_LINES = 500
+MIN_NUMBERED_LINES = 10  # lines that count up, which measurements would not do by chance
+_MAX_PREAMBLE_LINES = 500
 # An object or a list of objects, wherever it stands; any other list only where it opens a line, as titles have "[1]".
 _JSON_START = re.compile(
     r"""(?:\[\s{0,200}){0,200}\{\s*["']|^[ \t]*(?:\[\s{0,200}){1,200}(?:\]\s*\Z|[-\d.eE+]+\s*,|\[)""", re.M
@@ -48,21 +48,25 @@ def json_start(text: str) -> int:
 
 
 def without_line_numbers(path: object, lines: list[Line]) -> tuple[list[Line], int]:
-    """They stand all above the file's lines, or each above its own. Gives what follows them, and how many they were."""
-    texts = [line.text for line in lines[:_MOST_FURNITURE_LINES]]
+    """Return the lines without their line numbers, and how many numbers were removed.
+
+    The numbers come either as one block before the content, or each just before its own line.
+    """
+    texts = [line.text for line in lines[:_MAX_PREAMBLE_LINES]]
     for start in (index for index, text in enumerate(texts) if text == "1" and "2" in texts[index + 1 : index + 3]):
         rest = lines[start:]
         count, half = _counted(rest), len(rest) // 2
-        if count == len(rest) >= SURE_COUNT:
+        if count == len(rest) >= MIN_NUMBERED_LINES:
             raise DryfitError(f"{path} has only the line numbers 1 to {count}. Copy the values too, or the raw file.")
         if 2 * half == len(rest) > count and count in (half, half + 1) and half > 1:  # a value may count on
             return rest[half:], half
-        if count >= SURE_COUNT:
+        if count >= MIN_NUMBERED_LINES:
             return rest[count:], count
-        if (count := _counted(rest[::2])) >= SURE_COUNT or (count > 2 and 2 * count == len(rest)):
+        if (count := _counted(rest[::2])) >= MIN_NUMBERED_LINES or (count > 2 and 2 * count == len(rest)):
             return rest[1 : 2 * count : 2], count
     return lines, 0
 
 
 def _counted(lines: list[Line]) -> int:
+    """Return how many leading lines count 1, 2, 3 and so on."""
     return next((index for index, line in enumerate(lines) if line.text != str(index + 1)), len(lines))

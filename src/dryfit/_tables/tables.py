@@ -1,4 +1,4 @@
-"""Reads a table as people save it: CSV in any usual dialect, Markdown or JSON, with or without a title above it."""
+"""Reads a table in CSV of any usual dialect, Markdown or JSON, with or without a title above it."""
 
 import csv
 import io
@@ -30,7 +30,7 @@ def check_length(path: object, text: str) -> None:
 
 
 def possible_headers(text: str) -> Iterator[set[str]]:
-    """The column keys that each of the first lines would give, or those of JSON's first objects."""
+    """Yield the normalized column names of each early line that could be the header, or of a JSON file."""
     head = text[: 2**18]
     if holds_json(head):
         yield set(map(without_unit, re.findall(r'"([^"\n]{1,200})"\s*:', head)))
@@ -40,7 +40,7 @@ def possible_headers(text: str) -> Iterator[set[str]]:
 
 
 def rows_under(path: object, text: str, name_columns: Collection[str]) -> list[Row]:
-    """The header has one of `name_columns` among others."""
+    """Return the rows under a header that has one of `name_columns`, and raise if there are none."""
     wanted = column_keys(*name_columns)
     rows = rows_in(path, text, lambda name: column_key(name) in wanted)
     if not rows:
@@ -49,6 +49,7 @@ def rows_under(path: object, text: str, name_columns: Collection[str]) -> list[R
 
 
 def rows_in(path: object, text: str, is_wanted: Callable[[str], object], delimiters: str = DELIMITERS) -> list[Row]:
+    """Return the data rows under a header with a column that `is_wanted`, without rows of totals."""
     check_length(path, text)
     rows = _json_rows(path, text) if holds_json(text) else _csv_rows(path, text, is_wanted, delimiters)
     return [row for row in rows if not _SUMMARY_ROW.fullmatch(next(filter(None, map(row.text, row.cells)), ""))]
@@ -71,7 +72,10 @@ def _check_header(path: object, names: list[str]) -> None:
 
 
 def _header_of(lines: list[str], is_wanted: Callable[[str], object], delimiters: str) -> tuple[int, str] | None:
-    """Its line and its delimiter. A title may have a wanted word too, so it is the last such line before any figure."""
+    """Return the header's line index and delimiter, or None.
+
+    A title may contain a wanted word too, so the header is the last match before the first number.
+    """
     found = None
     for index, line in enumerate(lines):
         if found and _FIGURE_CELL.search(line):
@@ -99,9 +103,9 @@ def _csv_rows(path: object, text: str, is_wanted: Callable[[str], object], delim
         raise DryfitError(f"{path}, line {above + reader.line_num}: {error}. Correct it.") from error
     names = [name.strip() for name in header]
     _check_header(path, names)
-    if other := next((number for number, cells in numbered if _is_parted_otherwise(cells, len(names))), None):
+    if other := next((number for number, cells in numbered if _has_other_delimiter(cells, len(names))), None):
         raise DryfitError(
-            f"{path}, line {other}: its cells are not parted by {delimiter!r} as the header's are. Correct it."
+            f"{path}, line {other}: its cells are not separated by {delimiter!r} as the header's are. Correct it."
         )
     numbered = [(number, cells) for number, cells in numbered if _holds_data(cells)]
     mark = decimal_mark((cell.strip() for _, cells in numbered for cell in cells), "." if delimiter in ", " else None)
@@ -117,7 +121,7 @@ def _csv_rows(path: object, text: str, is_wanted: Callable[[str], object], delim
     return rows
 
 
-def _is_parted_otherwise(cells: list[str], columns: int) -> bool:
+def _has_other_delimiter(cells: list[str], columns: int) -> bool:
     return (
         len(cells) == 1
         and bool(_FIGURE_CELL.search(cells[0]))
@@ -125,12 +129,12 @@ def _is_parted_otherwise(cells: list[str], columns: int) -> bool:
     )
 
 
-def is_remark(line: str) -> bool:
-    """A spreadsheet's errors, such as #DIV/0!, start alike."""
+def is_comment(line: str) -> bool:
+    """Return whether the line is a # comment, and not a spreadsheet error such as #DIV/0!."""
     return line.startswith("#") and not re.match(r"#(N/A|[A-Z/0]+[!?])", line)
 
 
 def _holds_data(cells: list[str]) -> bool:
-    """A line without a delimiter is a remark too."""
+    """Return whether a row is data, and not a comment, a Markdown rule or a line without a delimiter."""
     filled = [cell for cell in map(str.strip, cells) if cell]
-    return len(cells) > 1 and not is_remark(cells[0]) and not all(map(_MARKDOWN_RULE.fullmatch, filled))
+    return len(cells) > 1 and not is_comment(cells[0]) and not all(map(_MARKDOWN_RULE.fullmatch, filled))

@@ -1,4 +1,4 @@
-"""What each consumer of a workload does with its options: honour them, ignore them with a warning, or refuse them."""
+"""Declares which workload options each consumer honours, ignores with a warning, or refuses."""
 
 import shlex
 from collections.abc import Callable, Collection, Iterable, Mapping
@@ -28,7 +28,7 @@ class Ignored(NamedTuple):
     when: Callable[[Workload], bool] | None = None  # None means always
 
     def names_in(self, workload: Workload) -> list[str]:
-        """Return the options that this workload sets in vain."""
+        """Return the ignored options that this workload sets."""
         if self.when is not None and not self.when(workload):
             return []
         return [name for name in workload.options_set() if name in self.names]
@@ -66,10 +66,10 @@ class Consumer:
                 raise WorkloadError(f"{self.name} cannot honour {flag(name)} {value}{reason}. Use {instead}.")
 
     def offers(self, name: str) -> bool:
-        """Whether the help should list an option."""
+        """Return whether --help lists the option."""
         return name in self.honours and not any(name in rule.names for rule in self.ignores)
 
     def warnings(self, workload: Workload) -> list[str]:
-        """Return a warning for all that this consumer ignores of a workload."""
+        """Return a warning for each group of options that this consumer ignores in the workload."""
         found = [(rule.names_in(workload), rule.reason) for rule in self.ignores]
         return [ignored_warning(workload, names, reason) for names, reason in found if names]

@@ -1,4 +1,4 @@
-"""How an option is declared, validated and described.
+"""Declares, validates and describes options.
 
 An option is a parameter or a field whose annotation holds an `Option`:
 
@@ -18,7 +18,7 @@ from dryfit._base.errors import WorkloadError
 
 @dataclass(frozen=True)
 class Option:
-    """What an option's type and default value do not say."""
+    """An option's help text and command-line presentation. Its type and default come from the annotated field."""
 
     help: str
     _: KW_ONLY
@@ -47,7 +47,7 @@ class Declaration(Generic[OptionT]):
 
     @cached_property
     def member_types(self) -> tuple[Any, ...]:
-        """The types that a value may have, None aside."""
+        """The members of the option's union type, without None."""
         return tuple(_members(self.type))
 
     @property
@@ -60,7 +60,7 @@ class Declaration(Generic[OptionT]):
 
     @property
     def has_checks(self) -> bool:
-        """Whether the annotation limits the values further than a plain type does."""
+        """Whether the option has choices or validators beyond its plain type."""
         return bool(self.choices) or not all(isinstance(extra, Option) for extra in self.annotation.__metadata__)
 
     @property

@@ -1,4 +1,4 @@
-"""From the options that a caller gave to the workload that a command runs."""
+"""Turns the options that a caller gave into the workload that a command runs."""
 
 import math
 from collections.abc import Iterator, Mapping
@@ -14,15 +14,15 @@ _ACTIVITIES: dict[Mode, str] = {"train": "training", "infer": "inference", "gene
 
 
 class Request(NamedTuple):
-    """What a command is to run. Options that have no effect are at their defaults in `workload`."""
+    """A command's validated workload. Options that have no effect have been reset to their defaults."""
 
     workload: Workload
     given: frozenset[str]  # the options that the caller gave, even at their defaults
-    warnings: list[str]  # of those that the caller gave in vain
+    warnings: list[str]  # about given options that have no effect
 
 
 def given_options(keywords: Mapping[str, Any]) -> dict[str, Any]:
-    """Validate the options that were given. A keyword that is None was not."""
+    """Validate the keywords, and drop those that are None."""
     return {name: validated(name, value) for name, value in keywords.items() if value is not None}
 
 
@@ -39,8 +39,8 @@ def request_of(consumer: Consumer, base: Workload, given: Mapping[str, Any]) -> 
     is_count_fixed = "gpus" in given or not consumer.chooses_gpus
     for rule in (*consumer.ignores, *_ignored_by_all(is_count_fixed)):
         ignored = rule.names_in(workload)
-        if given_in_vain := [name for name in ignored if name in given]:
-            warnings.append(ignored_warning(workload, given_in_vain, rule.reason))
+        if given_but_ignored := [name for name in ignored if name in given]:
+            warnings.append(ignored_warning(workload, given_but_ignored, rule.reason))
         workload = workload.without(ignored)
         names -= set(ignored)
     if is_count_fixed and "parallel" in names and (idle := _idle_kind(workload)):
@@ -51,7 +51,7 @@ def request_of(consumer: Consumer, base: Workload, given: Mapping[str, Any]) -> 
 
 
 def names_gpu_count(parallel: str | None) -> bool:
-    """Whether a value of --parallel has degrees, and so says how many GPUs there are."""
+    """Return whether a value of --parallel has degrees, and so fixes the number of GPUs."""
     return any(parse_degrees(parallel).values()) if parallel else False
 
 
@@ -84,7 +84,10 @@ def _check_requirements(workload: Workload) -> None:
 
 
 def _check_counts_agree(workload: Workload, given: Mapping[str, Any]) -> None:
-    """Refuse a count that was given as 1, and that another option overrules. A Workload reads 1 as not given."""
+    """Refuse --gpus or --accumulate if another option implies a different count.
+
+    A Workload reads 1 as "not given", so only the given options can show the contradiction.
+    """
     gpus = mesh_of(workload).gpus
     if given.get("gpus", gpus) != gpus:
         raise WorkloadError(

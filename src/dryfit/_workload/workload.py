@@ -20,7 +20,7 @@ Attention = Literal["eager", "sdpa"]
 ScheduleName = Literal["gpipe", "1f1b", "interleaved"]
 Quant = Literal["nf4", "int8", "fp8", "q0f16", "q0f32", "q3f16_0", "q3f16_1", "q4f16_0", "q4f16_1", "q4f32_1"]
 
-Group = Literal["inputs", "precision", "recomputation", "optimizer", "parallelism", "cluster"]
+OptionGroup = Literal["inputs", "precision", "recomputation", "optimizer", "parallelism", "cluster"]
 # The first stage that reads an option. One that capture reads is part of a trace's key, and a saved trace fixes it.
 Stage = Literal["capture", "rewrite", "estimate"]
 
@@ -34,8 +34,10 @@ AUTOCAST_DTYPES = {precision: dtypes.compute for precision, dtypes in DTYPES.ite
 
 @dataclass(frozen=True)
 class WorkloadOption(Option):
+    """An option of the workload, with the stage that reads it and the modes in which it applies."""
+
     _: KW_ONLY
-    group: Group
+    group: OptionGroup
     stage: Stage
     modes: tuple[Mode, ...] = get_args(Mode)  # any other mode refuses it
     warns_in_other_modes: bool = False  # instead of refusing, because a release accepted it there

@@ -1,1 +1,1 @@
-"""Each kind of MODEL: how it is built without weights, and what example inputs it takes."""
+"""Loaders for each kind of MODEL, which build it without weights and describe its example inputs."""

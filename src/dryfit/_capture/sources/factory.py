@@ -1,4 +1,4 @@
-"""file.py:factory and package.module:factory."""
+"""Loads a model from file.py:factory or package.module:factory."""
 
 import importlib
 import importlib.util
@@ -16,15 +16,15 @@ from dryfit._capture.session import weightless
 from dryfit._capture.source import Building
 
 
-class Built(NamedTuple):
+class FactoryOutput(NamedTuple):
     model: Any
     args: Any = None
     kwargs: dict[str, Any] | None = None
     loss: Any = None
 
 
-def run_factory(spec: str, building: Building) -> tuple[Built, list[str]]:
-    """What the factory returns, and any assumptions."""
+def run_factory(spec: str, building: Building) -> tuple[FactoryOutput, list[str]]:
+    """Import and call the factory. Return its result and the assumptions made."""
     place, _, name = spec.rpartition(":")
     with _importable_from(Path(place).resolve().parent if place.endswith(".py") else Path.cwd()):
         module = _import(place)
@@ -34,7 +34,7 @@ def run_factory(spec: str, building: Building) -> tuple[Built, list[str]]:
         factory = getattr(module, name)
         assumptions: list[str] = []
         if isinstance(factory, nn.Module):
-            return Built(factory), assumptions
+            return FactoryOutput(factory), assumptions
         try:
             with building():
                 returned = factory()
@@ -45,9 +45,9 @@ def run_factory(spec: str, building: Building) -> tuple[Built, list[str]]:
             assumptions.append(f"The factory was run with real tensors, as it fails without ({summarize(error)})")
 
     if isinstance(returned, Mapping):
-        built = Built(*map(returned.get, Built._fields))
+        built = FactoryOutput(*map(returned.get, FactoryOutput._fields))
     else:
-        built = Built(*returned[:4]) if isinstance(returned, tuple) and returned else Built(returned)
+        built = FactoryOutput(*returned[:4]) if isinstance(returned, tuple) and returned else FactoryOutput(returned)
     if not isinstance(built.model, nn.Module):
         raise ModelError(
             f"{spec} returned a {type(returned).__name__}. It must return an nn.Module, (model, args), "
@@ -58,7 +58,7 @@ def run_factory(spec: str, building: Building) -> tuple[Built, list[str]]:
 
 @contextmanager
 def _importable_from(folder: Path) -> Iterator[None]:
-    """Lets the file import its neighbours, as it can when Python runs it."""
+    """Put the folder on `sys.path`, so that the file can import its neighbours as a script can."""
     sys.path.insert(0, str(folder))
     try:
         yield

@@ -52,14 +52,18 @@ def load_huggingface(name: str, settings: Mapping[str, Any], building: Building,
             model = model_class._from_config(config)
     else:
         model, missing = _pretrained(model_class, config, checkpoint)
-        assumptions += [f"The checkpoint has no {', '.join(missing[:3])}, so those weights are random"] * bool(missing)
+        if missing:
+            assumptions.append(f"The checkpoint has no {', '.join(missing[:3])}, so those weights are random")
     if not set(config.architectures or ()) & {type(model).__name__}:
         assumptions.append(f"The config names no class that transformers has, so {type(model).__name__} was built")
     return Source(model, lambda workload: example_for(model, workload, with_labels=True), assumptions=assumptions)
 
 
 def _pretrained(model_class: Any, config: Any, checkpoint: str) -> tuple[Any, list[str]]:
-    """The model, and the weights that the checkpoint lacks. Only safetensors are read, since a pickle can run code."""
+    """Load the model, and list the weights that the checkpoint lacks.
+
+    Only safetensors are read, since a pickle can run code.
+    """
     try:
         model, report = model_class.from_pretrained(
             checkpoint, config=config, use_safetensors=True, output_loading_info=True
@@ -73,14 +77,14 @@ def _pretrained(model_class: Any, config: Any, checkpoint: str) -> tuple[Any, li
 
 
 def _no_kernel_downloads() -> AbstractContextManager[object]:
-    """Some model files, as they are imported, fetch and run flash attention from the Hub to see whether it works."""
+    """Block kernel downloads. Some model files fetch and run flash attention from the Hub on import."""
     if importlib.util.find_spec("kernels") is None:
         return nullcontext()
     return patch("kernels.get_kernel", side_effect=ImportError("dryfit downloads no kernels"))
 
 
 def without_kernel_names(value: Any) -> Any:
-    """A copy of the settings. A config can name a kernel repository, which transformers would fetch and run."""
+    """Copy the settings without kernel repositories, which transformers would download and run."""
     if isinstance(value, Mapping):
         return {key: without_kernel_names(item) for key, item in value.items() if not _KERNEL_SETTING.fullmatch(key)}
     return [without_kernel_names(item) for item in value] if isinstance(value, list) else value

@@ -13,7 +13,7 @@ from dryfit._capture.huggingface_inputs import example_for
 from dryfit._capture.isolation import PROCESS_LOCK
 from dryfit._capture.session import weightless
 from dryfit._capture.source import Building, Source
-from dryfit._capture.sources.factory import Built, run_factory
+from dryfit._capture.sources.factory import FactoryOutput, run_factory
 from dryfit._capture.sources.uniskip import load_uniskip
 from dryfit._capture.sources.vision import load_timm, load_torchvision
 from dryfit._capture.stand_in import main_dtype
@@ -24,7 +24,7 @@ Weights = Literal["none", "random", "own"]
 
 
 def load_source(spec: ModelSpec, image: int | None, weights: Weights = "none") -> Source:
-    """A module of the caller's, and one that a factory loads itself, come as they are."""
+    """Build the model with the requested weights. A caller's module, or one that a factory loads, is used as it is."""
     try:
         with PROCESS_LOCK:
             source = _load(spec, image, weights)
@@ -55,10 +55,10 @@ def _load(spec: ModelSpec, image: int | None, weights: Weights) -> Source:
             return _from_module(*run_factory(spec.content, building))
     if not isinstance(spec.content, nn.Module):
         raise ModelError(f"The model must be a name, a path or an nn.Module, not a {type(spec.content).__name__}.")
-    return _from_module(Built(spec.content), [])
+    return _from_module(FactoryOutput(spec.content), [])
 
 
-def _from_module(built: Built, assumptions: list[str]) -> Source:
+def _from_module(built: FactoryOutput, assumptions: list[str]) -> Source:
     model: Any = getattr(built.model, "_orig_mod", built.model)  # the eager model inside torch.compile's wrapper
     described = without_peft(model)
     if model is not built.model:

@@ -1,4 +1,4 @@
-"""torchvision:NAME and timm:NAME."""
+"""Loads torchvision:NAME and timm:NAME."""
 
 from typing import Any
 

@@ -12,7 +12,7 @@ from pydantic import BeforeValidator, Field, ValidateAs
 from dryfit._base.errors import ModelError, WorkloadError
 from dryfit._base.files import write_atomically
 from dryfit._commands.bench import view  # noqa: F401  (importing registers the layout)
-from dryfit._commands.bench.job import Case, Job
+from dryfit._commands.bench.job import BenchJob, Case
 from dryfit._commands.bench.log_file import benchmark_log_text
 from dryfit._commands.bench.result import Bench, BenchPhase, Run
 from dryfit._commands.bench.sentence_lengths import SHAPES, sentence_lengths
@@ -49,8 +49,8 @@ _BENCH = replace(
 )
 
 
-class _Sweep(NamedTuple):
-    """The values to combine. An empty list stands for the default."""
+class _SweepValues(NamedTuple):
+    """The values that a sweep combines. An empty list stands for the default."""
 
     batch: list[int]
     precision: list[str]
@@ -125,12 +125,12 @@ def bench(
     output: Output = None,
     **workload: Any,
 ) -> Bench:
-    """Times the model on this machine. Lists of batches, precisions, variants or null fractions make a sweep.
+    """Time the model on this machine. Lists of batches, precisions, variants or null fractions make a sweep.
 
     Each row is repeated until its median is stable, or for `time_budget` seconds. After Ctrl-C the result has the rows
     so far, and `interrupted` is True.
     """
-    sweep = _Sweep(*map(_listed, (batch, precision, variant, null_fraction, phase)))
+    sweep = _SweepValues(*map(_listed, (batch, precision, variant, null_fraction, phase)))
     check_destinations(output, log, inputs=[model])
     session = ModelSession(model, args, kwargs, loss, workload, _consumer_for(sweep))
     from dryfit._commands.bench.launching import run_job
@@ -141,7 +141,7 @@ def bench(
     spelled = lengths if lengths is None or isinstance(lengths, str) else ",".join(map(str, lengths))
     cases, assumptions = _cases(session, sweep, spelled)
     phases = sweep.phase or _DEFAULT_PHASES[session.workload.mode]
-    outcome = run_job(Job(session.spec, cases, phases, device, time_budget or _ROW_SECONDS, layers), perf_counter)
+    outcome = run_job(BenchJob(session.spec, cases, phases, device, time_budget or _ROW_SECONDS, layers), perf_counter)
     varied = {name: None for name in ("batch", "precision") if len(getattr(sweep, name)) > 1}
     result = Bench(
         workload=cases[0].workload.replace(**varied, compile=session.workload.compile),
@@ -160,11 +160,11 @@ def bench(
 
 
 def is_reporting_rank(result: Bench) -> bool:
-    """Under torchrun every rank has the result, and only the first writes or prints it."""
+    """Return whether this process writes and prints the result. Under torchrun only rank 0 does."""
     return os.environ.get("RANK", "0") == "0" or mesh_of(result.workload).gpus == 1
 
 
-def _consumer_for(sweep: _Sweep) -> Consumer:
+def _consumer_for(sweep: _SweepValues) -> Consumer:
     """Return what bench honours when it times these phases and variants."""
     ignored = list(_BENCH.ignores)
     if "step" not in sweep.phase:
@@ -179,7 +179,7 @@ def _consumer_for(sweep: _Sweep) -> Consumer:
     return replace(_BENCH, ignores=tuple(ignored))
 
 
-def _check(session: ModelSession, sweep: _Sweep, layers: bool) -> None:
+def _check(session: ModelSession, sweep: _SweepValues, layers: bool) -> None:
     workload, mesh = session.workload, mesh_of(session.workload)
     is_compiled = workload.compile or "compiled" in sweep.variant
     is_plain_spread = mesh.gpus in (mesh.replicate, mesh.pipeline) or (
@@ -201,7 +201,7 @@ def _check(session: ModelSession, sweep: _Sweep, layers: bool) -> None:
         raise WorkloadError("bench does not compile, checkpoint or generate in a pipeline. Drop those flags.")
 
 
-def _cases(session: ModelSession, sweep: _Sweep, lengths: str | None) -> tuple[list[Case], list[str]]:
+def _cases(session: ModelSession, sweep: _SweepValues, lengths: str | None) -> tuple[list[Case], list[str]]:
     is_rnn = session.spec.kind == "uniskip" and session.spec.args is None
     known = _RNN_VARIANTS if is_rnn else _OTHER_VARIANTS
     variants = sweep.variant or ["compiled" if session.workload.compile and not is_rnn else known[0]]
@@ -213,7 +213,7 @@ def _cases(session: ModelSession, sweep: _Sweep, lengths: str | None) -> tuple[l
         raise WorkloadError(f"--lengths {lengths} sets the share of null steps itself. Drop --null-fraction.")
     axes: list[list[Any]] = [sweep.batch or [None], sweep.precision or [None], sweep.null_fraction or [0.0]]
     if len(axes[0]) * len(axes[1]) * len(axes[2]) * len(variants) > MAX_CASES:
-        raise WorkloadError(f"A sweep has {MAX_CASES} set-ups at most. Shorten the lists.")
+        raise WorkloadError(f"A sweep has {MAX_CASES} cases at most. Shorten the lists.")
     cases = []
     for (batch, precision, nulls), variant in product(product(*axes), variants):
         case = _case(session, session.workload.replace(batch=batch, precision=precision), variant)
@@ -232,7 +232,7 @@ def _cases(session: ModelSession, sweep: _Sweep, lengths: str | None) -> tuple[l
 
 
 def _case(session: ModelSession, workload: Workload, variant: str) -> Case:
-    """The trace fills in what the model decides, cuts a pipeline, and says what would exhaust the host's memory."""
+    """Build a case, using a trace to fill in defaults, cut a pipeline and predict the host memory that it needs."""
     _BENCH.check(workload)  # with the sweep's precision
     is_compiled = variant == "compiled" or (workload.compile and variant != "eager")
     try:
@@ -256,14 +256,14 @@ def _case(session: ModelSession, workload: Workload, variant: str) -> Case:
 def _warnings(runs: list[Run], interrupted: bool) -> list[str]:
     warnings = ["The benchmark was interrupted, so some rows have few timings or none"] if interrupted else []
     noisy = [(run, noise) for run in runs if run.status == "done" and (noise := noise_in(run.seconds))]
-    warnings += [f"{run.phase} ({run.set_up}) {noise}" for run, noise in noisy[:3]]
+    warnings += [f"{run.phase} ({run.label}) {noise}" for run, noise in noisy[:3]]
     if len(noisy) > 3:
         warnings.append(f"{len(noisy) - 3} more rows are noisy or short of timings")
     return warnings
 
 
 def trimmed(rnn: "nn.RNNBase") -> "nn.Module":
-    """Wraps an nn.GRU, nn.LSTM or nn.RNN so that it skips null steps, wherever they stand.
+    """Wrap an nn.GRU, nn.LSTM or nn.RNN so that it skips null steps at any position.
 
     Call it as the layer, on a padded tensor: `output, state = wrapper(input, hx=None, mask=None)`. A step is null where
     `mask` is False, or without a mask where all its features are zero. It leaves the state as it was, and its output is

@@ -1,4 +1,4 @@
-"""What `bench` is to run."""
+"""The description of a benchmark to run."""
 
 from typing import NamedTuple
 
@@ -8,6 +8,8 @@ from dryfit._workload.workload import Workload
 
 
 class Case(NamedTuple):
+    """One configuration in a sweep."""
+
     workload: Workload
     variant: str
     lengths: tuple[int, ...] = ()  # of each of uniskip's sentences
@@ -21,7 +23,7 @@ class Case(NamedTuple):
         return (padded - sum(self.lengths)) / padded if padded else None
 
 
-class Job(NamedTuple):
+class BenchJob(NamedTuple):
     spec: ModelSpec
     cases: list[Case]
     phases: list[BenchPhase]

@@ -13,8 +13,8 @@ from torch.multiprocessing.spawn import ProcessExitedException, ProcessRaisedExc
 from dryfit._base.errors import ModelError, WorkloadError, summarize
 from dryfit._base.files import write_atomically
 from dryfit._base.folders import scratch_folder
-from dryfit._commands.bench.job import Job
-from dryfit._commands.bench.measure import Benchmark, Outcome
+from dryfit._commands.bench.job import BenchJob
+from dryfit._commands.bench.measure import Benchmark, BenchOutcome
 from dryfit._runtime.devices import find_device
 from dryfit._runtime.sweep import Clock
 from dryfit._workload.mesh import mesh_of
@@ -22,12 +22,12 @@ from dryfit._workload.mesh import mesh_of
 _TIMEOUT = timedelta(minutes=10)
 
 
-def run_job(job: Job, clock: Clock) -> Outcome:
-    """Under torchrun this process is one of the ranks. Otherwise it starts them."""
+def run_job(job: BenchJob, clock: Clock) -> BenchOutcome:
+    """Run the job. Under torchrun this process is one of the ranks, and otherwise it starts them."""
     ranks, device = mesh_of(job.cases[0].workload).gpus, find_device(job.device)
-    outcomes: list[Outcome] = []
+    outcomes: list[BenchOutcome] = []
 
-    def keep_last(outcome: Outcome) -> None:
+    def keep_last(outcome: BenchOutcome) -> None:
         outcomes[:] = [outcome]
 
     if ranks == 1:
@@ -46,7 +46,7 @@ def run_job(job: Job, clock: Clock) -> Outcome:
 
 
 def _as_rank(
-    job: Job, clock: Clock, rank: int, local_rank: int, address: str, report: Callable[[Outcome], None]
+    job: BenchJob, clock: Clock, rank: int, local_rank: int, address: str, report: Callable[[BenchOutcome], None]
 ) -> None:
     device = find_device(job.device)
     if device.type == "cuda":
@@ -63,8 +63,8 @@ def _as_rank(
         dist.destroy_process_group()
 
 
-def _in_child(rank: int, job: Job, clock: Clock, folder: Path, threads: int) -> None:
-    def report(outcome: Outcome) -> None:
+def _in_child(rank: int, job: BenchJob, clock: Clock, folder: Path, threads: int) -> None:
+    def report(outcome: BenchOutcome) -> None:
         if rank == 0:
             write_atomically(folder / "outcome.json", outcome.to_json())
 
@@ -73,7 +73,7 @@ def _in_child(rank: int, job: Job, clock: Clock, folder: Path, threads: int) -> 
     _as_rank(job, clock, rank, rank, (folder / "store").as_uri(), report)
 
 
-def _on_new_processes(job: Job, clock: Clock, ranks: int) -> Outcome:
+def _on_new_processes(job: BenchJob, clock: Clock, ranks: int) -> BenchOutcome:
     with scratch_folder() as folder:
         threads = max(torch.get_num_threads() // ranks, 1)
         try:
@@ -94,4 +94,4 @@ def _on_new_processes(job: Job, clock: Clock, ranks: int) -> Outcome:
         finally:
             for child in children.processes:
                 child.kill()
-        return Outcome.model_validate_json((folder / "outcome.json").read_text())
+        return BenchOutcome.model_validate_json((folder / "outcome.json").read_text())

@@ -1,4 +1,4 @@
-"""Each module's time in a real pass."""
+"""Measures each module's time in a real pass."""
 
 import bisect
 import statistics
@@ -17,9 +17,9 @@ _PASSES = 5
 
 
 def layer_times(passes: Passes, clock: Callable[[], float], *, backward: bool) -> list[LayerTime]:
-    """`clock` must wait for the device, so these add up to more than an unwatched pass takes."""
+    """Return each module's median time. `clock` synchronizes the device, so they sum to more than a plain pass."""
     named = dict(passes.model.named_modules())
-    runs = [_Watch(named, clock).run(passes, backward) for _ in range(_PASSES)]
+    runs = [_PassTimer(named, clock).run(passes, backward) for _ in range(_PASSES)]
     return [
         LayerTime(
             name=name,
@@ -32,8 +32,8 @@ def layer_times(passes: Passes, clock: Callable[[], float], *, backward: bool) -
     ]
 
 
-class _Watch:
-    """Backward is timed node by node, as a module's backward hook would forbid changes in place.
+class _PassTimer:
+    """Times one pass by module. Backward is timed by autograd node, since module hooks forbid in-place changes.
 
     Autograd numbers its nodes as forward makes them, which tells the modules that were running then.
     """
@@ -47,7 +47,7 @@ class _Watch:
         self._last_nodes: list[int] = []  # at each entry and exit
         self._open_then: list[tuple[str, ...]] = []  # until then
 
-    def run(self, passes: Passes, backward: bool) -> "_Watch":
+    def run(self, passes: Passes, backward: bool) -> "_PassTimer":
         passes.zero_grad()
         with ExitStack() as hooks:
             for module in self._names:

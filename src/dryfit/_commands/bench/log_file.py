@@ -1,4 +1,4 @@
-"""The log format of the uni-skip benchmark: a command, its set-up time, and a line for each phase."""
+"""Writes and reads the plain benchmark log, which has a command, its set-up time and a line for each phase."""
 
 import re
 import shlex
@@ -27,11 +27,11 @@ _ROUNDING = 0.01
 
 
 def benchmark_log_text(bench: Bench) -> str:
-    """A line's seconds are its count of timings times their median, so that its rates are the result's."""
+    """Format a result as a log. Each total is the median times the count, so that the rates match."""
     model = printable(" ".join(bench.workload.model.split()))
     topic = "Embedding and GRU" if bench.runs[0].null_fraction is not None else model
     lines = [f"{topic} benchmark (on {'CPU' if bench.machine.device == 'cpu' else 'GPU'})"]
-    for _, group in groupby((run for run in bench.runs if run.median_seconds), lambda run: run.set_up):
+    for _, group in groupby((run for run in bench.runs if run.median_seconds), lambda run: run.label):
         first, *_ = runs = list(group)
         flags = ["--variant", first.variant, "--batch", str(first.batch), "--precision", first.precision]
         if first.null_fraction:
@@ -52,7 +52,7 @@ def looks_like_benchmark_log(text: str) -> bool:
 
 
 @dataclass
-class _Run:
+class _ParsedRun:
     remarks: list[str]  # the lines above it
     command: str | None = None
     setup_seconds: float | None = None
@@ -60,10 +60,10 @@ class _Run:
 
 
 class _Reader:
-    """A run begins with its command. Where commands are missing, it begins with what the last run has already."""
+    """A line-by-line parser. A run begins at its command or, without one, where a field of the last run repeats."""
 
     def __init__(self, path: object, text: str) -> None:
-        self.runs: list[_Run] = []
+        self.runs: list[_ParsedRun] = []
         self.warnings: list[str] = []
         self._remarks: list[str] = []
         self._phases: set[str] = set()
@@ -83,7 +83,8 @@ class _Reader:
                 self._begin(None)
             self.runs[-1].setup_seconds, self._remarks = self._number(found[1], "the set-up time"), []
         elif found := _TIMING.search(line):
-            self._remarks += [line[: found.start()]] * bool(found.start())  # a heading on the same line
+            if heading_on_same_line := line[: found.start()]:
+                self._remarks.append(heading_on_same_line)
             self._timing(number, *found.groups())
         elif re.search(r"^[-–—]+ ?\d|\d samples in", line):
             raise ValueError(f"the timing {line[:60]!r} is cut short or garbled")
@@ -91,11 +92,11 @@ class _Reader:
             self._remarks.append(line)
 
     def _begin(self, command: str | None) -> None:
-        self.runs.append(_Run([line for line in self._remarks if not line.endswith(":")], command))
+        self.runs.append(_ParsedRun([line for line in self._remarks if not line.endswith(":")], command))
         self._remarks = []
 
     def _heading(self) -> str | None:
-        """Other output may stand between a heading and its timing."""
+        """Take the latest heading from the pending lines. Other output may come between a heading and its timing."""
         index = next((i for i in reversed(range(len(self._remarks))) if ":" in self._remarks[i]), None)
         named = (i for i in reversed(range(len(self._remarks))) if _key(self._remarks[i]).startswith(("forw", "setup")))
         index = next(named, index)
@@ -163,21 +164,21 @@ def parse_benchmark_log(path: object, text: str) -> BenchLog:
     return BenchLog(
         workload=Workload(model=str(path)),
         assumptions=["A log has one total for each phase, so its noise is unknown"],
-        warnings=reader.warnings[:3] + _doubts(runs),
+        warnings=reader.warnings[:3] + _completeness_warnings(runs),
         basis=basis_of(measured=("setup_seconds", "seconds", "samples_per_second", "microseconds_per_sample")),
         title=title,
         runs=rows,
     )
 
 
-def _doubts(runs: list[_Run]) -> list[str]:
+def _completeness_warnings(runs: list[_ParsedRun]) -> list[str]:
     phases = {phase: None for run in runs for phase in run.timings}
-    doubts, first_with = [], dict[tuple[object, ...], int]()
+    warnings, first_with = [], dict[tuple[object, ...], int]()
     for number, run in enumerate(runs, start=1):
         if len(run.timings) < len(phases):
             missing = next(phase for phase in phases if phase not in run.timings)
-            doubts.append(f"Run {number} has no timing of {missing}, so it may have been cut short")
+            warnings.append(f"Run {number} has no timing of {missing}, so it may have been cut short")
         first = first_with.setdefault((run.command, *run.remarks[-1:]), number)
         if first != number and run.command:
-            doubts.append(f"Runs {first} and {number} have the same command, and no caption tells them apart")
-    return doubts[:5]
+            warnings.append(f"Runs {first} and {number} have the same command, and no caption tells them apart")
+    return warnings[:5]

@@ -20,7 +20,7 @@ class LoggedRun(Record):
     microseconds_per_sample: float
 
     @property
-    def set_up(self) -> str:
+    def label(self) -> str:
         return f"{self.run}. {self.caption or self.command or 'run'}"
 
 

@@ -1,4 +1,4 @@
-"""The layout of a benchmark log."""
+"""Builds the report for a benchmark log."""
 
 from typing import TYPE_CHECKING
 
@@ -17,14 +17,14 @@ def bench_log_document(log: BenchLog) -> Document:
     runs: dict[str, dict[str, LoggedRun]] = {}
     first_rates: dict[str, float] = {}
     for run in log.runs:
-        runs.setdefault(run.set_up, {})[run.phase] = run
+        runs.setdefault(run.label, {})[run.phase] = run
         first_rates.setdefault(run.phase, run.samples_per_second)
-    document = document_of_file(log, f"{len(runs):,} measured run{'s' * (len(runs) > 1)}")
+    document = document_of_file(log, units.plural(len(runs), "measured run"))
     document.subtitle = log.title or ""
     rows = []
-    for set_up, by_phase in runs.items():
+    for label, by_phase in runs.items():
         setup_seconds = next(iter(by_phase.values())).setup_seconds
-        rows.append([set_up, "" if setup_seconds is None else units.duration(setup_seconds)])
+        rows.append([label, "" if setup_seconds is None else units.duration(setup_seconds)])
         for phase, first_rate in first_rates.items():
             rate = by_phase[phase].samples_per_second if phase in by_phase else None
             rows[-1] += [units.digits(rate, 4), f"{rate / first_rate:.2f}"] if rate else ["", ""]
@@ -36,4 +36,4 @@ def bench_log_document(log: BenchLog) -> Document:
 
 
 def _draw(axes: "Axes", log: BenchLog) -> None:
-    draw_rates(axes, [Rate(run.set_up, run.phase, run.samples_per_second) for run in log.runs], "Samples a second")
+    draw_rates(axes, [Rate(run.label, run.phase, run.samples_per_second) for run in log.runs], "Samples a second")

@@ -14,8 +14,8 @@ from dryfit._base.errors import DryfitError, ModelError, summarize
 from dryfit._capture.source import Source
 from dryfit._capture.sources.load import load_source
 from dryfit._capture.stand_in import snapshot
-from dryfit._commands.bench import null_steps, spreading
-from dryfit._commands.bench.job import Case, Job
+from dryfit._commands.bench import distributed, null_steps
+from dryfit._commands.bench.job import BenchJob, Case
 from dryfit._commands.bench.layer_times import layer_times
 from dryfit._commands.bench.result import BenchPhase, LayerTime, Run
 from dryfit._results.base import Record
@@ -23,43 +23,43 @@ from dryfit._results.machine import Machine
 from dryfit._runtime import devices
 from dryfit._runtime.noise import Quartiles, is_stable
 from dryfit._runtime.passes import Passes
-from dryfit._runtime.real_model import SharedWeights, made_real
+from dryfit._runtime.real_model import SharedWeights, materialized
 from dryfit._runtime.sweep import Clock, Sweep, Timer, Work
 from dryfit._workload.mesh import mesh_of
 
 _HOST = torch.device("cpu")
 
 
-class Outcome(Record):
+class BenchOutcome(Record):
     machine: Machine
     runs: list[Run]
     interrupted: bool
 
 
-class _Built(NamedTuple):
-    """Cases share the modules, and each has attributes of its own that are swapped in for its turn."""
+class _PreparedCase(NamedTuple):
+    """A prepared case. Cases share the modules, and each swaps in its own attributes for its turn."""
 
     passes: Passes
     swapped_in: Callable[[], AbstractContextManager[None]]
 
 
 class Benchmark:
-    def __init__(self, job: Job, device: torch.device, clock: Clock) -> None:
+    def __init__(self, job: BenchJob, device: torch.device, clock: Clock) -> None:
         self._job, self._device = job, device
         synchronize = partial(devices.synchronize, device)
         self._sweep = Sweep(clock, job.budget_seconds, synchronize, is_out_of_memory=devices.is_out_of_memory)
         if mesh_of(job.cases[0].workload).gpus > 1:
-            self._sweep.agree = partial(spreading.slowest_rank_seconds, device=device)
-            self._sweep.after_out_of_memory = spreading.require_all_ranks_out_of_memory
+            self._sweep.agree = partial(distributed.slowest_rank_seconds, device=device)
+            self._sweep.after_out_of_memory = distributed.require_all_ranks_out_of_memory
         self._timers = {(c, p): Timer(partial(self._prepare, c, p)) for c in job.cases for p in job.phases}
-        self._built: dict[Case, _Built] = {}
+        self._built: dict[Case, _PreparedCase] = {}
         self._weights = SharedWeights()
         self._layers: dict[tuple[Case, BenchPhase], list[LayerTime]] = {}
         self._loading_seconds = 0.0
         self._source: Source
 
-    def run(self, report: Callable[[Outcome], None]) -> None:
-        """`report` gets the rows so far after each round, and the last time after an interruption too."""
+    def run(self, report: Callable[[BenchOutcome], None]) -> None:
+        """Run the benchmark. `report` gets the rows so far after each round, and at the end even if interrupted."""
         self._sweep.after_round = lambda: report(self._outcome(interrupted=True))
         try:
             with devices.running_on(self._device):
@@ -82,14 +82,14 @@ class Benchmark:
         needed = min(case.weight_bytes for case in self._job.cases)
         if self._job.spec.kind != "module" and needed > psutil.virtual_memory().available:
             for timer in self._timers.values():
-                timer.prepare = _lacks_memory
+                timer.prepare = _raise_out_of_memory
         else:
             self._source = load_source(self._job.spec, self._job.cases[0].workload.image, "random")
 
     def _prepare(self, case: Case, phase: BenchPhase) -> Callable[[], AbstractContextManager[Work]]:
         # The system would kill the whole process for what CUDA only refuses.
         if self._device.type == "cpu" and case.pass_bytes > psutil.virtual_memory().available:
-            _lacks_memory()
+            _raise_out_of_memory()
         if case not in self._built:
             self._built[case] = self._build(case)
         passes, swapped_in = self._built[case]
@@ -109,14 +109,14 @@ class Benchmark:
 
         return ready
 
-    def _build(self, case: Case) -> _Built:
+    def _build(self, case: Case) -> _PreparedCase:
         source, workload, mesh = self._source, case.workload, mesh_of(case.workload)
         if mesh.sharding:  # it changes the modules' classes, which no swap undoes
             source = replace(source, model=deepcopy(source.model))
         is_updated = "step" in self._job.phases and workload.mode == "train"
-        # The whole model need not fit one card: FSDP moves it a block at a time, and a pipeline only this rank's part.
+        # The whole model need not fit one GPU: FSDP moves it a block at a time, and a pipeline only this rank's part.
         device = _HOST if mesh.pipeline > 1 else self._device
-        with made_real(
+        with materialized(
             source,
             workload,
             device,
@@ -129,10 +129,10 @@ class Benchmark:
                 words = null_steps.sentences(case.lengths, workload.seq or 1, model.embedding.num_embeddings)
                 example.args = (words.to(device),)
                 model = null_steps.ENCODERS.get(case.variant, lambda encoder: encoder)(model)
-            passes = spreading.spread(Passes(model, example, workload, self._device, source.loss), case.cuts)
+            passes = distributed.distribute(Passes(model, example, workload, self._device, source.loss), case.cuts)
             if is_updated:
                 passes.add_optimizer()
-            return _Built(passes, snapshot(source.model))
+            return _PreparedCase(passes, snapshot(source.model))
 
     def _time_layers(self) -> None:
         def clock() -> float:
@@ -145,9 +145,9 @@ class Benchmark:
                 with timer.ready():
                     self._layers[case, phase] = layer_times(self._built[case].passes, clock, backward=has_backward)
 
-    def _outcome(self, *, interrupted: bool) -> Outcome:
+    def _outcome(self, *, interrupted: bool) -> BenchOutcome:
         runs = [self._row(case, phase) for case, phase in self._timers]
-        return Outcome(machine=devices.machine_of(self._device), runs=runs, interrupted=interrupted)
+        return BenchOutcome(machine=devices.machine_of(self._device), runs=runs, interrupted=interrupted)
 
     def _row(self, case: Case, phase: BenchPhase) -> Run:
         timer, workload = self._timers[case, phase], case.workload
@@ -181,5 +181,5 @@ class Benchmark:
         )
 
 
-def _lacks_memory() -> Any:
+def _raise_out_of_memory() -> Any:
     raise MemoryError

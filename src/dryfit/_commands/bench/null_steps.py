@@ -10,7 +10,7 @@ from dryfit._capture.sources.uniskip import UniSkip
 from dryfit._runtime.trimmed_rnn import Trimmed
 
 
-class Packed(nn.Module):
+class PackedEncoder(nn.Module):
     def __init__(self, encoder: UniSkip) -> None:
         super().__init__()
         self.embedding, self.gru = encoder.embedding, encoder.gru
@@ -32,11 +32,11 @@ class TrimmedEncoder(nn.Module):
         return last_state[0]
 
 
-ENCODERS = {"packed": Packed, "trimmed": TrimmedEncoder}
+ENCODERS = {"packed": PackedEncoder, "trimmed": TrimmedEncoder}
 
 
 def sentences(lengths: Sequence[int], padded_length: int, vocabulary: int) -> Tensor:
-    """Words from 1 up, and then 0 for the null steps."""
+    """Return random word ids from 1 up, padded with 0 for the null steps."""
     shape = (len(lengths), padded_length)
     words = torch.randint(1, vocabulary, shape, generator=torch.Generator().manual_seed(0))
-    return words * (torch.arange(padded_length) < torch.tensor(lengths)[:, None])
+    return torch.where(torch.arange(padded_length) < torch.tensor(lengths)[:, None], words, 0)

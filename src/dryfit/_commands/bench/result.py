@@ -1,4 +1,4 @@
-"""The answer of `bench`."""
+"""The result of `bench`."""
 
 from typing import Literal
 
@@ -11,7 +11,7 @@ BenchPhase = Literal["forward", "forward+backward", "step"]
 
 
 class LayerTime(Record):
-    """Median seconds, with the module's children, over all its calls in one pass."""
+    """A module's median seconds in one pass, over all its calls and including its children."""
 
     name: str
     kind: str
@@ -20,7 +20,7 @@ class LayerTime(Record):
 
 
 class Run(Record):
-    """One phase of one set-up. `seconds` are the raw timings, each of `samples` samples.
+    """The timings of one phase of one case. `seconds` are the raw timings, each of `samples` samples.
 
     The rates come from the median, and their low and high from the quartiles. They are None if there are no timings.
     `setup_seconds` is the sum of `build_seconds` and `first_pass_seconds`, and the first pass includes compiling.
@@ -48,7 +48,7 @@ class Run(Record):
     layers: list[LayerTime] = []  # noqa: RUF012  (pydantic copies it)
 
     @property
-    def set_up(self) -> str:
+    def label(self) -> str:
         nulls = f", {self.null_fraction:.0%} null" if self.null_fraction else ""
         return f"{self.variant}{nulls}, batch {self.batch}, {self.precision}"
 

@@ -10,7 +10,7 @@ SHAPES = ("fixed", "uniform", "geometric")
 
 
 def sentence_lengths(distribution: str, null_fraction: float, batch: int, padded: int) -> tuple[int, ...]:
-    """Evenly spaced quantiles and not draws, so that a small batch has the mean that was asked for."""
+    """Return lengths at evenly spaced quantiles, so that even a small batch has the requested mean."""
     mean, quantiles = max((1 - null_fraction) * padded, 1), (np.arange(batch) + 0.5) / batch
     if distribution == "fixed":
         lengths = np.full(batch, mean)

@@ -1,4 +1,4 @@
-"""The layout of a benchmark."""
+"""Builds the report for a benchmark."""
 
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -13,19 +13,19 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 _LAYERS_SHOWN = 15
-_DRAWN_SET_UPS = 16
+_DRAWN_CASES = 16
 
 
 @view_of(Bench)
 def bench_document(bench: Bench) -> Document:
     document = document_for(bench, "measured speed")
     document.headline = [("Machine", machine_line(bench.machine))]
-    columns = ["Set-up", "Phase", "Set-up time", "Median", "Samples/s", "µs/sample", "Spread", "Timings"]
+    columns = ["Case", "Phase", "Set-up time", "Median", "Samples/s", "µs/sample", "Spread", "Timings"]
     caption = (
         "Spread is half the range between the quartiles. Set-up is the build and the first pass, compiling included."
     )
     document.tables = [Table("", columns, [_row(run) for run in bench.runs], (0, 1), caption)]
-    last_phases = {run.set_up: run for run in bench.runs if run.layers}
+    last_phases = {run.label: run for run in bench.runs if run.layers}
     document.tables += [_layer_table(run) for run in last_phases.values()]
     document.records = [run.model_dump(exclude={"layers"}) for run in bench.runs]
     if any(run.seconds for run in bench.runs):
@@ -36,11 +36,11 @@ def bench_document(bench: Bench) -> Document:
 def _row(run: Run) -> list[str]:
     rate, low, high = run.samples_per_second, run.microseconds_per_sample_low, run.microseconds_per_sample_high
     if not (rate and low and high and run.median_seconds and run.microseconds_per_sample):
-        return [run.set_up, run.phase, "", run.status, "", "", "", ""]
+        return [run.label, run.phase, "", run.status, "", "", "", ""]
     spread = (high - low) / 2 / run.microseconds_per_sample
     significant = 3 if spread < 0.05 else 2
     return [
-        run.set_up,
+        run.label,
         run.phase,
         units.duration(run.setup_seconds),
         units.duration(run.median_seconds),
@@ -52,7 +52,7 @@ def _row(run: Run) -> list[str]:
 
 
 def _layer_table(run: Run) -> Table:
-    """The slowest modules that have no timed children."""
+    """Tabulate the slowest leaf modules."""
     parents = {
         layer.name.rsplit(".", depth)[0] for layer in run.layers for depth in range(1, layer.name.count(".") + 1)
     }
@@ -70,12 +70,12 @@ def _layer_table(run: Run) -> Table:
     ]
     caption = f"Of {len(leaves)} layers; --json has every module." if len(leaves) > _LAYERS_SHOWN else ""
     return Table(
-        f"Slowest layers: {run.set_up}", ["Module", "Kind", "Forward", "Backward", "Share"], rows, (0, 1), caption
+        f"Slowest layers: {run.label}", ["Module", "Kind", "Forward", "Backward", "Share"], rows, (0, 1), caption
     )
 
 
 class Rate(NamedTuple):
-    set_up: str
+    label: str
     phase: str
     samples_per_second: float | None
     low: float | None = None
@@ -85,21 +85,21 @@ class Rate(NamedTuple):
 
 def _draw(axes: "Axes", bench: Bench) -> None:
     rates = [
-        Rate(r.set_up, r.phase, r.samples_per_second, r.samples_per_second_low, r.samples_per_second_high, r.status)
+        Rate(r.label, r.phase, r.samples_per_second, r.samples_per_second_low, r.samples_per_second_high, r.status)
         for r in bench.runs
     ]
     draw_rates(axes, rates, "Samples a second (median, with the quartiles)")
 
 
 def draw_rates(axes: "Axes", rates: list[Rate], title: str) -> None:
-    """A group of bars for each set-up, and a colour for each phase."""
-    every_set_up = list(dict.fromkeys(rate.set_up for rate in rates))
-    set_ups = every_set_up[:_DRAWN_SET_UPS]
+    """Draw a group of bars for each case, with a colour for each phase."""
+    all_cases = list(dict.fromkeys(rate.label for rate in rates))
+    cases = all_cases[:_DRAWN_CASES]
     phases = list(dict.fromkeys(rate.phase for rate in rates))[: len(PALETTE)]
     height = 0.8 / len(phases)
     for number, phase in enumerate(phases):
-        shown = [rate for rate in rates if rate.phase == phase and rate.set_up in set_ups]
-        rows = [set_ups.index(rate.set_up) - 0.4 + (number + 0.5) * height for rate in shown]
+        shown = [rate for rate in rates if rate.phase == phase and rate.label in cases]
+        rows = [cases.index(rate.label) - 0.4 + (number + 0.5) * height for rate in shown]
         widths = [rate.samples_per_second or 0 for rate in shown]
         axes.barh(rows, widths, height, color=PALETTE[number], label=shortened(phase, 24))
         for row, width, rate in zip(rows, widths, shown, strict=True):
@@ -107,8 +107,9 @@ def draw_rates(axes: "Axes", rates: list[Rate], title: str) -> None:
                 axes.plot([rate.low, rate.high], [row, row], color=INK, linewidth=1)
             label = units.digits(width) if width else rate.status
             axes.annotate(label, (rate.high or width, row), (4, 0), textcoords="offset points", va="center", fontsize=8)
-    axes.set_yticks(range(len(set_ups)), [shortened(set_up, 52) for set_up in set_ups])
+    axes.set_yticks(range(len(cases)), [shortened(label, 52) for label in cases])
     axes.margins(x=0.1)
-    title += f"; the first {len(set_ups)} of {len(every_set_up):,}" * (set_ups != every_set_up)
-    axes.set(xlabel=title, ylim=(len(set_ups) - 0.5, -0.5), xlim=(0, None))
+    if cases != all_cases:
+        title += f"; the first {len(cases)} of {len(all_cases):,}"
+    axes.set(xlabel=title, ylim=(len(cases) - 0.5, -0.5), xlim=(0, None))
     axes.legend(loc="lower left", bbox_to_anchor=(0, 1), ncols=3)

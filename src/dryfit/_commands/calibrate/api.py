@@ -25,7 +25,7 @@ def calibrate(
     rounds: Annotated[int | None, Field(ge=1, le=100), Option("Timings of each kernel.", default=str(_ROUNDS))] = None,
     output: Output = None,
 ) -> Calibration:
-    """Times a suite of kernels on this machine, and saves it as the card `local`, in place of any earlier one."""
+    """Time a suite of kernels on this machine, and save it as the GPU `local`, replacing any earlier calibration."""
     from rich.console import Console
     from rich.progress import Progress
 

@@ -11,8 +11,8 @@ import torch
 from torch import Tensor, nn
 
 from dryfit._capture.tracer import Tracer
-from dryfit._commands.calibrate.local_card import local_card
-from dryfit._commands.calibrate.probes import Recipe, recipes
+from dryfit._commands.calibrate.local_gpu import local_gpu
+from dryfit._commands.calibrate.probes import ProbeSpec, probe_specs
 from dryfit._estimate.timing.device import Device
 from dryfit._estimate.timing.host import AUTOGRAD_COST, host_units
 from dryfit._estimate.timing.kernel_time import KernelTime
@@ -28,20 +28,20 @@ from dryfit._transform.program import program_of
 from dryfit._workload.workload import Workload
 
 _PROBE_SECONDS = 0.03  # what the largest probes are sized for
-_LEAST_ELEMENTS = 1.2e7  # in the largest probes, which must outgrow the caches and malloc's heap
+_MIN_ELEMENTS = 1.2e7  # in the largest probes, which must outgrow the caches and malloc's heap
 _NOISY_SHARE = 0.2
 _REUSED_BYTES = 30 * 2**20
 _GROUP_PROBES = 40  # more would overflow oneDNN's cache of compiled kernels, which no one model does
 
 
 class _Prepared(NamedTuple):
-    """`run` returns a time for each probe. It makes its tensors anew, so that the suite never holds them all."""
+    """A group of probes that is ready to time. `run` makes its tensors anew, so the suite never holds them all."""
 
     probes: list[tuple[str, list[Kernel]]]
     run: Callable[[], list[float]]
 
 
-class _Layer(nn.Module):
+class _FunctionModule(nn.Module):
     def __init__(self, function: Callable[..., Any]) -> None:
         super().__init__()
         self.function = function
@@ -55,17 +55,17 @@ class Calibrator:
         self._device = device
         self._timed = partial(timed, clock=clock, synchronize=partial(devices.synchronize, device))
         self._noise = torch.empty(0)
-        self._pins: list[Tensor] = []  # only kept alive; see _settled_heap
+        self._pins: list[Tensor] = []  # only kept alive; see _pin_heap
 
     def run(self, rounds: int, progress: Callable[[int, int], None]) -> Calibration:
-        """A round runs each probe of a group once, as a model runs its layers: from cold."""
+        """Time the suite. A round runs each probe of a group once, with cold caches, as a model runs its layers."""
         with devices.running_on(self._device), devices.matmul_precision(allows_tf32=False), torch.enable_grad():
             machine = devices.machine_of(self._device)
-            self._gpu = local_card(self._device, machine, self._best_seconds)
+            self._gpu = local_gpu(self._device, machine, self._best_seconds)
             suite = list(self._suite())
             time_host = self._host_timer()
             random.shuffle(suite)  # so that a slow spell hits no kind of kernel more than another
-            self._pins = _settled_heap() if self._device.type == "cpu" else []
+            self._pins = _pin_heap() if self._device.type == "cpu" else []
             series: list[tuple[float, ...]] = []
             host_seconds = []
             for first in range(0, len(suite), _GROUP_PROBES):
@@ -75,11 +75,11 @@ class Calibrator:
                 host_seconds.append(time_host())
                 progress(first + len(group), len(suite))
         named = [probe for prepared in suite for probe in prepared.probes]
-        swing = statistics.median(max(seconds) / min(seconds) - 1 for seconds in series)
+        spread = statistics.median(max(seconds) / min(seconds) - 1 for seconds in series)
+        noise_warning = f"A probe's timings typically differ by {spread:.0%}. Close other programs and calibrate again"
         return Calibration(
-            assumptions=[f"It holds for {machine.threads} threads and fp32"] * (machine.device == "cpu"),
-            warnings=[f"A probe's timings typically differ by {swing:.0%}. Close other programs and calibrate again"]
-            * (swing > _NOISY_SHARE),
+            assumptions=[f"It holds for {machine.threads} threads and fp32"] if machine.device == "cpu" else [],
+            warnings=[noise_warning] if spread > _NOISY_SHARE else [],
             basis=basis_of(measured=("card", "host_op_seconds", "probes")),
             machine=machine,
             date=datetime.now(UTC).isoformat(timespec="seconds"),
@@ -96,47 +96,55 @@ class Calibrator:
 
     def _suite(self) -> Iterator[_Prepared]:
         gpu = self._gpu
-        most_elements = min(max(gpu.bandwidth_gbs * 1e9 * _PROBE_SECONDS / 40, _LEAST_ELEMENTS), 2**26)
+        max_elements = min(max(gpu.bandwidth_gbs * 1e9 * _PROBE_SECONDS / 40, _MIN_ELEMENTS), 2**26)
         half = torch.bfloat16 if gpu.bf16_tflops else torch.float16
         rates = {torch.float32: gpu.fp32_tflops} | ({half: gpu.fp16_tflops} if gpu.fp16_tflops else {})
         for dtype, tflops in rates.items():
-            most_flops = min(max(tflops * 1e12 * _PROBE_SECONDS, 2e9), 3e11)
-            for recipe in recipes(most_flops, most_elements):
-                yield self._prepare(recipe, dtype)
+            max_flops = min(max(tflops * 1e12 * _PROBE_SECONDS, 2e9), 3e11)
+            for probe_spec in probe_specs(max_flops, max_elements):
+                yield self._prepare(probe_spec, dtype)
         for optimizer in ("adamw", "adamw-fused", "sgd-momentum", "sgd"):
             workload = Workload(model="").replace(optimizer=optimizer)
             for tensors, share in ((40, 0.001), (12, 0.03), (2, 0.25), (1, 0.8)):
-                yield self._prepare_optimizer(workload, tensors, int(share * most_elements))
+                yield self._prepare_optimizer(workload, tensors, int(share * max_elements))
 
     def _random(self, shape: tuple[int, ...], dtype: torch.dtype, channels_last: bool = False) -> Tensor:
-        """Copied from one long draw, which is several times quicker than drawing."""
+        """Return a random tensor, copied from one long draw, which is several times faster than drawing again."""
         count = torch.Size(shape).numel()
         if count > len(self._noise):
             self._noise = torch.rand(count, device=self._device).sub_(0.5)
         return self._noise[:count].view(shape).to(dtype, copy=True, memory_format=_layout(shape, channels_last))
 
-    def _prepare(self, recipe: Recipe, dtype: torch.dtype) -> _Prepared:
-        trains = "backward" in recipe.phases
+    def _prepare(self, probe_spec: ProbeSpec, dtype: torch.dtype) -> _Prepared:
+        trains = "backward" in probe_spec.phases
 
         def inputs(make: Callable[..., Tensor]) -> list[Tensor]:
-            """The first is made last, so that it is in the cache as a layer's input would be."""
-            made = [make(shape, dtype, recipe.channels_last).requires_grad_(trains) for shape in recipe.shapes[::-1]]
+            """Make the inputs, the first one last, so that it is in the cache as a layer's input would be."""
+            made = [
+                make(shape, dtype, probe_spec.channels_last).requires_grad_(trains) for shape in probe_spec.shapes[::-1]
+            ]
             return made[::-1]
 
         def run() -> list[float]:
             tensors, outputs = inputs(self._random), []
-            seconds = [self._timed(lambda: outputs.append(recipe.function(*tensors)))]
+            seconds = [self._timed(lambda: outputs.append(probe_spec.function(*tensors)))]
             if trains:
                 gradient = torch.empty_like(outputs[0]).copy_(self._random(outputs[0].shape, dtype))
                 seconds.append(self._timed(lambda: torch.autograd.grad(outputs[0], tensors, gradient)))
             return seconds
 
         spec = ModelSpec(
-            recipe.name, "module", _Layer(recipe.function), args=inputs(_weightless), loss=lambda y: (y * y).sum()
+            probe_spec.name,
+            "module",
+            _FunctionModule(probe_spec.function),
+            args=inputs(_weightless),
+            loss=lambda y: (y * y).sum(),
         )
-        trace = Tracer(spec)(Workload(model=recipe.name, mode="train" if trains else "infer"), self._gpu)
+        trace = Tracer(spec)(Workload(model=probe_spec.name, mode="train" if trains else "infer"), self._gpu)
         working = [op for op in trace.ops if op.call != NO_CALL and op.kernel.trait not in ("marker", "view")]
-        return _Prepared([(recipe.name, [op.kernel for op in working if op.phase == p]) for p in recipe.phases], run)
+        return _Prepared(
+            [(probe_spec.name, [op.kernel for op in working if op.phase == p]) for p in probe_spec.phases], run
+        )
 
     def _prepare_optimizer(self, workload: Workload, tensors: int, elements: int) -> _Prepared:
         def run() -> list[float]:
@@ -149,13 +157,13 @@ class Calibrator:
             return [self._timed(optimizer.step)]
 
         weights = nn.ParameterList(torch.empty(elements, device="meta") for _ in range(tensors))
-        model = _Layer(lambda: sum(weight.sum() for weight in weights))
+        model = _FunctionModule(lambda: sum(weight.sum() for weight in weights))
         model.weights = weights
         trace = Tracer(ModelSpec("", "module", model, args=()))(workload, self._gpu)
         return _Prepared([(workload.optimizer, [op.kernel for op in program_of(trace).later_step[-1].ops])], run)
 
     def _host_timer(self) -> Callable[[], float]:
-        """Gives the seconds for one op, from a training pass whose tensors are too small to take any time."""
+        """Return a function that measures the host's seconds for one op, on a training pass with tiny tensors."""
         layers = (nn.TransformerEncoderLayer(8, 2, 8, 0.0, batch_first=True) for _ in range(8))
         tiny, tokens = nn.Sequential(*layers).to(self._device), torch.ones(1, 2, 8, device=self._device)
         ops = Tracer(ModelSpec("", "module", tiny, args=(tokens,)))(Workload(model=""), self._gpu).ops
@@ -163,8 +171,8 @@ class Calibrator:
         return lambda: self._best_seconds(lambda: tiny(tokens).sum().backward()) / units / AUTOGRAD_COST
 
 
-def _settled_heap() -> list[Tensor]:
-    """A training loop reuses the memory that it freed, but between probes malloc would give it back to the system.
+def _pin_heap() -> list[Tensor]:
+    """Pin blocks of the heap so that malloc keeps freed memory between probes, as it does in a training loop.
 
     Free blocks between ones that are kept stay with the process. Larger tensors are mapped anew, in a model too.
     """

@@ -13,7 +13,7 @@ app = typer.Typer()
 
 @command_for(app, lambda: dryfit.calibrate)
 def calibrate(json: Json = False, debug: Debug = False, **options: Any) -> None:
-    """Time a suite of kernels on this machine, and save it as the card `local`."""
+    """Time a suite of kernels on this machine, and save it as the GPU `local`."""
     with working(debug, spinner=False):
         result = dryfit.calibrate(**options)
     print_result(result, json)

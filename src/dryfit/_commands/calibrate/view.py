@@ -1,4 +1,4 @@
-"""The layout of a calibration."""
+"""Builds the report for a calibration."""
 
 from collections import defaultdict
 from typing import TYPE_CHECKING

@@ -20,7 +20,7 @@ from dryfit._workload.workload import OPTIONS
 
 @command()
 def models(*, output: Output = None) -> Models:
-    """Lists the models that work by name, offline."""
+    """List the built-in models, which work offline."""
     check_destinations(output)
     result = Models(
         models=[
@@ -40,7 +40,7 @@ def hardware(
     live_prices: LivePrices = False,
     output: Output = None,
 ) -> Hardware:
-    """Lists the GPUs, with their prices."""
+    """List the GPUs and their prices."""
     check_destinations(output, inputs=[hardware, prices])
     gpus = known_gpus(None if hardware is None else os.fspath(hardware), [LOCAL])
     result = hardware_of(gpus.values(), known_prices(prices, live_prices, gpus))

@@ -13,7 +13,7 @@ app = typer.Typer()
 
 @command_for(app, lambda: dryfit.models)
 def models(json: Json = False, debug: Debug = False, **options: Any) -> None:
-    """The models that work by name, offline."""
+    """List the built-in models, which work offline."""
     with working(debug):
         result = dryfit.models(**options)
     print_result(result, json)
@@ -21,7 +21,7 @@ def models(json: Json = False, debug: Debug = False, **options: Any) -> None:
 
 @command_for(app, lambda: dryfit.hardware)
 def hardware(json: Json = False, debug: Debug = False, **options: Any) -> None:
-    """The GPUs and their prices."""
+    """List the GPUs and their prices."""
     with working(debug):
         result = dryfit.hardware(**options)
     print_result(result, json)

@@ -1,4 +1,4 @@
-"""The answers of `models` and `hardware`."""
+"""The results of `models` and `hardware`."""
 
 from typing import Literal
 
@@ -17,7 +17,7 @@ class Models(Answer):
 
 
 class Price(Record):
-    """For the whole instance."""
+    """The hourly price of a whole instance."""
 
     provider: str
     instance: str
@@ -27,6 +27,8 @@ class Price(Record):
 
 
 class Card(Record):
+    """One GPU in the listing, with its prices."""
+
     id: str
     name: str
     memory_bytes: int

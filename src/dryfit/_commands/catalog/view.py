@@ -1,4 +1,4 @@
-"""The layout of the lists of models and of hardware."""
+"""Builds the report for the lists of models and of hardware."""
 
 from typing import TYPE_CHECKING
 
@@ -33,7 +33,7 @@ def _cheapest(card: Card) -> list[str]:
 def hardware_document(hardware: Hardware) -> Document:
     rows = [
         [
-            card.id + " *" * (not card.is_verified),
+            card.id if card.is_verified else f"{card.id} *",
             f"{card.memory_bytes / 2**30:g}",
             f"{card.bandwidth_gbs:,.0f}",
             units.digits(card.fp32_tflops),
@@ -45,8 +45,9 @@ def hardware_document(hardware: Hardware) -> Document:
         for card in hardware.gpus
     ]
     sources = sorted({price.source for card in hardware.gpus for price in card.prices})
-    caption = "* Its tensor rate is unverified. " * any(not card.is_verified for card in hardware.gpus)
-    caption += f"Prices are the lowest on demand, and indicative: {'; '.join(sources)}." * bool(sources)
+    caption = "" if all(card.is_verified for card in hardware.gpus) else "* Its tensor rate is unverified. "
+    if sources:
+        caption += f"Prices are the lowest on demand, and indicative: {'; '.join(sources)}."
     columns = ["GPU", "GiB", "GB/s", "fp32 TFLOP/s", "fp16 TFLOP/s", "bf16", "Watts", "GPU-hour", "At"]
     document = Document("GPUs", tables=[Table("", columns, rows, (0, 8), caption)], warnings=hardware.warnings)
     document.records = [

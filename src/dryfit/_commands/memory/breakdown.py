@@ -1,4 +1,4 @@
-"""The memory result of a program: its timeline, and what fills the GPU at the peak."""
+"""Builds the result of `memory`: the timeline, and what fills the GPU at the peak."""
 
 import heapq
 import math
@@ -13,19 +13,19 @@ from dryfit._ir.trace import EXIT, FORWARD_PHASES, NO_CALL, Op
 from dryfit._results.base import basis_of
 
 _LARGEST_TENSORS = 10
-# How far a fit can be off, as a share of the card: the peak's error, and the context's and NCCL's.
+# How far a fit can be off, as a share of the GPU: the peak's error, and the context's and NCCL's.
 _ERROR_ON_ONE_GPU = 0.03
 _ERROR_OTHERWISE = 0.08
 
 
 def memory_of(program: Program, gpu: Gpu, steps: int | None = None, *, expandable: bool = False) -> Memory:
-    """Without a GPU in the workload, `gpu` only sizes the workspaces and sets no limit."""
+    """Replay a program and describe its memory. If the workload names no GPU, `gpu` only sizes the workspaces."""
     trace, steps = program.trace, steps or default_steps(program)
     capacity = None if trace.workload.gpu is None else capacity_of(program, gpu)
     settled, fits = settled_replay(program, gpu, math.inf if capacity is None else capacity, steps, expandable)
-    watcher = _Watcher(Replay(program, gpu, settled.allocator.capacity_bytes, expandable=expandable), settled)
-    watcher.replay.run(steps, watcher.observe)
-    peak = next(point for point in watcher.timeline if point.event == "peak")
+    observer = _TimelineObserver(Replay(program, gpu, settled.allocator.capacity_bytes, expandable=expandable), settled)
+    observer.replay.run(steps, observer.observe)
+    peak = next(point for point in observer.timeline if point.event == "peak")
     reserved = settled.allocator.peak_reserved_bytes
 
     warnings = list(trace.warnings)
@@ -54,9 +54,9 @@ def memory_of(program: Program, gpu: Gpu, steps: int | None = None, *, expandabl
             fragmentation=reserved - peak.allocated_bytes,
             context=gpu.usable_bytes - capacity_of(program, gpu),
         ),
-        largest_tensors=watcher.largest_tensors,
+        largest_tensors=observer.largest_tensors,
         remedies=[],
-        timeline=watcher.timeline,
+        timeline=observer.timeline,
     )
 
 
@@ -89,8 +89,8 @@ def _margin_warnings(
     return warnings
 
 
-class _Watcher:
-    """Watches a second replay, now that the first has shown where the peak is."""
+class _TimelineObserver:
+    """An observer that samples a second replay, after the first has located the peak."""
 
     def __init__(self, replay: Replay, settled: Replay) -> None:
         self.replay = replay
@@ -120,7 +120,7 @@ class _Watcher:
             self._sample(moment, "boundary")
 
     def _find_module_ends(self, ops: list[Op]) -> set[int]:
-        """Where each leaf's forward ends, and the backward of each leaf that has parameters."""
+        """Return the ops that end a leaf module's forward, or the backward of a leaf that has parameters."""
         forward, backward = set(), {}
         for index, op in enumerate(ops):
             module = self._trace.module_of(op)

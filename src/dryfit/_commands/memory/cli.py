@@ -14,7 +14,7 @@ app = typer.Typer()
 
 @command_for(app, lambda: dryfit.memory)
 def memory(model: Model, json: Json = False, debug: Debug = False, **options: Any) -> None:
-    """Memory over a step, and whether it fits."""
+    """Predict memory over a step, and whether it fits."""
     with working(debug):
         try:
             result = dryfit.memory(model, **options)

@@ -11,7 +11,7 @@ from dryfit._capture import torch_private
 
 
 class Meter(Protocol):
-    """The peaks are those since it was entered."""
+    """A reader of a device's memory use. Its peaks count from when it was entered."""
 
     def __enter__(self) -> Self: ...
     def __exit__(self, *error: Any) -> None: ...
@@ -46,7 +46,7 @@ class AllocatorMeter:
 
 
 class StorageMeter(torch_private.DispatchMode):
-    """Counts each storage that an op reads or makes, until it dies. It cannot see a kernel's own scratch."""
+    """A meter that counts each storage that an op reads or makes, until it is freed. It misses kernels' scratch."""
 
     def __init__(self, device: torch.device, existing: Iterable[Tensor]) -> None:
         super().__init__()

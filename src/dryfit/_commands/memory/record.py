@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 
 def record_memory(model: "nn.Module", *, output: Destination = None) -> "MemoryRecorder":
-    """Records the memory of your own loop: `with dryfit.record_memory(model) as recorder`, and then `recorder.result`.
+    """Record the memory of your own loop: use `with dryfit.record_memory(model) as recorder`, then `recorder.result`.
 
     A step ends when an optimizer steps, or in a loop that does not train, with each call of the model. Call
     `recorder.step()` to say so yourself. If memory keeps growing from step to step, it warns when the block ends.

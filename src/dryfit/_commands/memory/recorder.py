@@ -22,14 +22,14 @@ from dryfit._report import units
 from dryfit._results.base import basis_of
 from dryfit._runtime import devices
 from dryfit._runtime.passes import Passes
-from dryfit._runtime.real_model import made_real
+from dryfit._runtime.real_model import materialized
 from dryfit._workload.workload import Workload
 
 MAX_MODULE_SAMPLES = 100_000  # after these, a long loop is sampled only where its phases change
 
 
 class MemoryRecorder:
-    """See `dryfit.record_memory`."""
+    """A context manager that records a real loop's memory. `dryfit.record_memory` documents it."""
 
     result: Recording
 
@@ -73,7 +73,7 @@ class MemoryRecorder:
         return self
 
     def __exit__(self, error_type: type[BaseException] | None, *_: Any) -> None:
-        """The result is made even after an error, since running out of memory is when it is wanted most."""
+        """Build the result, even after an error, since it is most useful when the loop ran out of memory."""
         if self._phase or not self._timeline:
             self._sample("boundary")
         growth = growth_per_step(self._step_end_bytes)  # a step that the block's end closes is not measured alike
@@ -84,7 +84,7 @@ class MemoryRecorder:
         self._on_result(self.result)
 
     def step(self) -> None:
-        """Ends a step by hand. From then on nothing else does."""
+        """End a step explicitly. After the first call, steps are no longer detected automatically."""
         self._is_stepped_by_hand = True
         self._end_step(by_hand=True)
 
@@ -124,7 +124,7 @@ class MemoryRecorder:
             self._sample("module", name)
 
     def _sample(self, event: Event, module: str = "") -> None:
-        step = len(self._step_end_bytes) + 1 - self._ended_since_forward
+        step = len(self._step_end_bytes) + (0 if self._ended_since_forward else 1)
         sample = partial(Sample.model_construct, step=step, phase=self._phase or "forward", module=module)
         (allocated, reserved), peak = self._meter.now(), self._meter.peaks()[0]
         if self._peak is None or peak > self._peak[1].allocated_bytes:
@@ -139,13 +139,13 @@ class MemoryRecorder:
         assert self._peak is not None
         place, peak = self._peak
         advice = "Look for tensors kept across steps, such as an output or a loss stored without .item()"
-        is_counted = self._device.type != "cuda"
+        counting_note = "Memory is that of the live tensors, without kernels' scratch or an allocator's"
         return Recording(
             workload=self._workload
             if self._has_trained or self._workload.mode != "train"
             else self._workload.replace(mode="infer"),
-            assumptions=["Memory is that of the live tensors, without kernels' scratch or an allocator's"] * is_counted,
-            warnings=[f"Memory grows by {units.size(growth)} with each step. {advice}"] * bool(growth),
+            assumptions=[] if self._device.type == "cuda" else [counting_note],
+            warnings=[f"Memory grows by {units.size(growth)} with each step. {advice}"] if growth else [],
             basis=basis_of(measured=("peak_allocated_bytes", "peak_reserved_bytes", "step_end_bytes", "timeline")),
             machine=devices.machine_of(self._device),
             peak_allocated_bytes=peak.allocated_bytes,
@@ -158,11 +158,11 @@ class MemoryRecorder:
 
 
 def measure_memory(spec: ModelSpec, workload: Workload, device: torch.device, steps: int) -> Recording:
-    """Runs the workload's own steps. The optimizer works on all tensors at once, as it does on CUDA."""
+    """Run the workload's steps and record their memory. The optimizer uses foreach, as it does on CUDA."""
     try:
         with devices.running_on(device):
             source = load_source(spec, workload.image, "random")
-            with made_real(source, workload, device, copies_weights=spec.kind == "module") as example:
+            with materialized(source, workload, device, copies_weights=spec.kind == "module") as example:
                 passes = Passes(source.model, example, workload, device, source.loss)
                 passes.add_optimizer(foreach=True)
                 torch.cuda.empty_cache()  # or blocks from earlier work would count as reserved

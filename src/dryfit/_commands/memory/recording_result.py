@@ -1,4 +1,4 @@
-"""Memory as it was measured in a real run."""
+"""The result of measuring memory in a real run."""
 
 from collections.abc import Sequence
 from typing import Literal
@@ -10,7 +10,7 @@ Event = Literal["module", "peak", "boundary"]
 
 
 class Sample(Record):
-    """`event` is "module" after a leaf module's work, "peak" at the fullest moment, and else "boundary"."""
+    """Memory at one moment. `event` is "module" after a leaf module, "peak" at the maximum, and else "boundary"."""
 
     step: int
     phase: str
@@ -21,7 +21,7 @@ class Sample(Record):
 
 
 class Recording(Result):
-    """On the CPU, allocated and reserved are both the bytes of the live tensors."""
+    """The measured memory of a run. On the CPU, allocated and reserved are both the bytes of the live tensors."""
 
     format: Literal["dryfit-recording"] = "dryfit-recording"
     machine: Machine
@@ -34,5 +34,5 @@ class Recording(Result):
 
 
 def module_samples(timeline: Sequence[Sample]) -> list[int]:
-    """The allocated bytes that hooks on the leaf modules would log."""
+    """Return the allocated bytes that hooks on the leaf modules would log."""
     return [sample.allocated_bytes for sample in timeline if sample.event == "module"]

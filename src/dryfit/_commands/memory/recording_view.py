@@ -1,4 +1,4 @@
-"""The layout of measured memory, alone or over a prediction."""
+"""Builds the report for measured memory, alone or over a prediction."""
 
 from itertools import groupby
 from typing import TYPE_CHECKING

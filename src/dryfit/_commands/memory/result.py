@@ -1,4 +1,4 @@
-"""The answer of `memory`."""
+"""The result of `memory`."""
 
 from typing import Literal
 
@@ -42,7 +42,7 @@ class LiveTensor(Record):
 
 
 class Remedy(Record):
-    """One change, estimated in full. `saved_bytes` is of the allocated peak."""
+    """One change that saves memory, with its own full prediction. `saved_bytes` is of the allocated peak."""
 
     change: str
     flags: list[str]

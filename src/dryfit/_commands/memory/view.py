@@ -1,10 +1,11 @@
-"""The layout of a memory estimate."""
+"""Builds the report for a memory estimate."""
 
+import math
 from itertools import groupby
 from typing import TYPE_CHECKING
 
 from dryfit._commands.memory.result import Contents, Memory, TimelinePoint
-from dryfit._commands.memory.timelines import byte_scale, places_among, sketch_of, thinned
+from dryfit._commands.memory.timelines import aligned_positions, byte_scale, downsampled, text_chart_of
 from dryfit._report import units
 from dryfit._report.charts import INK, PALETTE
 from dryfit._report.document import Document, Table, document_for
@@ -48,7 +49,7 @@ def memory_document(memory: Memory) -> Document:
         document.tables.append(_remedy_table(memory))
     document.records = [point.model_dump() for point in memory.timeline]
     document.chart = lambda axes: _draw(axes, memory)
-    document.sketch = lambda width: _sketch(memory, width)
+    document.text_chart = lambda width: _text_chart(memory, width)
     return document
 
 
@@ -59,41 +60,41 @@ def _layout(shape: list[int] | None, dtype: str | None) -> str:
 def _verdict(memory: Memory) -> str:
     if memory.headroom_bytes is None or memory.capacity_bytes is None:
         return "add --gpu to find out"
-    card = f"the {units.size(memory.capacity_bytes)} that {memory.workload.gpu} leaves after its context"
+    capacity = f"the {units.size(memory.capacity_bytes)} that {memory.workload.gpu} leaves after its context"
     if memory.fits:
-        return f"yes, with {units.size(memory.headroom_bytes)} to spare of {card}"
-    return f"no, by {units.size(-memory.headroom_bytes)} over {card}"
+        return f"yes, with {units.size(memory.headroom_bytes)} to spare of {capacity}"
+    return f"no, by {units.size(-memory.headroom_bytes)} over {capacity}"
 
 
 def _remedy_table(memory: Memory) -> Table:
     rows = [
         [
-            remedy.change + " *" * remedy.changes_result,
+            f"{remedy.change} *" if remedy.changes_result else remedy.change,
             units.size(max(remedy.saved_bytes, 0)),
             units.size(remedy.peak_allocated_bytes),
             "yes" if remedy.fits else "no",
         ]
         for remedy in memory.remedies
     ]
-    caption = "* Changes what the model learns or returns." * any(r.changes_result for r in memory.remedies)
+    caption = "* Changes what the model learns or returns." if any(r.changes_result for r in memory.remedies) else ""
     return Table("What would help", ["Change", "Saves", "Peak allocated", "Fits"], rows, caption=caption)
 
 
 def _widened(memory: Memory) -> list[TimelinePoint]:
-    """The optimizer has a few points where a pass has hundreds. Repeating them makes its step wide enough to see."""
+    """Repeat the optimizer's few points, so that its phase is wide enough to see beside forward and backward."""
     copies = max(len(memory.timeline) // (60 * memory.steps), 1)
     return [point for point in memory.timeline for _ in range(copies if point.phase == "optimizer" else 1)]
 
 
 def _spans(points: list[TimelinePoint]) -> list[tuple[int, str, int, int]]:
-    """Each stretch of one phase: its step, its name, and its first and last point."""
+    """Return each run of one phase as (step, phase, first point, last point)."""
     runs = groupby(enumerate(points), lambda item: (item[1].step, item[1].phase))
     return [(step, phase, (span := list(run))[0][0], span[-1][0]) for (step, phase), run in runs]
 
 
-def _sketch(memory: Memory, width: int) -> list[str]:
+def _text_chart(memory: Memory, width: int) -> list[str]:
     points = _widened(memory)
-    lines = sketch_of([point.allocated_bytes for point in points], width)
+    lines = text_chart_of([point.allocated_bytes for point in points], width)
     indent = lines[0].index("│") + 1
     columns = len(lines[0]) - indent
     legend = ""
@@ -106,7 +107,8 @@ def _sketch(memory: Memory, width: int) -> list[str]:
 
 def _draw(axes: "Axes", memory: Memory) -> None:
     points = _widened(memory)
-    points = [points[place] for place in thinned([p.allocated_bytes + (p.event == "peak") for p in points])]
+    priorities = [math.inf if point.event == "peak" else point.allocated_bytes for point in points]
+    points = [points[place] for place in downsampled(priorities)]
     scale, unit = byte_scale(memory.peak_reserved_bytes)
     positions = range(len(points))
     colors = dict(zip(Contents.model_fields, PALETTE, strict=False))
@@ -124,13 +126,14 @@ def _draw(axes: "Axes", memory: Memory) -> None:
     if memory.measured is not None:
         samples, highest = memory.measured.timeline, max(highest, memory.measured.peak_allocated_bytes)
         heights = [sample.allocated_bytes / scale for sample in samples]
-        axes.plot(places_among(samples, points), heights, color=PALETTE[-1], linewidth=1.3, label="measured")
+        axes.plot(aligned_positions(samples, points), heights, color=PALETTE[-1], linewidth=1.3, label="measured")
     if memory.capacity_bytes is not None:
         # A limit far above the curve would flatten it, so then only the legend gives it.
         is_shown = memory.capacity_bytes < 4 * highest
         label = f"{memory.workload.gpu} limit, {units.size(memory.capacity_bytes)}{'' if is_shown else ' (off scale)'}"
         axes.axhline(memory.capacity_bytes / scale, color=PALETTE[-1], linestyle="--", label=label)
-        highest = max(highest, memory.capacity_bytes * is_shown)
+        if is_shown:
+            highest = max(highest, memory.capacity_bytes)
     wide = [span for span in _spans(points) if span[3] - span[2] > len(points) / 70]
     for _, _, first, _ in wide[1:]:
         axes.axvline(first, color=INK, linewidth=0.5, alpha=0.4)

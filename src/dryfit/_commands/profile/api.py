@@ -55,7 +55,7 @@ def profile(
     output: Output = None,
     **workload: Unpack[WorkloadOptions],
 ) -> Profile:
-    """Counts parameters, FLOPs and bytes moved, by layer and by operator. `mode="train"` adds backward.
+    """Count parameters, FLOPs and bytes moved, by layer and by operator. `mode="train"` adds backward.
 
     The result has both views; `by` picks the one that `output` shows.
     """
@@ -77,7 +77,7 @@ def profile(
 
 
 def register_flops(op: object, rule: Callable[[Kernel], int] | None) -> None:
-    """Counts an operator with `rule`, or with None forgets that rule.
+    """Register a rule that counts an operator's FLOPs, or remove it with None.
 
     `op` is a name such as "mylib::scan", or the operator itself. The rule receives a Kernel and returns its FLOPs;
     0 says that the op does no matrix work.

@@ -14,7 +14,7 @@ app = typer.Typer()
 
 @command_for(app, lambda: dryfit.profile)
 def profile(model: Model, json: Json = False, debug: Debug = False, **options: Any) -> None:
-    """Each layer's shapes, parameters, FLOPs and bytes moved."""
+    """Count each layer's parameters, FLOPs and bytes moved."""
     with working(debug):
         result = dryfit.profile(model, **options)
     print_result(result, json, lambda _: profile_document(result, options.get("by", "module"), options.get("depth")))

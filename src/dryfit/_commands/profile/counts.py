@@ -77,7 +77,9 @@ def profile_of(trace: Trace, depth: int | None = None, seconds: Mapping[Kernel, 
         workload=trace.workload,
         assumptions=list(trace.assumptions),
         warnings=[*trace.warnings, *uncounted_warnings(list(uncounted))],
-        basis=basis_of(counted=(*_COUNTED, "elementwise_flops", "bytes_moved"), predicted=["seconds"] * is_timed),
+        basis=basis_of(
+            counted=(*_COUNTED, "elementwise_flops", "bytes_moved"), predicted=["seconds"] if is_timed else []
+        ),
         params=sum(parameter.spec.numel for parameter in trace.parameters),
         trainable_params=sum(parameter.spec.numel for parameter in trace.parameters if parameter.spec.requires_grad),
         active_params=active_parameters(trace),

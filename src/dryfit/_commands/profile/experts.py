@@ -1,4 +1,4 @@
-"""How many parameters one token of a mixture of experts uses."""
+"""Counts the parameters that one token of a mixture of experts uses."""
 
 import math
 from collections import defaultdict
@@ -12,7 +12,7 @@ _ROUTER_DEPTH = 3  # the choice is made in the experts' parent, in its router, o
 
 
 def active_parameters(trace: Trace) -> int:
-    """A choice of k among E that is made beside E experts leaves k / E of their parameters active.
+    """Count the active parameters. A router that picks k of E experts leaves k / E of theirs active.
 
     Experts are E numbered siblings, or parameters stacked along a first axis of E, that are first used after the
     choice. A model with no such choice has all of its parameters active.
@@ -45,7 +45,7 @@ def active_parameters(trace: Trace) -> int:
 
 
 def _choice(op: Op) -> tuple[int, int] | None:
-    """How many are picked, and from how many."""
+    """Return (picked, options) if the op is a top-k or a maximum along an axis, else None."""
     kernel = op.kernel
     if kernel.name not in ("aten.topk", "aten.argmax", "aten.max") or "dim" not in kernel.arguments:
         return None

@@ -1,4 +1,4 @@
-"""The answer of `profile`."""
+"""The result of `profile`."""
 
 from typing import Literal
 
@@ -9,8 +9,8 @@ from dryfit._results.base import Record, Result
 MAX_DEPTH = 10_000
 
 
-class Cost(Record):
-    """Each share is of the whole model's figure, from 0 to 1. Times need a GPU, and are otherwise None."""
+class WorkCounts(Record):
+    """The work of a layer or an operator. Shares are of the model's total, from 0 to 1. `seconds` needs a GPU."""
 
     calls: int
     forward_flops: int
@@ -22,7 +22,7 @@ class Cost(Record):
     seconds: float | None = None
 
 
-class Layer(Cost):
+class Layer(WorkCounts):
     """A module with everything under it. The `own_` figures leave out the layers listed under it, so they add up."""
 
     name: str
@@ -37,7 +37,7 @@ class Layer(Cost):
     own_backward_flops: int
 
 
-class OperatorCost(Cost):
+class OperatorCost(WorkCounts):
     name: str
     kind: str
 

@@ -1,11 +1,11 @@
-"""The layout of a profile."""
+"""Builds the report for a profile."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import groupby
 from typing import TYPE_CHECKING, Any, Literal
 
-from dryfit._commands.profile.result import Cost, Layer, Profile
+from dryfit._commands.profile.result import Layer, Profile, WorkCounts
 from dryfit._report import units
 from dryfit._report.charts import PALETTE
 from dryfit._report.document import Document, Table, document_for, shortened
@@ -24,11 +24,11 @@ class _Node:
     layer: Layer
     children: list["_Node"] = field(default_factory=list)
 
-    def likeness(self) -> tuple[Any, ...]:
-        """Siblings fold when all that a row shows is equal, all the way down."""
+    def folding_key(self) -> tuple[Any, ...]:
+        """Return a key that is equal for subtrees whose rows look the same, so that siblings can be folded."""
         layer = self.layer
         own = (layer.kind, layer.params, layer.forward_flops, layer.backward_flops, layer.output_shapes[:1])
-        return (own, [(child.label, child.likeness()) for child in self.children])
+        return (own, [(child.label, child.folding_key()) for child in self.children])
 
     @property
     def label(self) -> str:
@@ -36,8 +36,8 @@ class _Node:
 
 
 @dataclass
-class _Row:
-    """`copies` counts the layer within its parent, and `total_copies` within the model."""
+class _ModuleRow:
+    """A row of the module table. `copies` counts the layer within its parent, and `total_copies` within the model."""
 
     layer: Layer
     label: str
@@ -56,28 +56,28 @@ def _tree(layers: list[Layer]) -> _Node:
     return path[0]
 
 
-def _folded(node: _Node, total_copies: int = 1) -> Iterator[_Row]:
+def _folded(node: _Node, total_copies: int = 1) -> Iterator[_ModuleRow]:
     def key(child: _Node) -> Any:
-        return child.likeness() if child.label[-1:].isdigit() else child.label
+        return child.folding_key() if child.label[-1:].isdigit() else child.label
 
     for _, group in groupby(node.children, key):
         first, *others = group
         label = f"{first.label}–{others[-1].label}" if others else first.label
         copies = len(others) + 1
-        yield _Row(first.layer, label, copies, total_copies * copies)
+        yield _ModuleRow(first.layer, label, copies, total_copies * copies)
         yield from _folded(first, total_copies * copies)
 
 
-def _rows(profile: Profile, depth: int | None) -> list[_Row]:
+def _rows(profile: Profile, depth: int | None) -> list[_ModuleRow]:
     root = _tree(profile.layers)
-    rows = [_Row(root.layer, "(model)", 1, 1), *_folded(root)]
+    rows = [_ModuleRow(root.layer, "(model)", 1, 1), *_folded(root)]
     if depth is None:
         depths = sorted(row.layer.depth for row in rows)
         depth = max(depths[_ROWS_BY_DEFAULT] - 1, 1) if len(depths) > _ROWS_BY_DEFAULT else depths[-1]
     return [row for row in rows if row.layer.depth <= depth]
 
 
-def _cost_cells(profile: Profile, cost: Cost, copies: int = 1) -> dict[str, str]:
+def _cost_cells(profile: Profile, cost: WorkCounts, copies: int = 1) -> dict[str, str]:
     cells = {"Forward": units.flops(cost.forward_flops) if cost.forward_flops else ""}
     if profile.workload.mode == "train":
         cells["Backward"] = units.flops(cost.backward_flops) if cost.backward_flops else ""
@@ -100,15 +100,20 @@ def _module_table(profile: Profile, depth: int | None) -> Table:
             "Module": " " * row.layer.depth + row.label + (f" ×{row.copies}" if row.copies > 1 else ""),
             "Kind": row.layer.kind,
             "Output": units.shape(row.layer.output_shapes[0]) if row.layer.output_shapes else "",
-            "Params": (units.count(row.layer.params) if row.layer.params else "") + "*" * row.layer.shares_params,
+            "Params": (units.count(row.layer.params) if row.layer.params else "")
+            + ("*" if row.layer.shares_params else ""),
             "Param %": units.share(row.layer.params_share * row.total_copies),
             **_cost_cells(profile, row.layer, row.total_copies),
         }
         for row in rows
     ]
-    notes = ["In a repeated block, figures are for one copy and shares for all."] * any(row.copies > 1 for row in rows)
-    notes += ["* Tied: counted once in the total."] * any(row.layer.shares_params for row in rows)
-    notes += ["--depth shows more."] * (max(row.layer.depth for row in rows) < max(x.depth for x in profile.layers))
+    notes = []
+    if any(row.copies > 1 for row in rows):
+        notes.append("In a repeated block, figures are for one copy and shares for all.")
+    if any(row.layer.shares_params for row in rows):
+        notes.append("* Tied: counted once in the total.")
+    if max(row.layer.depth for row in rows) < max(layer.depth for layer in profile.layers):
+        notes.append("--depth shows more.")
     return _table("By module", cells, (0, 1, 2), " ".join(notes))
 
 

@@ -1,4 +1,4 @@
-"""Every command's layouts, registered by importing them, since `show` opens any result."""
+"""Imports every command's views, which registers them, since `show` opens any result."""
 
 # ruff: noqa: F401
 import dryfit._commands.bench.log_view

@@ -1,4 +1,4 @@
-"""Works out from its content what a file is, and gives it as a result."""
+"""Detects a file's format from its content, and reads it as a result."""
 
 import os
 from pathlib import Path
@@ -17,7 +17,7 @@ from dryfit._commands.show.summaries import memory_log_summary, parts_summary
 from dryfit._commands.weights.configs import ChatConfig
 from dryfit._commands.weights.manifest import BFLOAT16_MANIFEST_NAMES, MANIFEST_NAMES, parse_manifest
 from dryfit._hardware.gpus import builtin_gpus
-from dryfit._hardware.hardware_file import cards_in, looks_like_cards
+from dryfit._hardware.hardware_file import gpus_in, looks_like_gpus
 from dryfit._hardware.price_file import PriceList, looks_like_prices, prices_in
 from dryfit._ir import trace_file
 from dryfit._ir.trace_file import parse_trace
@@ -35,14 +35,14 @@ _KNOWN = (
 
 
 def result_in(path: FilePath, samples_per_step: int | None = None) -> Answer:
-    """A folder stands for the manifest or the info.json in it."""
+    """Read a file as a result. For a folder, read the manifest or the info.json in it."""
     if os.path.isdir(path):  # noqa: PTH112  (Path.is_dir raises for a very long name)
         path = _first_in(Path(path), (*MANIFEST_NAMES, "info.json"))
     with collector_paused():
-        return _recognised(path, read_text(path), samples_per_step)
+        return _parse_any(path, read_text(path), samples_per_step)
 
 
-def _recognised(path: FilePath, text: str, samples_per_step: int | None) -> Answer:
+def _parse_any(path: FilePath, text: str, samples_per_step: int | None) -> Answer:
     name, saved = name_of(path), saved_format(text)
     if saved == trace_file.FORMAT:
         return profile_of(quantize(parse_trace(path, text)))
@@ -65,8 +65,8 @@ def _recognised(path: FilePath, text: str, samples_per_step: int | None) -> Answ
         prices = prices_in(path, text, builtin_gpus())
         priced = {offer.gpu for offer in prices.offers}
         return hardware_of((gpu for gpu in builtin_gpus().values() if gpu.id in priced), prices)
-    if looks_like_cards(text):
-        return hardware_of(cards_in(path, text), PriceList())
+    if looks_like_gpus(text):
+        return hardware_of(gpus_in(path, text), PriceList())
     if (log := parse_memory_log(path, text)) is not None:
         summary = memory_log_summary(name, log.allocated_bytes, log.steps, samples_per_step)
         notes = {"assumptions": log.assumptions + summary.assumptions, "warnings": log.warnings + summary.warnings}
@@ -82,10 +82,10 @@ def _first_in(folder: Path, names: tuple[str, ...]) -> Path:
 
 
 def _manifest_summary(path: Path, text: str | None = None) -> Answer:
-    """The config in the same folder is taken for the manifest's own only if that has its usual name."""
-    from dryfit._commands.weights.cache import Cache, open_cache
+    """Summarize a manifest. The config beside it is used only if the manifest has a standard name."""
+    from dryfit._commands.weights.cache import WeightCache, open_cache
     from dryfit._commands.weights.manifest_summary import manifest_summary
 
     if text is None or path.name in (*MANIFEST_NAMES, *BFLOAT16_MANIFEST_NAMES):
         return manifest_summary(open_cache(path))
-    return manifest_summary(Cache(path, parse_manifest(path, text), ChatConfig(), None, None))
+    return manifest_summary(WeightCache(path, parse_manifest(path, text), ChatConfig(), None, None))

@@ -38,7 +38,7 @@ def show(
     ] = None,
     output: Output = None,
 ) -> Any:
-    """Reads a saved result or another tool's file, whatever its name, and returns it as a result.
+    """Read a saved result or another tool's file, whatever its name, and return it as a result.
 
     A trace gives its profile, and several files give `Files`.
     """
@@ -49,7 +49,7 @@ def show(
     if samples_per_step and not any(isinstance(result, MemoryLog) for _, result in named):
         raise WorkloadError("--samples-per-step applies to a memory log. Drop it.")
     result = named[0][1] if len(named) == 1 else Files(files=[file for each in named for file in _flattened(*each)])
-    with _trusting(*files):
+    with _reporting_inconsistency(*files):
         write_output(output, result)
     return result
 
@@ -66,15 +66,17 @@ def compare(
     ] = None,
     output: Output = None,
 ) -> Comparison:
-    """B over A, for results or the files that `show` reads: two of one kind, or a prediction and a measurement.
+    """Return the ratios of B's figures to A's.
+
+    Each is a result or a file that `show` reads. They must be of one kind, or a prediction and a measurement.
 
     With `fail_over`, a percentage, `failed` says whether B is worse by more than that and beyond the noise.
     """
     check_destinations(output, inputs=[a, b])
     (first_name, first), (second_name, second) = _named(a), _named(b)
-    with _trusting(first_name, second_name):
+    with _reporting_inconsistency(first_name, second_name):
         result = comparison_of(first, second, (first_name, second_name), fail_over)
-        _lay_out(result)
+        _check_by_rendering(result)
         write_output(output, result, lambda _: comparison_document(result, (first, second)))
     return result
 
@@ -84,9 +86,9 @@ def _named(given: Answer | FilePath, samples_per_step: int | None = None) -> tup
         return given.format.removeprefix("dryfit-"), given
     if not isinstance(given, str | os.PathLike):
         raise DryfitError(f"A {type(given).__name__} is no result. Give one of dryfit's, or the path of a file.")
-    with _trusting(given):
+    with _reporting_inconsistency(given):
         result = result_in(given, samples_per_step)
-        _lay_out(result)
+        _check_by_rendering(result)
     return name_of(given), result
 
 
@@ -94,15 +96,16 @@ def _flattened(path: str, result: Any) -> list[File]:
     return result.files if isinstance(result, Files) else [File(path=path, result=result)]
 
 
-def _lay_out(result: Answer) -> None:
+def _check_by_rendering(result: Answer) -> None:
+    """Build the result's document and discard it, so that inconsistent figures raise now."""
     for part in document_of(result).with_sections():
-        if part.sketch:
-            part.sketch(80)
+        if part.text_chart:
+            part.text_chart(80)
 
 
 @contextmanager
-def _trusting(*paths: object) -> Iterator[None]:
-    """Loading checks a file's types. That its figures agree with each other shows only when they are used."""
+def _reporting_inconsistency(*paths: object) -> Iterator[None]:
+    """Report arithmetic and lookup errors as inconsistent figures in these files. Loading checks only types."""
     try:
         yield
     except DryfitError:

@@ -14,7 +14,7 @@ app = typer.Typer()
 
 Files = Annotated[list[Path], typer.Argument(metavar="FILE...", show_default=False)]
 Baseline = Annotated[Path, typer.Argument(metavar="A", help="The baseline: any file that `show` reads.")]
-Candidate = Annotated[Path, typer.Argument(metavar="B", help="The one to judge.")]
+Candidate = Annotated[Path, typer.Argument(metavar="B", help="The file to compare with it.")]
 
 
 @command_for(app, lambda: dryfit.show)
@@ -27,7 +27,7 @@ def show(files: Files, json: Json = False, debug: Debug = False, **options: Any)
 
 @command_for(app, lambda: dryfit.compare)
 def compare(a: Baseline, b: Candidate, json: Json = False, debug: Debug = False, **options: Any) -> None:
-    """Two files of one kind, or a prediction and a measurement, as ratios."""
+    """Compare two files of one kind, or a prediction and a measurement, as ratios."""
     with working(debug):
         result = dryfit.compare(a, b, **options)
     print_result(result, json)

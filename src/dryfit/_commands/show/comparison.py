@@ -1,4 +1,4 @@
-"""Lines up two results."""
+"""Matches the figures of two results, and computes their ratios."""
 
 import math
 from itertools import product
@@ -11,7 +11,7 @@ from dryfit._commands.memory.recording_result import Recording
 from dryfit._commands.memory.result import Memory
 from dryfit._commands.profile.result import Profile
 from dryfit._commands.show.comparison_result import Comparison, Ratio
-from dryfit._commands.show.figures import Figure, figure_of_run, figures_of, highest_sample, time_for_a_sample
+from dryfit._commands.show.metrics import Metric, highest_sample, metric_of_run, metrics_of, time_for_a_sample
 from dryfit._commands.show.result import MemoryLog, Parts
 from dryfit._commands.split.result import Split
 from dryfit._commands.weights.result import ManifestSummary, Packed, Unpacked, Verified, WeightPlan
@@ -21,7 +21,7 @@ from dryfit._results.speed import Speed
 from dryfit._workload.option import flag
 from dryfit._workload.workload import Workload
 
-Pairs = dict[str, tuple[Figure, Figure]]
+Pairs = dict[str, tuple[Metric, Metric]]
 
 
 # The kinds of one group have figures in common.
@@ -31,6 +31,7 @@ _GROUPS = (
     (Split, Parts),
     (WeightPlan, Packed, Verified, ManifestSummary),
 )
+_UNKNOWN_NOISE_NOTE = "Single times have no spread, so a small difference in them may be noise"
 _COUNTED = (Profile, WeightPlan, Packed, Verified, Unpacked, ManifestSummary, Hardware)
 _WITHOUT_FLAGS = (BenchLog, MemoryLog, Parts, ManifestSummary)  # whose workloads only name a file
 
@@ -38,7 +39,7 @@ _WITHOUT_FLAGS = (BenchLog, MemoryLog, Parts, ManifestSummary)  # whose workload
 def comparison_of(a: Answer, b: Answer, names: tuple[str, str], fail_over: float | None) -> Comparison:
     pairs, warnings = _pairs(a, b)
     if not pairs:
-        raise DryfitError(f"{names[0]} and {names[1]} have no figure in common. Give two of like set-ups.")
+        raise DryfitError(f"{names[0]} and {names[1]} have no figure in common. Give two results of similar runs.")
     rows = [
         _ratio(name, *pair, fail_over or 0.0)
         for name, pair in pairs.items()
@@ -47,8 +48,8 @@ def comparison_of(a: Answer, b: Answer, names: tuple[str, str], fail_over: float
     is_measured = all(any(pair[side].is_measured for pair in pairs.values()) for side in (0, 1))
     workloads = [None if isinstance(result, _WITHOUT_FLAGS) else result.workload for result in (a, b)]
     differences = _workload_differences(workloads[0], workloads[1]) if workloads[0] and workloads[1] else []
-    # Doubts about how a file was read, or about its times, are doubts about the comparison.
-    doubts = [
+    # A warning about how a file was read, or about its times, also applies to the comparison.
+    file_warnings = [
         f"{side}: {warning}"
         for side, result in (("A", a), ("B", b))
         if isinstance(result, _WITHOUT_FLAGS)
@@ -57,8 +58,8 @@ def comparison_of(a: Answer, b: Answer, names: tuple[str, str], fail_over: float
     is_noise_unknown = any(isinstance(result, BenchLog | Parts | Calibration) for result in (a, b))
     return Comparison(
         workload=workloads[1] or Workload(model=names[1]),
-        assumptions=["Single times have no spread, so a small difference in them may be noise"] * is_noise_unknown,
-        warnings=_machine_warnings(a, b) + differences + warnings + doubts,
+        assumptions=[_UNKNOWN_NOISE_NOTE] if is_noise_unknown else [],
+        warnings=_machine_warnings(a, b) + differences + warnings + file_warnings,
         basis={"ratio": "measured" if is_measured else "counted" if isinstance(a, _COUNTED) else "predicted"},
         a=names[0],
         b=names[1],
@@ -69,6 +70,7 @@ def comparison_of(a: Answer, b: Answer, names: tuple[str, str], fail_over: float
 
 
 def _pairs(a: Answer, b: Answer) -> tuple[Pairs, list[str]]:
+    """Pair the two results' figures by name, and return the pairs with warnings."""
     if type(a) is not type(b) and not any(isinstance(a, group) and isinstance(b, group) for group in _GROUPS):
         kinds = " with ".join(result.format.removeprefix("dryfit-") for result in (a, b))
         raise DryfitError(f"Cannot compare {kinds}. Give two of one kind, or a prediction and its measurement.")
@@ -80,19 +82,21 @@ def _pairs(a: Answer, b: Answer) -> tuple[Pairs, list[str]]:
     first, second = (
         {"highest sample": highest_sample(result)}
         if has_log and isinstance(result, Memory | Recording)
-        else figures_of(result)
+        else metrics_of(result)
         for result in (a, b)
     )
     pairs = {name: (first[name], second[name]) for name in first if name in second}
     if isinstance(a, Bench | BenchLog) and isinstance(b, Bench | BenchLog) and not pairs:
-        return _across_set_ups(a, b)
+        return _across_cases(a, b)
     alone = sorted(first.keys() ^ second.keys()) if type(a) is type(b) else []
-    return pairs, [f"Only one of the two has {'; '.join(alone[:3])}{' and more' * (len(alone) > 3)}"] * bool(alone)
+    if not alone:
+        return pairs, []
+    return pairs, [f"Only one of the two has {'; '.join(alone[:3])}{' and more' if len(alone) > 3 else ''}"]
 
 
-def _across_set_ups(a: Bench | BenchLog, b: Bench | BenchLog) -> tuple[Pairs, list[str]]:
-    """Benchmarks of one set-up each are compared whatever changed. A log's runs may have any name, and go by order."""
-    first, second = _by_set_up(a), _by_set_up(b)
+def _across_cases(a: Bench | BenchLog, b: Bench | BenchLog) -> tuple[Pairs, list[str]]:
+    """Pair benchmark runs whose names differ. Single cases are always paired, and a log's runs by order."""
+    first, second = _by_case(a), _by_case(b)
     if len(first) == len(second) == 1:
         matches, warnings = [("", first[x], second[y]) for x, y in product(first, second)], []
     elif isinstance(a, Bench) and isinstance(b, Bench):
@@ -101,22 +105,22 @@ def _across_set_ups(a: Bench | BenchLog, b: Bench | BenchLog) -> tuple[Pairs, li
         is_one_to_many = 1 in (len(first), len(second))
         names = product(first, second) if is_one_to_many else zip(first, second, strict=False)
         matches = [(f" ({x}; {y})", first[x], second[y]) for x, y in names]
-        warnings = ["The runs have different names, and are paired in their order"] * (not is_one_to_many)
+        warnings = [] if is_one_to_many else ["The runs have different names, and are paired in their order"]
     pairs = {f"{phase}{name}, a sample": (x[phase], y[phase]) for name, x, y in matches for phase in x if phase in y}
     return pairs, warnings
 
 
-def _by_set_up(bench: Bench | BenchLog) -> dict[str, dict[str, Figure]]:
-    figures: dict[str, dict[str, Figure]] = {}
+def _by_case(bench: Bench | BenchLog) -> dict[str, dict[str, Metric]]:
+    figures: dict[str, dict[str, Metric]] = {}
     for run in bench.runs:
-        phases = figures.setdefault(run.set_up, {})
+        phases = figures.setdefault(run.label, {})
         if run.seconds:
-            phases[run.phase] = figure_of_run(run)
+            phases[run.phase] = metric_of_run(run)
     return figures
 
 
 def _predicted_and_measured(speed: Speed, bench: Bench | BenchLog) -> Pairs:
-    """A step is the forward phase in inference, and in training with no optimizer it is forward and backward."""
+    """Pair a predicted step with the benchmark phase that does the same work."""
     asked = speed.workload
     same = "forward" if asked.mode != "train" else "forward+backward" if asked.optimizer == "none" else "step"
 
@@ -130,11 +134,11 @@ def _predicted_and_measured(speed: Speed, bench: Bench | BenchLog) -> Pairs:
         flags = f"--mode {asked.mode} --batch {asked.micro_batch} --precision {asked.precision} --phase {same}"
         raise DryfitError(f"The benchmark did not time the step that was predicted. Run it with {flags}.")
     predicted = time_for_a_sample(speed)
-    return {f"{run.phase} ({run.set_up}), a sample": (predicted, figure_of_run(run)) for run in runs}
+    return {f"{run.phase} ({run.label}), a sample": (predicted, metric_of_run(run)) for run in runs}
 
 
-def _ratio(name: str, a: Figure, b: Figure, percent: float) -> Ratio:
-    """A regression is over the threshold, and further from no change than the noise can explain."""
+def _ratio(name: str, a: Metric, b: Metric, percent: float) -> Ratio:
+    """Return B over A with its range. It is a regression if it exceeds both the threshold and the noise."""
     ratio = low = high = None
     is_regression = a.value is not None and (b.value is None or b.value > a.value == 0)
     if a.value and b.value is not None:
@@ -154,23 +158,23 @@ def _machine_warnings(a: Answer, b: Answer) -> list[str]:
         changes = [
             f"{key} {first[key]} and {second[key]}" for key in first if second.get(key, first[key]) != first[key]
         ]
-        return [f"The machines differ: {'; '.join(changes)}"] * bool(changes)
+        return [f"The machines differ: {'; '.join(changes)}"] if changes else []
     predictions = [result for result in (a, b) if isinstance(result, Speed | Memory)]
     if not (machines and predictions):
         return []
-    card = predictions[0].workload.gpu
-    words = (card or "?").replace("-", " ").split()[:2]
-    if card == "local" or all(word in machines[0].name.lower() for word in words):
+    gpu = predictions[0].workload.gpu
+    words = (gpu or "?").replace("-", " ").split()[:2]
+    if gpu == "local" or all(word in machines[0].name.lower() for word in words):
         return []
-    return [f"The machines differ: the prediction is for {card or 'a GPU'}, and the run was on {machines[0].name}"]
+    return [f"The machines differ: the prediction is for {gpu or 'a GPU'}, and the run was on {machines[0].name}"]
 
 
 def _workload_differences(a: Workload, b: Workload) -> list[str]:
-    """A sweep has no one batch or precision, and a measurement no card."""
+    """Warn of options that differ. A sweep has no single batch or precision, and a measurement no GPU."""
     first, second = (workload.model_dump(exclude={"at", "hardware"}) for workload in (a, b))
     changes = [
         f"{name if name == 'model' else flag(name)} {first[name] or 'none'} and {second[name] or 'none'}"
         for name in first
         if first[name] != second[name] and (name not in ("batch", "precision", "gpu") or (first[name] and second[name]))
     ]
-    return [f"The workloads differ: {'; '.join(changes)}"] * bool(changes)
+    return [f"The workloads differ: {'; '.join(changes)}"] if changes else []

@@ -1,4 +1,4 @@
-"""The answer of `compare`."""
+"""The result of `compare`."""
 
 from typing import Literal
 
@@ -6,7 +6,7 @@ from dryfit._results.base import Record, Result
 
 
 class Ratio(Record):
-    """B over A, in a figure where less is better. A figure is None where that side ran out of memory.
+    """One figure of B divided by A's, where less is better. A figure is None if that side ran out of memory.
 
     The low-to-high range joins the quartiles of measured timings and the range of a prediction that meets a
     measurement. Two predictions share their errors, so between them it is the ratio itself.
@@ -23,7 +23,10 @@ class Ratio(Record):
 
 
 class Comparison(Result):
-    """`workload` is B's. `failed` is None without a threshold."""
+    """The ratios between two results.
+
+    `workload` is B's. `failed` is None without a threshold.
+    """
 
     format: Literal["dryfit-comparison"] = "dryfit-comparison"
     a: str

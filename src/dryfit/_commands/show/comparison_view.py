@@ -1,4 +1,4 @@
-"""The layout of a comparison."""
+"""Builds the report for a comparison."""
 
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 from dryfit._base.printable import printable
 from dryfit._commands.memory.recording_result import Recording, module_samples
 from dryfit._commands.memory.result import Memory
-from dryfit._commands.memory.timelines import byte_scale, places_among, thinned
+from dryfit._commands.memory.timelines import aligned_positions, byte_scale, downsampled
 from dryfit._commands.show.comparison_result import Comparison, Ratio
 from dryfit._commands.show.result import MemoryLog
 from dryfit._report import units
@@ -31,12 +31,13 @@ _DRAWN_ROWS = 16
 
 @view_of(Comparison)
 def comparison_document(comparison: Comparison, sources: tuple[Answer, Answer] | None = None) -> Document:
-    """With its `sources` at hand, memory is drawn as two timelines."""
+    """Build the comparison's document. Given the two `sources`, it draws memory as two timelines."""
     document = Document("Comparison", warnings=comparison.warnings, assumptions=comparison.assumptions)
     document.headline = [("A", comparison.a), ("B", comparison.b)]
     if comparison.fail_over is not None:
         count = sum(row.is_regression for row in comparison.rows)
-        verdict = f"{count or 'no'} regression{'s' * (count > 1)} over {comparison.fail_over:g}% beyond the noise"
+        regressions = units.plural(count, "regression") if count else "no regression"
+        verdict = f"{regressions} over {comparison.fail_over:g}% beyond the noise"
         document.headline.append(("Failed" if comparison.failed else "Passed", verdict))
     columns = ["Figure", "A", "B", "B / A", "Range", "B is"]
     document.tables = [Table("", columns, [_row(row) for row in comparison.rows], (0, 5))]
@@ -52,20 +53,20 @@ def comparison_document(comparison: Comparison, sources: tuple[Answer, Answer] |
 def _row(row: Ratio) -> list[str]:
     values = ["out of memory" if value is None else _SPELLED[row.unit](value) for value in (row.a, row.b)]
     if row.ratio is None or row.ratio_low is None or row.ratio_high is None:
-        return [row.name, *values, "", "", "worse" * row.is_regression]
+        return [row.name, *values, "", "", "worse" if row.is_regression else ""]
     verdict = "worse" if row.ratio_low > 1 else "better" if row.ratio_high < 1 else "no different"
-    spread = f"{row.ratio_low:.2f}–{row.ratio_high:.2f}" * (row.ratio_low != row.ratio_high)
+    spread = f"{row.ratio_low:.2f}–{row.ratio_high:.2f}" if row.ratio_low != row.ratio_high else ""
     return [row.name, *values, f"{row.ratio:.3f}", spread, verdict]
 
 
 def _labels(comparison: Comparison) -> list[str]:
-    """A long path keeps its end."""
+    """Return the legend's labels, with long paths cut to their ends."""
     names = {"A": comparison.a, "B": comparison.b}
-    return [printable(f"{side}: {'…' * (len(name) > 30)}{name[-30:]}") for side, name in names.items()]
+    return [printable(f"{side}: {'…' if len(name) > 30 else ''}{name[-30:]}") for side, name in names.items()]
 
 
 def _draw_timelines(axes: "Axes", comparison: Comparison, results: list[Memory | Recording | MemoryLog]) -> None:
-    """A log names no phases to line up, so beside one, both are drawn sample by sample."""
+    """Draw both timelines, aligned by phase. A log has no phases, so with one they are drawn by sample."""
     scale, unit = byte_scale(max(result.peak_allocated_bytes for result in results))
     timelines = [result.timeline for result in results if not isinstance(result, MemoryLog)]
     for name, result, color in zip(_labels(comparison), results, PALETTE, strict=False):
@@ -74,8 +75,8 @@ def _draw_timelines(axes: "Axes", comparison: Comparison, results: list[Memory |
             places: Sequence[float] = range(len(sizes))
         else:
             sizes = [sample.allocated_bytes for sample in result.timeline]
-            places = places_among(result.timeline, timelines[0])
-        shown = thinned(sizes)
+            places = aligned_positions(result.timeline, timelines[0])
+        shown = downsampled(sizes)
         axes.plot([places[i] for i in shown], [sizes[i] / scale for i in shown], color=color, label=name)
     axes.set(xticks=[], xlabel="Module by module, through each step", ylabel=f"Allocated {unit}", ylim=(0, None))
     axes.legend(loc="lower left", bbox_to_anchor=(0, 1), ncols=2)

@@ -1,10 +1,10 @@
-"""The layout of a memory log."""
+"""Builds the report for a memory log."""
 
 from collections.abc import Sequence
 from itertools import accumulate
 from typing import TYPE_CHECKING
 
-from dryfit._commands.memory.timelines import byte_scale, sketch_of, thinned
+from dryfit._commands.memory.timelines import byte_scale, downsampled, text_chart_of
 from dryfit._commands.show.result import MemoryLog
 from dryfit._report import units
 from dryfit._report.charts import INK, PALETTE
@@ -19,7 +19,7 @@ _MARKED_STEPS = 40
 
 
 def _change(nbytes: int) -> str:
-    return "+" * (nbytes > 0) + units.size(nbytes)
+    return f"+{units.size(nbytes)}" if nbytes > 0 else units.size(nbytes)
 
 
 @view_of(MemoryLog)
@@ -30,7 +30,7 @@ def memory_log_document(log: MemoryLog) -> Document:
     ]
     numbers = numbers or [None] * len(log.allocated_bytes)
     peak = log.allocated_bytes.index(log.peak_allocated_bytes)
-    place = f"at sample {peak + 1:,} of {log.samples:,}" + f", in step {numbers[peak]}" * bool(log.steps)
+    place = f"at sample {peak + 1:,} of {log.samples:,}" + (f", in step {numbers[peak]}" if log.steps else "")
     document.headline = [("Peak", f"{log.peak_allocated_bytes / 2**20:,.1f} MiB, {place}")]
     if log.steps:
         document.headline += [("Steps", _steps(log)), *(("" if n else "Growth", x) for n, x in enumerate(_growth(log)))]
@@ -54,7 +54,7 @@ def memory_log_document(log: MemoryLog) -> Document:
         for index, (number, nbytes) in enumerate(zip(numbers, log.allocated_bytes, strict=True))
     ]
     document.chart = lambda axes: _draw(axes, log)
-    document.sketch = lambda width: sketch_of(log.allocated_bytes, width)
+    document.text_chart = lambda width: text_chart_of(log.allocated_bytes, width)
     return document
 
 
@@ -62,8 +62,8 @@ def _steps(log: MemoryLog) -> str:
     if log.samples_per_step is None:
         return f"{len(log.steps):,}, as the file numbers them"
     whole, rest = divmod(log.samples, log.samples_per_step)
-    partial = f", and {rest:,} samples of one more" * bool(rest)
-    return f"{whole:,} of {log.samples_per_step:,} sample{'s' * (log.samples_per_step > 1)}{partial}"
+    partial = f", and {rest:,} samples of one more" if rest else ""
+    return f"{whole:,} of {units.plural(log.samples_per_step, 'sample')}{partial}"
 
 
 def _growth(log: MemoryLog) -> list[str]:
@@ -79,7 +79,7 @@ def _growth(log: MemoryLog) -> list[str]:
 
 def _draw(axes: "Axes", log: MemoryLog) -> None:
     scale, unit = byte_scale(log.peak_allocated_bytes)
-    places = thinned(log.allocated_bytes)
+    places = downsampled(log.allocated_bytes)
     heights = [log.allocated_bytes[place] / scale for place in places]
     axes.fill_between([place + 1 for place in places], heights, color=PALETTE[3], linewidth=0, label="allocated")
     starts = list(accumulate((step.samples for step in log.steps[:-1]), initial=1))

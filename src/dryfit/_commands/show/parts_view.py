@@ -1,4 +1,4 @@
-"""The layout of an info.json."""
+"""Builds the report for an info.json."""
 
 from typing import TYPE_CHECKING
 
@@ -11,7 +11,7 @@ from dryfit._report.views import view_of
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-_MOST_BARS = 48
+_MAX_BARS = 48
 
 
 def _shape(sizes: list[int]) -> str:
@@ -20,16 +20,17 @@ def _shape(sizes: list[int]) -> str:
 
 @view_of(Parts)
 def parts_document(info: Parts) -> Document:
-    document = document_of_file(info, f"a model in {len(info.parts):,} part{'s' * (len(info.parts) > 1)}")
+    document = document_of_file(info, f"a model in {units.plural(len(info.parts), 'part')}")
     totals = f"{units.flops(info.flops)} multiply-adds, {units.count(info.params)} parameters"
     heaviest = max(range(len(info.parts)), key=lambda number: info.parts[number].flops)
     by = info.imbalance
+    noise_note = ", which is noisy" if info.times_are_noisy else ""
     document.headline = [
         ("In all", f"{totals}, {units.duration(info.seconds)}"),
         ("Input", _shape(info.input_shape)),
         ("Balance", f"part {heaviest} has {by['flops']:.2f} times the mean FLOPs"),
         ("", f"the largest has {by['memory']:.2f} times the mean parameters"),
-        ("", f"the slowest takes {by['time']:.2f} times the mean time{', which is noisy' * info.times_are_noisy}"),
+        ("", f"the slowest takes {by['time']:.2f} times the mean time{noise_note}"),
     ]
     rows = [
         [
@@ -54,10 +55,11 @@ def parts_document(info: Parts) -> Document:
 
 def _draw(axes: "Axes", info: Parts) -> None:
     count = len(info.parts)
-    measures = (("flops", "FLOPs"), ("params", "parameters"), ("seconds", "time" + " (noisy)" * info.times_are_noisy))
+    time_label = "time (noisy)" if info.times_are_noisy else "time"
+    measures = (("flops", "FLOPs"), ("params", "parameters"), ("seconds", time_label))
     for index, (name, label) in enumerate(measures):
         multiples = [getattr(part, name) * count / (getattr(info, name) or 1) for part in info.parts]
-        if count <= _MOST_BARS:
+        if count <= _MAX_BARS:
             places = [number + 0.28 * (index - 1) for number in range(count)]
             axes.bar(places, multiples, 0.28, color=PALETTE[index], label=label)
         else:

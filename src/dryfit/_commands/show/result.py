@@ -1,4 +1,4 @@
-"""What `show` makes of other tools' files. Each `workload` has only the file's name, as `model`."""
+"""The results for other tools' files. Each `workload` has only the file's name, as `model`."""
 
 from typing import Literal
 
@@ -7,7 +7,7 @@ from dryfit._results.base import Record, Result
 
 
 class Part(Record):
-    """`flops` is the file's figure, which counts a multiply-add as one. A size of 0 is a length that may vary."""
+    """One part in an info.json. `flops` counts a multiply-add as one, and a size of 0 is a variable length."""
 
     output_shape: list[int]
     flops: int
@@ -16,7 +16,7 @@ class Part(Record):
 
 
 class Parts(Result):
-    """An info.json. `imbalance` is the heaviest part over the mean, where memory goes by parameters."""
+    """A summary of an info.json. `imbalance` is the largest part over the mean, with parameters standing for memory."""
 
     format: Literal["dryfit-parts"] = "dryfit-parts"
     input_shape: list[int]
@@ -29,7 +29,7 @@ class Parts(Result):
 
 
 class LoggedStep(Record):
-    """`growth_bytes` is its first sample less that of the step before."""
+    """One step of a memory log. `growth_bytes` is its first sample minus that of the step before."""
 
     samples: int
     first_bytes: int
@@ -39,7 +39,7 @@ class LoggedStep(Record):
 
 
 class MemoryLog(Result):
-    """`steps` is empty where the log does not repeat, and its last may be incomplete.
+    """A summary of a memory log. `steps` is empty if the log does not repeat, and the last may be incomplete.
 
     `growth_bytes_per_step` leaves out the first step, which makes the gradients and the optimizer's state. It is 0
     unless memory keeps rising, and None with fewer than three steps.

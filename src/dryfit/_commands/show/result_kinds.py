@@ -32,7 +32,7 @@ class File(Record):
 
 
 class Files(Answer):
-    """The answer of `show` for more than one file."""
+    """The result of `show` for more than one file."""
 
     format: Literal["dryfit-files"] = "dryfit-files"
     files: list[File]

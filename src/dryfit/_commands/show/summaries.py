@@ -1,10 +1,10 @@
-"""What can be said of a memory log, and of the parts in an info.json."""
+"""Summarizes a memory log or an info.json."""
 
 import math
 from collections.abc import Sequence
 from itertools import groupby, pairwise
 
-from dryfit._commands.memory.growth import LEAST_STEPS, growth_per_step
+from dryfit._commands.memory.growth import MIN_STEPS, growth_per_step
 from dryfit._commands.show.repetition import samples_per_step
 from dryfit._commands.show.result import LoggedStep, MemoryLog, Part, Parts
 from dryfit._commands.split.result import imbalance_of
@@ -39,7 +39,10 @@ def parts_summary(name: str, info: PartsInfo) -> Parts:
 def memory_log_summary(
     name: str, allocated: list[int], labels: list[str] | None, step_samples: int | None
 ) -> MemoryLog:
-    """`labels` name each sample's step, if the file does. `step_samples` is the user's word, and goes before them."""
+    """Divide a log into steps and measure its growth.
+
+    The steps come from the user's `step_samples`, else from the file's `labels`, else from the log's period.
+    """
     assumptions = ["The peak is the highest sample; memory may have been higher between two"]
     if labels and not step_samples:
         lengths = [len(list(run)) for _, run in groupby(labels)]
@@ -50,7 +53,7 @@ def memory_log_summary(
                 "Steps are found from how the log repeats, from its first line; --samples-per-step sets them"
             )
         whole, rest = divmod(len(allocated), step_samples) if step_samples else (0, 0)
-        lengths = [step_samples or 0] * whole + [rest] * bool(rest)
+        lengths = [step_samples or 0] * whole + ([rest] if rest else [])
     steps: list[LoggedStep] = []
     start = 0
     for length in lengths:
@@ -88,7 +91,7 @@ def _lasting_growth(starts: list[int]) -> int | None:
     later = starts[1:]
     if len(later) < 2:
         return None
-    if len(later) >= LEAST_STEPS:
+    if len(later) >= MIN_STEPS:
         return growth_per_step(starts)
     keeps_rising = all(after > before for before, after in pairwise(later))
     return round((later[-1] - later[0]) / (len(later) - 1)) if keeps_rising else 0

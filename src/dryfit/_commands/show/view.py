@@ -1,4 +1,4 @@
-"""The layout of several files."""
+"""Builds the report for several files."""
 
 from dryfit._commands.show.result_kinds import Files
 from dryfit._report.document import Document

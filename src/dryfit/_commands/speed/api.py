@@ -33,11 +33,11 @@ def speed(
     output: Output = None,
     **workload: Unpack[WorkloadOptions],
 ) -> Speed:
-    """Predicts the time of one step on `gpu`, with a range, even if the step does not fit."""
+    """Predict the time of one step on `gpu`, with a range, even if the step does not fit."""
     check_destinations(output, perfetto, inputs=[model, workload.get("hardware")])
     session = ModelSession(model, args, kwargs, loss, workload, _SPEED)
     if session.workload.gpu is None:
-        raise WorkloadError("Speed depends on the card. Add --gpu, or compare them all with `dryfit rank`.")
+        raise WorkloadError("Speed depends on the GPU. Add --gpu, or compare them all with `dryfit rank`.")
     gpu, trace = session.gpu(session.workload), session.trace(session.workload)
     step = Step(trace, gpu)
     spans: list[Span] = []

@@ -1,4 +1,4 @@
-"""A predicted step in the Chrome trace format, which Perfetto opens."""
+"""Writes a predicted step in the Chrome trace format, which Perfetto opens."""
 
 import json
 from collections.abc import Iterable

@@ -13,7 +13,7 @@ app = typer.Typer()
 
 @command_for(app, lambda: dryfit.speed)
 def speed(model: Model, json: Json = False, debug: Debug = False, **options: Any) -> None:
-    """One set-up's step time, with its range and what bounds it."""
+    """Predict one step's time, with its range and its bottleneck."""
     with working(debug):
         result = dryfit.speed(model, **options)
     print_result(result, json)

@@ -1,4 +1,4 @@
-"""The layout of a speed prediction."""
+"""Builds the report for a speed prediction."""
 
 from typing import TYPE_CHECKING
 

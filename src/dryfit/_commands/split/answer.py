@@ -1,4 +1,4 @@
-"""A pipeline as the result of `split`."""
+"""Converts a predicted pipeline to the result of `split`."""
 
 import numpy as np
 
@@ -52,6 +52,7 @@ def _stage(pipeline: Pipeline, number: int, modules: list[list[str]]) -> Stage:
     starts, ends = np.array([(chunk.start, chunk.stop) for chunk in pipeline.chunks[own]]).T
     forward_flops, backward_flops = (int((total[ends] - total[starts]).sum()) for total in chain.flops)
     traffic, has_gpu = chain.cards[0].traffic, chain.workload.gpu is not None
+    returned_bytes = traffic.returned_bytes if chain.pieces.count in ends else 0
     return Stage(
         gpu=card.gpu.id if has_gpu else None,
         modules=[name for chunk in modules[own] for name in chunk],
@@ -62,7 +63,7 @@ def _stage(pipeline: Pipeline, number: int, modules: list[list[str]]) -> Stage:
         peak_bytes=footprint.peak_allocated_bytes,
         peak_reserved_bytes=footprint.peak_reserved_bytes,
         fits=footprint.fits if has_gpu else None,
-        output_bytes=int(traffic.forward_bytes[ends].sum()) + traffic.returned_bytes * (chain.pieces.count in ends),
+        output_bytes=int(traffic.forward_bytes[ends].sum()) + returned_bytes,
     )
 
 
@@ -74,7 +75,7 @@ def _warnings(pipeline: Pipeline) -> list[str]:
         verdict = "This split does not fit" if workload.at else "No split into this many parts fits. In the nearest"
         relief = "--checkpointing" if workload.mode == "train" and not workload.checkpointing else "a smaller --batch"
         warnings.append(
-            f"{verdict}, stage {stage} is {excess / 2**30:.3g} GiB over its card. Try more --parts or {relief}; "
+            f"{verdict}, stage {stage} is {excess / 2**30:.3g} GiB over its GPU. Try more --parts or {relief}; "
             "`dryfit memory --parallel pipeline` estimates what would help"
         )
     elif pipeline.division.gap > _WARNED_GAP:

@@ -69,19 +69,19 @@ def split(
     output: Output = None,
     **workload: Unpack[WorkloadOptions],
 ) -> Split:
-    """Cuts the model into `parts` pipeline stages, so that the heaviest is as light as it can be and each fits.
+    """Cut the model into `parts` pipeline stages, minimizing the largest stage while each fits its GPU.
 
-    `gpu` may name a card for each stage, with commas. If no split fits, the result is the nearest, with `fits` False.
+    `gpu` may name a GPU for each stage, with commas. If no split fits, the result is the nearest, with `fits` False.
     """
     check_destinations(output, device_map, inputs=[model, workload.get("hardware")])
     named = workload.get("gpu")
-    cards = [name.strip() for name in (named.split(",") if isinstance(named, str) else named or ())]
+    gpu_names = [name.strip() for name in (named.split(",") if isinstance(named, str) else named or ())]
     given, spec = given_options({**workload, "gpu": None, "no_cache": None}), find_model(model)
     is_cut_already = spec.kind == "trace" and mesh_of(spec.content.workload).pipeline > 1
-    if not is_cut_already or parts or len(cards) > 1 or given.keys() & {"at", "gpus", "parallel"}:
-        given |= _pipeline_flags(given, parts, len(cards))
+    if not is_cut_already or parts or len(gpu_names) > 1 or given.keys() & {"at", "gpus", "parallel"}:
+        given |= _pipeline_flags(given, parts, len(gpu_names))
     if spec.kind == "parts":
-        unusable = {"gpu": cards, "export": export, "device_map": device_map} | dict(workload)
+        unusable = {"gpu": gpu_names, "export": export, "device_map": device_map} | dict(workload)
         for name, value in unusable.items():
             if value and name not in _INFO_OPTIONS:
                 raise WorkloadError(f"An info.json has no model in it, so {flag(name)} cannot apply. Pass the model.")
@@ -90,12 +90,12 @@ def split(
         notes = ["--whole-blocks was ignored: an info.json is cut only between its parts"] if whole_blocks else []
         result = result.model_copy(update={"warnings": [*request.warnings, *notes, *result.warnings]})
     else:
-        given |= {"gpu": next(iter(cards), None), "no_cache": workload.get("no_cache")}
-        session = ModelSession(spec, args, kwargs, loss, given, _SPLIT, cards)
+        given |= {"gpu": next(iter(gpu_names), None), "no_cache": workload.get("no_cache")}
+        session = ModelSession(spec, args, kwargs, loss, given, _SPLIT, gpu_names)
         if export is not None:
             _check_export(session, export)
         with collector_paused():
-            pipeline = Pipeline(_chain(session, cards, whole_blocks or device_map is not None, by), by)
+            pipeline = Pipeline(_chain(session, gpu_names, whole_blocks or device_map is not None, by), by)
             result = split_of(pipeline)
         notes = [] if export is None else _export(session, pipeline, export)
         notes += [] if device_map is None else _write_device_map(pipeline, device_map)
@@ -104,7 +104,7 @@ def split(
     return result
 
 
-def _pipeline_flags(given: Mapping[str, Any], parts: int | None, cards: int) -> dict[str, Any]:
+def _pipeline_flags(given: Mapping[str, Any], parts: int | None, named_gpus: int) -> dict[str, Any]:
     """Return --parallel with the count of stages, which --parts, --gpu, --at or --gpus gives.
 
     GPUs that are left over hold replicas.
@@ -112,7 +112,7 @@ def _pipeline_flags(given: Mapping[str, Any], parts: int | None, cards: int) -> 
     asked = Workload(model="").replace(**given)
     degrees = parse_degrees(asked.parallel) if asked.parallel else {}
     others = [f"{kind}={degree}" if degree else kind for kind, degree in degrees.items() if kind != "pipeline"]
-    counts = {"--parts": parts, "--gpu": cards if cards > 1 else None, "--parallel": degrees.get("pipeline")}
+    counts = {"--parts": parts, "--gpu": named_gpus if named_gpus > 1 else None, "--parallel": degrees.get("pipeline")}
     if asked.at:
         chunks = asked.chunks or (2 if asked.schedule == "interleaved" else 1)
         counts["--at"] = math.ceil((len(asked.at) + 1) / chunks)
@@ -131,8 +131,10 @@ def _pipeline_flags(given: Mapping[str, Any], parts: int | None, cards: int) -> 
     return {"parallel": ",".join([f"pipeline={stages}", *others, *replicas])}
 
 
-def _chain(session: ModelSession, cards: list[str], whole_blocks: bool, by: Measure | None) -> Chain:
-    workloads = [session.workload.replace(gpu=find_gpu(name, session.gpus).id) for name in cards] or [session.workload]
+def _chain(session: ModelSession, gpu_names: list[str], whole_blocks: bool, by: Measure | None) -> Chain:
+    workloads = [session.workload.replace(gpu=find_gpu(name, session.gpus).id) for name in gpu_names] or [
+        session.workload
+    ]
     traces = {workload: session.trace(workload) for workload in workloads}
     row = [(traces[workload], session.gpu(workload)) for workload in workloads]
     row *= mesh_of(session.workload).pipeline // len(row)
@@ -181,7 +183,7 @@ def pipeline_schedule(
     group: Any = None,
     device: Any = None,
 ) -> Any:
-    """This rank's torch.distributed.pipelining schedule for a split, or for a split's JSON. Call it on every rank.
+    """Return this rank's torch.distributed.pipelining schedule for a split or its JSON. Call it on every rank.
 
     `args` and `kwargs` are one micro-batch, whose shapes are then fixed. `loss(output, target)` gets the model's main
     output; without it the schedule runs forward only. The schedule's `step` also sums the gradients of tied weights,

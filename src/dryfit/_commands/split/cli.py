@@ -13,7 +13,7 @@ app = typer.Typer()
 
 @command_for(app, lambda: dryfit.split)
 def split(model: Model, json: Json = False, debug: Debug = False, **options: Any) -> None:
-    """The best cut into pipeline stages. --gpu a,b names a card for each. MODEL may also be an info.json."""
+    """Find the best cut into pipeline stages. --gpu a,b names a GPU for each. MODEL may also be an info.json."""
     with working(debug):
         result = dryfit.split(model, **options)
     print_result(result, json)

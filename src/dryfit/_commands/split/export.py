@@ -1,4 +1,4 @@
-"""Writes a model's parts as torch.export programs, with info.json, once they are seen to give the model's output."""
+"""Exports a model's parts as torch.export programs with an info.json, after checking that they reproduce its output."""
 
 import statistics
 import time
@@ -16,8 +16,8 @@ from dryfit._capture.sources.load import load_source
 from dryfit._commands.split import free_sizes
 from dryfit._models.model_spec import ModelSpec
 from dryfit._models.parts_info import PartsInfo
-from dryfit._runtime.graph_parts import Flat, Part, cut_into_parts
-from dryfit._runtime.real_model import made_real, require_weights
+from dryfit._runtime.graph_parts import FlatModel, GraphPart, cut_into_parts
+from dryfit._runtime.real_model import materialized, require_weights
 from dryfit._workload.workload import Workload
 
 _TIMED_RUNS = range(3, 16)  # as many as fit the time below
@@ -25,7 +25,7 @@ _TIMING_SECONDS = 3.0
 
 
 def export_parts(spec: ModelSpec, workload: Workload, cuts: Sequence[str], flops: list[int], folder: Path) -> list[str]:
-    """Returns warnings."""
+    """Export, check, time and write the parts. Return warnings."""
     warnings = []
     with isolated():
         source = load_source(spec, workload.image, "own")
@@ -35,8 +35,8 @@ def export_parts(spec: ModelSpec, workload: Workload, cuts: Sequence[str], flops
                 f"{spec.name} comes without weights, so the parts hold random ones. Load yours in a factory"
             )
         warnings += [note for note in source.assumptions if "random" in note]
-        with made_real(source, workload, torch.device("cpu"), copies_weights=False) as example, torch.no_grad():
-            flat = Flat(source.model, example.args, example.kwargs)
+        with materialized(source, workload, torch.device("cpu"), copies_weights=False) as example, torch.no_grad():
+            flat = FlatModel(source.model, example.args, example.kwargs)
             try:
                 parts, programs = _programs(flat, cuts, is_dynamic=True)
                 warnings += free_sizes.size_warnings(flat.example()[0], parts[0], workload)
@@ -51,7 +51,9 @@ def export_parts(spec: ModelSpec, workload: Workload, cuts: Sequence[str], flops
     return warnings
 
 
-def _programs(flat: Flat, cuts: Sequence[str], *, is_dynamic: bool) -> tuple[list[Part], list[ExportedProgram]]:
+def _programs(
+    flat: FlatModel, cuts: Sequence[str], *, is_dynamic: bool
+) -> tuple[list[GraphPart], list[ExportedProgram]]:
     inputs = free_sizes.traced_inputs(flat) if is_dynamic else flat.example()
     free = tuple(dict.fromkeys(free_sizes.free_axes(tensor), Dim.AUTO) for tensor in inputs) if is_dynamic else None
     parts, programs = cut_into_parts(flat, inputs, cuts, free), []
@@ -72,7 +74,7 @@ def _programs(flat: Flat, cuts: Sequence[str], *, is_dynamic: bool) -> tuple[lis
     return parts, programs
 
 
-def _check(flat: Flat, programs: list[ExportedProgram], inputs: tuple[Tensor, ...]) -> None:
+def _check(flat: FlatModel, programs: list[ExportedProgram], inputs: tuple[Tensor, ...]) -> None:
     expected, values = flat(*(tensor.clone() for tensor in inputs)), tuple(tensor.clone() for tensor in inputs)
     for program in programs:
         values = program.module()(*values)
@@ -87,9 +89,9 @@ def _check(flat: Flat, programs: list[ExportedProgram], inputs: tuple[Tensor, ..
 
 
 def _measured(
-    programs: list[ExportedProgram], parts: list[Part], inputs: tuple[Tensor, ...]
+    programs: list[ExportedProgram], parts: list[GraphPart], inputs: tuple[Tensor, ...]
 ) -> tuple[list[list[int]], list[float]]:
-    """The main tensors' shapes, and each part's median seconds. Whole passes are timed, so drift hits all alike."""
+    """Return the main tensors' shapes and each part's median seconds. Whole passes are timed, to even out drift."""
     modules, fakes = [program.module() for program in programs], [parts[0].inputs, *(part.outputs for part in parts)]
     timings: list[list[float]] = [[] for _ in modules]
     began = time.perf_counter()

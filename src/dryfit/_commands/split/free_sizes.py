@@ -1,4 +1,4 @@
-"""Which axes of an exported part's inputs may vary, and the inputs that it is traced and checked with."""
+"""Chooses the dynamic axes of exported parts, and the inputs that they are traced and checked with."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.export import Dim
 
-from dryfit._runtime.graph_parts import NO_LIMIT, Flat, Part
+from dryfit._runtime.graph_parts import NO_LIMIT, FlatModel, GraphPart
 from dryfit._workload.workload import Workload
 
 _TRACED_LENGTH = 16
@@ -16,7 +16,7 @@ _NOTED_LIMIT = 2**16  # a higher limit on a size is not worth a warning
 
 
 def free_axes(tensor: Tensor) -> range:
-    """An image keeps its size. Of other tensors, any axis that the model does not fix may vary."""
+    """Return the axes that may vary: only the batch of an image, and every axis of any other tensor."""
     return range(1 if tensor.dim() > 3 else tensor.dim())
 
 
@@ -26,8 +26,8 @@ def _resized(tensor: Tensor, sizes: dict[int, int]) -> Tensor:
     return tensor
 
 
-def traced_inputs(flat: Flat) -> tuple[Tensor, ...]:
-    """torch.export fixes an axis of size 1, so the batch is 2. Long rows of tokens would only cost time."""
+def traced_inputs(flat: FlatModel) -> tuple[Tensor, ...]:
+    """Return the inputs to export with. torch.export fixes any axis of size 1, so batch and length are enlarged."""
     example = flat.example()
     batch = next((len(tensor) for tensor in example if tensor.dim()), 1)
     is_text = all(tensor.dim() == 2 and not tensor.is_floating_point() for tensor in example)
@@ -35,14 +35,14 @@ def traced_inputs(flat: Flat) -> tuple[Tensor, ...]:
     return tuple(_resized(t, {0: max(batch, 2)} | length) if t.shape[:1] == (batch,) else t for t in example)
 
 
-def _varying_axes(fake: Any, part: Part) -> dict[int, range]:
-    """With the sizes that each may take. A number crosses a cut as the length of an empty tensor."""
+def _varying_axes(fake: Any, part: GraphPart) -> dict[int, range]:
+    """Return each dynamic axis with its allowed sizes. A number crosses a cut as an empty tensor's length."""
     names = map(str, fake.shape if isinstance(fake, Tensor) else (fake,))
     return {axis: part.limits.get(name, _ANY_SIZE) for axis, name in enumerate(names) if not name.isdecimal()}
 
 
-def dynamic_shapes(part: Part) -> tuple[dict[int, Any], ...]:
-    """The part's free axes, as torch.export takes them."""
+def dynamic_shapes(part: GraphPart) -> tuple[dict[int, Any], ...]:
+    """Return the part's dynamic axes in the form that torch.export takes."""
     return tuple({axis: _dim(sizes) for axis, sizes in _varying_axes(fake, part).items()} for fake in part.inputs)
 
 
@@ -50,8 +50,8 @@ def _dim(sizes: range) -> Any:
     return Dim.AUTO(min=sizes[0] if sizes[0] > 1 else None, max=sizes[-1] if sizes[-1] < NO_LIMIT else None)
 
 
-def with_other_sizes(example: Sequence[Tensor], first: Part) -> tuple[Tensor, ...]:
-    """Sizes keep their remainder by 8, for a model that needs a multiple of something."""
+def with_other_sizes(example: Sequence[Tensor], first: GraphPart) -> tuple[Tensor, ...]:
+    """Resize the inputs' dynamic axes. Sizes keep their remainder by 8, for models that need a multiple."""
 
     def other(size: int, allowed: range) -> int:
         return next((near for near in (size % 8 + 8, size % 8, size + 8) if near != size and near in allowed), size)
@@ -62,7 +62,7 @@ def with_other_sizes(example: Sequence[Tensor], first: Part) -> tuple[Tensor, ..
     )
 
 
-def size_warnings(main: Tensor, first: Part, workload: Workload) -> list[str]:
+def size_warnings(main: Tensor, first: GraphPart, workload: Workload) -> list[str]:
     axes = _varying_axes(first.inputs[0], first)
     if workload.seq and main.dim() > 1 and 1 not in axes:
         return [f"The model does not export with a free length, so the parts take only {main.shape[1]} tokens"]

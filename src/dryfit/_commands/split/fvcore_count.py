@@ -1,4 +1,4 @@
-"""FLOPs as info.json has them, after fvcore: a multiply-add counts once, and attention's products not at all."""
+"""Counts FLOPs for info.json as fvcore does: a multiply-add counts once, and attention's products not at all."""
 
 from dryfit._ir.flops import matrix_flops
 from dryfit._ir.kinds import kind_of

@@ -1,4 +1,4 @@
-"""Which stage holds each module and each tensor."""
+"""Assigns each module and tensor to a pipeline stage."""
 
 from collections.abc import Iterator
 
@@ -19,7 +19,10 @@ class Placement:
             self._chunks[modules[index].parent] |= self._chunks[index]
 
     def modules_by_chunk(self) -> list[list[str]]:
-        """The largest modules that lie wholly in a chunk, as they run. A layer that several chunks call is in each."""
+        """Return each chunk's largest whole modules, in running order.
+
+        A shared layer is in every chunk that calls it.
+        """
         found: list[list[int]] = [[] for _ in self._pipeline.chunks]
         for module in self._largest(0, [len(chunks) == 1 for chunks in self._chunks]):
             for chunk in self._chunks[module]:
@@ -35,7 +38,7 @@ class Placement:
                 yield from self._largest(child, is_whole)
 
     def device_map(self) -> tuple[dict[str, int], list[str]]:
-        """For accelerate, which keeps one copy of a tied weight; and the modules that moved to be with theirs."""
+        """Return a device map for accelerate, and the modules that were moved to join a tied weight's single copy."""
         pipeline, modules, pieces = self._pipeline, self._modules, self._pipeline.chain.pieces
         stages = pipeline.chain.order.stages
         of_parameter = [pipeline.stages_of(pieces.holders[p.storage][:1])[0] for p in pieces.trace.parameters]

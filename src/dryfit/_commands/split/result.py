@@ -1,4 +1,4 @@
-"""The answer of `split`."""
+"""The result of `split`."""
 
 from collections.abc import Sequence
 from typing import Literal
@@ -9,7 +9,7 @@ from dryfit._results.base import Record, Result
 
 
 class Stage(Record):
-    """What one GPU runs. FLOPs, seconds and output are for one micro-batch; the peaks count all that are in flight.
+    """One GPU's stage. FLOPs, seconds and output are for one micro-batch, and the peaks count all those in flight.
 
     `modules` are the largest that lie wholly in it. `params` counts a tied weight in each stage that holds it.
     `output_bytes` is everything that it sends on, and for the last stage the model's output.
@@ -31,7 +31,7 @@ class Stage(Record):
 
 
 class Split(Result):
-    """`cuts` are the modules that the later chunks begin with.
+    """A model cut into pipeline stages. `cuts` names the module that begins each chunk after the first.
 
     `imbalance` is the heaviest stage over the mean, in the measure `by`. `optimality_gap` is how much lighter the
     heaviest might be under other cuts: 0 when these are proved best, and None when they were given.
@@ -54,5 +54,5 @@ class Split(Result):
 
 
 def imbalance_of(weights: Sequence[float]) -> float:
-    """The heaviest over the mean."""
+    """Return the largest weight divided by the mean."""
     return max(weights) * len(weights) / sum(weights) if sum(weights) else 1.0

@@ -1,4 +1,4 @@
-"""The layout of a split."""
+"""Builds the report for a split."""
 
 import re
 import shlex
@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 _MEASURES = {"flops": "FLOPs", "time": "time", "memory": "memory"}
-_SKETCHED_STAGES = 16
+_MAX_LABELLED_STAGES = 16
 
 
 @view_of(Split)
@@ -31,7 +31,7 @@ def split_document(split: Split) -> Document:
         ("Cut before", ",".join(split.cuts) or "nothing"),
         ("Heaviest", f"{split.imbalance:.2f} times the mean{_proof(split)}"),
         ("Step", f"{step}, {units.digits(split.samples_per_second)} samples/s"),
-        ("Bubble", f"{split.bubble:.1%}, with {microbatches} micro-batch{'es' * (microbatches > 1)}"),
+        ("Bubble", f"{split.bubble:.1%}, with {units.plural(microbatches, 'micro-batch', 'es')}"),
     ]
     if split.fits is not None:
         document.headline.append(("Fits", "yes" if split.fits else "no"))
@@ -42,8 +42,8 @@ def split_document(split: Split) -> Document:
     document.records = [{"stage": number} | stage.model_dump() for number, stage in enumerate(split.stages)]
     shows_timetable = split.timetable and split.step_seconds and (microbatches > 1 or split.workload.mode == "train")
     document.chart = lambda axes: (_draw_timetable if shows_timetable else _draw_stages)(axes, split)
-    if shows_timetable and len(split.stages) <= _SKETCHED_STAGES:
-        document.sketch = lambda width: _sketch(split, width)
+    if shows_timetable and len(split.stages) <= _MAX_LABELLED_STAGES:
+        document.text_chart = lambda width: _text_chart(split, width)
     return document
 
 
@@ -60,13 +60,13 @@ def _row(split: Split, number: int, stage: Stage) -> list[str]:
         units.count(stage.params),
         units.flops(stage.forward_flops + stage.backward_flops),
         units.duration(stage.seconds),
-        "too large: " * (stage.fits is False) + units.size(stage.peak_bytes),
+        ("too large: " if stage.fits is False else "") + units.size(stage.peak_bytes),
         units.size(stage.output_bytes),
     ]
 
 
 def _module_list(names: list[str]) -> str:
-    """Numbered neighbours become a range, and a long list its two ends."""
+    """Format module names, with consecutive numbers as a range and a long list as its two ends."""
 
     def series(item: tuple[int, str]) -> tuple[str, int | None]:
         numbered = re.fullmatch(r"(.*\.|)(\d{1,9})", item[1])
@@ -81,14 +81,14 @@ def _end(slot: Slot) -> float:
     return slot.start_seconds + slot.seconds
 
 
-def _sketch(split: Split, width: int) -> list[str]:
-    """Neighbouring micro-batches differ in height, so that each can be told from the next."""
+def _text_chart(split: Split, width: int) -> list[str]:
+    """Draw the timetable in characters. Neighbouring micro-batches differ in height, to tell them apart."""
     columns, total = max(width - 4, 10), max(map(_end, split.timetable))
     rows = [["·"] * columns for _ in split.stages]
     for slot in split.timetable:
         first, last = (round(seconds / total * columns) for seconds in (slot.start_seconds, _end(slot)))
         rows[slot.stage][first:last] = ("▄▃" if slot.phase == "forward" else "▇▆")[slot.microbatch % 2] * (last - first)
-    legend = "    ▄ forward  " + "▇ backward  " * (split.workload.mode == "train") + "· waiting"
+    legend = "    ▄ forward  " + ("▇ backward  " if split.workload.mode == "train" else "") + "· waiting"
     return [*(f"{number:>2}  {''.join(row)}" for number, row in enumerate(rows)), legend]
 
 
@@ -104,7 +104,7 @@ def _draw_timetable(axes: "Axes", split: Split) -> None:
         rows, lefts, widths = zip(*((s.stage, 1e3 * s.start_seconds, 1e3 * s.seconds) for s in shown), strict=True)
         axes.barh(rows, widths, 0.8, lefts, color=color, label=label, edgecolor="white", linewidth=edge_width)
         for slot in shown:
-            if slot.seconds > total * (0.002 + 0.009 * len(str(slot.microbatch))) and stages <= _SKETCHED_STAGES:
+            if slot.seconds > total * (0.002 + 0.009 * len(str(slot.microbatch))) and stages <= _MAX_LABELLED_STAGES:
                 place = 1e3 * (slot.start_seconds + slot.seconds / 2), slot.stage
                 ink = "black" if is_later else "white"
                 axes.text(*place, str(slot.microbatch), ha="center", va="center", fontsize=7, color=ink)
@@ -122,7 +122,7 @@ def _draw_stages(axes: "Axes", split: Split) -> None:
     weights = [stage.weight(split.by) for stage in split.stages]
     mean = sum(weights) / len(weights) or 1
     bars = axes.barh(range(len(weights)), [weight / mean for weight in weights], color=PALETTE[0])
-    if len(weights) <= _SKETCHED_STAGES:
+    if len(weights) <= _MAX_LABELLED_STAGES:
         spelled = {"flops": units.flops, "time": units.duration, "memory": units.size}[split.by]
         axes.bar_label(bars, [spelled(weight) for weight in weights], padding=4)
     axes.margins(x=0.12)
@@ -132,5 +132,5 @@ def _draw_stages(axes: "Axes", split: Split) -> None:
 
 
 def _label_stages(axes: "Axes", stages: int) -> None:
-    axes.set_yticks(range(0, stages, -(-stages // _SKETCHED_STAGES)))
+    axes.set_yticks(range(0, stages, -(-stages // _MAX_LABELLED_STAGES)))
     axes.set(ylabel="Stage", ylim=(stages - 0.5, -0.5))

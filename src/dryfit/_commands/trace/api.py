@@ -24,7 +24,7 @@ def trace(
     output: Destination = None,
     **workload: Unpack[WorkloadOptions],
 ) -> Trace:
-    """Records one step of the model. The other functions take the trace, or its file, in place of the model."""
+    """Record one step of the model. The other functions take the trace, or its file, in place of the model."""
     check_destinations(None, output, inputs=[model, workload.get("hardware")])
     session = ModelSession(model, args, kwargs, loss, workload, _TRACE)
     recorded = session.trace(session.workload)

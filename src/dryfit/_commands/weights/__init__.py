@@ -1,4 +1,4 @@
-"""Quantized weight caches as MLC and WebLLM load them: laying out, packing, checking, unpacking and judging.
+"""The `weights` commands plan, pack, verify, unpack and evaluate quantized weight caches for MLC and WebLLM.
 
 Vocabulary:
     weight   one parameter as the runtime sees it; a matrix is [N outputs, K inputs]

@@ -1,4 +1,4 @@
-"""From a config, transformers' or MLC's, to the list of a model's weights."""
+"""Derives the list of a model's weights from its transformers or MLC config."""
 
 import reprlib
 from collections.abc import Iterator, Mapping
@@ -9,7 +9,7 @@ from pydantic import AliasChoices, BaseModel, ConfigDict, Field, ValidationError
 
 from dryfit._base.errors import ModelError
 from dryfit._commands.weights.configs import TokenIds
-from dryfit._commands.weights.weight import Part, Weight
+from dryfit._commands.weights.weight import Weight, WeightPart
 from dryfit._transform.cache_families import FAMILIES, HEAD, Entry, Family
 
 _KEEP_NAMES_ADVICE = "`dryfit weights pack --keep-names` writes a plain cache of any model, which MLC does not run."
@@ -49,7 +49,7 @@ _LLAMA_KEYS = {
 
 
 class UnsupportedModel(ModelError):
-    """The config may be sound, but MLC's models cannot hold what it describes."""
+    """The config describes a model that MLC does not implement, though it may be valid."""
 
 
 class _Rope(BaseModel):
@@ -70,6 +70,8 @@ class _Rope(BaseModel):
 
 
 class Architecture(BaseModel):
+    """A model's validated sizes and settings, under names that all families share."""
+
     model_config = ConfigDict(strict=True)
 
     model_type: str
@@ -125,7 +127,7 @@ class Architecture(BaseModel):
 
     @property
     def rope_scaling(self) -> dict[str, Any] | None:
-        """As transformers 4 and MLC spell it."""
+        """The rope scaling settings, in the form that transformers 4 and MLC use."""
         stated = self.rope.model_dump(exclude={"rope_theta"}, exclude_none=True)
         return (
             None if self.rope.rope_type == "default" else {"original_max_position_embeddings": self.positions} | stated
@@ -136,7 +138,7 @@ class Architecture(BaseModel):
         return self.family.prefix + self.family.embeddings[0].name
 
     def weights(self, *, legacy: bool = False) -> list[Weight]:
-        """In the order that MLC's converter stores them."""
+        """Return the weights in the order that MLC's converter stores them."""
         family, weights = self.family, list(self._in_module_order())
         if not legacy:  # the checkpoint's sorted names; a tied head comes just before the table that it copies
             return sorted(weights, key=lambda weight: (min(weight.parts).name, weight.name != HEAD))
@@ -150,23 +152,23 @@ class Architecture(BaseModel):
             yield from (self._weight(f"{family.prefix}{family.blocks}.{layer}.", entry) for entry in family.block)
         yield from (self._weight(family.prefix, entry) for entry in family.final_norm)
         if family.copies_tied_head or not self.tied:
-            source = Part(self.token_table if self.tied else HEAD, (self.vocab_size, self.hidden_size))
+            source = WeightPart(self.token_table if self.tied else HEAD, (self.vocab_size, self.hidden_size))
             yield Weight(HEAD, "linear", (source,))
 
     def _weight(self, prefix: str, entry: Entry) -> Weight:
         columns = (getattr(self, entry.columns),) if entry.columns else ()
-        parts = tuple(Part(prefix + name, (getattr(self, rows), *columns)) for name, rows in entry.parts.items())
+        parts = tuple(WeightPart(prefix + name, (getattr(self, rows), *columns)) for name, rows in entry.parts.items())
         is_transposed = entry.kind == "linear" and self.family.transposed_checkpoint
         return Weight(prefix + entry.name, entry.kind, parts, is_transposed)
 
 
 def has_rope(family: Family) -> bool:
-    """Llama and its like do. A GPT has a table of positions instead, and other keys in its config."""
+    """Return whether the family uses rotary embeddings, as Llama does, and not a position table, as GPT does."""
     return all("positions" not in entry.parts.values() for entry in family.embeddings)
 
 
 def architecture_of(name: str, config: Mapping[str, Any]) -> Architecture:
-    """`name` is the model's, or the path of the config."""
+    """Validate a config and return its architecture. `name` is the model or path to cite in errors."""
     model_type = config.get("model_type")
     if not isinstance(model_type, str) or model_type not in FAMILIES:
         stated = reprlib.repr(model_type)
@@ -214,6 +216,7 @@ def _faulty(name: str, problem: str) -> ModelError:
 
 
 def ignored_settings(config: Mapping[str, Any], family: Family) -> list[str]:
+    """Return a warning for each setting in the config that MLC's model ignores."""
     return [
         f"MLC's model passes over {key} = {reprlib.repr(config[key])}, so it will not compute what transformers does"
         for key, usual in family.assumed.items()

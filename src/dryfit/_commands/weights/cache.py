@@ -1,4 +1,4 @@
-"""A cache on disk, dryfit's or anyone's, and the layout that its config calls for."""
+"""Opens a weight cache from any tool, and derives the layout that its config implies."""
 
 import os
 from collections.abc import Mapping
@@ -29,11 +29,13 @@ from dryfit._transform.cache_schemes import CACHE_SCHEMES, Array, find_scheme
 
 
 class UnknownLayout(ModelError):
-    """Nothing says which tensors the cache should hold. It may still be sound."""
+    """No config says which tensors the cache should hold. The cache may still be valid."""
 
 
 @dataclass(frozen=True)
-class Cache:
+class WeightCache:
+    """A weight cache on disk: its manifest and its config files."""
+
     manifest_path: Path
     manifest: Manifest
     chat: ChatConfig
@@ -58,7 +60,7 @@ class Cache:
 
     @property
     def config(self) -> Mapping[str, Any]:
-        """The fullest that there is, for transformers."""
+        """The most complete transformers config that is available."""
         return self.given_config or (self.origin.config if self.origin else transformers_config_of(self.chat))
 
     @property
@@ -75,7 +77,7 @@ class Cache:
         }
 
     def expected_layout(self) -> Layout:
-        """If nothing names the scheme, it is the one whose shapes agree best."""
+        """Return the layout that the config implies. If no file names the scheme, the best match is used."""
         if self.chat.quantization not in (None, *CACHE_SCHEMES):
             raise UnknownLayout(f"dryfit does not know the scheme {self.chat.quantization}")
         weights, held = self._expected_weights(), self.arrays.items()
@@ -103,8 +105,8 @@ class Cache:
             raise UnknownLayout(str(error).partition(". ")[0]) from error
 
 
-def open_cache(place: Path, config: Mapping[str, Any] | None = None) -> Cache:
-    """`place` is the folder, or a manifest in it."""
+def open_cache(place: Path, config: Mapping[str, Any] | None = None) -> WeightCache:
+    """Read a cache's manifest and configs. `place` is its folder or its manifest."""
     path = place
     if os.path.isdir(place):  # noqa: PTH112  (Path.is_dir raises for a very long name)
         found = [place / name for name in MANIFEST_NAMES if is_present(place / name)]
@@ -114,4 +116,4 @@ def open_cache(place: Path, config: Mapping[str, Any] | None = None) -> Cache:
     check_fetched(path)
     manifest, chat = read_manifest(path), read_or_default(ChatConfig, path.with_name(CHAT_CONFIG_NAME))
     origin = path.with_name(ORIGIN_NAME)
-    return Cache(path, manifest, chat, read_fetched(Origin, origin) if is_present(origin) else None, config)
+    return WeightCache(path, manifest, chat, read_fetched(Origin, origin) if is_present(origin) else None, config)

@@ -1,4 +1,4 @@
-"""Between a transformers folder and mlc-chat-config.json, in both directions."""
+"""Converts between a transformers config and mlc-chat-config.json."""
 
 from pathlib import Path
 from typing import Annotated, Any
@@ -43,7 +43,7 @@ class _Generation(BaseModel):
 def chat_config_of(
     folder: Path, architecture: Architecture, scheme: CacheScheme, conversation: str | None
 ) -> tuple[dict[str, Any], list[str]]:
-    """The file's content, and warnings."""
+    """Return the content of mlc-chat-config.json, and warnings about it."""
     tokenizer = read_or_default(Tokenizer, folder / "tokenizer.json")
     generation = read_or_default(_Generation, folder / "generation_config.json")
     files, chat_template = [name for name in TOKENIZER_FILES if is_present(folder / name)], read_chat_template(folder)
@@ -78,7 +78,7 @@ def chat_config_of(
         **generation.model_dump(exclude={"eos_token_id"}, exclude_none=True),
         "tokenizer_files": files,
         "tokenizer_info": tokenizer.mlc_info("tokenizer.model" in files),
-        "conv_template": conv_template(name, chat_template, bos * adds_bos, list(dict.fromkeys(eos + stops))),
+        "conv_template": conv_template(name, chat_template, bos if adds_bos else [], list(dict.fromkeys(eos + stops))),
         "pad_token_id": [*architecture.pad_token_id, 0][0],
         "bos_token_id": [*bos, *eos, 1][0],
         "eos_token_id": eos if len(eos) > 1 else [*eos, 2][0],
@@ -86,7 +86,7 @@ def chat_config_of(
 
 
 def _model_settings(model: Architecture) -> dict[str, Any]:
-    """MLC's models keep the names of transformers 4, but have no defaults for them."""
+    """Return MLC's `model_config`. It uses the names of transformers 4 and has no defaults, so all are set."""
     if not has_rope(model.family):
         return {
             "n_embd": model.hidden_size,

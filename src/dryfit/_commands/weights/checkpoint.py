@@ -1,4 +1,4 @@
-"""A folder of safetensors, read a few rows at a time."""
+"""Reads a folder of safetensors a few rows at a time."""
 
 import math
 import mmap
@@ -29,6 +29,8 @@ _WINDOW_ITEMS = 2**20
 
 @dataclass(frozen=True)
 class SavedTensor:
+    """The location, shape and dtype of a tensor in a file."""
+
     name: str
     path: Path
     offset: int
@@ -40,11 +42,11 @@ class SavedTensor:
         return Array(self.shape, self.dtype).nbytes
 
     def as_matrix(self) -> "SavedTensor":
-        """What is no matrix becomes one column."""
+        """Return the tensor as a matrix. Any other shape becomes one column."""
         return self if len(self.shape) == 2 and all(self.shape) else replace(self, shape=(math.prod(self.shape), 1))
 
     def rows(self, start: int, stop: int) -> NDArray[Any]:
-        """Of a matrix. Only these are mapped, and only while the array lives, so memory stays small."""
+        """Map these rows of a matrix into memory, for only as long as the returned array lives."""
         row_bytes = self.shape[1] * ITEM_BYTES[self.dtype]
         begin = self.offset + start * row_bytes
         slack = begin % mmap.ALLOCATIONGRANULARITY
@@ -62,7 +64,7 @@ class SavedTensor:
         return values.reshape(self.shape)
 
     def windows(self, start: int = 0, stop: int | None = None, multiple: int = 1) -> Iterator[tuple[int, NDArray[Any]]]:
-        """A matrix's rows, a few MiB at a time, each with the number of its first row."""
+        """Yield a matrix's rows a few MiB at a time, each window with the index of its first row."""
         stop = self.shape[0] if stop is None else stop
         step = max(_WINDOW_ITEMS // (self.shape[1] * multiple), 1) * multiple
         for first in range(start, stop, step):
@@ -74,7 +76,7 @@ class _Index(BaseModel):
 
 
 def weights_in(folder: Path, named: object = None) -> Path:
-    """The file or the index that transformers would load, or else the folder. `named` is the config's choice."""
+    """Return the file or index that transformers would load, or else the folder. `named` is the config's choice."""
     if named is None:
         return next(filter(is_present, (folder / SINGLE_NAME, folder / INDEX_NAME)), folder)
     if not isinstance(named, str) or not stays_inside(named):
@@ -83,7 +85,7 @@ def weights_in(folder: Path, named: object = None) -> Path:
 
 
 def read_checkpoint(place: Path, folder: Path) -> dict[str, SavedTensor]:
-    """`place` is a file of safetensors, an index of such files in `folder`, or the folder itself."""
+    """List a checkpoint's tensors. `place` is a safetensors file, an index in `folder`, or the folder."""
     if place.suffix == ".json" and place != folder:
         return _read_indexed(place, folder)
     tensors = _read_files(_files_in(folder) if place == folder else [place])
@@ -101,13 +103,13 @@ def _read_indexed(index: Path, folder: Path) -> dict[str, SavedTensor]:
     if outside := [name for name in names if not stays_inside(name)]:
         raise ModelError(f"{index} names {outside[0]!r}, which leaves the folder. Correct it.")
     tensors = _read_files([folder / name for name in names])
-    if lacking := files.keys() - tensors.keys():
-        raise ModelError(f"{index} lists {min(lacking)}, which {files[min(lacking)]} lacks. Fetch both again.")
+    if missing := files.keys() - tensors.keys():
+        raise ModelError(f"{index} lists {min(missing)}, which {files[min(missing)]} lacks. Fetch both again.")
     return tensors
 
 
 def _files_in(folder: Path) -> list[Path]:
-    """Without an index, only their names can show that one is missing."""
+    """List a folder's safetensors files, and raise if their numbered names show that one is missing."""
     paths = sorted(folder.glob("*.safetensors"))
     series = Counter(match.groups() for path in paths if (match := _NUMBERED_NAME.fullmatch(path.name)))
     for (stem, total), count in series.items():
@@ -127,16 +129,17 @@ def _read_files(paths: list[Path]) -> dict[str, SavedTensor]:
 
 
 def stays_inside(relative_path: str) -> bool:
-    """By its spelling, on any system and as a URL, which drops tabs, line breaks and spaces at its ends.
+    """Return whether a relative path stays in its folder, on any system and when read as a URL.
 
-    Links are followed, since Hugging Face's cache is made of them.
+    Only the spelling is checked, and links are allowed, since Hugging Face's cache is made of them. A URL drops tabs,
+    line breaks and spaces at its ends.
     """
     steps = re.split(r"[/\\]", relative_path.strip(" ").lower().replace("%2e", "."))
     return bool(steps[0]) and ".." not in steps and not re.search(r"[:\x00-\x1f]", relative_path)
 
 
 def _read_header(path: Path) -> Iterator[SavedTensor]:
-    """The library gives no offsets, but it checks that the tensors lie end to end, up to the end of the file."""
+    """Yield a file's tensors. safetensors gives no offsets, but it checks that they are contiguous to the end."""
     check_fetched(path)
     try:
         with safetensors.safe_open(path, "np") as file:

@@ -1,4 +1,4 @@
-"""The `weights` commands."""
+"""The command lines of `dryfit weights`."""
 
 from pathlib import Path
 from typing import Annotated, Any
@@ -10,21 +10,23 @@ from dryfit._base.exit_status import FAILED_CHECK
 from dryfit._console.flags import Debug, Json, command_for
 from dryfit._console.running import print_result, working
 
-app = typer.Typer(no_args_is_help=True, help="Plan, pack, verify and judge quantized weights for MLC and WebLLM.")
+app = typer.Typer(no_args_is_help=True, help="Plan, pack, verify and evaluate quantized weights for MLC and WebLLM.")
 
 Model = Annotated[
     str, typer.Argument(metavar="MODEL", show_default=False, help="A built-in name, Hugging Face id or folder.")
 ]
-Cache = Annotated[Path, typer.Argument(metavar="DIR", show_default=False, help="A cache's folder, or its manifest.")]
+CacheFolder = Annotated[
+    Path, typer.Argument(metavar="DIR", show_default=False, help="A cache's folder, or its manifest.")
+]
 NewFolder = Annotated[Path, typer.Argument(metavar="OUT", show_default=False, help="A new or empty folder.")]
-Caches = Annotated[
+CacheFolders = Annotated[
     list[Path] | None, typer.Argument(metavar="[DIR]...", show_default=False, help="Caches made from it.")
 ]
 
 
 @command_for(app, lambda: dryfit.weights.plan)
 def plan(model: Model, json: Json = False, debug: Debug = False, **options: Any) -> None:
-    """A cache's tensors, shards and size, from the config alone."""
+    """List a cache's tensors, shards and size, from the config alone."""
     with working(debug):
         result = dryfit.weights.plan(model, **options)
     print_result(result, json)
@@ -39,7 +41,7 @@ def pack(model: Model, directory: NewFolder, json: Json = False, debug: Debug = 
 
 
 @command_for(app, lambda: dryfit.weights.verify)
-def verify(directory: Cache, json: Json = False, debug: Debug = False, **options: Any) -> None:
+def verify(directory: CacheFolder, json: Json = False, debug: Debug = False, **options: Any) -> None:
     """Name every bad shard and record. Exits with 1 if there is one."""
     with working(debug, spinner=False):
         result = dryfit.weights.verify(directory, **options)
@@ -49,7 +51,9 @@ def verify(directory: Cache, json: Json = False, debug: Debug = False, **options
 
 
 @command_for(app, lambda: dryfit.weights.unpack)
-def unpack(directory: Cache, destination: NewFolder, json: Json = False, debug: Debug = False, **options: Any) -> None:
+def unpack(
+    directory: CacheFolder, destination: NewFolder, json: Json = False, debug: Debug = False, **options: Any
+) -> None:
     """Restore safetensors that transformers loads."""
     with working(debug, spinner=False):
         result = dryfit.weights.unpack(directory, destination, **options)
@@ -58,9 +62,9 @@ def unpack(directory: Cache, destination: NewFolder, json: Json = False, debug: 
 
 @command_for(app, lambda: dryfit.weights.eval, "eval")
 def evaluate(
-    model: Model, directories: Caches = None, json: Json = False, debug: Debug = False, **options: Any
+    model: Model, directories: CacheFolders = None, json: Json = False, debug: Debug = False, **options: Any
 ) -> None:
-    """Size, weight error, perplexity and KL against the source, side by side."""
+    """Compare caches with their source in size, weight error, perplexity and KL."""
     with working(debug, spinner=False):
         result = dryfit.weights.eval(model, *directories or (), **options)
     print_result(result, json)

@@ -1,4 +1,4 @@
-"""The files beside the weights: MLC's chat config, dryfit's note of a cache's origin, and how any of them is read."""
+"""Reads the JSON files beside a cache's shards: MLC's chat config and dryfit's origin file."""
 
 import json
 import math
@@ -27,7 +27,7 @@ _MAX_AXES, _MAX_ITEMS = 32, 2**48
 
 
 def check_shape(shape: tuple[int, ...]) -> tuple[int, ...]:
-    """A tensor with an empty axis takes no bytes, so no file's size limits its other axes. numpy does."""
+    """Refuse a shape that numpy cannot hold. The file's size does not bound a tensor that has an empty axis."""
     if len(shape) > _MAX_AXES or math.prod(filter(None, shape)) > _MAX_ITEMS:
         raise ValueError(f"a tensor may have {_MAX_AXES} axes and {_MAX_ITEMS:.1e} elements at most")
     return shape
@@ -50,35 +50,35 @@ _PlainTensor = tuple[
 ]
 
 
-class _Stops(BaseModel):
+class _StopTokens(BaseModel):
     stop_token_ids: TokenIds = []
 
 
 class ChatConfig(BaseModel):
-    """What is read of it. Files of 2023 have hardly any of this."""
+    """The fields of mlc-chat-config.json that dryfit reads. Files from 2023 have few of them."""
 
     model_type: str | None = None
     model_lib: str | None = None
     quantization: str | None = None
     settings: dict[str, Any] | None = Field(default=None, alias="model_config")
     vocab_size: Count | None = None
-    conv_template: _Stops | str | None = None
+    conv_template: _StopTokens | str | None = None
     bos_token_id: TokenIds = []
     eos_token_id: TokenIds = []
     tokenizer_files: list[str] = []
 
     @property
     def quant(self) -> str | None:
-        """Before it had a key of its own, it ended the library's name."""
+        """The scheme's name. Older files have it only as the suffix of `model_lib`."""
         return self.quantization or (self.model_lib.rpartition("-")[2] if self.model_lib else None)
 
     @property
     def stop_token_ids(self) -> list[int]:
-        return self.conv_template.stop_token_ids if isinstance(self.conv_template, _Stops) else []
+        return self.conv_template.stop_token_ids if isinstance(self.conv_template, _StopTokens) else []
 
 
 class Origin(BaseModel):
-    """What MLC's own files do not say. No runtime reads it."""
+    """The content of dryfit-origin.json, which records how the cache was packed. No runtime reads it."""
 
     format: Literal["dryfit-origin"] = "dryfit-origin"
     format_version: Literal[1] = 1
@@ -89,17 +89,17 @@ class Origin(BaseModel):
 
 
 def json_text(content: dict[str, Any]) -> str:
-    """JSON has no infinity or NaN, so they are spelled as transformers does."""
+    """Serialize a config, with infinity and NaN encoded as transformers does."""
     return json.dumps(json.loads(json.dumps(content), parse_constant=lambda name: {"__float__": name}), indent=2)
 
 
 def is_present(path: Path) -> bool:
-    """A broken link counts, so that a download that stopped is reported and not taken for a file left out."""
+    """Return whether the path exists. A broken link counts, so that an interrupted download is reported."""
     return os.path.lexists(path)
 
 
 def check_fetched(path: Path) -> None:
-    """Before it is opened, since opening a pipe would wait for ever."""
+    """Refuse anything but a regular, downloaded file. Call it before opening, since a pipe would block."""
     try:
         if not stat.S_ISREG(path.stat().st_mode):
             raise DryfitError(f"{path} is not a file. Fetch it again.")

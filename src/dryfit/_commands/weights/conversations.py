@@ -7,7 +7,7 @@ from dryfit._base.errors import WorkloadError, suggest
 
 
 class Conversation(NamedTuple):
-    """MLC's prompt is the system text, then role + after_role + message + separator for each turn."""
+    """A chat format. The prompt is the system text, then role + after_role + message + separator for each turn."""
 
     marker: str
     system: str
@@ -101,7 +101,7 @@ def conv_template(name: str, chat_template: str, bos_token_ids: list[int], stop_
 
 
 def _system_message(conversation: Conversation, chat_template: str) -> str:
-    """The model's own default, where its template spells one out."""
+    """Return the default system message in the model's template, or a generic one."""
     before, after = map(re.escape, conversation.system.split("{system_message}"))
     found = re.search(rf"{before}([^<{{}}+~]{{1,2000}}){after}", chat_template.replace("\\n", "\n"))
     return found[1] if found else "You are a helpful assistant."

@@ -16,7 +16,7 @@ _STEP_ITEMS = 2**18
 
 
 def decode(stored: StoredWeight, records: Mapping[str, SavedTensor], scheme: CacheScheme) -> dict[str, NDArray[Any]]:
-    """The weight's parts, by name and in the shapes that a checkpoint has."""
+    """Decode a weight into checkpoint tensors, keyed by name."""
     weight, tensors = stored.weight, [records[name] for name in stored.arrays]
     values = _dequantized(stored, tensors, scheme) if stored.is_quantized else tensors[0].read()
     if weight.dtype is None:

@@ -1,4 +1,4 @@
-"""Turns a band of a checkpoint's rows into blocks of the records. Bands are independent, and small."""
+"""Encodes a checkpoint into records, one band of rows at a time. Bands are small and independent."""
 
 import math
 from collections.abc import Callable, Iterator, Mapping
@@ -21,8 +21,8 @@ Adjustment = Callable[[Floats], Floats]
 _BAND_BYTES = 8 * 2**20  # of output: enough that a transposed block's rows are worth a write each
 
 
-class Block(NamedTuple):
-    """Rows of `values` lie `pitch` items apart in the record, from item `start` on."""
+class RecordBlock(NamedTuple):
+    """A rectangle of a record's values. Its rows lie `pitch` items apart in the record, from item `start` on."""
 
     record: str
     start: int
@@ -32,6 +32,8 @@ class Block(NamedTuple):
 
 @dataclass(frozen=True)
 class Band:
+    """A range of rows of one checkpoint tensor, which one thread encodes."""
+
     stored: StoredWeight
     tensor: SavedTensor  # as a matrix
     first_row: int  # where the tensor begins among the weight's joined parts
@@ -45,7 +47,7 @@ class Band:
 
     @property
     def dtype(self) -> str:
-        """Of what `windows` yields."""
+        """The dtype of the values that `windows` yields."""
         return "float32" if self.adjust or self.tensor.dtype == "float64" else self.tensor.dtype
 
     def windows(self, multiple: int = 1) -> Iterator[tuple[int, NDArray[Any]]]:
@@ -68,14 +70,14 @@ def bands_of(
         first_row += rows
 
 
-def encode(band: Band, scheme: CacheScheme, refines: bool) -> list[Block]:
+def encode(band: Band, scheme: CacheScheme, refines: bool) -> list[RecordBlock]:
     if band.stored.is_quantized:
         return _quantized(band, scheme, refines)
     [(record, array)] = band.stored.arrays.items()
     values = band.tensor.rows(band.start, band.stop) if band.stored.weight.dtype else _cast(band, scheme)
     if band.stored.weight.transposed_parts:
-        return [Block(record, band.start, array.shape[1], values.T)]
-    return [Block(record, (band.first_row + band.start) * values.shape[1], values.shape[1], values)]
+        return [RecordBlock(record, band.start, array.shape[1], values.T)]
+    return [RecordBlock(record, (band.first_row + band.start) * values.shape[1], values.shape[1], values)]
 
 
 def _cast(band: Band, scheme: CacheScheme) -> NDArray[Any]:
@@ -91,11 +93,11 @@ def _cast(band: Band, scheme: CacheScheme) -> NDArray[Any]:
 
 
 def _padded(values: NDArray[Any], row_multiple: int, column_multiple: int, mode: Any = "constant") -> NDArray[Any]:
-    lacking = -len(values) % row_multiple, -values.shape[1] % column_multiple
-    return np.pad(values, [(0, count) for count in lacking], mode) if any(lacking) else values
+    missing = -len(values) % row_multiple, -values.shape[1] % column_multiple
+    return np.pad(values, [(0, count) for count in missing], mode) if any(missing) else values
 
 
-def _quantized(band: Band, scheme: CacheScheme, refines: bool) -> list[Block]:
+def _quantized(band: Band, scheme: CacheScheme, refines: bool) -> list[RecordBlock]:
     stored, k_first = band.stored, band.stored.weight.transposed_parts
     rows, columns = (band.stop - band.start, band.tensor.shape[1])[:: -1 if k_first else 1]
     order: Any = "F" if stored.is_transposed else "C"
@@ -126,9 +128,9 @@ def _quantized(band: Band, scheme: CacheScheme, refines: bool) -> list[Block]:
     for (record, array), values in zip(stored.arrays.items(), (codes[:rows], scales[:rows]), strict=True):
         column, pitch = group * values.shape[1] // scales.shape[1], array.shape[1]
         if stored.is_transposed:
-            blocks.append(Block(record, column * pitch + row, pitch, values.T))
+            blocks.append(RecordBlock(record, column * pitch + row, pitch, values.T))
         else:
-            blocks.append(Block(record, row * pitch + column, pitch, values))
+            blocks.append(RecordBlock(record, row * pitch + column, pitch, values))
     return blocks
 
 
@@ -144,15 +146,15 @@ def _check_peak(band: Band, peak: float, scheme: CacheScheme, refines: bool) -> 
 
 
 def _clear_padding(codes: NDArray[Any], columns: int, scheme: CacheScheme) -> None:
-    """What fills up the last group is code 0, and not the code of zero."""
-    if lacking := -columns % scheme.group_size:
-        kept = scheme.group_size - lacking - scheme.codes_per_word * np.arange(scheme.words_per_group)
+    """Set the padding in each row's last group to code 0, which is not the code of the value zero."""
+    if missing := -columns % scheme.group_size:
+        kept = scheme.group_size - missing - scheme.codes_per_word * np.arange(scheme.words_per_group)
         masks = (1 << scheme.bits * kept.clip(0, scheme.codes_per_word).astype(np.int64)) - 1
         codes[:, -scheme.words_per_group :] &= masks.astype(codes.dtype)
 
 
 def _asymmetric(values: Floats, codes: NDArray[Any], scales: NDArray[Any], scheme: CacheScheme, refines: bool) -> None:
-    """The legacy q4f32_1. Refining chooses the codes for the scale and minimum as they are stored."""
+    """Quantize in the legacy q4f32_1. With `refines`, codes are chosen after rounding the scale and minimum."""
     rows, top = len(values), (1 << scheme.bits) - 1
     groups = _padded(values, 1, scheme.group_size, "edge").reshape(rows, -1, scheme.group_size)
     with np.errstate(all="ignore"):

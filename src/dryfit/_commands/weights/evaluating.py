@@ -1,19 +1,22 @@
-"""Judges caches against their source. A scheme is judged by packing it, so the figures are those of real files."""
+"""Evaluates caches against their source.
+
+A scheme is evaluated by packing it, so the figures are those of real files.
+"""
 
 import shutil
 from collections.abc import Callable, Sequence
 
 from dryfit._base.errors import DryfitError
 from dryfit._base.folders import scratch_folder
-from dryfit._commands.weights.cache import Cache, open_cache
+from dryfit._commands.weights.cache import WeightCache, open_cache
 from dryfit._commands.weights.head import head_adjustments
 from dryfit._commands.weights.layout import Layout
 from dryfit._commands.weights.packing import pack_cache
 from dryfit._commands.weights.planning import workload_of
 from dryfit._commands.weights.result import CacheQuality, Evaluation, Method
-from dryfit._commands.weights.source import Source
+from dryfit._commands.weights.source import SourceModel
 from dryfit._commands.weights.unpacking import unpack_cache
-from dryfit._commands.weights.verifying import sound_layout
+from dryfit._commands.weights.verifying import verified_layout
 from dryfit._commands.weights.weight_error import layout_from, weight_errors
 from dryfit._results.base import basis_of
 from dryfit._transform.cache_schemes import CacheScheme
@@ -24,8 +27,8 @@ _UNRELATED_ERROR = 0.5  # three bits lose a quarter
 
 
 def evaluate(
-    open_source: Callable[[bool], Source],
-    caches: Sequence[Cache],
+    open_source: Callable[[bool], SourceModel],
+    caches: Sequence[WeightCache],
     trials: Sequence[tuple[CacheScheme, Method]],
     *,
     keep_names: bool,
@@ -34,8 +37,11 @@ def evaluate(
     window: int | None,
     threads: int,
 ) -> Evaluation:
-    """`open_source` gives the model under its own names, or under MLC's."""
-    layouts = [sound_layout(cache, threads) for cache in caches]  # before any download
+    """Evaluate the given caches, and a temporary one for each trial.
+
+    `open_source(is_plain)` returns the model under its own tensor names, or under MLC's.
+    """
+    layouts = [verified_layout(cache, threads) for cache in caches]  # before any download
     source = open_source(keep_names if trials else caches[0].is_plain)
     given = [(c, layout_from(open_source(c.is_plain), c, layout)) for c, layout in zip(caches, layouts, strict=True)]
     try:
@@ -46,8 +52,8 @@ def evaluate(
 
                 predictions = Predictions(source, text, tokens, window, scratch)
 
-            def judge(name: str, cache: Cache, layout: Layout) -> CacheQuality:
-                quality = _without_text(name, open_source(cache.is_plain), cache, layout)
+            def quality_of(name: str, cache: WeightCache, layout: Layout) -> CacheQuality:
+                quality = _weight_quality(name, open_source(cache.is_plain), cache, layout)
                 if predictions is None:
                     return quality
                 unpack_cache(cache, layout, scratch / "model")
@@ -55,12 +61,12 @@ def evaluate(
                 shutil.rmtree(scratch / "model")
                 return quality
 
-            qualities = [judge(str(cache.folder), cache, layout) for cache, layout in given]
+            qualities = [quality_of(str(cache.folder), cache, layout) for cache, layout in given]
             for scheme, method in trials:
                 pack_cache(source, scratch / "cache", scheme, method, threads, force=True)
                 cache = open_cache(scratch / "cache")
                 qualities.append(
-                    judge(f"{scheme.name} {method}", cache, layout_from(source, cache, cache.expected_layout()))
+                    quality_of(f"{scheme.name} {method}", cache, layout_from(source, cache, cache.expected_layout()))
                 )
     except OSError as error:
         raise DryfitError(f"Cannot use the temporary folder: {error.strerror or error}. Set TMPDIR.") from error
@@ -90,7 +96,8 @@ def evaluate(
     )
 
 
-def _without_text(name: str, source: Source, cache: Cache, layout: Layout) -> CacheQuality:
+def _weight_quality(name: str, source: SourceModel, cache: WeightCache, layout: Layout) -> CacheQuality:
+    """Return the quality figures that need no text: size and weight error."""
     method = cache.origin.method if cache.origin else None
     adjustments = head_adjustments(source, layout.scheme) if method == "refined" else {}
     overall, errors = weight_errors(source, cache, layout, adjustments)

@@ -10,7 +10,7 @@ from dryfit._models.find_model import builtin_models, find_model
 from dryfit._models.hub import fetch_weights
 
 if TYPE_CHECKING:
-    from dryfit._commands.weights.source import Source
+    from dryfit._commands.weights.source import SourceModel
 
 Place = str | os.PathLike[str]
 
@@ -28,8 +28,8 @@ def find_config(model: Place) -> Mapping[str, Any]:
     return spec.content  # type: ignore[no-any-return]
 
 
-def find_source(model: Place, *, keep_names: bool) -> "Source":
-    """Nothing large is fetched for a model that its config rules out."""
+def find_source(model: Place, *, keep_names: bool) -> "SourceModel":
+    """Open the model's checkpoint. The config is checked first, so an unsupported model downloads no weights."""
     from dryfit._commands.weights.source import check_packable, open_source
 
     name, builtin = str(model), builtin_models().get(model.lower()) if isinstance(model, str) else None

@@ -1,4 +1,4 @@
-"""Stored floats in numpy, which has no bfloat16, and the check that a weight's values fit their dtype."""
+"""Converts stored floats for numpy, which has no bfloat16, and checks that values fit their target dtype."""
 
 import math
 from typing import Any
@@ -30,7 +30,10 @@ def checked_float32(name: str, stored: NDArray[Any], dtype: str, target_dtype: s
 
 
 def check_range(name: str, peak: float, source_dtype: str, target_dtype: str) -> None:
-    """`peak` is the largest magnitude as a kernel saw it, where float16's infinity is 65,536 and its NaNs are more."""
+    """Raise if a tensor's largest magnitude is not finite or overflows the target dtype.
+
+    `peak` comes from a kernel, which reads float16's infinity as 65,536 and its NaNs as more.
+    """
     if not math.isfinite(peak) or (source_dtype == "float16" and peak >= _FLOAT16_OVERFLOW):
         raise ModelError(f"{name} holds NaN or infinite values. Pack from a sound checkpoint.")
     if target_dtype == "float16" and peak >= _FLOAT16_OVERFLOW:

@@ -4,15 +4,15 @@ import numpy as np
 
 from dryfit._commands.weights.encoding import Adjustment
 from dryfit._commands.weights.floats import Floats, checked_float32
-from dryfit._commands.weights.source import Source
+from dryfit._commands.weights.source import SourceModel
 from dryfit._transform.cache_families import HEAD
 from dryfit._transform.cache_schemes import CacheScheme
 
 _LARGEST_FACTOR = 4
 
 
-def head_adjustments(source: Source, scheme: CacheScheme) -> dict[str, Adjustment]:
-    """By the weight's name.
+def head_adjustments(source: SourceModel, scheme: CacheScheme) -> dict[str, Adjustment]:
+    """Return the functions to apply to the head and the final norm before quantizing, by weight name.
 
     Centring: every token's row shares a large common part, which meets the largest activations. Taking it out moves
     all logits by the same amount, which softmax does not see.

@@ -1,11 +1,11 @@
-"""The compiled inner loops of packing. Each lane works on a group of its own, so no lane waits for another."""
+"""The compiled SIMD loops of packing. Each lane quantizes its own group, so lanes are independent."""
 
 from collections.abc import Callable
 from functools import reduce
 from operator import or_
 
 from dryfit._commands.weights.narrow_floats import WHOLE, cast, magnitude, narrowed, rounded, rounded_if_normal, widened
-from dryfit._commands.weights.vectors import INT16, LANES, Kernel, Value, built_once, transpose
+from dryfit._commands.weights.vectors import INT16, LANES, KernelBuilder, Value, built_once, transpose
 from dryfit._ir.trace import ITEM_BYTES
 from dryfit._transform.cache_schemes import CacheScheme
 
@@ -18,14 +18,14 @@ _FIRST_TRY, _TRY_STEP, _TRIES = -0.9, 0.25, 8
 
 
 def scale_dtype(scheme: CacheScheme) -> str:
-    """As it is stored."""
+    """Return the dtype in which the scheme's scales are stored."""
     return "float16" if scheme.dtype == "float16" else "bfloat16"
 
 
 @built_once
 def cast_kernel(source_dtype: str, target_dtype: str) -> Callable[..., None]:
-    """kernel(source, target, vectors, peaks). Each lane of `peaks` is raised to the largest magnitude that it met."""
-    kernel = Kernel(4)
+    """Compile `kernel(source, target, vectors, peaks)`, which casts and tracks each lane's largest magnitude."""
+    kernel = KernelBuilder(4)
     source, target, vectors, peaks = kernel.arguments
     with kernel.repeat(vectors) as index:
         value = widened(kernel.load(source + index * (LANES * ITEM_BYTES[source_dtype]), source_dtype), source_dtype)
@@ -36,13 +36,15 @@ def cast_kernel(source_dtype: str, target_dtype: str) -> Callable[..., None]:
 
 @built_once
 def quantize_kernel(scheme: CacheScheme, source_dtype: str, k_first: bool, refines: bool) -> Callable[..., None]:
-    """kernel(source, its row stride, blocks of LANES rows, groups, codes, their strides along N and K, scales, theirs,
-    peaks). `k_first` says that the source is [K, N].
+    """Compile the kernel that quantizes a window of a matrix. `k_first` says that the source is [K, N].
+
+    Its arguments are the source and its row stride; the counts of LANES-row blocks and of groups; the codes and their
+    strides along N and K; the scales and their strides; and the peaks.
     """
-    kernel = Kernel(11)
+    kernel = KernelBuilder(11)
     source, stride, blocks, groups, codes, codes_n, codes_k, scales, scales_n, scales_k, peaks = kernel.arguments
     item_bytes = ITEM_BYTES[source_dtype]
-    group = _Group(kernel, scheme)
+    group = _LaneGroups(kernel, scheme)
 
     def load(address: Value) -> Value:
         return widened(kernel.load(address, source_dtype), source_dtype)
@@ -80,10 +82,13 @@ def quantize_kernel(scheme: CacheScheme, source_dtype: str, k_first: bool, refin
     return kernel.compile()
 
 
-class _Group:
-    """LANES groups on the stack, and two ways to quantize them. Each returns the scales and leaves the codes there."""
+class _LaneGroups:
+    """A group of values for each lane, on the stack.
 
-    def __init__(self, kernel: Kernel, scheme: CacheScheme) -> None:
+    `as_mlc` and `refined` turn it into codes and return the scales.
+    """
+
+    def __init__(self, kernel: KernelBuilder, scheme: CacheScheme) -> None:
         self._kernel, self._scheme = kernel, scheme
         self._values = kernel.scratch(scheme.group_size * _VECTOR_BYTES)
         self.peak, self._reach, self._best_fit, self._best_scale = (kernel.scratch(_VECTOR_BYTES) for _ in range(4))
@@ -95,11 +100,11 @@ class _Group:
         return self._kernel.load(self.address(index))
 
     def code(self, index: Value) -> Value:
-        """The low bits of a sum with WHOLE are the nearest whole number."""
+        """Return a value's code. After adding WHOLE, the low bits of a float are its nearest integer."""
         return (self[index] + WHOLE).bits & (1 << self._scheme.bits) - 1
 
     def _update(self, *steps: Callable[[Value], Value]) -> None:
-        """A pass for each step, which keeps the chains of dependent instructions short."""
+        """Apply each step to all values in a pass of its own, which keeps dependency chains short."""
         for step in steps:
             with self._kernel.repeat(self._scheme.group_size // _UNROLLED) as round_number:
                 for offset in range(_UNROLLED):
@@ -107,7 +112,7 @@ class _Group:
                     self._kernel.store(self.address(index), step(self[index]))
 
     def as_mlc(self) -> Value:
-        """Every step is rounded to the model's dtype. A group of zeros divides 0 by 0, and gets code 0."""
+        """Quantize as MLC does, rounding every step to the model's dtype. A group of zeros gets code 0."""
         dtype, zero, peak = self._scheme.dtype, self._scheme.zero_code, self._kernel.load(self.peak)
         peak = rounded(peak.at_least(_LEGACY_FLOOR) if self._scheme.legacy else peak, dtype)
         scale = rounded(peak / zero, dtype)
@@ -119,7 +124,7 @@ class _Group:
         return scale
 
     def refined(self) -> Value:
-        """The scale takes the sign of the group's peak, which frees the top code for it.
+        """Quantize with the best of several scales. Each has the sign of the group's peak, so the top code is usable.
 
         Each try rounds the group with the peak near that code, and fits a scale to those codes by least squares. An
         error counts in proportion to its weight's size: counted alike, large weights get clipped, which lowers the

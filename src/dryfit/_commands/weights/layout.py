@@ -1,4 +1,4 @@
-"""Which records stand for each weight, and where in which shard each lies. It needs shapes and no values."""
+"""Lays out a cache's records and shards from the weights' shapes alone."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -63,7 +63,10 @@ class Layout:
 
 
 def fill_shards(sizes: dict[str, int], cap_bytes: int) -> Iterator[list[str]]:
-    """TVM's rule. A large record that does not fit gets the next file at once, while the open shard stays open."""
+    """Group records into shards by TVM's rule.
+
+    A large record that does not fit gets the next file to itself, while the open shard stays open.
+    """
     names: list[str] = []
     used = 0
     for name, nbytes in sizes.items():

@@ -20,11 +20,11 @@ NARROWING_FORMAT = "f32-to-bf16"  # it acts on float32 alone, though today's con
 Count = Annotated[int, Field(ge=0, lt=2**63, strict=True)]
 
 
-class _Entry(BaseModel):
+class _ManifestModel(BaseModel):
     model_config = ConfigDict(frozen=True, populate_by_name=True, serialize_by_alias=True)
 
 
-class ManifestRecord(_Entry):
+class ManifestRecord(_ManifestModel):
     name: str
     shape: Annotated[tuple[Count, ...], Field(max_length=32)]
     dtype: str
@@ -38,7 +38,7 @@ class ManifestRecord(_Entry):
 
     @property
     def loaded_dtype(self) -> str:
-        """A record of bfloat16 stands for float32, whichever way it is labelled."""
+        """The dtype after loading. Runtimes widen bfloat16 to float32, however it is labelled."""
         return "float32" if self.dtype == "bfloat16" else self.dtype
 
     @property
@@ -46,7 +46,7 @@ class ManifestRecord(_Entry):
         return self.offset + self.nbytes
 
 
-class ManifestShard(_Entry):
+class ManifestShard(_ManifestModel):
     path: str = Field(alias="dataPath")
     format: str = SHARD_FORMAT
     nbytes: Count
@@ -54,7 +54,7 @@ class ManifestShard(_Entry):
     md5: str | None = Field(default=None, alias="md5sum")
 
 
-class Manifest(_Entry):
+class Manifest(_ManifestModel):
     metadata: dict[str, Any] | None = None
     shards: list[ManifestShard] = Field(alias="records")
 
@@ -70,7 +70,7 @@ class Manifest(_Entry):
         return self.model_dump_json(indent=4, exclude_none=True)
 
     def as_bfloat16(self) -> "Manifest":
-        """The same shards, for a runtime that keeps narrowed floats as they are stored."""
+        """Return the manifest with narrowed floats labelled bfloat16, for a runtime that does not widen them."""
 
         def relabelled(record: ManifestRecord) -> ManifestRecord:
             is_narrowed = record.stored_dtype == "bfloat16"
@@ -80,8 +80,8 @@ class Manifest(_Entry):
         return self.model_copy(update={"shards": shards})
 
 
-class _LooseTensor(_Entry):
-    """The first form, of February 2023, is a list of these: a file for each tensor, and no sizes."""
+class _SingleFileTensor(_ManifestModel):
+    """An entry in the manifest format of February 2023, which has one file for each tensor and no sizes."""
 
     name: str
     shape: Annotated[tuple[Count, ...], Field(max_length=32)]
@@ -100,7 +100,7 @@ def stored_dtype(dtype: str, format: str | None) -> str:
 
 
 def stored_bytes(shape: tuple[int, ...], dtype: str, format: str | None) -> int | None:
-    """None for a dtype that is not known."""
+    """Return a record's size on disk, or None for an unknown dtype."""
     item_bytes = ITEM_BYTES.get(stored_dtype(dtype, format))
     return item_bytes and math.prod(shape) * item_bytes
 
@@ -113,7 +113,7 @@ def parse_manifest(path: object, text: str) -> Manifest:
     content = json_in(path, text)
     try:
         if isinstance(content, list):
-            content = {"records": [_LooseTensor.model_validate(entry).as_shard() for entry in content]}
+            content = {"records": [_SingleFileTensor.model_validate(entry).as_shard() for entry in content]}
         return Manifest.model_validate(content)
     except ValidationError as error:
         raise DryfitError(f"{path} is no weight manifest ({first_problem(error)}). Fetch or write it again.") from error

@@ -1,4 +1,4 @@
-"""The faults that show without a shard: within the manifest, and between it and the config."""
+"""Checks a manifest against itself and against the config, without opening a shard."""
 
 import json
 import os
@@ -8,7 +8,7 @@ from pathlib import Path
 
 from dryfit._base.errors import DryfitError
 from dryfit._commands.weights.architecture import architecture_of
-from dryfit._commands.weights.cache import Cache
+from dryfit._commands.weights.cache import WeightCache
 from dryfit._commands.weights.checkpoint import stays_inside
 from dryfit._commands.weights.configs import CHAT_CONFIG_NAME, ORIGIN_NAME, ChatConfig, check_fetched, is_present
 from dryfit._commands.weights.layout import Layout
@@ -34,7 +34,7 @@ def problems_in(file: str, faults: Iterator[Fault]) -> list[Problem]:
     return [Problem(kind=kind, file=file, tensor=tensor, message=message) for kind, tensor, message in faults]
 
 
-def manifest_problems(cache: Cache, layout: Layout | None) -> list[Problem]:
+def manifest_problems(cache: WeightCache, layout: Layout | None) -> list[Problem]:
     name = cache.manifest_path.name
     problems = [problem for shard in cache.manifest.shards for problem in problems_in(shard.path, _in_shard(shard))]
     problems += problems_in(name, _across_shards(cache.manifest))
@@ -43,7 +43,7 @@ def manifest_problems(cache: Cache, layout: Layout | None) -> list[Problem]:
     problems += problems_in(ORIGIN_NAME, _against_origin(cache, layout)) if layout else []
     for twin in (*MANIFEST_NAMES, *BFLOAT16_MANIFEST_NAMES) if name in MANIFEST_NAMES else ():
         if twin != name and is_present(cache.folder / twin):
-            problems += problems_in(twin, _against_twin(cache, twin))
+            problems += problems_in(twin, _against_other_manifest(cache, twin))
     return problems
 
 
@@ -90,7 +90,7 @@ def _in_chat_config(chat: ChatConfig) -> Iterator[Fault]:
         yield "config", None, f"Its vocab_size is {chat.vocab_size}, but that of its model_config is {inner!r}"
 
 
-def _against_layout(cache: Cache, layout: Layout) -> Iterator[Fault]:
+def _against_layout(cache: WeightCache, layout: Layout) -> Iterator[Fault]:
     held, expected, quant = cache.arrays, layout.arrays, layout.scheme.name
     for name, array in expected.items():
         if name not in held:
@@ -102,8 +102,8 @@ def _against_layout(cache: Cache, layout: Layout) -> Iterator[Fault]:
             yield "config", name, f"The config has no place for it in {quant}"
 
 
-def _against_origin(cache: Cache, layout: Layout) -> Iterator[Fault]:
-    """`unpack` writes that config beside the weights, so it has to describe them."""
+def _against_origin(cache: WeightCache, layout: Layout) -> Iterator[Fault]:
+    """Check that the origin file's config describes these weights, since `unpack` writes it beside them."""
     if cache.origin is None or cache.is_plain or cache.given_config:
         return
     try:
@@ -115,8 +115,8 @@ def _against_origin(cache: Cache, layout: Layout) -> Iterator[Fault]:
         yield "config", name, f"Its config and {CHAT_CONFIG_NAME} disagree on it. Correct one, or remove this file"
 
 
-def _unpaired(cache: Cache) -> Iterator[Fault]:
-    """Whatever the architecture, codes and scales come in pairs whose shapes the scheme relates."""
+def _unpaired(cache: WeightCache) -> Iterator[Fault]:
+    """Check that codes and scales come in pairs with matching shapes, which holds for any architecture."""
     held, scheme = cache.arrays, CACHE_SCHEMES.get(cache.quant or "")
     if scheme is None:
         return
@@ -124,8 +124,8 @@ def _unpaired(cache: Cache) -> Iterator[Fault]:
     for stem in dict.fromkeys(stems):
         codes, scales = held.get(f"{stem}.q_weight"), held.get(f"{stem}.q_scale")
         if codes is None or scales is None:
-            lacking = "q_scale" if codes else "q_weight"
-            yield "config", f"{stem}.{lacking}", "It is not listed, though the other half of its pair is"
+            missing = "q_scale" if codes else "q_weight"
+            yield "config", f"{stem}.{missing}", "It is not listed, though the other half of its pair is"
             continue
         ratios = [wide / max(narrow, 1) for wide, narrow in zip(codes.shape, scales.shape, strict=False)]
         if not scheme.bits or scales.dtype != scheme.dtype or sorted(ratios)[-2:] != [1, scheme.words_per_group]:
@@ -133,7 +133,8 @@ def _unpaired(cache: Cache) -> Iterator[Fault]:
             yield "config", f"{stem}.q_weight", f"{pair} are not the config's {scheme.name}"
 
 
-def _against_twin(cache: Cache, name: str) -> Iterator[Fault]:
+def _against_other_manifest(cache: WeightCache, name: str) -> Iterator[Fault]:
+    """Check that another manifest in the folder agrees with this one."""
     try:
         check_fetched(cache.folder / name)
         twin = read_manifest(cache.folder / name)
@@ -145,8 +146,8 @@ def _against_twin(cache: Cache, name: str) -> Iterator[Fault]:
         yield "manifest", None, f"It differs from {cache.manifest_path.name}, and some runtimes read this one"
 
 
-def runtime_warnings(cache: Cache) -> Iterator[str]:
-    """What harms no weight, but may stop a runtime or spoil its answers."""
+def runtime_warnings(cache: WeightCache) -> Iterator[str]:
+    """Yield warnings about things that leave the weights intact but may break a runtime or its answers."""
     chat, today, old = cache.chat, *MANIFEST_NAMES
     if cache.manifest_path.name == old and not (cache.folder / today).exists():
         yield f"Runtimes since late 2025 read only {today}. Copy {old} to that name"
@@ -157,8 +158,8 @@ def runtime_warnings(cache: Cache) -> Iterator[str]:
         yield "The manifest has no metadata, which TVM's Python loader needs"
     for dtype in sorted({record.dtype for record in cache.manifest.records} & set(RENAMED_DTYPES)):
         yield f"Runtimes since March 2025 call {dtype} {RENAMED_DTYPES[dtype]}. Rename it in the manifest"
-    if lacking := [name for name in chat.tokenizer_files if not (stays_inside(name) and _is_there(cache, name))]:
-        yield f"{CHAT_CONFIG_NAME} lists tokenizer files that the folder lacks: {', '.join(lacking)}"
+    if missing := [name for name in chat.tokenizer_files if not (stays_inside(name) and _is_there(cache, name))]:
+        yield f"{CHAT_CONFIG_NAME} lists tokenizer files that the folder lacks: {', '.join(missing)}"
     ends = chat.eos_token_id
     if ends and chat.stop_token_ids and set(ends).isdisjoint(chat.stop_token_ids):
         yield (
@@ -168,7 +169,7 @@ def runtime_warnings(cache: Cache) -> Iterator[str]:
 
 
 def _is_plain_json(path: Path) -> bool:
-    """dryfit's own reader also takes UTF-16, and passes over a title or a code fence."""
+    """Return whether a runtime can parse the file. dryfit also accepts UTF-16, titles and code fences."""
     try:
         json.loads(path.read_text(encoding="utf-8-sig"))
     except (OSError, ValueError):
@@ -176,7 +177,7 @@ def _is_plain_json(path: Path) -> bool:
     return True
 
 
-def _is_there(cache: Cache, name: str) -> bool:
+def _is_there(cache: WeightCache, name: str) -> bool:
     return os.path.isfile(cache.folder / name)  # noqa: PTH113  (Path.is_file raises for a very long name)
 
 

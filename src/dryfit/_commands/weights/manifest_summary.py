@@ -1,4 +1,4 @@
-"""What a manifest tells without its shards or its config: the scheme, and the count of parameters."""
+"""Infers a cache's scheme and parameter count from its manifest alone."""
 
 import math
 import statistics
@@ -6,7 +6,7 @@ from collections.abc import Iterator, Set
 from dataclasses import replace
 from typing import NamedTuple
 
-from dryfit._commands.weights.cache import Cache
+from dryfit._commands.weights.cache import WeightCache
 from dryfit._commands.weights.manifest import ManifestRecord
 from dryfit._commands.weights.manifest_checks import manifest_problems
 from dryfit._commands.weights.planning import shards_of, workload_of
@@ -28,21 +28,23 @@ class _Matrix(NamedTuple):
     scale_dtype: str
 
     def columns(self, scheme: CacheScheme, widths: Set[int]) -> int | None:
-        """The width that the model uses elsewhere and that needs just these groups."""
+        """Return the unpadded column count: one of the model's `widths` that needs exactly this many groups."""
         padded = self.groups * scheme.group_size
         return next((width for width in range(padded, padded - scheme.group_size, -1) if width in widths), None)
 
 
-def manifest_summary(cache: Cache) -> ManifestSummary:
+def manifest_summary(cache: WeightCache) -> ManifestSummary:
     manifest, is_legacy = cache.manifest, cache.is_legacy
-    matrices, plain = _parted(manifest.records, is_legacy)
+    matrices, plain = _pair_codes_with_scales(manifest.records, is_legacy)
     widths = {size for record in plain for size in record.shape} | {matrix.rows for matrix in matrices}
     widths |= {matrix.rows // 2 for matrix in matrices}  # the gate and the up projection are joined
     schemes = _likeliest_schemes(matrices, plain, widths, is_legacy)
     schemes = [scheme for scheme in schemes if scheme.name == cache.quant] or schemes
     scheme = schemes[0] if len(schemes) == 1 else None
     quant = scheme.name if scheme else cache.quant
-    assumptions = ["The scheme is told from the tensors' shapes and dtypes"] * bool(scheme and quant != cache.quant)
+    assumptions = []
+    if scheme and quant != cache.quant:
+        assumptions.append("The scheme is inferred from the tensors' shapes and dtypes")
     assumptions.append("No shard was opened; `dryfit weights verify` checks them")
     warnings = []
     if quant is None:
@@ -62,7 +64,8 @@ def manifest_summary(cache: Cache) -> ManifestSummary:
         assumptions.append("Parameters are counted from the shapes, with the head apart from the tokens' table")
     problems = manifest_problems(cache, None)
     warnings += [f"{problem.tensor or problem.file}: {problem.message}" for problem in problems[:_PROBLEMS_SHOWN]]
-    warnings += [f"It has {len(problems) - _PROBLEMS_SHOWN:,} more problems"] * (len(problems) > _PROBLEMS_SHOWN)
+    if len(problems) > _PROBLEMS_SHOWN:
+        warnings.append(f"It has {len(problems) - _PROBLEMS_SHOWN:,} more problems")
     return ManifestSummary(
         workload=workload_of(str(cache.manifest_path), quant),
         assumptions=assumptions,
@@ -81,7 +84,7 @@ def manifest_summary(cache: Cache) -> ManifestSummary:
 
 
 def _memory_bytes(record: ManifestRecord) -> int:
-    """float32 that is stored in 16 bits is widened on loading."""
+    """Return a record's size after loading, when bfloat16 is widened to float32."""
     return record.nbytes * 2 if record.stored_dtype == "bfloat16" else record.nbytes
 
 
@@ -92,21 +95,23 @@ def _stated_params(metadata: dict[str, object]) -> int | None:
     return None
 
 
-def _parted(records: list[ManifestRecord], is_legacy: bool) -> tuple[list[_Matrix], list[ManifestRecord]]:
-    """The quantized matrices, each from its codes and its scales, and the records that are left."""
+def _pair_codes_with_scales(
+    records: list[ManifestRecord], is_legacy: bool
+) -> tuple[list[_Matrix], list[ManifestRecord]]:
+    """Pair codes with scales into quantized matrices, and return those and the remaining records."""
     left, matrices = {record.name: record for record in records}, []
     for codes in records:
         stem, _, number = codes.name.rpartition("_")
         is_numbered = is_legacy and number.isdecimal() and len(number) < 10
         scales = left.get(f"{stem}_{int(number) + 1}" if is_numbered else f"{stem}_scale")
-        if scales is not None and codes.name in left and (matrix := next(_readings(codes, scales), None)):
+        if scales is not None and codes.name in left and (matrix := next(_matrix_interpretations(codes, scales), None)):
             matrices.append(matrix)
             del left[codes.name], left[scales.name]
     return matrices, list(left.values())
 
 
-def _readings(codes: ManifestRecord, scales: ManifestRecord) -> Iterator[_Matrix]:
-    """Groups run along the last axis, or along the first where a matrix is stored transposed."""
+def _matrix_interpretations(codes: ManifestRecord, scales: ManifestRecord) -> Iterator[_Matrix]:
+    """Yield each way to read the pair as a matrix, with groups along the last axis or, if transposed, the first."""
     if codes.dtype.startswith("uint") and len(codes.shape) == len(scales.shape) >= 2 and all(scales.shape):
         for is_transposed in (False, True):
             *rows, words = codes.shape[::-1] if is_transposed else codes.shape
@@ -118,7 +123,10 @@ def _readings(codes: ManifestRecord, scales: ManifestRecord) -> Iterator[_Matrix
 def _likeliest_schemes(
     matrices: list[_Matrix], plain: list[ManifestRecord], widths: Set[int], is_legacy: bool
 ) -> list[CacheScheme]:
-    """3-bit and 4-bit groups both take four words. They differ in how many groups the model's widths need."""
+    """Return the schemes that best match the shapes and dtypes.
+
+    3-bit and 4-bit groups both take four words, so only the count of groups for the model's widths tells them apart.
+    """
     dtypes = {record.loaded_dtype for record in plain}
     if not dtypes <= {"float16", "float32"} or not (matrices or plain):
         return []

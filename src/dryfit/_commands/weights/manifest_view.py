@@ -1,4 +1,4 @@
-"""The layout of a manifest's summary."""
+"""Builds the report for a manifest's summary."""
 
 import statistics
 
@@ -13,7 +13,7 @@ from dryfit._report.views import view_of
 def manifest_document(summary: ManifestSummary) -> Document:
     document = document_of_file(summary, "weight cache")
     document.headline = [
-        ("Scheme", (summary.quant or "unknown") + ", in the format from before March 2024" * summary.legacy),
+        ("Scheme", (summary.quant or "unknown") + (", in the format from before March 2024" if summary.legacy else "")),
         ("Size", exact_size(summary.nbytes)),
     ]
     if summary.params and summary.bits_per_param:

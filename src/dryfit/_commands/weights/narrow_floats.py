@@ -1,4 +1,4 @@
-"""float16 and bfloat16 in a kernel, held in float32 lanes.
+"""Emulates float16 and bfloat16 arithmetic in a kernel's float32 lanes.
 
 One float32 operation followed by `rounded` equals that operation in float16: float32 has more than twice the digits,
 so rounding twice does no harm.
@@ -15,12 +15,12 @@ WHOLE = 1.5 * 2**23
 
 
 def magnitude(value: Value) -> Value:
-    """As bits, which order as the numbers do, with infinity and then NaN on top."""
+    """Return the absolute value's bits, which sort as the numbers do, with infinity and then NaN on top."""
     return value.bits & _MAGNITUDE
 
 
 def rounded(value: Value, dtype: str) -> Value:
-    """To the nearest number of `dtype`, ties to even. What is past float16's range stays finite."""
+    """Round to the nearest `dtype` value, ties to even. Values past float16's range stay finite."""
     if dtype == "float16":
         return _rounded_at(value, (value.bits & _EXPONENT).at_least(_SMALLEST_NORMAL_BITS))
     if dtype == "bfloat16":  # as TVM does it: next to the limit it truncates, so as never to make an infinity
@@ -30,7 +30,7 @@ def rounded(value: Value, dtype: str) -> Value:
 
 
 def rounded_if_normal(value: Value, dtype: str) -> Value:
-    """A step shorter, where it does not matter what becomes of a subnormal."""
+    """Round as `rounded` does, in one instruction less, where subnormal results do not matter."""
     return _rounded_at(value, value.bits & _EXPONENT) if dtype == "float16" else rounded(value, dtype)
 
 
@@ -41,13 +41,13 @@ def cast(value: Value, source_dtype: str, dtype: str) -> Value:
 
 
 def _rounded_at(value: Value, exponent_bits: Value) -> Value:
-    """Adding 1.5 times 2^13 times the value's binade pushes out the digits that float16 lacks."""
+    """Round to float16's precision at an exponent, by adding and subtracting 1.5 * 2^(exponent + 13)."""
     shift = (exponent_bits + ((_EXTRA_DIGITS << 23) | (1 << 22))).floats
     return value + shift - shift
 
 
 def widened(stored: Value, dtype: str) -> Value:
-    """float16's infinities and NaNs come out as finite numbers from 65,536 up."""
+    """Convert stored bits to float32. float16's infinities and NaNs become finite numbers from 65,536 up."""
     if dtype == "float32":
         return stored
     bits = stored.convert("zext", INT32) << 16
@@ -59,7 +59,7 @@ def widened(stored: Value, dtype: str) -> Value:
 
 
 def narrowed(value: Value, dtype: str) -> Value:
-    """Rounded, as the bits that are stored."""
+    """Round to `dtype`, and return the bits to store."""
     if dtype == "float32":
         return value
     if dtype == "bfloat16":

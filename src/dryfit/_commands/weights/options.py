@@ -31,13 +31,13 @@ def default_threads() -> int:
 
 
 def check_chartless_destination(output: Destination, *inputs: object) -> None:
-    """Before the work, which would otherwise be done and then end in an error."""
+    """Check the output path of a command that has no chart, and refuse an image before any work."""
     check_destinations(output, inputs=inputs)
     if output is not None and os.fspath(output).lower().endswith((".svg", ".png")):
         raise DryfitError(f"This command has no chart to write to {output}. Use .json, .csv, .md or .html.")
 
 
 def listed(names: str | Sequence[str] | None) -> list[str]:
-    """A flag may be repeated, and may hold several names with commas."""
+    """Return the distinct names in a flag that may be repeated and may hold commas."""
     joined = names if isinstance(names, str) else ",".join(names or ())
     return list(dict.fromkeys(name.strip() for name in joined.split(",") if name.strip()))

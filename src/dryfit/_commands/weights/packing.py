@@ -8,14 +8,14 @@ from dryfit._base.folders import staged_folder
 from dryfit._commands.weights.chat_config import chat_config_of
 from dryfit._commands.weights.configs import CHAT_CONFIG_NAME, ORIGIN_NAME, Origin, json_text
 from dryfit._commands.weights.conversations import PLAIN
-from dryfit._commands.weights.encoding import Band, Block, bands_of, encode
+from dryfit._commands.weights.encoding import Band, RecordBlock, bands_of, encode
 from dryfit._commands.weights.head import head_adjustments
 from dryfit._commands.weights.layout import lay_out
 from dryfit._commands.weights.manifest import BFLOAT16_MANIFEST_NAMES, MANIFEST_NAMES, Manifest
 from dryfit._commands.weights.planning import format_notes, shards_of, workload_of
 from dryfit._commands.weights.result import Method, Packed
 from dryfit._commands.weights.shards import write_shards
-from dryfit._commands.weights.source import Source
+from dryfit._commands.weights.source import SourceModel
 from dryfit._commands.weights.target_folder import ReplacementRule, check_room
 from dryfit._commands.weights.tokenizer_files import copy_tokenizer
 from dryfit._models.hub import COMPANION_FILES, TOKENIZER_FILES
@@ -46,12 +46,12 @@ def _is_cache_file(name: str) -> bool:
 
 
 def cache_replacement_rule(force: bool, model: object) -> ReplacementRule:
-    """Only dryfit writes an origin file, so a cache from MLC's converter is never replaced."""
+    """Return when `pack` may replace a folder: only if it has the origin file that dryfit writes."""
     return ReplacementRule(force, _is_cache_file, lambda folder: (folder / ORIGIN_NAME).is_file(), inputs=[model])
 
 
 def pack_cache(
-    source: Source,
+    source: SourceModel,
     target: Path,
     scheme: CacheScheme,
     method: Method,
@@ -79,7 +79,7 @@ def pack_cache(
         ]
         with progress(f"Packing {scheme.name}", sum(band.source_bytes for band in bands)) as advance:
 
-            def blocks_of(band: Band) -> list[Block]:
+            def blocks_of(band: Band) -> list[RecordBlock]:
                 blocks = encode(band, scheme, refines)
                 advance(band.source_bytes)
                 return blocks
@@ -90,8 +90,10 @@ def pack_cache(
             (folder / name).write_text(text, encoding="utf-8")
         files = sorted(path.name for path in folder.iterdir())
 
-    assumptions += [_SIGNED_NOTE] * (refines and is_quantized and not scheme.is_asymmetric)
-    assumptions += [_HEAD_NOTE] * bool(adjustments)
+    if refines and is_quantized and not scheme.is_asymmetric:
+        assumptions.append(_SIGNED_NOTE)
+    if adjustments:
+        assumptions.append(_HEAD_NOTE)
     return Packed(
         workload=workload_of(source.name, scheme.name),
         assumptions=assumptions,
@@ -112,9 +114,9 @@ def pack_cache(
 
 
 def _configs_of(
-    source: Source, scheme: CacheScheme, method: Method, conversation: str | None
+    source: SourceModel, scheme: CacheScheme, method: Method, conversation: str | None
 ) -> tuple[dict[str, str], list[str], list[str]]:
-    """The text of each file that describes the cache, with assumptions and warnings."""
+    """Return the text of each config file by name, with assumptions and warnings."""
     assumptions, warnings = format_notes([scheme], source.config.get("model_type")), list(source.warnings)
     origin, texts = Origin(quant=scheme.name, method=method, config=dict(source.config)), {}
     if source.architecture is None:

@@ -1,4 +1,4 @@
-"""What a cache would hold, from the config alone."""
+"""Plans a cache's tensors and shards from the config alone."""
 
 from collections.abc import Mapping
 from typing import Any

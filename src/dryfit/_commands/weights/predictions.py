@@ -1,4 +1,4 @@
-"""Runs the source and the unpacked caches over a text in transformers. Only this part of `_weights` needs torch."""
+"""Compares the next-token predictions of the source and of unpacked caches. No other `weights` module needs torch."""
 
 import copy
 import math
@@ -15,22 +15,22 @@ import transformers
 from dryfit._base.errors import DryfitError, ModelError, summarize
 from dryfit._capture.sources.huggingface import without_kernel_names
 from dryfit._commands.weights.checkpoint import WEIGHTS_KEY
-from dryfit._commands.weights.source import Source
+from dryfit._commands.weights.source import SourceModel
 from dryfit._report import units
 from dryfit._report.progress import progress
 
 _DEFAULT_WINDOW = 512
 _UNLIMITED_CONTEXT = 2**63
 _STRETCH_TOKENS = 64  # neighbouring tokens err alike, so the standard error is taken over stretches
-_MOST_CHARACTERS_PER_TOKEN = 64
+_MAX_CHARACTERS_PER_TOKEN = 64
 _DROP_TEXT = "Drop --text to compare the weights alone."
 _LARGEST_LOSS = 700.0  # a float holds no more than about e to this power
 
 
 class Predictions:
-    """The source's log-probabilities wait on disk, so that only one model is in memory at a time."""
+    """The source model's log-probabilities on a text, kept on disk so that only one model is in memory."""
 
-    def __init__(self, source: Source, text: str, tokens: int, window: int | None, scratch: Path) -> None:
+    def __init__(self, source: SourceModel, text: str, tokens: int, window: int | None, scratch: Path) -> None:
         self._name, self._scratch = source.name, scratch
         with _in_transformers(source.name):
             config = _config_of(source.config)
@@ -41,7 +41,7 @@ class Predictions:
             tokenizer = transformers.AutoTokenizer.from_pretrained(
                 source.folder, config=config, trust_remote_code=False
             )
-            ids = tokenizer(text[: tokens * _MOST_CHARACTERS_PER_TOKEN], add_special_tokens=False)["input_ids"][:tokens]
+            ids = tokenizer(text[: tokens * _MAX_CHARACTERS_PER_TOKEN], add_special_tokens=False)["input_ids"][:tokens]
             # Models that are trained with a first token go wrong in a window without it.
             lead = [number for number in tokenizer("a")["input_ids"][:1] if number == tokenizer.bos_token_id]
         self.window = window or max(min(_DEFAULT_WINDOW, context), 2)
@@ -96,8 +96,8 @@ class Predictions:
                 trust_remote_code=False,
                 output_loading_info=True,
             )
-        if lacking := report["missing_keys"]:  # which transformers fills with random numbers
-            raise ModelError(f"As a causal language model, {self._name} lacks {min(lacking)}. {_DROP_TEXT}")
+        if missing := report["missing_keys"]:  # which transformers fills with random numbers
+            raise ModelError(f"As a causal language model, {self._name} lacks {min(missing)}. {_DROP_TEXT}")
         with progress(f"Running {label}", len(self._windows)) as advance:
             for number, ids in enumerate(self._windows):
                 with _in_transformers(self._name), torch.inference_mode():
@@ -113,7 +113,7 @@ def _perplexity(losses: list[torch.Tensor]) -> float:
 
 
 def _config_of(settings: Mapping[str, Any]) -> Any:
-    """From a copy, since transformers fills in the dictionaries that it is given."""
+    """Build a transformers config from a copy of the settings, since transformers modifies its argument."""
     return transformers.CONFIG_MAPPING[settings["model_type"]].from_dict(
         without_kernel_names(copy.deepcopy(dict(settings)))
     )
@@ -121,7 +121,7 @@ def _config_of(settings: Mapping[str, Any]) -> Any:
 
 @contextmanager
 def _in_transformers(name: str) -> Iterator[None]:
-    """Words transformers' errors, and keeps back its bars and remarks."""
+    """Silence transformers' logs and progress bars, and turn its exceptions into a ModelError."""
     logging = transformers.utils.logging
     verbosity, had_bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
     logging.set_verbosity_error()

@@ -1,4 +1,4 @@
-"""The answers of the `weights` commands."""
+"""The results of the `weights` commands."""
 
 from typing import Literal
 
@@ -38,7 +38,7 @@ class Shard(Record):
 
 
 class WeightPlan(Result):
-    """Without a scheme, `schemes` compares them all and the other lists are empty."""
+    """The planned layout of a cache. Without a scheme, `schemes` compares them all and the other lists are empty."""
 
     format: Literal["dryfit-weights-plan"] = "dryfit-weights-plan"
     legacy: bool
@@ -99,7 +99,7 @@ class TensorError(Record):
 
 
 class CacheQuality(Record):
-    """The figures from `perplexity` on are null without a text."""
+    """How far one cache is from its source. The figures from `perplexity` on are null without a text."""
 
     name: str
     quant: str
@@ -124,7 +124,7 @@ class Evaluation(Result):
 
 
 class ManifestSummary(Result):
-    """What `show` makes of a manifest without its shards. A figure is None where the manifest cannot tell.
+    """What `show` infers from a manifest without its shards. A figure is None if it cannot be inferred.
 
     A tied head is stored twice, and only newer manifests say how many parameters the model has. For the others,
     `params` counts all that is stored, and `bits_per_param_if_tied` counts the head once.

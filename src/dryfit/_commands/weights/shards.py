@@ -1,4 +1,4 @@
-"""Writes the shards from many threads. Whichever thread completes a shard hashes it, while the others go on."""
+"""Writes the shards from many threads. The thread that completes a shard hashes it, while the others go on."""
 
 import hashlib
 import threading
@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from dryfit._base.folders import flush
-from dryfit._commands.weights.encoding import Band, Block
+from dryfit._commands.weights.encoding import Band, RecordBlock
 from dryfit._commands.weights.manifest import Manifest
 
 
@@ -21,7 +21,7 @@ def md5_of(path: Path) -> str:
 
 @contextmanager
 def workers(threads: int) -> Iterator[ThreadPoolExecutor]:
-    """After an error or Ctrl-C, what has not begun is dropped."""
+    """Yield a thread pool that cancels its pending tasks on an error or Ctrl-C."""
     pool = ThreadPoolExecutor(threads)
     try:
         yield pool
@@ -30,11 +30,15 @@ def workers(threads: int) -> Iterator[ThreadPoolExecutor]:
 
 
 def write_shards(
-    folder: Path, manifest: Manifest, bands: Sequence[Band], encode: Callable[[Band], Iterable[Block]], threads: int
+    folder: Path,
+    manifest: Manifest,
+    bands: Sequence[Band],
+    encode: Callable[[Band], Iterable[RecordBlock]],
+    threads: int,
 ) -> Manifest:
-    """Returns the manifest with its md5s."""
+    """Encode the bands into shard files, and return the manifest with their md5s."""
     places = {record.name: (shard.path, record.offset) for shard in manifest.shards for record in shard.records}
-    lacking_bytes = {shard.path: shard.nbytes for shard in manifest.shards}
+    unwritten_bytes = {shard.path: shard.nbytes for shard in manifest.shards}
     md5s: dict[str, str] = {}
     flushes: list[Future[None]] = []
     counting = threading.Lock()
@@ -44,24 +48,24 @@ def write_shards(
             name, offset = places[block.record]
             _write_block(folder / name, offset, block)
             with counting:
-                lacking_bytes[name] -= block.values.nbytes
-                is_complete = not lacking_bytes[name]
+                unwritten_bytes[name] -= block.values.nbytes
+                is_complete = not unwritten_bytes[name]
             if is_complete:
                 flushes.append(disk.submit(flush, folder / name))
                 md5s[name] = md5_of(folder / name)
 
-    for name in lacking_bytes:
+    for name in unwritten_bytes:
         (folder / name).touch()
     with workers(1) as disk, workers(threads) as pool:  # the first only waits for the disk
         list(pool.map(write, bands))
         for flushed in flushes:
             flushed.result()
-    assert not any(lacking_bytes.values())
+    assert not any(unwritten_bytes.values())
     shards = [s.model_copy(update={"md5": md5s.get(s.path) or md5_of(folder / s.path)}) for s in manifest.shards]
     return manifest.model_copy(update={"shards": shards})
 
 
-def _write_block(path: Path, offset: int, block: Block) -> None:
+def _write_block(path: Path, offset: int, block: RecordBlock) -> None:
     values = np.ascontiguousarray(block.values)
     with path.open("r+b") as file:
         for index, run in enumerate([values] if values.shape[1] == block.pitch else values):

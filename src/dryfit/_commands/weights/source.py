@@ -11,7 +11,7 @@ import numpy as np
 from dryfit._base.errors import ModelError
 from dryfit._commands.weights.architecture import Architecture, architecture_of, ignored_settings
 from dryfit._commands.weights.checkpoint import WEIGHTS_KEY, SavedTensor, read_checkpoint, weights_in
-from dryfit._commands.weights.weight import Part, Weight
+from dryfit._commands.weights.weight import Weight, WeightPart
 from dryfit._transform.cache_families import HEAD, ROUTER, Kind
 
 # A plain cache has only the names to go by.
@@ -19,7 +19,9 @@ _TABLE = re.compile(r"embed|(^|\.)(wte|wpe|shared)\.")
 
 
 @dataclass(frozen=True)
-class Source:
+class SourceModel:
+    """A checkpoint that is ready to pack, with its config."""
+
     name: str
     folder: Path
     place: Path  # of the weights: a file, an index, or the folder
@@ -39,6 +41,7 @@ class Source:
 
 
 def plain_weights(tensors: Mapping[str, tuple[tuple[int, ...], str]]) -> list[Weight]:
+    """Classify a checkpoint's tensors for --keep-names, by their names, shapes and dtypes alone."""
     weights = []
     for name, (shape, dtype) in sorted(tensors.items()):
         is_float = "float" in dtype
@@ -46,19 +49,19 @@ def plain_weights(tensors: Mapping[str, tuple[tuple[int, ...], str]]) -> list[We
         kind: Kind = (
             "plain" if not is_matrix or ROUTER.search(name) else "embedding" if _TABLE.search(name) else "linear"
         )
-        weights.append(Weight(name, kind, (Part(name, shape),), dtype=None if is_float else dtype))
+        weights.append(Weight(name, kind, (WeightPart(name, shape),), dtype=None if is_float else dtype))
     return weights
 
 
 def check_packable(name: str, config: Mapping[str, Any], *, keep_names: bool) -> None:
-    """What the config alone can tell, before the weights are fetched."""
+    """Refuse a model that its config shows cannot be packed, before any weights are downloaded."""
     if config.get("quantization_config"):
         raise ModelError(f"{name} is quantized already. Pack from the model that it was made of.")
     if not keep_names:
         architecture_of(name, config)
 
 
-def open_source(name: str, place: Path, config: Mapping[str, Any], *, keep_names: bool) -> Source:
+def open_source(name: str, place: Path, config: Mapping[str, Any], *, keep_names: bool) -> SourceModel:
     check_packable(name, config, keep_names=keep_names)
     folder = place if place.is_dir() else place.parent
     place = weights_in(folder, config.get(WEIGHTS_KEY)) if place == folder else place
@@ -68,7 +71,7 @@ def open_source(name: str, place: Path, config: Mapping[str, Any], *, keep_names
             raise ModelError(
                 f"{name} has {clash}, so it is quantized already. Pack from the model that it was made of."
             )
-        return Source(name, folder, place, config, None, saved, [])
+        return SourceModel(name, folder, place, config, None, saved, [])
     architecture = architecture_of(name, config)
     family, table = architecture.family, architecture.token_table
     warnings = ignored_settings(config, family)
@@ -87,11 +90,11 @@ def open_source(name: str, place: Path, config: Mapping[str, Any], *, keep_names
         for part in weight.parts
     }
     warnings += _unused_warnings(name, architecture, [key for key in tensors if key not in used])
-    return Source(name, folder, place, config, architecture, used, warnings)
+    return SourceModel(name, folder, place, config, architecture, used, warnings)
 
 
 def _unused_warnings(model: str, architecture: Architecture, names: list[str]) -> list[str]:
-    """A tensor inside the language model cannot be left out, and is refused."""
+    """Warn of tensors that are left out, and raise if one belongs to the language model itself."""
     family = architecture.family
     unused = [name for name in names if not re.fullmatch(family.ignored, name)]
     if inner := [name for name in unused if name.startswith((family.prefix, "lm_head."))]:

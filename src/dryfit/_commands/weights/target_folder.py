@@ -13,7 +13,10 @@ from dryfit._report import units
 
 @dataclass(frozen=True)
 class ReplacementRule:
-    """`force` replaces a folder only if this command wrote it, nothing was added, and it holds none of the inputs."""
+    """The conditions under which an existing folder may be replaced.
+
+    `force` replaces a folder only if this command wrote it, nothing was added, and it holds none of the inputs.
+    """
 
     force: bool
     is_own_name: Callable[[str], bool]

@@ -1,4 +1,4 @@
-"""The tokenizer's files beside a checkpoint or a cache: what MLC needs to know of them, and copying them."""
+"""Reads what MLC needs from the tokenizer's files, and copies them."""
 
 import shutil
 from pathlib import Path
@@ -19,7 +19,7 @@ class _AddedToken(BaseModel):
 
 
 class Tokenizer(BaseModel):
-    """What is read of tokenizer.json."""
+    """The fields of tokenizer.json that dryfit reads."""
 
     added_tokens: list[_AddedToken] = []
     normalizer: dict[str, Any] | None = None
@@ -46,7 +46,7 @@ class Tokenizer(BaseModel):
 
 
 def _steps(stage: dict[str, Any] | None, kind: str) -> list[dict[str, Any]]:
-    """A stage's steps of that type, however its sequences nest."""
+    """Return the steps of one type in a stage of the tokenizer, at any depth of nesting."""
     found, waiting = [], list[Any]([stage])
     while waiting:
         item = waiting.pop()
@@ -69,7 +69,7 @@ class _TokenizerConfig(BaseModel):
 
 
 def read_chat_template(folder: Path) -> str:
-    """The one that transformers would apply. It is empty for a model that has none."""
+    """Return the chat template that transformers would apply, or "" if there is none."""
     if is_present(path := folder / "chat_template.jinja"):
         check_fetched(path)
         return read_text(path)
@@ -80,7 +80,7 @@ def read_chat_template(folder: Path) -> str:
 
 
 def copy_tokenizer(source: Path, target: Path) -> None:
-    """Each file is checked, since a damaged one would otherwise show only in the runtime."""
+    """Copy the tokenizer's files and check each, since a damaged one would otherwise fail only in the runtime."""
     for path in filter(is_present, (source / name for name in (*TOKENIZER_FILES, *COMPANION_FILES))):
         check_fetched(path)
         if path.suffix == ".json":  # rewritten, for the tokenizers library stops at a byte-order mark
@@ -94,7 +94,7 @@ def copy_tokenizer(source: Path, target: Path) -> None:
 
 
 def _bare_object(path: Path) -> str:
-    """No runtime passes over a title or a code fence, as dryfit's own reader does."""
+    """Return the file's text if it is one JSON object with no title or code fence, as runtimes require."""
     text = read_text(path)
     json_in(path, text, as_config=dict)
     if not (text.lstrip().startswith("{") and text.rstrip().endswith("}")):

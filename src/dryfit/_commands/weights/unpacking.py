@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from dryfit._base.errors import DryfitError
 from dryfit._base.folders import staged_folder
-from dryfit._commands.weights.cache import Cache
+from dryfit._commands.weights.cache import WeightCache
 from dryfit._commands.weights.checkpoint import INDEX_NAME, SINGLE_NAME, WEIGHTS_KEY, read_checkpoint
 from dryfit._commands.weights.configs import json_text
 from dryfit._commands.weights.decoding import decode
@@ -39,8 +39,11 @@ def _is_model_file(name: str) -> bool:
     return name in _OWN_FILES or bool(re.fullmatch(r"model-\d{5}-of-\d{5}\.safetensors", name))
 
 
-def model_replacement_rule(force: bool, cache: Cache, model: object = None) -> ReplacementRule:
-    """An original checkpoint has the same file names as an unpacked one, so the weights must show who wrote them."""
+def model_replacement_rule(force: bool, cache: WeightCache, model: object = None) -> ReplacementRule:
+    """Return when `unpack` may replace a folder: only if the weights show that dryfit wrote them.
+
+    File names prove nothing, since an original checkpoint has the same ones.
+    """
 
     def is_own_folder(folder: Path) -> bool:
         paths = list(folder.glob("*.safetensors"))
@@ -57,7 +60,7 @@ def _is_marked(path: Path) -> bool:
     return False
 
 
-def _holds_decoded_values(folder: Path, cache: Cache) -> bool:
+def _holds_decoded_values(folder: Path, cache: WeightCache) -> bool:
     """Recognise a folder from the first release, which left no mark, by this cache's own rounded values.
 
     An unquantized cache decodes to the original's values, so there they prove nothing.
@@ -77,7 +80,7 @@ def _holds_decoded_values(folder: Path, cache: Cache) -> bool:
 
 
 def _untied(layout: Layout) -> Iterator[StoredWeight]:
-    """A stored head is a tensor of its own, even where it was copied from the table: the two no longer agree."""
+    """Yield the weights with a stored head as a tensor of its own, since it no longer equals the embedding."""
     for stored in layout.stored:
         if stored.weight.name == HEAD:
             parts = (stored.weight.parts[0]._replace(name=HEAD),)
@@ -86,7 +89,7 @@ def _untied(layout: Layout) -> Iterator[StoredWeight]:
             yield stored
 
 
-def unpack_cache(cache: Cache, layout: Layout, target: Path, *, force: bool = False) -> Unpacked:
+def unpack_cache(cache: WeightCache, layout: Layout, target: Path, *, force: bool = False) -> Unpacked:
     scheme, records = layout.scheme, cache.tensors()
     weights = {stored.weight.name: stored for stored in _untied(layout)}
     sizes = {name: Array(s.weight.shape, s.weight.dtype or scheme.dtype).nbytes for name, s in weights.items()}
@@ -129,8 +132,8 @@ def unpack_cache(cache: Cache, layout: Layout, target: Path, *, force: bool = Fa
     )
 
 
-def _config_for(cache: Cache, layout: Layout) -> dict[str, Any]:
-    """The source's config, less what was true only of the source's files."""
+def _config_for(cache: WeightCache, layout: Layout) -> dict[str, Any]:
+    """Return the unpacked model's config: the source's, without the settings about the source's files."""
     config = {key: value for key, value in cache.config.items() if key not in _STORAGE_KEYS}
     config["dtype"] = layout.scheme.dtype
     if not cache.is_plain:

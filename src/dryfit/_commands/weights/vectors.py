@@ -1,4 +1,4 @@
-"""Just enough over llvmlite to write a SIMD kernel as arithmetic, and to compile it for this processor.
+"""A thin layer over llvmlite, to write a SIMD kernel as arithmetic and compile it for this processor.
 
 The kernels use only plain float32 and integer instructions, so every processor gives the same bits. They are called
 through ctypes, which lets go of the GIL.
@@ -74,7 +74,7 @@ class Value:
         return self._new(self.builder.select(condition.ir, self.ir, self.like(otherwise).ir))
 
     def at_least(self, floor: Any) -> "Value":
-        """NaN becomes the floor."""
+        """Return the greater of the value and `floor`. NaN becomes `floor`."""
         return self.where(self > floor, floor)
 
     def at_most(self, ceiling: Any) -> "Value":
@@ -99,7 +99,7 @@ class Value:
 
 
 def transpose(rows: list[Value]) -> list[Value]:
-    """Of 8 by 8, by the three rounds of shuffles that processors have single instructions for."""
+    """Transpose an 8 by 8 tile with three rounds of shuffles, each of which is a single instruction."""
     rounds = (
         (1, (0, 8, 1, 9, 4, 12, 5, 13), (2, 10, 3, 11, 6, 14, 7, 15)),
         (2, (0, 1, 8, 9, 4, 5, 12, 13), (2, 3, 10, 11, 6, 7, 14, 15)),
@@ -118,7 +118,7 @@ def host_processor() -> tuple[str, str]:
 
 
 def built_once(build: Callable[..., Callable[..., None]]) -> Callable[..., Callable[..., None]]:
-    """Threads that want the same kernel wait for the first to compile it."""
+    """Cache a kernel builder, so that threads that want the same kernel wait for one compilation."""
     cached, building = functools.cache(build), threading.Lock()
 
     @functools.wraps(build)
@@ -129,7 +129,7 @@ def built_once(build: Callable[..., Callable[..., None]]) -> Callable[..., Calla
     return kernel_for
 
 
-class Kernel:
+class KernelBuilder:
     """A function under construction. Its arguments are 64-bit integers: addresses, strides in bytes, and counts."""
 
     def __init__(self, argument_count: int) -> None:
@@ -142,7 +142,7 @@ class Kernel:
         return Value(self._builder, ir.VectorType(FLOAT, LANES)([value] * LANES))
 
     def scratch(self, nbytes: int) -> Value:
-        """The address of room on the stack. Ask before any loop."""
+        """Allocate stack space and return its address. Call it before any loop."""
         room = self._builder.alloca(INT8, nbytes)
         room.align = 64
         return Value(self._builder, self._builder.ptrtoint(room, INT64))
@@ -156,7 +156,7 @@ class Kernel:
 
     @contextmanager
     def repeat(self, count: Value | int) -> Iterator[Value]:
-        """A loop that runs at least once."""
+        """Emit a loop and yield its index. The body runs at least once."""
         builder, before = self._builder, self._builder.block
         body = builder.append_basic_block()
         builder.branch(body)

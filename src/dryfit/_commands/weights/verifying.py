@@ -6,7 +6,7 @@ from pathlib import Path
 
 from dryfit._base.errors import DryfitError
 from dryfit._base.text_file import is_lfs_pointer
-from dryfit._commands.weights.cache import Cache, UnknownLayout
+from dryfit._commands.weights.cache import UnknownLayout, WeightCache
 from dryfit._commands.weights.checkpoint import stays_inside
 from dryfit._commands.weights.layout import Layout
 from dryfit._commands.weights.manifest import ManifestShard
@@ -39,7 +39,7 @@ def _in_file(path: Path, shard: ManifestShard) -> Iterator[Fault]:
         yield "missing", None, f"It cannot be read: {getattr(error, 'strerror', error)}"
 
 
-def verify_cache(cache: Cache, threads: int) -> Verified:
+def verify_cache(cache: WeightCache, threads: int) -> Verified:
     manifest, assumptions = cache.manifest, []
     try:
         layout = cache.expected_layout()
@@ -77,8 +77,8 @@ def verify_cache(cache: Cache, threads: int) -> Verified:
     )
 
 
-def sound_layout(cache: Cache, threads: int) -> Layout:
-    """For whatever goes on to read the records, which may then trust every path, size and shape."""
+def verified_layout(cache: WeightCache, threads: int) -> Layout:
+    """Verify the cache and return its layout, or raise. Readers may then trust every path, size and shape."""
     if problems := verify_cache(cache, threads).problems:
         first = problems[0]
         place = f"{first.tensor} in {first.file}" if first.tensor else first.file

@@ -1,4 +1,4 @@
-"""The layout of the `weights` commands' results."""
+"""Builds the report for the `weights` commands' results."""
 
 import re
 from collections import Counter
@@ -20,7 +20,7 @@ BRIEF_SHARDS = 24
 def _document(result: Result, topic: str, *flags: str, legacy: bool = False) -> Document:
     document = document_for(result, topic)
     quant = ("--quant", result.workload.quant) if result.workload.quant else ()
-    document.subtitle = " ".join((*quant, *flags, *("--legacy",) * legacy))
+    document.subtitle = " ".join((*quant, *flags, *(["--legacy"] if legacy else [])))
     return document
 
 
@@ -28,7 +28,7 @@ def exact_size(nbytes: int) -> str:
     return f"{units.size(nbytes)} ({nbytes:,} bytes)"
 
 
-def _folded(name: str) -> str:
+def _without_layer_number(name: str) -> str:
     return re.sub(r"\.\d+\.", ".*.", name)
 
 
@@ -60,7 +60,7 @@ def plan_document(plan: WeightPlan) -> Document:
     document.records = [tensor.to_dict() for tensor in plan.tensors]
     by_weight: Counter[str] = Counter()
     for tensor in plan.tensors:
-        by_weight[_folded(tensor.weight)] += tensor.nbytes
+        by_weight[_without_layer_number(tensor.weight)] += tensor.nbytes
     document.chart = lambda axes: _draw_sizes(axes, dict(by_weight.most_common(12)), ", the largest weights")
     return document
 
@@ -68,7 +68,7 @@ def plan_document(plan: WeightPlan) -> Document:
 def shard_table(shards: list[Shard], limit: int | None = None) -> Table:
     rows = [[shard.path, f"{shard.nbytes:,}", f"{shard.tensor_count:,}"] for shard in shards[:limit]]
     rest = len(shards) - len(rows)
-    return Table("", ["Shard", "Bytes", "Tensors"], rows, caption=f"And {rest:,} more." * bool(rest))
+    return Table("", ["Shard", "Bytes", "Tensors"], rows, caption=f"And {rest:,} more." if rest else "")
 
 
 def _tensor_table(plan: WeightPlan) -> Table:
@@ -84,7 +84,8 @@ def _tensor_table(plan: WeightPlan) -> Table:
 
 def _folded_tensor_table(plan: WeightPlan) -> Table:
     kinds = Counter(
-        (_folded(t.weight if plan.legacy else t.name), units.shape(t.shape), t.dtype, t.nbytes) for t in plan.tensors
+        (_without_layer_number(t.weight if plan.legacy else t.name), units.shape(t.shape), t.dtype, t.nbytes)
+        for t in plan.tensors
     )
     rows = [[*kind, f"{count:,}", units.size(count * nbytes)] for (*kind, nbytes), count in sorted(kinds.items())]
     caption = "--json and -o list every tensor with its shard and offset."
@@ -178,7 +179,7 @@ def eval_document(evaluation: Evaluation) -> Document:
             spread = "" if c.kl_standard_error is None else f"{c.kl_standard_error:.4f}"
             row += [_perplexity(c.perplexity or 0), f"{c.kl:.4f}", spread, f"{c.top_token_agreement:.1%}"]
     worst = [
-        [cache.name * (not place), error.name, f"{error.relative_rmse:.2%}", f"{error.max_error:.3g}"]
+        ["" if place else cache.name, error.name, f"{error.relative_rmse:.2%}", f"{error.max_error:.3g}"]
         for cache in evaluation.caches
         for place, error in enumerate(cache.worst_tensors[: None if len(evaluation.caches) == 1 else 3])
     ]

@@ -7,7 +7,9 @@ from typing import NamedTuple
 from dryfit._transform.cache_families import Kind
 
 
-class Part(NamedTuple):
+class WeightPart(NamedTuple):
+    """One checkpoint tensor within a weight."""
+
     name: str
     shape: tuple[int, ...]  # as the runtime sees it
 
@@ -16,7 +18,7 @@ class Part(NamedTuple):
 class Weight:
     name: str
     kind: Kind
-    parts: tuple[Part, ...]
+    parts: tuple[WeightPart, ...]
     transposed_parts: bool = False  # the checkpoint holds them as [K, N]
     dtype: str | None = None  # only for what is no float, and is stored as it is
 
@@ -27,11 +29,11 @@ class Weight:
 
 
 def count_params(weights: list[Weight]) -> int:
-    """With a tied head counted once."""
+    """Count the parameters, with a tied head counted once."""
     return sum(math.prod(part.shape) for part in {part for weight in weights for part in weight.parts})
 
 
 def first_difference(some: list[Weight], others: list[Weight]) -> str | None:
-    """The name of a weight that the two do not store alike, whichever parts it is made of."""
+    """Return the name of a weight whose shape or dtype differs between the two lists, or None."""
     first, second = ({(weight.name, weight.shape, weight.dtype) for weight in weights} for weights in (some, others))
     return min((name for name, _, _ in first ^ second), default=None)

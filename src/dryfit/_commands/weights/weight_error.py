@@ -1,4 +1,4 @@
-"""How far each decoded weight lies from the source's."""
+"""Measures the error of each decoded weight against the source."""
 
 import math
 from collections.abc import Mapping
@@ -6,18 +6,18 @@ from collections.abc import Mapping
 import numpy as np
 
 from dryfit._base.errors import ModelError
-from dryfit._commands.weights.cache import Cache
+from dryfit._commands.weights.cache import WeightCache
 from dryfit._commands.weights.decoding import decode
 from dryfit._commands.weights.encoding import Adjustment
 from dryfit._commands.weights.floats import checked_float32
 from dryfit._commands.weights.layout import Layout, lay_out
 from dryfit._commands.weights.result import TensorError
-from dryfit._commands.weights.source import Source
+from dryfit._commands.weights.source import SourceModel
 from dryfit._commands.weights.weight import first_difference
 
 
-def layout_from(source: Source, cache: Cache, layout: Layout) -> Layout:
-    """The cache's layout with the source's parts, since a cache does not say whether its head was a tied one."""
+def layout_from(source: SourceModel, cache: WeightCache, layout: Layout) -> Layout:
+    """Lay out the source's weights in the cache's scheme, since a cache does not record whether its head was tied."""
     weights = source.weights(legacy=layout.scheme.legacy)
     if name := first_difference(weights, layout.weights):
         raise ModelError(f"{cache.folder} was not packed from {source.name}: they differ in {name}. Name its source.")
@@ -25,9 +25,12 @@ def layout_from(source: Source, cache: Cache, layout: Layout) -> Layout:
 
 
 def weight_errors(
-    source: Source, cache: Cache, layout: Layout, adjustments: Mapping[str, Adjustment]
+    source: SourceModel, cache: WeightCache, layout: Layout, adjustments: Mapping[str, Adjustment]
 ) -> tuple[float, list[TensorError]]:
-    """The relative error of all weights together, and each one's, worst first. A rewritten head counts as rewritten."""
+    """Return the overall relative error, and each weight's, worst first.
+
+    A rewritten head is compared with the source's head rewritten in the same way.
+    """
     records, errors, all_squares = cache.tensors(), [], np.zeros(2)
     for stored in layout.stored:
         if stored.weight.dtype is not None:
@@ -47,5 +50,5 @@ def weight_errors(
 
 
 def _ratio(error_squares: float, weight_squares: float) -> float:
-    """Against zeros, any error is a total one."""
+    """Return the relative error. Any error against a weight of zeros counts as 1."""
     return math.sqrt(error_squares / weight_squares) if weight_squares else float(error_squares > 0)

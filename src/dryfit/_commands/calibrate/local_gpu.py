@@ -1,4 +1,4 @@
-"""Describes this machine's device as a card: from the table if it is there, and else from a few measurements."""
+"""Describes this machine's device as a Gpu, from the built-in table or else from a few measurements."""
 
 from collections.abc import Callable
 from typing import Any
@@ -15,19 +15,19 @@ from dryfit._runtime.sweep import Work
 Stopwatch = Callable[[Work], float]
 
 
-def local_card(device: torch.device, machine: Machine, seconds_of: Stopwatch) -> Gpu:
+def local_gpu(device: torch.device, machine: Machine, seconds_of: Stopwatch) -> Gpu:
     if device.type == "cuda":
         fields = _cuda_fields(device, machine, seconds_of)
     else:
         memory_gib = psutil.virtual_memory().total / GIB
         fields = _fp32_rates(device, seconds_of) | {"memory_gib": memory_gib, "usable_gib": memory_gib}
-        # The last three steer only the model of CUDA cards, and energy.
+        # The last three steer only the model of CUDA GPUs, and energy.
         fields |= {"sms": machine.threads, "boost_mhz": 1500, "l2_mib": 1, "watts": 100}
     return Gpu(**fields | {"id": LOCAL, "name": f"local {machine.name}", "device": device.type})
 
 
 def _cuda_fields(device: torch.device, machine: Machine, seconds_of: Stopwatch) -> dict[str, Any]:
-    """A card that dryfit knows keeps its specification, which the fitted model is built on."""
+    """Return a CUDA device's specification. A known GPU keeps its table entry, on which the time model was fitted."""
     found = torch.cuda.get_device_properties(device)
     try:
         fields = find_gpu(machine.name).model_dump(exclude={"aliases", "purchase_usd"})

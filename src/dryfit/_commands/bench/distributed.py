@@ -25,7 +25,7 @@ def slowest_rank_seconds(seconds: float, device: torch.device) -> float:
 
 
 def require_all_ranks_out_of_memory() -> None:
-    """A row can be dropped only by all ranks together. One that did not run out waits in a collective of that row."""
+    """Raise unless every rank ran out of memory, since any other would hang in a collective."""
     try:
         apart: Any = dist.new_group(backend="gloo", timeout=_AGREEMENT_TIMEOUT)
         dist.barrier(apart)
@@ -36,14 +36,16 @@ def require_all_ranks_out_of_memory() -> None:
     dist.destroy_process_group(apart)
 
 
-def spread(passes: Passes, cuts: Sequence[str]) -> Passes:
+def distribute(passes: Passes, cuts: Sequence[str]) -> Passes:
     workload, mesh = passes.workload, mesh_of(passes.workload)
     if mesh.pipeline > 1:
         return _PipelinePasses(passes, cuts)
     if mesh.sharding:
         _shard(passes)
     elif mesh.replicate > 1 and workload.mode == "train":
-        passes.model = nn.parallel.DistributedDataParallel(passes.model, find_unused_parameters=_has_idle(passes))
+        passes.model = nn.parallel.DistributedDataParallel(
+            passes.model, find_unused_parameters=_has_unused_parameters(passes)
+        )
     if workload.compile and workload.mode == "generate":
         passes.model.forward = torch.compile(passes.model.forward)
     elif workload.compile:
@@ -51,17 +53,17 @@ def spread(passes: Passes, cuts: Sequence[str]) -> Passes:
     return passes
 
 
-def _has_idle(passes: Passes) -> bool:
-    """Whether some parameter gets no gradient. DDP must be told, and is slower for it."""
+def _has_unused_parameters(passes: Passes) -> bool:
+    """Return whether some parameter gets no gradient. DDP must be told of that, and is slower for it."""
     with passes.settings():
         passes.forward_backward()
-    has_idle = any(parameter.requires_grad and parameter.grad is None for parameter in passes.parameters())
+    has_unused = any(parameter.requires_grad and parameter.grad is None for parameter in passes.parameters())
     passes.model.zero_grad()
-    return has_idle
+    return has_unused
 
 
 def _shard(passes: Passes) -> None:
-    """As `memory` and `speed` model it: a unit for each block, and mixed precision by gathering in 16 bits."""
+    """Apply FSDP as the estimator models it: a unit for each block, gathered in 16 bits under mixed precision."""
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
@@ -75,7 +77,7 @@ def _shard(passes: Passes) -> None:
 
 
 class _PipelinePasses(Passes):
-    """Each pass takes all the micro-batches through."""
+    """The passes of a pipeline, each of which runs all the micro-batches."""
 
     def __init__(self, whole: Passes, cuts: Sequence[str]) -> None:
         from dryfit._runtime.pipeline import schedule_for
@@ -93,7 +95,7 @@ class _PipelinePasses(Passes):
         self._targets = torch.zeros(count, device=self.device)  # the loss has its own, and torch wants some
 
     def add_optimizer(self, *, foreach: bool | None = None) -> None:
-        """The schedule runs backward itself, with no loss scale."""
+        """Add the optimizer without loss scaling, since the schedule runs backward itself."""
         self.optimizer = optimizer_for(self.parameters(), self.workload, foreach=foreach)
 
     def _loss_of(self, output: Any, _: Tensor) -> Tensor:
