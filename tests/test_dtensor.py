@@ -22,6 +22,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import dryfit
 from dryfit._ir.flops import factor_positions
+from dryfit._ir.kinds import kind_of
 from dryfit._transform.program import as_stored
 
 COMPARED = ("mm", "addmm", "bmm", "silu", "silu_backward", "gelu", "gelu_backward", "_softmax_backward_data")
@@ -68,7 +69,7 @@ def predicted(trace):
     local, kernels, collectives = as_stored(trace), Counter(), Counter()
     for op in local.ops:
         kernel, name = op.kernel, op.kernel.name.partition(".")[2]
-        if "group" in kernel.arguments:
+        if kind_of(kernel) == "communication":
             collectives[op.phase, name, kernel.arguments["bytes"]] += 1
         elif name in COMPARED or factor_positions(kernel):
             kernels[op.phase, name, tuple(spec.shape for spec in kernel.inputs), kernel.outputs[0].shape] += 1

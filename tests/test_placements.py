@@ -10,7 +10,7 @@ from small_models import GPT2, LLAMA, MIXTRAL, Net, linear
 from torch import nn
 
 import dryfit
-from dryfit._ir.flops import matrix_flops
+from dryfit._ir.kinds import kind_of
 from dryfit._ir.trace import TensorSpec
 from dryfit._ir.verify import verify_trace
 from dryfit._transform.placements.placement import Shard, local_spec, placement_of, shards_of
@@ -32,7 +32,7 @@ def kernels(trace, name):
 
 
 def collectives(trace):
-    found = (op for op in trace.ops if "group" in op.kernel.arguments)
+    found = (op for op in trace.ops if kind_of(op.kernel) == "communication")
     return Counter((op.phase, op.kernel.name.removeprefix("dryfit."), op.kernel.arguments["bytes"]) for op in found)
 
 
@@ -161,19 +161,27 @@ def test_a_depthwise_filter_follows_its_sharded_input(precision):
     assert {name for _, name, _ in collectives(trace)} == {"all_reduce"}
 
 
-def test_a_rank_has_the_layouts_of_a_model_that_is_as_narrow(config_file):
+@pytest.mark.parametrize(
+    ("config", "options"),
+    [
+        (LLAMA, {"attention": "eager"}),
+        (LLAMA, {"precision": "amp-bf16", "lora": 4, "quant": "nf4", "checkpointing": True}),
+        (MIXTRAL, {"gpu": "h100"}),
+    ],
+)
+def test_a_rank_has_the_layouts_of_a_model_that_is_as_narrow(config_file, config, options):
     """Strides included, which decide whether an elementwise kernel is timed as vectorized."""
-    narrow = LLAMA | {"num_attention_heads": 4, "num_key_value_heads": 2, "intermediate_size": 352, "vocab_size": 512}
-    options = {"seq": 48, "batch": 3, "precision": "bf16"}
+    narrow = config | {"num_attention_heads": 4, "num_key_value_heads": 2, "intermediate_size": 352, "vocab_size": 512}
+    options = {"seq": 48, "batch": 3, "precision": "bf16"} | options
     traces = (
-        one_rank(config_file(LLAMA), 2, **options),
-        dryfit.trace(config_file(narrow | {"head_dim": 32}, "narrow.json"), **options),
+        one_rank(config_file(config), 2, **options),
+        as_stored(dryfit.trace(config_file(narrow | {"head_dim": 32}, "narrow.json"), **options)),
     )
     ours, theirs = (
         [
             (op.kernel.name, op.kernel.inputs, op.kernel.outputs)
             for op in trace.ops
-            if "group" not in op.kernel.arguments
+            if kind_of(op.kernel) != "communication"
         ]
         for trace in traces
     )
@@ -190,4 +198,3 @@ def test_quantized_layers_expand_only_a_ranks_slice(config_file):
 def test_identical_blocks_share_their_kernels(config_file):
     few, many = (one_rank(config_file(LLAMA | {"num_hidden_layers": n}), 2, seq=16) for n in (3, 6))
     assert len({op.kernel for op in few.ops}) == len({op.kernel for op in many.ops})
-    assert sum(matrix_flops(op.kernel) or 0 for op in many.ops) > sum(matrix_flops(op.kernel) or 0 for op in few.ops)

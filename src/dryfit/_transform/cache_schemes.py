@@ -106,5 +106,5 @@ def check_cache_workload(workload: Workload) -> None:
             f"{name} computes in {CACHE_SCHEMES[name].precision}, not {workload.precision}. "
             f"Use --precision {CACHE_SCHEMES[name].precision}."
         )
-    if mesh_of(workload).sharding:
+    if mesh_of(workload).policy.parameters.is_sharded:
         raise WorkloadError(f"MLC cannot gather weights in {name} as {workload.parallel} does. Use --parallel tensor.")

@@ -47,8 +47,10 @@ def rule_of(kernel: Kernel) -> Rule | None:
     """Return the rule for a kernel, or None for an operator that has none."""
     name = _short_name(kernel)
     make = _rule_by_name(name) or _rule_by_kind(kernel)
-    rule = make(kernel) if make and kernel.outputs else None
-    if rule is None or not kernel.outputs[0].is_float or kernel.arguments.get("rounding_mode"):
+    rule = make(kernel) if make and kernel.inputs and kernel.outputs else None
+    if rule is None or not _labels_every_dimension(rule, kernel):
+        return None
+    if not kernel.outputs[0].is_float or kernel.arguments.get("rounding_mode"):
         return rule
     return rule._replace(addends=rule.addends or _ADDENDS.get(name, ()), factors=_FACTORS.get(name, ()))
 
@@ -72,6 +74,14 @@ def maps_elements(kernel: Kernel) -> bool:
 def reads_only_shapes(kernel: Kernel) -> bool:
     """Whether the result is the same whatever the inputs hold."""
     return kernel.name.startswith("aten.new_") or kernel.name.endswith("_like")
+
+
+def _labels_every_dimension(rule: Rule, kernel: Kernel) -> bool:
+    """Whether a rule suits this overload of its operator, which may have an `out` tensor or operands of other ranks."""
+    if (len(rule.inputs), len(rule.outputs)) != (len(kernel.inputs), len(kernel.outputs)):
+        return False
+    operands = zip((*rule.inputs, *rule.outputs), kernel.inputs + kernel.outputs, strict=True)
+    return all(labels is None or len(labels) == len(spec.shape) for labels, spec in operands)
 
 
 def _short_name(kernel: Kernel) -> str:

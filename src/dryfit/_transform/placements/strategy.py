@@ -53,14 +53,15 @@ def strategy_of(kernel: Kernel, placements: list[Placement], result: Placement |
 
     `result` is the placement of the output's storage if that exists already, as it does for an in-place op.
     """
-    known = rule_of(kernel)
+    is_distributed = any(placement not in (None, REPLICATE, UNDECIDED) for placement in (result, *placements))
+    known = rule_of(kernel) if is_distributed else None
     rule = known or replicated_rule(kernel)
     if result is None and placements == [UNDECIDED] and maps_elements(kernel):
         return OpStrategy(((),), (UNDECIDED,), is_deferred=True)
     offers = _offers(kernel, rule, placements)
 
     def gathered_under(division: _Division) -> tuple[int, ...]:
-        return tuple(position for position, own in offers.items() if not own or not own.keys() <= division.keys())
+        return tuple(p for p, own in offers.items() if not own or not _has_share(kernel.inputs[p], own, division))
 
     def cost(division: _Division) -> tuple[int, int]:
         moved_bytes = sum(kernel.inputs[position].nbytes for position in gathered_under(division))
@@ -119,6 +120,15 @@ def _division_of(spec: TensorSpec, labels: Labels | None, placement: Placement) 
         return None
     division = {label: shard for shard in shards if (label := labels[shard.dim]) is not None}
     return division if len(division) == len(shards) else None
+
+
+def _has_share(spec: TensorSpec, own: _Division, division: _Division) -> bool:
+    """Whether a rank's slice of an input holds all that the rank needs under a division of the work."""
+    for label, shard in own.items():
+        size = spec.shape[shard.dim]
+        if label not in division or shard.local_size(size) < division[label].moved_to(shard.dim, size).local_size(size):
+            return False
+    return True
 
 
 def _among_all_ranks(division: _Division, kernel: Kernel, degree: int) -> _Division:
