@@ -5,9 +5,10 @@ from collections import OrderedDict
 from itertools import pairwise
 
 import pytest
+import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from small_models import LLAMA
+from small_models import LLAMA, Net, linear
 from torch import nn
 
 import dryfit
@@ -87,3 +88,10 @@ def test_any_trace_and_its_results_survive_saving(shown, tmp_path_factory, width
     for command in (dryfit.profile, dryfit.memory, dryfit.speed):
         result = command(trace, gpu="l4")
         assert command(path, gpu="l4") == result == shown(result.to_json())
+
+
+def test_a_module_that_is_cast_in_forward_keeps_its_gradients(tmp_path):
+    """Switch Transformers casts its router so, which gives the router's weight a new storage."""
+    model = Net(lambda m, x: m.router.to(torch.float64)(x.double()), router=linear(8, 4))
+    dryfit.trace(model, args=(torch.ones(2, 8),), output=tmp_path / "trace")
+    assert dryfit.memory(tmp_path / "trace", gpus=2).timeline[-1].contents.optimizer_state > 0

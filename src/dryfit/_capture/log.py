@@ -5,6 +5,7 @@ import gc
 import sys
 from collections import Counter
 from collections.abc import Iterable
+from functools import partial
 
 import torch
 from torch.utils.hooks import RemovableHandle
@@ -98,15 +99,18 @@ class Log:
 
     def add_parameter(self, name: str, parameter: torch.Tensor, *, is_outside: bool = False) -> None:
         listed = self.outside_parameters if is_outside else self.parameters
-        listed.append(Parameter(name, spec_of(parameter), self.storage_of(parameter, "weight")))
+        weight = self.storage_of(parameter, "weight")  # kept, since a forward that casts a module gives it another
+        listed.append(Parameter(name, spec_of(parameter), weight))
         if parameter.requires_grad:
-            self._gradient_hooks.append(parameter.register_post_accumulate_grad_hook(self._gradient_ready))
+            self._gradient_hooks.append(
+                parameter.register_post_accumulate_grad_hook(partial(self._gradient_ready, weight))
+            )
 
-    def _gradient_ready(self, parameter: torch.Tensor) -> None:
+    def _gradient_ready(self, weight: int, parameter: torch.Tensor) -> None:
         with torch_private.without_function_modes():
             if parameter.grad is not None:
                 self.roles[self.storage_of(parameter.grad)] = "gradient"
-                self.append(GRADIENT_READY, (self.storage_of(parameter),), [parameter.grad])
+                self.append(GRADIENT_READY, (weight,), [parameter.grad])
 
     def append(self, kernel: Kernel, reads: tuple[int, ...], outputs: Iterable[torch.Tensor] = ()) -> None:
         self.count_op()

@@ -36,12 +36,12 @@ _FACTORS = {
 
 
 def factor_positions(kernel: Kernel) -> tuple[int, int] | None:
-    """Which two inputs are multiplied; None for an op that is no plain product."""
+    """Return the positions of the two inputs that are multiplied, or None for an op that is no plain product."""
     return _FACTORS.get(kernel.name.removeprefix("aten.").removesuffix("_"))
 
 
 def product_of(kernel: Kernel) -> Product:
-    """Groups of unequal size are taken as equal, which keeps the FLOPs only where they divide evenly."""
+    """Return a product's sizes. Unequal groups are taken as equal, which is exact only where they divide evenly."""
     left, right = (kernel.inputs[position].shape for position in factor_positions(kernel) or (0, 1))
     m, k, n = left[-2] if len(left) > 1 else 1, left[-1], right[-1] if len(right) > 1 else 1
     if "offs" not in kernel.input_names:
@@ -95,13 +95,13 @@ def _rnn(kernel: Kernel) -> int:
 
 def _rnn_backward(kernel: Kernel) -> int:
     wants_input, _, _, wants_weights = kernel.arguments["output_mask"]
-    steps, directions = math.prod(kernel.tensor("input").shape[:-1]), 1 + kernel.arguments["bidirectional"]
+    steps, directions = math.prod(kernel.tensor("input").shape[:-1]), 2 if kernel.arguments["bidirectional"] else 1
     unwanted = 0 if wants_input else 2 * steps * directions * rnn_matrices(kernel)[0].numel
-    return int(_rnn(kernel) * (1 + wants_weights) - unwanted)
+    return _rnn(kernel) * (2 if wants_weights else 1) - unwanted
 
 
 def _trilinear(kernel: Kernel) -> int:
-    """nn.Bilinear and its gradients: one product over all four axes, then a reduction over the output's three."""
+    """Count nn.Bilinear or a gradient of it: one product over all four axes, then a sum over the output's three."""
     sizes = [1] * (len(kernel.inputs[0].shape) + len(kernel.arguments["expand1"]))
     for spec, added in zip(kernel.inputs, ("expand1", "expand2", "expand3"), strict=True):
         own_axes = (axis for axis in range(len(sizes)) if axis not in kernel.arguments[added])
@@ -135,7 +135,7 @@ USER_RULES: dict[str, FlopRule] = {}
 
 
 def matrix_flops(kernel: Kernel) -> int | None:
-    """None for an op with no rule for matrix work."""
+    """Return the FLOPs of a kernel's matrix work, or None if no rule counts it."""
     if kernel.name in USER_RULES:
         try:
             return int(USER_RULES[kernel.name](kernel))

@@ -14,7 +14,7 @@ def children_of(modules: Sequence[Module]) -> list[list[int]]:
 
 
 def parameters_under(modules: Sequence[Module]) -> list[set[int]]:
-    """For each module, the distinct parameters that it and its descendants hold."""
+    """Return, for each module, the distinct parameters that it and its descendants hold."""
     held = [set(module.parameters) for module in modules]
     for index in range(len(modules) - 1, 0, -1):
         held[modules[index].parent] |= held[index]
@@ -22,7 +22,7 @@ def parameters_under(modules: Sequence[Module]) -> list[set[int]]:
 
 
 def repeated_blocks(modules: Sequence[Module]) -> list[int]:
-    """The model's blocks, which are what people checkpoint and shard: transformer layers, residual blocks.
+    """Return the model's blocks, which are what people checkpoint and shard: transformer layers, residual blocks.
 
     A block is a composite module with parameters that is one of several numbered siblings of its class. A stage,
     which keeps nearly all its parameters in blocks of its own, is not one.
@@ -55,7 +55,7 @@ ROOT = 0  # the unit of all that lies outside the blocks
 
 
 def units_of_modules(trace: Trace) -> list[int]:
-    """For each module, the block that it lies in, or else the root."""
+    """Return, for each module, the block that it lies in, or else the root."""
     blocks, units = set(repeated_blocks(trace.modules)), [ROOT]
     for index, module in enumerate(trace.modules[1:], start=1):
         units.append(index if index in blocks else units[module.parent])

@@ -14,7 +14,7 @@ class Part(NamedTuple):
 
 @dataclass(frozen=True)
 class Program:
-    """`trace` has the storages that the parts use.
+    """The ops of the first step and of every later one. `trace` has the storages that they use.
 
     A storage keeps its number from one pass to the next. Allocating one that is still alive replaces it, as assigning
     to an attribute does.

@@ -99,7 +99,7 @@ class Kernel:
     trait: Trait = "other"
 
     def tensor(self, name: str) -> TensorSpec:
-        """The operand that the operator's schema calls `name`."""
+        """Return the operand that the operator's schema calls `name`."""
         return self.inputs[self.input_names.index(name)]
 
 
@@ -111,7 +111,7 @@ LIFETIME = Kernel("dryfit.lifetime", trait="marker")  # only allocates or frees
 
 @dataclass(slots=True)
 class Op:
-    """Storages in `allocates` are born before the kernel runs; those in `frees` die after it."""
+    """One execution of a kernel. The storages in `allocates` are made before it, and those in `frees` die after it."""
 
     kernel: Kernel
     phase: Phase
@@ -166,7 +166,7 @@ class Parameter(NamedTuple):
 
 
 class Module(NamedTuple):
-    """Modules are listed parents first. The root's name is empty and its parent is -1."""
+    """A place in the model's tree. Parents are listed first; the root's name is empty and its parent is -1."""
 
     name: str
     kind: str
@@ -182,7 +182,7 @@ class Call(NamedTuple):
 
 
 class KernelChoice(NamedTuple):
-    """The cards that a trace holds for."""
+    """The GPUs that would run the kernels that a trace records."""
 
     family: str
     same_on: tuple[str, ...]  # families that pick the very same kernels
@@ -209,14 +209,14 @@ class Trace:
         return f"<Trace of {self.workload.model}: {len(self.ops):,} ops>"
 
     def module_of(self, op: Op) -> int:
-        """The module that ran the op; the root for work outside the model."""
+        """Return the module that ran the op, or the root for work outside the model."""
         return 0 if op.call == NO_CALL else self.calls[op.call].module
 
     def module_name(self, op: Op) -> str:
         return self.modules[self.module_of(op)].name
 
     def repeats(self, phase: Phase) -> float:
-        """How often an op of this phase runs in one step.
+        """Return how often an op of this phase runs in one step.
 
         Of a generation's decode steps the first and the last are traced. Work grows linearly with the cache, so each
         stands for half of them.
@@ -230,7 +230,7 @@ class Trace:
         return replace(self, assumptions=self.assumptions + assumptions)
 
     def lineage(self, module: int) -> Iterator[int]:
-        """The module, its parent, and so on up to the root."""
+        """Yield the module, its parent, and so on up to the root."""
         while module >= 0:
             yield module
             module = self.modules[module].parent

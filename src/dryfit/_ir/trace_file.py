@@ -31,7 +31,7 @@ class _StoredOp(NamedTuple):
 
 
 class _StoredStorage(NamedTuple):
-    """Only captured traces are saved, and all their storages are on the GPU and their ops on the compute stream."""
+    """A storage in a file. It has no device, since only captured traces are saved and theirs are all on the GPU."""
 
     nbytes: int
     role: Role
@@ -97,7 +97,7 @@ def load_trace(path: object, text: str) -> Trace:
 
 
 def _check_references(stored: _StoredTrace) -> None:
-    """Estimators index and replay without looking, so whatever they rely on is checked here."""
+    """Raise ValueError unless every index and lifetime is valid, since the estimators rely on them without checking."""
 
     def require(condition: bool, fault: str) -> None:
         if not condition:
@@ -140,7 +140,7 @@ def parse_trace(path: object, text: str) -> Trace:
 
 
 def check_kernels(path: object, kernels: Iterable[Kernel]) -> None:
-    """Only an operator's formula knows which operands it needs."""
+    """Raise an error if a kernel lacks the operands that its operator's formula needs."""
     for kernel in kernels:
         try:
             work_of(kernel)

@@ -12,7 +12,7 @@ ROUTER = re.compile(r"(^|\.)(gate|router)\.weight$")  # of a mixture of experts,
 
 
 class Entry(NamedTuple):
-    """`parts` maps each of the checkpoint's names to its rows. Sizes are named as in `Architecture`."""
+    """One weight of a cache. `parts` maps each checkpoint name to its rows, with sizes named as in `Architecture`."""
 
     name: str
     kind: Kind
@@ -22,7 +22,7 @@ class Entry(NamedTuple):
 
 @dataclass(frozen=True)
 class Family:
-    """The entries are in the order of the legacy format. Their names follow `prefix`, and a block's also `blocks`."""
+    """One architecture's weights, in the legacy format's order. Names start with `prefix`, and `blocks` in a block."""
 
     class_name: str  # in transformers
     prefix: str  # which a checkpoint of the bare model lacks

@@ -50,19 +50,19 @@ class CacheScheme:
 
     @property
     def is_asymmetric(self) -> bool:
-        """Each group has a minimum beside its scale, and the two share a word."""
+        """Whether each group has a minimum beside its scale, with which it shares a word."""
         return self.legacy and self.bits > 0 and self.dtype == "float32"
 
     @property
     def bits_per_weight(self) -> float:
-        """In whole groups, with their scales."""
+        """The bits that one weight takes in a whole group, with its share of the scale."""
         return 8 * sum(array.nbytes for array in self.arrays(1, self.group_size)) / self.group_size
 
     def groups(self, columns: int) -> int:
         return -(-columns // self.group_size)
 
     def arrays(self, rows: int, columns: int) -> tuple[Array, Array]:
-        """The codes and the scales of a matrix, before any transposition."""
+        """Return the codes and the scales of a matrix, before any transposition."""
         groups = self.groups(columns)
         codes = Array((rows, groups * self.words_per_group), self.word_dtype)
         return codes, Array((rows, groups), "uint32" if self.is_asymmetric else self.dtype)
@@ -90,7 +90,7 @@ def find_scheme(name: str, *, legacy: bool = False) -> CacheScheme:
 
 
 def with_cache_precision(options: dict[str, Any]) -> dict[str, Any]:
-    """A scheme's name says what the model computes in, so that is the precision unless one is given."""
+    """Return the options with the precision that an MLC scheme's name implies, unless they give one."""
     scheme = CACHE_SCHEMES.get(str(options.get("quant")))
     return {"precision": scheme.precision} | options if scheme else options
 

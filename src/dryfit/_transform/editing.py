@@ -10,7 +10,7 @@ from dryfit._workload.sharding_policy import MemoryDevice
 
 
 class Edit:
-    """New storages and new ops around a trace's own."""
+    """Collects the storages that a rewrite adds, and the ops that it puts before and after the trace's own."""
 
     def __init__(self, trace: Trace) -> None:
         self.trace = trace
@@ -26,7 +26,7 @@ class Edit:
         self.storages[storage] = self.storages[storage]._replace(nbytes=nbytes)
 
     def spliced(self, ops: Iterable[Op]) -> list[Op]:
-        """`ops`, which stand where the trace's own do, with the new ones among them."""
+        """Return `ops`, which has one op for each of the trace's, with the added ops among them."""
         result: list[Op] = []
         for index, op in enumerate(ops):
             if index in self.before:
@@ -41,6 +41,7 @@ class Edit:
 
 
 def renamed(op: Op, names: Mapping[int, int]) -> Op:
+    """Return the op with its storages replaced as `names` says."""
     if names.keys().isdisjoint(op.reads + op.writes + op.allocates + op.frees):
         return op
     reads, writes, allocates, frees = (
@@ -51,7 +52,7 @@ def renamed(op: Op, names: Mapping[int, int]) -> Op:
 
 
 def gradients_of(ops: list[Op]) -> dict[int, tuple[int, int]]:
-    """For each weight's storage, in the order that they are ready: the op that says so, and the gradient's storage."""
+    """Map each weight's storage to its GRADIENT_READY op and its gradient's storage, in the order of those ops."""
     ready = {op.reads[0]: (index, op.writes[0]) for index, op in enumerate(ops) if op.kernel is GRADIENT_READY}
     return dict(sorted(ready.items(), key=lambda item: item[1]))
 

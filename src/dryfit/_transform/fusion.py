@@ -1,4 +1,4 @@
-"""torch.compile as fusion: a run of ops between two matrix kernels becomes one, with no intermediates."""
+"""Models torch.compile: each run of ops between two matrix kernels becomes one kernel, with no intermediates."""
 
 from collections import Counter
 from dataclasses import replace
@@ -12,7 +12,7 @@ _FUSABLE_KINDS = (*_COUNTED_KINDS, "elementwise", "fill")
 
 
 def fuse(trace: Trace) -> Trace:
-    """The result is for timing only: it no longer says when storages are born and die."""
+    """Return the fused trace. It is for timing only, since it no longer says when storages are allocated and freed."""
     work = work_by_kernel(trace)
     # What counts is the last use and not the end of life: eager variables hold on to what a compiled graph drops.
     last_read = {s: index for index, op in enumerate(trace.ops) if work[op.kernel].kind != "free" for s in op.reads}
@@ -22,7 +22,7 @@ def fuse(trace: Trace) -> Trace:
 
     def end_run(index: int) -> None:
         if run:
-            nbytes, arguments = _traffic(run, work, last_read, index), _description(run, work)
+            nbytes, arguments = _bytes_moved(run, work, last_read, index), _features(run, work)
             key = (nbytes, *arguments.values())
             if key not in kernels:
                 kernels[key] = Kernel("dryfit.fused", (TensorSpec.flat(nbytes),), ("traffic",), (), arguments)
@@ -42,8 +42,8 @@ def fuse(trace: Trace) -> Trace:
     return replace(trace, ops=ops)
 
 
-def _traffic(run: list[Op], work: dict[Kernel, Work], last_read: dict[int, int], end: int) -> int:
-    """What the run reads from outside, and writes for later. Batch and group statistics need a second pass."""
+def _bytes_moved(run: list[Op], work: dict[Kernel, Work], last_read: dict[int, int], end: int) -> int:
+    """Return the bytes that a run reads from outside and writes for later. Batch and group norms read twice."""
     read: dict[int, int] = {}
     written: dict[int, int] = {}
     reread = 0
@@ -60,7 +60,8 @@ def _traffic(run: list[Op], work: dict[Kernel, Work], last_read: dict[int, int],
     return sum(read.values()) + (sum(kept) or next(reversed(written.values()), 0)) + reread
 
 
-def _description(run: list[Op], work: dict[Kernel, Work]) -> dict[str, int]:
+def _features(run: list[Op], work: dict[Kernel, Work]) -> dict[str, int]:
+    """Return what the time model knows of a fused kernel."""
     sizable = max(work[op.kernel].bytes_moved for op in run) / 16  # ops on a few parameters do not shape the kernel
     main = [work[op.kernel] for op in run if work[op.kernel].bytes_moved >= sizable]
     kinds: Counter[str] = Counter(part.kind for part in main)

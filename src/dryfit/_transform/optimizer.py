@@ -29,7 +29,7 @@ _SYNC = Kernel("aten._local_scalar_dense")
 
 
 def optimizer_ops(edit: Edit, trained: list[TensorSpec], workload: Workload) -> tuple[list[Op], list[Op]]:
-    """What only the first step runs, which is making the state, and what every step runs."""
+    """Return the ops that create the optimizer's state in the first step, and the ops of every update."""
     if workload.optimizer == "none" or not trained:
         return [], []
     rule = _RULES[workload.optimizer]

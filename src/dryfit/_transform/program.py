@@ -19,12 +19,12 @@ InFlight = Callable[[Edit, list[Op], list[Op]], list[Part]]  # given the first p
 
 
 def program_of(captured: Trace, *, fusing: bool = False) -> Program:
-    """The whole model's, even in a pipeline. `fusing` applies --compile, which only the time model can use."""
+    """Return the whole model's program, even in a pipeline. `fusing` applies --compile, for the time model only."""
     return loop_of(as_stored(captured), fusing=fusing)
 
 
 def as_stored(captured: Trace) -> Trace:
-    """After the rewrites that work within layers, and so come before any cut into stages."""
+    """Apply tensor parallelism and quantization, which work within layers and so come before any cut into stages."""
     mesh = mesh_of(captured.workload)
     # Each rank quantizes its own slices, so the scales and the scratch tensors have a slice's size.
     return quantize(tensor_parallel(captured, mesh) if mesh.tensor > 1 else captured)
@@ -53,7 +53,7 @@ def _training_program(trace: Trace, mesh: Mesh, in_flight: InFlight | None) -> P
     buckets = Buckets(edit, mesh) if uses_ddp(mesh) else None
 
     def micro_batches(first: list[Op]) -> list[Part]:
-        """DDP reduces only in the last, as it does under no_sync."""
+        """Return a step's passes. DDP reduces only in the last one, as it does under no_sync."""
         if in_flight is not None:
             return in_flight(edit, first, accumulating)
         last = first if workload.accumulate == 1 else accumulating
@@ -61,10 +61,11 @@ def _training_program(trace: Trace, mesh: Mesh, in_flight: InFlight | None) -> P
         return [*(part for part in earlier if part.repeats), Part(buckets.synchronized(last) if buckets else last)]
 
     trained = [parameter.spec for parameter in trace.parameters if parameter.storage in ready]
-    shares_update = mesh.policy.gather == "after_update"
-    own = [TensorSpec.dense((shard_numel(s, mesh.shard),), s.dtype) for s in trained] if shares_update else trained
-    making_state, update = optimizer_ops(edit, own, workload)
-    if shares_update and update:
+    updated = trained
+    if mesh.policy.optimizer_state.is_sharded and not mesh.policy.parameters.is_sharded:  # or they are shards already
+        updated = [TensorSpec.dense((shard_numel(spec, mesh.shard),), spec.dtype) for spec in trained]
+    making_state, update = optimizer_ops(edit, updated, workload)
+    if mesh.policy.gather == "after_update" and update:
         trained_bytes = sum(spec.nbytes for spec in trained)
         update.append(Op(collective("all_gather", trained_bytes, mesh.group("shard")), "optimizer"))
 
@@ -85,7 +86,7 @@ def _training_program(trace: Trace, mesh: Mesh, in_flight: InFlight | None) -> P
 
 
 def _accumulating(edit: Edit, ready: dict[int, tuple[int, int]]) -> list[Op]:
-    """The pass when gradients exist already: each new one is added to the old, and freed."""
+    """Return the pass for when gradients exist already: each new one is added to the old, and freed."""
     last_ready = {gradient: index for index, gradient in ready.values()}
     fresh = {}
     additions: dict[int, Kernel] = {}

@@ -15,7 +15,7 @@ from dryfit._transform.weight_products import WeightProduct, WeightUses, weight_
 
 
 def quantize(trace: Trace) -> Trace:
-    """Applies the workload's scheme, or else the checkpoint's own."""
+    """Apply the workload's quantization scheme, or else the checkpoint's own."""
     workload, own = trace.workload, trace.facts.get("quantization")
     if workload.quant in CACHE_SCHEMES:
         check_cache_workload(workload)
@@ -54,7 +54,7 @@ def _quantized(trace: Trace, scheme: Scheme) -> Trace:
         row_scales = 4 * parameter.spec.shape[0] if scheme.method in ("int8", "fp8") else 0
         edit.resize(parameter.storage, math.ceil(parameter.spec.numel * scheme.bits / 8) + row_scales)
     note = f"Linear layers take {scheme.bits:.3g} bits a weight ({scheme.name}); embeddings and their head do not"
-    return edit.finish(_narrowed_ops(edit, uses, chosen, scheme)).assuming(note)
+    return edit.finish(_quantized_ops(edit, uses, chosen, scheme)).assuming(note)
 
 
 def _as_cache(trace: Trace, cache: CacheScheme) -> Trace:
@@ -69,10 +69,10 @@ def _as_cache(trace: Trace, cache: CacheScheme) -> Trace:
         return replace(trace, warnings=(*trace.warnings, f"The model has no linear layer to store in {cache.name}"))
     scheme = Scheme(cache.name, cache.bits_per_weight, "fused")
     note = f"Linear layers, embeddings and the head take {scheme.bits:.3g} bits a weight ({scheme.name})"
-    return edit.finish(_narrowed_ops(edit, uses, sizes.keys(), scheme)).assuming(note, runtime)
+    return edit.finish(_quantized_ops(edit, uses, sizes.keys(), scheme)).assuming(note, runtime)
 
 
-def _narrowed_ops(edit: Edit, uses: WeightUses, chosen: Container[int], scheme: Scheme) -> list[Op]:
+def _quantized_ops(edit: Edit, uses: WeightUses, chosen: Container[int], scheme: Scheme) -> list[Op]:
     trace = edit.trace
     # Autocast's copies of these weights never exist.
     casts = {
@@ -94,14 +94,14 @@ def _narrowed_ops(edit: Edit, uses: WeightUses, chosen: Container[int], scheme: 
         if product is not None and product.parameter in chosen:
             key = (op.kernel, op.phase != "backward")
             if key not in kernels:
-                kernels[key] = _kernels(op, product, scheme)
+                kernels[key] = _product_kernels(op, product, scheme)
             op = _with_preparation(edit, index, op, *kernels[key])
         ops.append(op)
     return ops
 
 
-def _kernels(op: Op, product: WeightProduct, scheme: Scheme) -> tuple[Kernel | None, Kernel]:
-    """What runs before the product, if anything, and the product itself."""
+def _product_kernels(op: Op, product: WeightProduct, scheme: Scheme) -> tuple[Kernel | None, Kernel]:
+    """Return the kernel that prepares a quantized product's operands, if there is one, and the product's kernel."""
     kernel = op.kernel
     weight, activation = kernel.inputs[product.weight_position], kernel.inputs[product.activation_position]
     is_forward = op.phase in (*FORWARD_PHASES, "recompute")

@@ -13,7 +13,7 @@ _COALESCED_BYTES = 10 * 2**20
 
 
 def uses_ddp(mesh: Mesh) -> bool:
-    """In training. ZeRO-1 is DDP with a sharded optimizer."""
+    """Whether training on this mesh all-reduces whole gradients. ZeRO-1 is DDP with a sharded optimizer."""
     return mesh.replicas > 1 and not mesh.policy.gradients.is_sharded and not mesh.in_one_process
 
 
@@ -38,7 +38,7 @@ class Buckets:
         self.warnings = tuple(f"{parameter.name} {advice}" for parameter in unused[:1])
 
     def synchronized(self, ops: list[Op]) -> list[Op]:
-        """The pass with each bucket reduced as soon as it is full, and the results copied back at its end."""
+        """Return the pass with each bucket reduced as soon as it is full, and the results copied back at its end."""
         copies = {nbytes: copy_kernel(nbytes) for nbytes in set(self._sizes.values())}
         ready = {index: weight for weight, (index, _) in gradients_of(ops).items()}
         result = []
@@ -55,7 +55,7 @@ class Buckets:
 
 
 def _coalesced(sizes: Iterable[int]) -> list[int]:
-    """The flat buffers in which nn.DataParallel sends tensors of these sizes."""
+    """Return the sizes of the flat buffers in which nn.DataParallel sends tensors of these sizes."""
     buffers = [0]
     for nbytes in sizes:
         if buffers[-1] >= _COALESCED_BYTES:
@@ -65,7 +65,7 @@ def _coalesced(sizes: Iterable[int]) -> list[int]:
 
 
 def data_parallel(trace: Trace, mesh: Mesh) -> Trace:
-    """Device 0 of nn.DataParallel. It holds every replica's inputs and outputs, the loss, and the summed gradients."""
+    """Return the trace of nn.DataParallel's device 0, which has all inputs and outputs, the loss and the gradients."""
     edit, ops = Edit(trace), trace.ops
     gpus, group = mesh.replicate, mesh.group("replicate")
     for nbytes in _coalesced(trace.storages[parameter.storage].nbytes for parameter in trace.parameters):

@@ -8,7 +8,7 @@ from pydantic import AliasChoices, BaseModel, Field, ValidationError
 
 
 class Scheme(NamedTuple):
-    """`method` is how a forward product runs. Backward always expands the weight first."""
+    """A way to store weights. `method` is how a forward product runs. Backward always expands the weight first."""
 
     name: str
     bits: float  # for each weight, with its share of the scales
@@ -16,7 +16,10 @@ class Scheme(NamedTuple):
     kept: tuple[str, ...] = ()  # modules that stay as they are
 
     def keeps(self, parameter_name: str) -> bool:
-        """Configs give a name, a name with *, or "re:" and a pattern, of which only .* and $ are understood."""
+        """Whether a parameter stays unquantized.
+
+        Configs give a name, a name with *, or "re:" and a pattern, of which only .* and $ are understood.
+        """
         names = (kept.removeprefix("re:").replace(".*", "*").rstrip("$") for kept in self.kept)
         patterns = (".*".join(map(re.escape, name.split("*"))) for name in names)
         return any(re.search(rf"(^|\.){pattern}\.", parameter_name) for pattern in patterns)
@@ -39,7 +42,7 @@ class _Group(BaseModel):
 
 
 class _Config(_Codes):
-    """What is read of transformers' `quantization_config`."""
+    """The fields of transformers' `quantization_config` that dryfit reads."""
 
     quant_method: str | None = None
     load_in_4bit: bool | None = None
@@ -52,7 +55,7 @@ class _Config(_Codes):
 
 
 def scheme_of_checkpoint(stated: Mapping[str, Any]) -> Scheme | None:
-    """None for a scheme that is not modelled, or a config that cannot be understood."""
+    """Return the scheme that a checkpoint's config states, or None if it is not modelled or not understood."""
     try:
         config = _Config.model_validate(stated)
     except ValidationError:

@@ -23,6 +23,7 @@ class _Visit:
 
 
 def shard(trace: Trace, mesh: Mesh) -> Trace:
+    """Shard the gradients along the mesh's `shard` axis, and the parameters too if its policy says so."""
     edit, ops = Edit(trace), list(trace.ops)
     unit_of_module = units_of_modules(trace)
     units = _units(trace, unit_of_module)
@@ -40,7 +41,7 @@ def shard(trace: Trace, mesh: Mesh) -> Trace:
 
 
 def _units(trace: Trace, unit_of_module: list[int]) -> dict[int, list[Parameter]]:
-    """A parameter that several blocks hold belongs to the root."""
+    """Return each unit's parameters. One that several blocks hold belongs to the root."""
     holders: defaultdict[int, set[int]] = defaultdict(set)
     for module, unit in zip(trace.modules, unit_of_module, strict=True):
         for number in module.parameters:
@@ -65,7 +66,7 @@ def _visits(trace: Trace, unit_of_module: list[int], units: dict[int, list[Param
 
 
 def shard_numel(spec: TensorSpec, ranks: int) -> int:
-    """The first axis is padded to a multiple of the ranks."""
+    """Return the elements of one rank's shard. The first dimension is padded to a multiple of the ranks."""
     rows = spec.shape[0] if spec.shape else 1
     return ceil_div(rows, ranks) * (spec.numel // rows) if rows else 0
 
@@ -80,7 +81,7 @@ def _shard_of(edit: Edit, parameter: Parameter, ranks: int, has_master: bool) ->
 
 
 def _gather_weights(edit: Edit, units: dict[int, list[Parameter]], visits: list[_Visit], mesh: Mesh) -> None:
-    """Each gather lands in one flat buffer and is copied out. The next unit's is under way while this one works."""
+    """Add the all-gathers. Each fills a flat buffer that is copied out, while the next unit's is under way."""
     ops = edit.trace.ops
     visits = [_Visit(ROOT, 0, len(ops) - 1), *visits]
     weights = [tuple(parameter.storage for parameter in units[visit.unit]) for visit in visits]
@@ -112,7 +113,7 @@ def _scatter_gradients(
     mesh: Mesh,
     has_master: bool,
 ) -> None:
-    """When a unit's gradients are all there, they are copied into one buffer and reduced into this rank's slice."""
+    """Add the reduce-scatters. Once a unit has all its gradients, they go through one buffer into this rank's shard."""
     ready = gradients_of(ops)
     trained = [[p for p in parameters if p.storage in ready] for parameters in units.values()]
     ends = sorted(((max(ready[p.storage][0] for p in unit), unit) for unit in trained if unit), key=lambda end: end[0])

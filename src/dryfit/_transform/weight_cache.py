@@ -8,7 +8,7 @@ from dryfit._transform.weight_products import WeightUses
 
 
 def cached_bytes(trace: Trace, uses: WeightUses, scheme: CacheScheme) -> dict[int, int]:
-    """By parameter. Groups run along the axis that a product sums over, whichever way the module holds it."""
+    """Return each matrix's bytes, by parameter. Groups run along the dimension that its product sums over."""
     columns = {number: trace.parameters[number].spec.shape[-1] for number in uses.tables}
     for index, product in uses.products.items():
         if product.parameter not in columns and not ROUTER.search(trace.parameters[product.parameter].name):
@@ -20,5 +20,5 @@ def cached_bytes(trace: Trace, uses: WeightUses, scheme: CacheScheme) -> dict[in
         spec = trace.parameters[number].spec
         arrays = scheme.arrays(spec.numel // max(width, 1), width) if scheme.bits else (spec,)
         is_stored_twice = copies_head and number in uses.tables & uses.heads
-        sizes[number] = sum(array.nbytes for array in arrays) * (1 + is_stored_twice)
+        sizes[number] = sum(array.nbytes for array in arrays) * (2 if is_stored_twice else 1)
     return sizes

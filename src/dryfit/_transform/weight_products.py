@@ -22,6 +22,7 @@ class WeightUses(NamedTuple):
 
 
 def weight_uses(trace: Trace) -> WeightUses:
+    """Return which ops are linear layers, and which parameters are embedding tables or output heads."""
     own = {parameter.storage: number for number, parameter in enumerate(trace.parameters)}
     uses = WeightUses({}, {}, set(), set())
     for index, op in enumerate(trace.ops):
