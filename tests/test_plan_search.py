@@ -1,23 +1,20 @@
 """The planner against trying everything with `memory` and `speed`."""
 
 import json
-import random
 from itertools import product
 
 import pytest
-from small_models import LLAMA
+from small_models import LLAMA, MIXTRAL
 
 import dryfit
-from dryfit._commands.plan.api import _search
-from dryfit._commands.plan.space import Job
+from dryfit._commands.plan import api
 from dryfit._hardware.gpus import GIB
-from dryfit._hardware.prices import builtin_offers
+from dryfit._predict.predict import predict
 from dryfit._predict.session import ModelSession
-from dryfit._predict.stepping import Step
 
 PRICES = {("linked", 1): 2.0, ("linked", 2): 3.6, ("linked", 4): 8.0, ("plain", 2): 1.0, ("plain", 4): 2.1}
 USABLE_GIB = {"linked": 6, "plain": 4.5}
-# Eight blocks are enough for the planner to let three stand for them all.
+# Eight blocks are enough for the planner to fold them.
 MODEL = LLAMA | {"hidden_size": 1024, "intermediate_size": 4096, "num_hidden_layers": 8, "vocab_size": 8192}
 SAMPLES, GLOBAL_BATCH = 1e6, 8
 
@@ -54,7 +51,7 @@ def everything(world):
             workload = session.workload.replace(
                 gpu=card, parallel=parallel, batch=batch, accumulate=accumulate, checkpointing=checkpointing
             )
-            step = Step(session.trace(workload), session.gpu(workload))
+            step = predict(session.trace(workload), session.gpu(workload))
             footprint = step.footprint()
             if footprint.capacity_bytes - footprint.peak_reserved_bytes >= 0.05 * USABLE_GIB[card] * GIB:
                 speed = step.speed()
@@ -112,30 +109,46 @@ def test_ones_own_machine_needs_no_price(config_file):
     assert plan.hours == pytest.approx(1e5 / plan.samples_per_second / 3600)
 
 
-def test_a_deep_models_winner_is_retraced_and_its_estimated_rows_are_near_their_own(cli):
-    result = dryfit.plan("llama-3-8b", seq=2048, tokens=1e8, provider="nebius,lambda", max_gpus=8, global_batch=32)
-    assert result.plans[0].retraced
-    for plan in (result.plans[0], next(plan for plan in result.plans if not plan.retraced)):
-        speed = json.loads(cli("speed", "llama-3-8b", *plan.flags, "--json").stdout)
-        assert speed["fits"]
-        assert speed["samples_per_second"] == pytest.approx(plan.samples_per_second, rel=1e-9 if plan.retraced else 0.1)
+def every_row(result):
+    rows = [*result.plans, *result.front, result.simplest, *(change.plan for change in result.changes)]
+    return {tuple(row.flags): row for row in rows}.values()
+
+
+DEEP_EXPERTS = MIXTRAL | {"hidden_size": 1024, "intermediate_size": 1024, "num_hidden_layers": 7}
 
 
 @pytest.mark.parametrize(
-    ("options", "global_batch"),
+    ("settings", "options"),
     [
-        ({"mode": "generate", "new_tokens": 40}, None),
-        ({"mode": "infer"}, None),
-        ({"lora": 4}, 16),
-        ({"compile": True}, 16),
+        (MODEL, {"global_batch": 8, "by": "time"}),
+        (MODEL, {"global_batch": 4, "parallel": "pipeline=2,tensor=2", "lora": 4}),
+        # Experts run other kernels at a small batch than at a large one, so neither may be scaled to the other.
+        (DEEP_EXPERTS, {"mode": "generate", "new_tokens": 3, "samples": 5e3, "max_gpus": 2}),
     ],
-    ids=str,
+    ids=["dense", "pipeline", "experts"],
 )
-def test_no_bound_is_above_the_full_estimate(config_file, options, global_batch):
-    session = ModelSession(config_file(MODEL), None, None, None, options | {"seq": 256})
-    job = Job(session.reference_trace().workload, session.pinned, global_batch, None, max_gpus=4)
-    search = _search(session, job, {"h100-sxm": [offer for offer in builtin_offers() if offer.gpu == "h100-sxm"]})
-    for candidate in random.Random(0).sample([c for c in search.candidates.everything() if c.way.batch <= 4], 6):
-        search.retrace(candidate)
-        assert candidate.need.least_bytes <= candidate.outcome.peak_reserved_bytes
-        assert 0.99 * candidate.pace.least_seconds <= candidate.outcome.step_seconds
+def test_every_rows_flags_give_its_very_figures_in_memory_and_speed(world, config_file, cli, settings, options):
+    model = config_file(settings)
+    result = dryfit.plan(model, **world[1], **world[2], **options)
+    assert len(result.plans) == 2
+    for row in every_row(result):
+        memory, speed = (json.loads(cli(name, model, *row.flags, "--json").stdout) for name in ("memory", "speed"))
+        assert (row.retraced, memory["fits"], memory["peak_reserved_bytes"]) == (True, True, row.peak_reserved_bytes)
+        assert speed["samples_per_second"] == pytest.approx(row.samples_per_second, rel=1e-9)
+        assert speed["samples_per_second"] / speed["step_seconds_high"] * speed["step_seconds"] == pytest.approx(
+            row.samples_per_second_low
+        )
+        assert set(speed["warnings"]) <= set(row.warnings)
+
+
+def test_when_the_budget_ends_it_shows_fewer_rows_and_says_so(world, everything, monkeypatch):
+    monkeypatch.setattr(api, "budget_seconds", lambda _: 1.0)
+    result = planned(world)
+    (plan,), (left_out,) = result.plans, result.ruled_out
+    assert any(plan.usd == pytest.approx(usd) for card, usd, _, _ in everything if card == plan.gpu)
+    assert plan.usd * (1 - result.optimality_gap) <= min(row[1] for row in everything)
+    assert "budget ended" in left_out.reason and "no row for 1 of the cards" in result.warnings[0]
+
+
+def test_the_cache_changes_no_answer(world):
+    assert planned(world, by="energy").to_dict() == planned(world, by="energy", no_cache=True).to_dict()

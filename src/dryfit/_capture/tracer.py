@@ -14,14 +14,15 @@ from dryfit._capture.failures import ForwardError, preparation_failure, run_fail
 from dryfit._capture.isolation import isolated
 from dryfit._capture.log import TooManyOps
 from dryfit._capture.operators import dtype_name
+from dryfit._capture.repeated_blocks import find_repeats, shortened
 from dryfit._capture.session import RecordingSession
-from dryfit._capture.shallow import fewer_blocks
 from dryfit._capture.source import Example, Source
 from dryfit._capture.sources.load import load_source
 from dryfit._capture.stand_in import MetaTwins, standing_in, weight_dtypes
 from dryfit._capture.transformers_support import is_transformers_model
 from dryfit._capture.unused_options import unused_input_options, unused_model_options
 from dryfit._hardware.gpus import Gpu
+from dryfit._ir.folding import REPEATS_FACT, Repeat
 from dryfit._ir.trace import Trace
 from dryfit._models.model_spec import ModelSpec
 from dryfit._workload.precision import uniform_precision
@@ -35,14 +36,14 @@ class Tracer:
     def __init__(self, spec: ModelSpec) -> None:
         self._spec = spec
         self._source: Source | None = None
-        self._has_like_blocks = True  # until a look at the model shows otherwise
+        self._repeats: list[Repeat] | None = None
 
-    def __call__(self, workload: Workload, gpu: Gpu, *, shallow: bool = False) -> Trace:
-        """A shallow trace may have only three of many like blocks, and its facts then say what each stands for."""
+    def __call__(self, workload: Workload, gpu: Gpu, *, folded: bool = False) -> Trace:
+        """Trace the workload. With `folded`, leave out most of any identical blocks, and list them in the facts."""
         try:
             with isolated(), torch.inference_mode(False):
                 source = self._load(workload)
-                trace = self._shallow(source, workload, gpu) if shallow else None
+                trace = self._folded(source, workload, gpu) if folded else None
                 return trace or self._whole(source, workload, gpu)
         except TooManyOps as error:
             # Not a ModelError, after which callers try another batch or run the model for real.
@@ -51,15 +52,13 @@ class Tracer:
                 "Use a shorter --seq or --input, or check that its loops end; --debug shows where it was stopped."
             ) from error
 
-    def _shallow(self, source: Source, workload: Workload, gpu: Gpu) -> Trace | None:
-        if not self._has_like_blocks:
-            return None
-        with fewer_blocks(source.model) as stands_for:
-            self._has_like_blocks = bool(stands_for)
-            if stands_for:
-                with suppress(Exception):  # the model may count on its depth
-                    trace = _trace(source, workload, gpu)
-                    return replace(trace, facts={**trace.facts, "stands_for": stands_for})
+    def _folded(self, source: Source, workload: Workload, gpu: Gpu) -> Trace | None:
+        if self._repeats is None:
+            self._repeats = find_repeats(source.model)
+        if self._repeats:
+            with shortened(source.model, self._repeats), suppress(Exception):  # the model may count on its depth
+                trace = _trace(source, workload, gpu)
+                return replace(trace, facts={**trace.facts, REPEATS_FACT: [list(repeat) for repeat in self._repeats]})
         return None
 
     def _whole(self, source: Source, workload: Workload, gpu: Gpu) -> Trace:

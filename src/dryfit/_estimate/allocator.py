@@ -20,19 +20,13 @@ class OutOfMemory(Exception):
 class Pool:
     """The free blocks of one size class on one stream, ordered by size and then by address."""
 
-    def __init__(self, is_small: bool) -> None:
+    def __init__(self, is_small: bool, least_leftover: int) -> None:
         self.is_small = is_small
+        self.least_leftover = least_leftover  # the smallest rest that is split off a block
         self.free: list[tuple[int, int, Block]] = []
 
     def add(self, block: "Block") -> None:
         insort(self.free, (block.size, block.address, block))
-
-    def remove(self, block: "Block") -> None:
-        del self.free[bisect_left(self.free, (block.size, block.address))]
-
-    def take_best_fit(self, size: int) -> "Block | None":
-        position = bisect_left(self.free, (size,))
-        return self.free.pop(position)[2] if position < len(self.free) else None
 
 
 class Block:
@@ -49,7 +43,7 @@ class Block:
         self.following: Block | None = None
 
     def split_off(self, size: int) -> "Block":
-        """Keeps `size` bytes and returns the rest."""
+        """Keep `size` bytes, and return the rest."""
         rest = Block(self.address + size, self.size - size, self.pool)
         rest.preceding, rest.following = self, self.following
         if self.following is not None:
@@ -65,7 +59,7 @@ class Block:
 
 
 class Allocator:
-    """Ties between equal blocks go to the oldest segment, because segments get rising addresses."""
+    """The default allocator. Ties between equal blocks go to the oldest segment, which has the lowest address."""
 
     def __init__(self, capacity_bytes: float = math.inf) -> None:
         self.capacity_bytes = capacity_bytes
@@ -77,40 +71,45 @@ class Allocator:
         self._next_address = 0
 
     def allocate(self, nbytes: int, stream: int = 0) -> Block:
-        size = _round_up(nbytes, _GRAIN)
-        pool = self.pool(size <= _LARGEST_SMALL_REQUEST, stream)
-        block = pool.take_best_fit(size) or self._new_segment(pool, size)
-        if self._should_split(pool, block.size - size):  # a leftover that is not split off counts as allocated
+        """Take the smallest free block that is large enough, or else a new segment."""
+        size = nbytes + -nbytes % _GRAIN
+        is_small = size <= _LARGEST_SMALL_REQUEST
+        pool = self._pools.get((is_small, stream)) or self.pool(is_small, stream)
+        position = bisect_left(pool.free, (size,))
+        block = pool.free.pop(position)[2] if position < len(pool.free) else self._new_segment(pool, size)
+        if block.size - size >= pool.least_leftover:  # a leftover that is not split off counts as allocated
             pool.add(block.split_off(size))
         block.is_free = False
         self.allocated_bytes += block.size
         return block
 
     def free(self, block: Block) -> None:
+        """Return a block to its pool, merged with any free neighbours."""
         self.allocated_bytes -= block.size
         block.is_free = True
-        if block.following is not None and block.following.is_free:
-            block.pool.remove(block.following)
-            block.absorb(block.following)
-        if block.preceding is not None and block.preceding.is_free:
-            block.pool.remove(block.preceding)
-            block.preceding.absorb(block)
-            block = block.preceding
-        block.pool.add(block)
+        free, following, preceding = block.pool.free, block.following, block.preceding
+        if following is not None and following.is_free:
+            del free[bisect_left(free, (following.size, following.address))]
+            block.absorb(following)
+        if preceding is not None and preceding.is_free:
+            del free[bisect_left(free, (preceding.size, preceding.address))]
+            preceding.absorb(block)
+            block = preceding
+        insort(free, (block.size, block.address, block))
 
     def pool(self, is_small: bool, stream: int = 0) -> Pool:
         if (is_small, stream) not in self._pools:
-            self._pools[is_small, stream] = Pool(is_small)
+            self._pools[is_small, stream] = Pool(is_small, self._least_leftover(is_small))
         return self._pools[is_small, stream]
 
     def empty_cache(self) -> None:
-        """Returns the segments that are wholly free."""
+        """Release the segments that are wholly free."""
         for pool in self._pools.values():
             self.reserved_bytes -= sum(size for size, _, block in pool.free if _is_whole_segment(block))
             pool.free = [entry for entry in pool.free if not _is_whole_segment(entry[2])]
 
-    def _should_split(self, pool: Pool, leftover: int) -> bool:
-        return leftover >= _GRAIN if pool.is_small else leftover > _LARGEST_SMALL_REQUEST
+    def _least_leftover(self, is_small: bool) -> int:
+        return _GRAIN if is_small else _LARGEST_SMALL_REQUEST + 1
 
     def _new_segment(self, pool: Pool, size: int) -> Block:
         if pool.is_small:
@@ -154,7 +153,7 @@ class Pages:
 
 
 class ExpandableAllocator(Allocator):
-    """Each pool is one address range, backed by pages only where blocks have been."""
+    """The allocator with expandable segments: each pool is one address range, with pages only where blocks were."""
 
     def __init__(self, capacity_bytes: float = math.inf) -> None:
         super().__init__(capacity_bytes)
@@ -178,7 +177,7 @@ class ExpandableAllocator(Allocator):
         return block
 
     def empty_cache(self) -> None:
-        """Unmaps the pages that lie wholly inside a free block."""
+        """Unmap the pages that lie wholly inside a free block."""
         for pool, mapped in self._mapped.items():
             page_bytes = _page_bytes(pool)
             for size, address, _ in pool.free:
@@ -187,8 +186,8 @@ class ExpandableAllocator(Allocator):
                     self.reserved_bytes -= mapped.count(first, end) * page_bytes
                     mapped.put(first, end, False)
 
-    def _should_split(self, pool: Pool, leftover: int) -> bool:
-        return leftover >= _GRAIN
+    def _least_leftover(self, is_small: bool) -> int:
+        return _GRAIN
 
     def _new_segment(self, pool: Pool, size: int) -> Block:
         return Block(0, _ADDRESS_RANGE, pool)

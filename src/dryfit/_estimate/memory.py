@@ -4,22 +4,18 @@ import math
 from typing import NamedTuple
 
 from dryfit._estimate.replay import Replay, default_steps
-from dryfit._estimate.scratch import context_bytes
+from dryfit._estimate.scratch import context_bytes, cublas_workspace_bytes
 from dryfit._hardware.gpus import Gpu
 from dryfit._ir.program import Program
 
 
 class Footprint(NamedTuple):
-    """When it does not fit, the peaks are those on a card without a limit."""
+    """A program's peak memory on a GPU. When it does not fit, the peaks are those that it would reach with no limit."""
 
     peak_allocated_bytes: int
     peak_reserved_bytes: int
     fits: bool
     capacity_bytes: int
-
-    def sparing(self, nbytes: float) -> "Footprint":
-        """With so much of the card never even reserved."""
-        return self._replace(fits=self.peak_reserved_bytes <= self.capacity_bytes - nbytes) if nbytes else self
 
 
 def capacity_of(program: Program, gpu: Gpu) -> int:
@@ -27,19 +23,42 @@ def capacity_of(program: Program, gpu: Gpu) -> int:
 
 
 def settled_replay(program: Program, gpu: Gpu, capacity: float, steps: int, expandable: bool) -> tuple[Replay, bool]:
-    """The replay that stands for the run, and whether it fits. A limit changes nothing until it is reached."""
+    """Return the replay that stands for the run, and whether it fits. A limit changes nothing until it is reached."""
     unlimited = Replay(program, gpu, math.inf, expandable=expandable)
     unlimited.run(steps)
     if unlimited.allocator.peak_reserved_bytes <= capacity:
         return unlimited, True
-    if unlimited.peak_allocated_bytes <= 1.1 * capacity:  # beyond that, no other packing can help
-        limited = Replay(program, gpu, capacity, expandable=expandable)
-        if limited.fits(steps):
-            return limited, True
-    return unlimited, False
+    limited = _squeezed_in(program, gpu, capacity, steps, expandable, unlimited.peak_allocated_bytes)
+    return limited or unlimited, limited is not None
 
 
-def footprint_of(program: Program, gpu: Gpu, steps: int | None = None, *, expandable: bool = False) -> Footprint:
-    capacity = capacity_of(program, gpu)
-    replay, fits = settled_replay(program, gpu, capacity, steps or default_steps(program), expandable)
-    return Footprint(replay.peak_allocated_bytes, replay.allocator.peak_reserved_bytes, fits, capacity)
+def footprint_of(
+    program: Program, gpu: Gpu, steps: int | None = None, *, expandable: bool = False, spare_bytes: float = 0
+) -> Footprint:
+    """Replay a program. With `spare_bytes`, it fits only if the allocator never even reserves so much of the GPU."""
+    capacity, steps = capacity_of(program, gpu), steps or default_steps(program)
+    allocated, reserved = _unlimited_peaks(program, gpu, steps, expandable)
+    may_squeeze = reserved > capacity and not spare_bytes
+    if may_squeeze and (limited := _squeezed_in(program, gpu, capacity, steps, expandable, allocated)):
+        return Footprint(limited.peak_allocated_bytes, limited.allocator.peak_reserved_bytes, True, capacity)
+    return Footprint(allocated, reserved, reserved <= capacity - spare_bytes, capacity)
+
+
+def _unlimited_peaks(program: Program, gpu: Gpu, steps: int, expandable: bool) -> tuple[int, int]:
+    """Without a limit, a GPU matters only by the size of its workspace, so several GPUs share one replay."""
+    key = (cublas_workspace_bytes(gpu), steps, expandable)
+    if key not in program.peak_bytes:
+        replay = Replay(program, gpu, math.inf, expandable=expandable)
+        replay.run(steps)
+        program.peak_bytes[key] = replay.peak_allocated_bytes, replay.allocator.peak_reserved_bytes
+    return program.peak_bytes[key]
+
+
+def _squeezed_in(
+    program: Program, gpu: Gpu, capacity: float, steps: int, expandable: bool, unlimited_allocated_bytes: int
+) -> Replay | None:
+    """Return the replay in which the allocator makes room by emptying its cache, or None if that is not enough."""
+    if unlimited_allocated_bytes > 1.1 * capacity:  # beyond that, no other packing can help
+        return None
+    limited = Replay(program, gpu, capacity, expandable=expandable)
+    return limited if limited.fits(steps) else None

@@ -2,13 +2,14 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterator
+from functools import cache
 from typing import NamedTuple
 
 from dryfit._estimate.allocator import Allocator, Block, ExpandableAllocator, OutOfMemory
 from dryfit._estimate.scratch import cublas_workspace_bytes, scratch_bytes, uses_cublas
 from dryfit._hardware.gpus import Gpu
-from dryfit._ir.program import Part, Program
-from dryfit._ir.trace import Kernel, Op, Role
+from dryfit._ir.program import Program
+from dryfit._ir.trace import LIFETIME, Op, Role
 
 
 class Moment(NamedTuple):
@@ -19,7 +20,12 @@ class Moment(NamedTuple):
     index: int  # type: ignore[assignment]
 
 
+Observer = Callable[[int, Moment, bool], None]
+
+
 class Replay:
+    """One run of a program. `live` has each storage's block, and `bytes_by_role` is kept only for an observer."""
+
     def __init__(self, program: Program, gpu: Gpu, capacity_bytes: float, *, expandable: bool = False) -> None:
         self.program = program
         self.allocator: Allocator = (ExpandableAllocator if expandable else Allocator)(capacity_bytes)
@@ -28,7 +34,7 @@ class Replay:
         self.peak_allocated_bytes = 0
         self.peak_position = -1  # counted in ops from the start
         self._gpu = gpu
-        self._scratch: dict[Kernel, list[int]] = {}
+        self._scratch_sizes = cache(lambda kernel: [size for size in scratch_bytes(kernel) if size])
 
     def fits(self, steps: int) -> bool:
         try:
@@ -37,63 +43,70 @@ class Replay:
             return False
         return True
 
-    def run(self, steps: int, observe: Callable[[int, Moment, bool], None] | None = None) -> None:
-        """`observe` is called twice for each op: at its fullest, and after it, when the last argument is True."""
-        allocator = self.allocator
-        self._allocate_residents()
+    def run(self, steps: int, observe: Observer | None = None) -> None:
+        """Play the steps. `observe` is called twice for each op: at its fullest, and then after it, with True."""
+        self._allocate_workspaces()
+        loading = Op(LIFETIME, "forward", allocates=self.program.trace.resident)
+        self._count_roles(loading.allocates, +1)
+        self._play([loading], 0, 0, None)
         position = 0
-        for step, part in self._parts(steps):
-            for index, op in enumerate(part.ops):
-                for storage in op.allocates:
-                    self._allocate(storage)
-                scratch = self._scratch.get(op.kernel)
-                if scratch is None:
-                    scratch = self._scratch[op.kernel] = [size for size in scratch_bytes(op.kernel) if size]
-                held = [allocator.allocate(size) for size in scratch] if scratch else ()
-                if allocator.allocated_bytes > self.peak_allocated_bytes:
-                    self.peak_allocated_bytes, self.peak_position = allocator.allocated_bytes, position
-                if observe:
-                    observe(position, Moment(step, part.ops, index), False)
-                for block in held:
-                    allocator.free(block)
-                for storage in op.frees:
-                    self._free(storage)
-                if observe:
-                    observe(position, Moment(step, part.ops, index), True)
-                position += 1
+        for step, ops in self._parts(steps):
+            self._play(ops, step, position, observe)
+            position += len(ops)
 
-    def _allocate_residents(self) -> None:
+    def _play(self, ops: list[Op], step: int, first_position: int, observe: Observer | None) -> None:
+        """Play one part. A search spends much of its time in this loop, so it makes as few calls as it can."""
+        allocator, live, storages = self.allocator, self.live, self.program.trace.storages
+        allocate, free, scratch_sizes = allocator.allocate, allocator.free, self._scratch_sizes
+        for position, op in enumerate(ops, first_position):
+            if observe:
+                self._count_roles(op.allocates, +1)
+            for storage in op.allocates:
+                nbytes, _, stream, device = storages[storage]
+                if nbytes and device == "gpu":
+                    replaced, live[storage] = live.pop(storage, None), allocate(nbytes, stream)
+                    if replaced is not None:
+                        free(replaced)
+            held = [allocate(size) for size in sizes] if (sizes := scratch_sizes(op.kernel)) else ()
+            if allocator.allocated_bytes > self.peak_allocated_bytes:
+                self.peak_allocated_bytes, self.peak_position = allocator.allocated_bytes, position
+            if observe:
+                observe(position, Moment(step, ops, position - first_position), False)
+                self._count_roles(op.frees, -1)
+            for block in held:
+                free(block)
+            for storage in op.frees:
+                if storage in live:
+                    free(live.pop(storage))
+            if observe:
+                observe(position, Moment(step, ops, position - first_position), True)
+
+    def _count_roles(self, storages: tuple[int, ...], sign: int) -> None:
+        """Add the storages that are about to be born, or take away those that are about to die."""
+        for number in dict.fromkeys(storages):
+            if (number in self.live) == (sign < 0):
+                storage = self.program.trace.storages[number]
+                self.bytes_by_role[storage.role] += sign * storage.gpu_bytes
+
+    def _allocate_workspaces(self) -> None:
         """cuBLAS has a workspace for each thread that calls it, and autograd runs backward on a thread of its own."""
-        trace = self.program.trace
         if workspace_bytes := cublas_workspace_bytes(self._gpu):
-            runs = {(op.kernel, op.phase == "backward") for op in trace.ops}
+            runs = {(op.kernel, op.phase == "backward") for op in self.program.trace.ops}
             for _ in {in_backward for kernel, in_backward in runs if uses_cublas(kernel)}:
                 self.allocator.allocate(workspace_bytes)
-        for storage in trace.resident:
-            self._allocate(storage)
 
-    def _parts(self, steps: int) -> Iterator[tuple[int, Part]]:
-        """A part that repeats is played once: its later rounds find the same blocks free."""
+    def _parts(self, steps: int) -> Iterator[tuple[int, list[Op]]]:
+        """Yield each part with its step. One that repeats is played once: later rounds find the same blocks free."""
         for step in range(1, steps + 1):
             for part in self.program.first_step if step == 1 else self.program.later_step:
-                yield step, part
-
-    def _allocate(self, storage: int) -> None:
-        nbytes, role, stream, device = self.program.trace.storages[storage]
-        if nbytes and device == "gpu":
-            block = self.allocator.allocate(nbytes, stream)
-            self._free(storage)
-            self.live[storage] = block
-            self.bytes_by_role[role] += nbytes
-
-    def _free(self, storage: int) -> None:
-        block = self.live.pop(storage, None)
-        if block is not None:
-            self.allocator.free(block)
-            nbytes, role, _, _ = self.program.trace.storages[storage]
-            self.bytes_by_role[role] -= nbytes
+                yield step, part.ops
 
 
 def default_steps(program: Program) -> int:
-    """The optimizer's state appears at the end of the first step, so training is steady from the second."""
+    """Return how many steps reach the steady state. The optimizer's state appears at the end of the first."""
     return 2 if program.trace.workload.mode == "train" else 1
+
+
+def ops_in_replay(program: Program) -> int:
+    """Return about how many ops a replay plays, which is what its time goes by."""
+    return default_steps(program) * sum(len(part.ops) for part in program.later_step)

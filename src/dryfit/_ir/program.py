@@ -1,6 +1,7 @@
 """One rank's whole loop: what memory is replayed from and time is predicted for."""
 
-from dataclasses import dataclass
+from collections.abc import Hashable
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from dryfit._ir.trace import Op, Trace
@@ -24,3 +25,5 @@ class Program:
     mesh: Mesh
     first_step: list[Part]
     later_step: list[Part]
+    # The allocated and reserved peaks of the replays so far. A copy for another GPU shares them.
+    peak_bytes: dict[Hashable, tuple[int, int]] = field(default_factory=dict, compare=False)

@@ -102,6 +102,11 @@ class Kernel:
         """Return the operand that the operator's schema calls `name`."""
         return self.inputs[self.input_names.index(name)]
 
+    @property
+    def signature(self) -> tuple[Any, ...]:
+        """A value that is equal for equal calls, even if they come from different traces."""
+        return self.name, self.inputs, self.outputs, repr(self.arguments)
+
 
 ENTER = Kernel("dryfit.enter", trait="marker")  # a module's call begins
 EXIT = Kernel("dryfit.exit", trait="marker")

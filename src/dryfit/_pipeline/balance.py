@@ -42,12 +42,16 @@ def footprints(chain: Chain, division: Division) -> list[Footprint]:
     return [chain.footprint(stage, tuple(division.chunks[stage::stages])) for stage in range(stages)]
 
 
-def best_division(chain: Chain, by: Measure) -> Division:
-    """The best that fits. If none does, the one whose fullest card is the least full."""
+def fitting_division(chain: Chain, by: Measure) -> Division | None:
+    """Return the best cuts that fit, or None if none do. Cuts that leave no choice are returned untried."""
     if chain.pieces.count == chain.order.chunks:
         return Division(list(range(chain.pieces.count + 1)))
-    must_fit = chain.workload.gpu is not None
-    division = _Search(chain, by, must_fit=must_fit).run() or _Search(chain, "memory", as_share=True).run()
+    return _Search(chain, by, must_fit=chain.workload.gpu is not None).run()
+
+
+def least_full_division(chain: Chain) -> Division:
+    """Return the cuts with which the fullest GPU is the least full."""
+    division = _Search(chain, "memory", as_share=True).run()
     assert division is not None
     return division
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from dryfit._base.errors import WorkloadError
 from dryfit._estimate.memory import Footprint, capacity_of, footprint_of
-from dryfit._estimate.replay import default_steps
+from dryfit._estimate.replay import ops_in_replay
 from dryfit._hardware.gpus import Gpu
 from dryfit._ir.flops import matrix_flops
 from dryfit._ir.program import Program
@@ -74,7 +74,12 @@ class Chain:
     """`cards` has a trace and a GPU for each stage. Past `most_cuts`, only those between blocks are on offer."""
 
     def __init__(
-        self, cards: Sequence[tuple[Trace, Gpu]], *, whole_blocks: bool = False, most_cuts: float = math.inf
+        self,
+        cards: Sequence[tuple[Trace, Gpu]],
+        *,
+        whole_blocks: bool = False,
+        most_cuts: float = math.inf,
+        stored: Trace | None = None,
     ) -> None:
         self.captured = cards[0][0]
         self.workload = workload = self.captured.workload
@@ -84,7 +89,7 @@ class Chain:
         self.cuts = Cuts(self.captured)
         offered = self._offered_cuts(most_cuts)
         kinds = {gpu: trace for trace, gpu in reversed(cards)}
-        by_kind = {gpu: OnCard(Pieces(as_stored(trace), offered), gpu) for gpu, trace in kinds.items()}
+        by_kind = {gpu: OnCard(Pieces(stored or as_stored(trace), offered), gpu) for gpu, trace in kinds.items()}
         self.cards = [by_kind[gpu] for _, gpu in cards]
         self.pieces = self.cards[0].pieces
         self.ops_replayed = 0
@@ -170,5 +175,5 @@ class Chain:
         if (stage, chunks) not in self._footprints:
             program = self.program(stage, chunks)
             self._footprints[stage, chunks] = footprint_of(program, self.cards[stage].gpu)
-            self.ops_replayed += default_steps(program) * sum(len(part.ops) for part in program.later_step)
+            self.ops_replayed += ops_in_replay(program)
         return self._footprints[stage, chunks]

@@ -13,7 +13,7 @@ from dryfit._estimate.speed import joules_of, step_figures
 from dryfit._estimate.timing.collectives import link_kind_of
 from dryfit._estimate.timing.uncertainty import pipeline_range
 from dryfit._ir.program import Program
-from dryfit._pipeline.balance import Measure, best_division, footprints
+from dryfit._pipeline.balance import Division, Measure, fitting_division, footprints, least_full_division
 from dryfit._pipeline.chain import Chain
 from dryfit._pipeline.timetable import Turn, play
 from dryfit._results.speed import Speed
@@ -22,12 +22,28 @@ _WARNED_BUBBLE = 0.4
 
 
 class Pipeline:
+    """A model cut into stages. The cuts are the best that fit, or else those that come nearest to fitting."""
+
     def __init__(self, chain: Chain, by: Measure | None = None) -> None:
         self.chain = chain
         self.by: Measure = by or ("flops" if chain.workload.gpu is None else "time")
-        self.division = best_division(chain, self.by)
-        self.chunks = self.division.chunks
-        self.cuts = [chain.cuts.name(chain.pieces.cuts[bound - 1]) for bound in self.division.bounds[1:-1]]
+
+    @cached_property
+    def fitting_division(self) -> Division | None:
+        return fitting_division(self.chain, self.by)
+
+    @cached_property
+    def division(self) -> Division:
+        return self.fitting_division or least_full_division(self.chain)
+
+    @cached_property
+    def chunks(self) -> list[range]:
+        return self.division.chunks
+
+    @cached_property
+    def cuts(self) -> list[str]:
+        """The names of the modules that the cuts stand before."""
+        return [self.chain.cuts.name(self.chain.pieces.cuts[bound - 1]) for bound in self.division.bounds[1:-1]]
 
     @cached_property
     def footprints(self) -> list[Footprint]:

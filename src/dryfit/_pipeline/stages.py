@@ -30,13 +30,15 @@ class Stages:
             if trace.storages[storage].role != "input":  # the buffers have those
                 for piece in pieces.holders[storage]:
                     self._resident[piece].append(storage)
+        self._load_order = {storage: position for position, storage in enumerate(trace.resident)}
         self._numbers = {parameter.storage: number for number, parameter in enumerate(trace.parameters)}
         self._gradients = {op.reads[0]: op.writes[0] for op in trace.ops if op.kernel is GRADIENT_READY}
 
     def trace_of(self, chunks: Sequence[range]) -> Trace:
         """In training its ops are each chunk's forward, then each chunk's backward in reverse."""
         trace, edit = self._trace, Edit(self._trace)
-        resident = sorted({storage for chunk in chunks for piece in chunk for storage in self._resident[piece]})
+        needed = {storage for chunk in chunks for piece in chunk for storage in self._resident[piece]}
+        resident = sorted(needed, key=self._load_order.__getitem__)
         if trace.workload.mode == "train":
             passes = [self._training_passes(edit, chunk) for chunk in chunks]
             ops = [op for forward, _ in passes for op in forward] + [op for _, back in passes[::-1] for op in back]

@@ -79,11 +79,11 @@ class ModelSession:
         """Return the workload's GPU, or the one whose kernels are traced when it names none."""
         return find_gpu(workload.gpu or DEFAULT_GPU, self.gpus)
 
-    def trace(self, workload: Workload, *, shallow: bool = False) -> Trace:
+    def trace(self, workload: Workload, *, folded: bool = False) -> Trace:
         """Return the captured run, carrying the whole of `workload` with what the model decides filled in."""
         gpu, workload = self.gpu(workload), resolved(workload)
         if self.saved is None:
-            trace = self._traces.get(_as_captured(workload).replace(model=self.spec.name), gpu, shallow=shallow)
+            trace = self._traces.get(_as_captured(workload).replace(model=self.spec.name), gpu, folded=folded)
         else:
             trace = _checked_saved_trace(self.saved, workload, gpu)
         decided = {name: getattr(trace.workload, name) for name in CAPTURE_FIELDS}
@@ -96,10 +96,10 @@ class ModelSession:
         warnings = (*trace.warnings, gpu.caveat) if gpu.caveat else trace.warnings
         return replace(trace, workload=workload, warnings=warnings)
 
-    def reference_trace(self, *, shallow: bool = False) -> Trace:
+    def reference_trace(self, *, folded: bool = False) -> Trace:
         """Return the trace that a search starts from. What the search chooses is not taken from a saved trace."""
         workload = self.workload.without({"gpus", "parallel", "accumulate"} - self.pinned)
-        trace = self.trace(workload.replace(gpu=None), shallow=shallow)
+        trace = self.trace(workload.replace(gpu=None), folded=folded)
         kept = workload.model_dump(include={"gpu", "parallel", *PIPELINE_OPTIONS})
         return replace(trace, workload=trace.workload.replace(**kept))
 

@@ -9,6 +9,7 @@ from pydantic import TypeAdapter
 from dryfit._base.cache import Cache
 from dryfit._base.errors import DryfitError
 from dryfit._hardware.gpus import Gpu
+from dryfit._ir.folding import REPEATS_FACT
 from dryfit._ir.trace import KernelChoice, Trace
 from dryfit._ir.trace_file import load_trace, trace_text
 from dryfit._models.model_spec import ModelSpec
@@ -31,13 +32,13 @@ class Traces:
         self._made: dict[tuple[Any, ...], list[Trace]] = {}
         self._tracer: Any = None
 
-    def get(self, workload: Workload, gpu: Gpu, *, shallow: bool = False) -> Trace:
-        key = _key(workload, shallow)
+    def get(self, workload: Workload, gpu: Gpu, *, folded: bool = False) -> Trace:
+        key = _key(workload, folded)
         trace = next((trace for trace in self._made.get(key, ()) if holds_for(trace.kernel_choice, gpu)), None)
         if trace is None:
-            trace = self._cached(key, gpu) or self._capture(key, workload, gpu, shallow)
-            is_shallow = "stands_for" in trace.facts
-            for known_as in {key, _key(trace.workload, shallow), _key(trace.workload, is_shallow)}:
+            trace = self._cached(key, gpu) or self._capture(key, workload, gpu, folded)
+            is_folded = REPEATS_FACT in trace.facts
+            for known_as in {key, _key(trace.workload, folded), _key(trace.workload, is_folded)}:
                 self._made.setdefault(known_as, []).append(trace)
         return trace
 
@@ -50,15 +51,15 @@ class Traces:
                     return load_trace("in the cache", self.cache.get((key, choice)) or "")
         return None
 
-    def _capture(self, key: tuple[Any, ...], workload: Workload, gpu: Gpu, shallow: bool) -> Trace:
+    def _capture(self, key: tuple[Any, ...], workload: Workload, gpu: Gpu, folded: bool) -> Trace:
         if self._tracer is None:
             from dryfit._capture.tracer import Tracer
 
             self._tracer = Tracer(self._spec)
-        trace: Trace = self._tracer(workload, gpu, shallow=shallow)
+        trace: Trace = self._tracer(workload, gpu, folded=folded)
         if self.cache:
             choice, text = trace.kernel_choice, trace_text(trace)
-            for known_as in {key, _key(trace.workload, "stands_for" in trace.facts)}:
+            for known_as in {key, _key(trace.workload, REPEATS_FACT in trace.facts)}:
                 self.cache.put((known_as, choice), text)
                 self.cache.put(known_as, json.dumps(list(dict.fromkeys([choice, *_choices(self.cache, known_as)]))))
         return trace
@@ -69,5 +70,5 @@ def _choices(cache: Cache, key: tuple[Any, ...]) -> list[KernelChoice]:
     return _CHOICES.validate_json(cache.get(key) or "[]")
 
 
-def _key(workload: Workload, shallow: bool) -> tuple[Any, ...]:
-    return (*(getattr(workload, name) for name in CAPTURE_FIELDS), shallow)
+def _key(workload: Workload, folded: bool) -> tuple[Any, ...]:
+    return (*(getattr(workload, name) for name in CAPTURE_FIELDS), folded)

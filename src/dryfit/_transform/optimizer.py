@@ -50,21 +50,6 @@ def optimizer_ops(edit: Edit, trained: list[TensorSpec], workload: Workload) -> 
     return [Op(LIFETIME, "optimizer", allocates=state)], every_step
 
 
-class OptimizerNeeds(NamedTuple):
-    state_bytes: float
-    temporary_bytes: float
-    moved_bytes: float  # in a step
-
-
-def optimizer_needs(optimizer: str, nbytes: float, elements: float) -> OptimizerNeeds:
-    """At the least, for trained weights of this size."""
-    if optimizer == "none":
-        return OptimizerNeeds(0, 0, 0)
-    rule = _RULES[optimizer]
-    state_bytes = rule.states * (elements if optimizer == "adamw-8bit" else nbytes)
-    return OptimizerNeeds(state_bytes, rule.has_temporary * nbytes, rule.passes * nbytes)
-
-
 def _state_sizes(spec: TensorSpec, optimizer: str, rule: _Rule) -> list[int]:
     if optimizer == "adamw-8bit":
         is_small = spec.numel < _MIN_8BIT_ELEMENTS

@@ -18,8 +18,8 @@ from dryfit._commands.bench.result import Bench, BenchPhase, Run
 from dryfit._commands.bench.sentence_lengths import SHAPES, sentence_lengths
 from dryfit._console.command import command
 from dryfit._console.shared_options import OUTPUT, DeviceName, Output
+from dryfit._predict.predict import predict
 from dryfit._predict.session import Loss, ModelSession
-from dryfit._predict.stepping import Step
 from dryfit._report.output import Destination, check_destinations, write_output
 from dryfit._results.base import basis_of
 from dryfit._runtime.noise import noise_in
@@ -241,13 +241,13 @@ def _case(session: ModelSession, workload: Workload, variant: str) -> Case:
         if mesh_of(workload).pipeline > 1 or session.spec.kind not in ("module", "factory"):
             raise
         return Case(workload.replace(compile=is_compiled), variant)
-    step = Step(trace, session.gpu(workload))
+    prediction = predict(trace, session.gpu(workload))
     processes, weight_bytes = mesh_of(workload).gpus, sum(parameter.spec.nbytes for parameter in trace.parameters)
-    without_state = Step(session.trace(workload.replace(optimizer="none")), session.gpu(workload))
+    without_state = predict(session.trace(workload.replace(optimizer="none")), session.gpu(workload))
     return Case(
         trace.workload.replace(compile=is_compiled),
         variant,
-        cuts=tuple(step.pipeline.cuts) if step.pipeline else (),
+        cuts=tuple(prediction.pipeline.cuts) if prediction.pipeline else (),
         weight_bytes=processes * weight_bytes,
         pass_bytes=processes * (without_state.footprint().peak_allocated_bytes - weight_bytes),
     )

@@ -4,20 +4,22 @@ from typing import Annotated, Any, Unpack
 
 from pydantic import Field
 
+from dryfit._base.collector import collector_paused
 from dryfit._base.errors import WorkloadError
 from dryfit._base.files import write_atomically
 from dryfit._commands.memory import view  # noqa: F401  (importing registers the layout)
 from dryfit._commands.memory.breakdown import memory_of
-from dryfit._commands.memory.largest import largest_fitting
+from dryfit._commands.memory.largest import largest_size
 from dryfit._commands.memory.recording_result import Recording, module_samples
 from dryfit._commands.memory.remedies import remedies_for
 from dryfit._commands.memory.result import Memory
 from dryfit._console.command import command
 from dryfit._console.shared_options import OUTPUT, DeviceName, Output
 from dryfit._estimate.memory import Footprint
+from dryfit._predict.predict import predict
 from dryfit._predict.session import Loss, ModelSession
-from dryfit._predict.stepping import Step
 from dryfit._report.output import Destination, check_destinations, write_output
+from dryfit._report.progress import progress
 from dryfit._runtime.real_run import REAL_RUN
 from dryfit._tables.memory_log import memory_log_text
 from dryfit._workload.consumer import FIRST_RELEASE_OPTIONS, Consumer
@@ -66,26 +68,27 @@ def memory(
         REAL_RUN.check(session.workload)
     gpu = session.gpu(session.workload)
     trace = session.trace(session.workload)
-    result = memory_of(Step(trace, gpu).fullest_program, gpu, steps, expandable=expandable_segments)
+    result = memory_of(predict(trace, gpu).fullest_program, gpu, steps, expandable=expandable_segments)
 
-    def estimate(changed: Workload, expandable: bool = expandable_segments) -> Footprint:
-        return Step(session.trace(changed), gpu).footprint(steps, expandable=expandable)
+    def estimate(changed: Workload, expandable: bool) -> Footprint:
+        return predict(session.trace(changed), gpu).footprint(steps, expandable=expandable)
 
     found: dict[str, Any] = {}
     if find_max_batch:
-        found["max_batch"] = largest_fitting(lambda batch: estimate(trace.workload.replace(batch=batch)), MAX_BATCH)
+        found["max_batch"] = largest_size(session, trace.workload, "batch", MAX_BATCH, steps, expandable_segments)
     if find_max_seq:
         if trace.workload.seq is None:
             raise WorkloadError(f"{trace.workload.model} takes no tokens. Use --find-max-batch.")
         limit = trace.facts.get("context_length", MAX_SEQ) - (trace.workload.new_tokens or 0)
-        found["max_seq"] = largest_fitting(lambda seq: estimate(trace.workload.replace(seq=seq)), limit)
+        found["max_seq"] = largest_size(session, trace.workload, "seq", limit, steps, expandable_segments)
         if found["max_seq"] == limit:
             found["assumptions"] = [
                 *result.assumptions,
                 "The longest length is set by the model's context, not by memory",
             ]
     if result.fits is False and remedies:
-        found["remedies"] = remedies_for(result, gpu, estimate)
+        with collector_paused(), progress("Trying what would make it fit"):
+            found["remedies"] = remedies_for(result, gpu, estimate)
     basis = result.basis | {name: "predicted" for name in found if name != "assumptions"}
     if measure:
         found["measured"] = measured = _measured(session, result, device)

@@ -1,13 +1,42 @@
-"""The largest batch or length that fits."""
+"""Finds the largest batch or length that fits."""
 
 from collections.abc import Callable
+from typing import Literal
 
+from dryfit._base.collector import collector_paused
 from dryfit._base.errors import ModelError
 from dryfit._estimate.memory import Footprint
+from dryfit._predict.predict import predict
+from dryfit._predict.predictor import Predictor
+from dryfit._predict.session import ModelSession
+from dryfit._report.progress import progress
+from dryfit._workload.workload import Workload
+
+
+def largest_size(
+    session: ModelSession,
+    workload: Workload,
+    option: Literal["batch", "seq"],
+    limit: int,
+    steps: int | None,
+    expandable: bool,
+) -> int:
+    """Return the largest value of an option that fits. It is found on folded traces, and checked on a whole one."""
+    predictor, gpu = Predictor(session), session.gpu(workload)
+
+    def folded(size: int) -> Footprint:
+        return predictor.prediction(workload.replace(**{option: size})).footprint(steps, expandable=expandable)
+
+    def whole(size: int) -> Footprint:
+        return predict(session.trace(workload.replace(**{option: size})), gpu).footprint(steps, expandable=expandable)
+
+    with collector_paused(), progress(f"Finding the largest --{option}"):
+        size = largest_fitting(folded, limit)
+        return size if size == 0 or whole(size).fits else largest_fitting(whole, limit)
 
 
 def largest_fitting(footprint_at: Callable[[int], Footprint], limit: int) -> int:
-    """A size up to `limit` that fits while the next does not; 0 if even 1 is too large.
+    """Return a size up to `limit` that fits while the next does not, or 0 if even 1 is too large.
 
     Each size is really traced. Memory is close to linear in it, so a guess from two known sizes needs few rounds;
     halving the interval in between bounds the rounds where it is not.

@@ -1,4 +1,4 @@
-"""plan."""
+"""The function behind `dryfit plan`."""
 
 import math
 from collections.abc import Iterator, Mapping, Sequence
@@ -11,16 +11,15 @@ from dryfit._base.collector import collector_paused
 from dryfit._base.errors import WorkloadError, suggest
 from dryfit._base.folders import check_new_folder, staged_folder
 from dryfit._commands.memory.breakdown import memory_of
-from dryfit._commands.memory.remedies import SUGGESTED_LORA_RANK
 from dryfit._commands.memory.view import memory_document
-from dryfit._commands.plan.answer import plan_of, set_up_of
+from dryfit._commands.plan.answer import plan_of
 from dryfit._commands.plan.candidates import Candidates
+from dryfit._commands.plan.changes import changes_that_fit
 from dryfit._commands.plan.durations import Hours
 from dryfit._commands.plan.launch_files import EMIT, check_launchable, launch_files
-from dryfit._commands.plan.outcomes import Outcomes
-from dryfit._commands.plan.result import Change, Goal, Plan
+from dryfit._commands.plan.queries import Queries, budget_seconds
+from dryfit._commands.plan.result import Goal, Plan
 from dryfit._commands.plan.search import Search
-from dryfit._commands.plan.sketches import Sketches
 from dryfit._commands.plan.space import MAX_GPUS, Job
 from dryfit._commands.plan.view import plan_document, with_details
 from dryfit._commands.profile.counts import profile_of
@@ -29,11 +28,13 @@ from dryfit._console.command import command
 from dryfit._console.shared_options import OUTPUT, LivePrices, Output, Prices
 from dryfit._hardware.price_file import known_prices
 from dryfit._hardware.prices import Offer
-from dryfit._predict.evaluator import Evaluator
+from dryfit._predict.effort import Effort
+from dryfit._predict.predict import predict
+from dryfit._predict.predictor import Predictor
 from dryfit._predict.session import Loss, ModelSession
-from dryfit._predict.stepping import Step
 from dryfit._report.document import Document
 from dryfit._report.output import Destination, check_destinations, write_output
+from dryfit._report.progress import progress
 from dryfit._workload.consumer import FIRST_RELEASE_OPTIONS, Consumer
 from dryfit._workload.keywords import WorkloadOptions
 from dryfit._workload.mesh import mesh_of
@@ -75,7 +76,7 @@ def plan(
         str | Sequence[str] | None, Option("Rent only from these, named with commas.", metavar="NAMES")
     ] = None,
     by: Annotated[Goal | None, Option("What to minimize.", default="cost")] = None,
-    exact: Annotated[bool, Option("Retrace and prove every row, however long it takes.")] = False,
+    exact: Annotated[bool, Option("Prove each card's row the best, however long it takes.")] = False,
     prices: Prices = None,
     live_prices: LivePrices = False,
     emit: Annotated[Destination, Option("Write the files that run the best plan.", metavar="DIR", group=OUTPUT)] = None,
@@ -95,7 +96,7 @@ def plan(
     price_list = known_prices(prices, live_prices, session.gpus)
     offers = _offers_by_card(session, price_list.offers, provider, budget)
     with collector_paused():
-        reference = session.reference_trace(shallow=True)
+        reference = session.reference_trace(folded=True)
         job = Job(
             reference.workload,
             session.pinned,
@@ -108,9 +109,16 @@ def plan(
             data_parallel_only=emit is not None,
         )
         notes = [*reference.assumptions, *_assumptions(job, offers, prices is None and not live_prices)]
-        result, best = plan_of(_search(session, job, offers, exact), notes, [*reference.warnings, *price_list.warnings])
+        effort_budget = math.inf if exact else budget_seconds(reference)
+        with progress("Searching", None if exact else effort_budget) as advance:
+            predictor = Predictor(session, Effort(advance))
+            search = Search(Candidates(job, predictor, offers), predictor)
+            queries = Queries(search)
+            queries.pursue(effort_budget)
+        result, best = plan_of(search, queries, notes, [*reference.warnings, *price_list.warnings])
         if not result.front:
-            result = result.model_copy(update={"changes": list(_changes(session, job, offers))})
+            changes, warnings = changes_that_fit(predictor, job, offers, effort_budget)
+            result = result.model_copy(update={"changes": changes, "warnings": result.warnings + warnings})
     result = session.with_warnings(result)
     if emit is not None and best is None:
         result = result.model_copy(update={"warnings": [*result.warnings, "With no plan, --emit wrote nothing"]})
@@ -165,7 +173,7 @@ def _offers_by_card(
         if wanted in (None, offer.gpu) and (offer.provider.lower() in names or not names):
             by_card.setdefault(offer.gpu, []).append(offer)
     if wanted and not by_card[wanted] and (budget or names):
-        raise WorkloadError(f"{wanted} has no known price{' there' * bool(names)}. Give one with --prices FILE.")
+        raise WorkloadError(f"{wanted} has no known price{' there' if names else ''}. Give one with --prices FILE.")
     return by_card
 
 
@@ -178,37 +186,9 @@ def _assumptions(job: Job, offers: Mapping[str, list[Offer]], is_built_in: bool)
         yield "For --emit, only what transformers' Trainer runs was searched: DDP and FSDP"
 
 
-def _search(session: ModelSession, job: Job, offers: Mapping[str, list[Offer]], exact: bool = False) -> Search:
-    sketches = Sketches(lambda workload: session.trace(workload, shallow=True), batch_is_fixed="batch" in job.pinned)
-    candidates = Candidates(job, sketches)
-    candidates.add_cards(session.gpus, offers)
-    return Search(candidates, Outcomes(Evaluator(session.trace, session.gpus), session.cache), exact=exact)
-
-
-def _changes(session: ModelSession, job: Job, offers: Mapping[str, list[Offer]]) -> Iterator[Change]:
-    """Changes to what is learned, which the search itself never makes."""
-    asked = job.workload
-    trains_all = asked.mode == "train" and not asked.lora
-    changes: list[dict[str, Any]] = [{"optimizer": "adamw-8bit"}] * (trains_all and asked.optimizer.startswith("adam"))
-    changes += [{"chunked_loss": True}] * (asked.mode == "train" and not asked.chunked_loss and bool(asked.seq))
-    changes += [{"seq": asked.seq // 2}, {"seq": asked.seq // 4}] if asked.seq and asked.seq >= 4 else []
-    changes += [{"lora": SUGGESTED_LORA_RANK}] * trains_all
-    changes += [{"quant": "nf4"} | ({"lora": SUGGESTED_LORA_RANK} if trains_all else {})] * (not asked.quant)
-    helped: set[str] = set()
-    for fields in changes:
-        if fields.keys() <= helped:
-            continue
-        samples = job.samples and job.samples * (asked.seq / fields["seq"] if "seq" in fields and asked.seq else 1)
-        changed = job._replace(workload=asked.replace(**fields), samples=samples, budget_usd=None, deadline_hours=None)
-        search = _search(session, changed, offers)
-        if best := search.best(search.candidates.everything(), job.by, must_retrace=True):
-            helped |= fields.keys() - {"lora"}
-            yield Change(flags=Workload(model="").replace(**fields).flags(), plan=set_up_of(search, best.candidate))
-
-
 def _page(session: ModelSession, result: Plan, workload: Workload) -> Document:
     trace, gpu = session.trace(workload), session.gpu(workload)
-    memory = memory_document(memory_of(Step(trace, gpu).fullest_program, gpu))
+    memory = memory_document(memory_of(predict(trace, gpu).fullest_program, gpu))
     return with_details(plan_document(result), memory, profile_document(profile_of(trace), "module", None))
 
 

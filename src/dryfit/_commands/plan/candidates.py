@@ -1,181 +1,158 @@
-"""The set-ups that might fit, each with bounds on its memory and its time."""
+"""The table that a search works on: a row for each strategy on each machine, with bounds on its cost and memory."""
 
-import math
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from functools import cache, partial
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
 
 from dryfit._base.errors import DryfitError
-from dryfit._commands.plan.need import Need, need_of
-from dryfit._commands.plan.outcomes import Outcome
-from dryfit._commands.plan.pace import Card, Pace, pace_of
-from dryfit._commands.plan.sketches import PassTimes, Sketch, Sketches
-from dryfit._commands.plan.space import Job, Machine, Way, machines_of, ways_of, workload_of
+from dryfit._commands.plan.space import Job, Machine, machines_of, strategies_of
+from dryfit._estimate.memory import Footprint
 from dryfit._estimate.scratch import context_bytes
 from dryfit._hardware.gpus import Gpu
 from dryfit._hardware.prices import Offer
-from dryfit._predict.evaluator import SPARE_MEMORY, suited_precision
-from dryfit._workload.workload import AUTOCAST_DTYPES, Workload
+from dryfit._predict.pass_table import Floats
+from dryfit._predict.predictor import SPARE_MEMORY, Predictor, suited_precision
+from dryfit._predict.shared_summaries import SharedSummaries
+from dryfit._predict.strategy import Strategy
+from dryfit._predict.strategy_table import StrategyTable
+from dryfit._workload.workload import Workload
 
-SLACK = 0.99  # on each bound, for what a sketch cannot see: batch 1 makes fewer copies than its neighbours do
-# From a bound to an estimate: the usual ratios in benchmarks/planning.py, and a margin within which memory fits.
-_USUAL_TIME, _USUAL_PIPELINE_TIME, _USUAL_MEMORY, _SAFE_MEMORY = 1.03, 1.18, 1.1, 1.25
+COST, TIME, ENERGY = range(3)  # the rows of a table of scores: dollars, seconds and joules for one sample
+SCORE_OF_GOAL = {"cost": COST, "time": TIME, "energy": ENERGY}
+_FULLNESS_OF_NO_CUTS = 1.15  # stands in for a pipeline that no cuts would make fit
 
 
-@dataclass(slots=True, eq=False)
-class Candidate:
-    machine: Machine
-    way: Way
-    sketch: Sketch
-    need: Need
-    limit_bytes: float
-    pace: Pace
-    is_timed: bool = False  # until then, `pace` counts no kernels
-    outcome: Outcome | None = None
+class _Group(NamedTuple):
+    """The rows of one kind of GPU in nodes of one size."""
 
-    @property
-    def is_safe(self) -> bool:
-        """Whether it surely fits, without a replay."""
-        return _SAFE_MEMORY * self.need.even_bytes <= self.limit_bytes
-
-    @property
-    def is_likely_to_fit(self) -> bool:
-        """A pipeline's estimate is too rough to lean on."""
-        return self.estimated_bytes <= self.limit_bytes if self.way.mesh.pipeline == 1 else self.is_safe
-
-    @property
-    def estimated_bytes(self) -> float:
-        return _USUAL_MEMORY * self.need.even_bytes
-
-    @property
-    def estimated_seconds(self) -> float:
-        return self.pace.seconds * (_USUAL_TIME if self.way.mesh.pipeline == 1 else _USUAL_PIPELINE_TIME)
-
-    @property
-    def fits(self) -> bool:
-        return self.outcome.fits if self.outcome else self.is_safe
+    rows: slice
+    base: Workload
+    table: StrategyTable
 
 
 class Candidates:
-    def __init__(self, job: Job, sketches: Sketches) -> None:
-        self.job, self._sketches = job, sketches
-        self.by_card: dict[str, list[Candidate]] = {}
-        self.reasons: dict[str, str] = {}  # why a card has none
-        self.nearest: tuple[float, Machine, Way] | None = None  # of those too large: its need, over the limit
-        self.searched = 0
-        self._bases: dict[str, Workload] = {}
-        self._cards: dict[tuple[str, int], Card] = {}
-        self._ways: dict[tuple[int, int], list[Way]] = {}
-        self._needs: dict[tuple[int, Way, bool], Need] = {}
-        self._times: dict[tuple[int, str], PassTimes] = {}
+    """`least` holds lower bounds on each row's scores, and `guessed` what the search orders the rows by."""
 
-    def everything(self) -> list[Candidate]:
-        return [candidate for own in self.by_card.values() for candidate in own]
-
-    def add_cards(self, gpus: Mapping[str, Gpu], offers: Mapping[str, Sequence[Offer]]) -> None:
-        for name, own in offers.items():
-            asked, gpu = self.job.workload, gpus[name]
-            precision = asked.precision if "precision" in self.job.pinned else suited_precision(asked, gpu)
-            self._bases[name] = asked.replace(gpu=name, precision=precision)
+    def __init__(self, job: Job, predictor: Predictor, offers: Mapping[str, Sequence[Offer]]) -> None:
+        self.job = job
+        self.machines: list[Machine] = []
+        self.strategies: list[Strategy] = []
+        self.rows_of_card: dict[str, range] = {}
+        self.refusals: dict[str, str] = {}  # why a card has no rows
+        self._groups: list[_Group] = []
+        self._summaries, self._strategies_of = SharedSummaries(predictor), cache(partial(strategies_of, job))
+        for name, own_offers in offers.items():
             try:
-                gpu.check_supports(self._bases[name])
-                self.by_card[name] = self._fitting(gpu, machines_of(self.job, gpu, own))
+                self._add_card(predictor.session.gpus[name], own_offers)
             except DryfitError as error:
-                self.reasons[name] = str(error)
+                self.refusals[name] = str(error)
 
-    def _fitting(self, gpu: Gpu, machines: list[Machine]) -> list[Candidate]:
-        """Those that the memory bound does not rule out."""
-        base, found, least_fullness = self._bases[gpu.id], [], math.inf
-        families = _Families(self._sketches, base)
-        for machine in machines:
-            size, too_large = (machine.gpus, machine.gpus_per_node), set()
-            card = self._cards.setdefault((gpu.id, machine.gpus_per_node), Card(gpu, machine.gpus_per_node))
-            if size not in self._ways:
-                self._ways[size] = list(ways_of(self.job, *size))
-            self.searched += len(self._ways[size])
-            for way in self._ways[size]:
-                mesh, has_master = way.mesh, self._has_master(gpu.id, way)
-                if (mesh, way.checkpointing) in too_large:  # at a smaller batch already
-                    continue
-                if (sketch := families.sketch(way, has_master)) is None:
-                    continue
-                need = self._needs.get((id(sketch), way, has_master)) or need_of(base, way, sketch, has_master)
-                self._needs[id(sketch), way, has_master] = need
-                limit = (1 - SPARE_MEMORY) * gpu.usable_bytes - context_bytes(gpu, mesh, base.mode == "train")
-                if (fullness := need.least_bytes * SLACK / max(limit, 1)) <= 1:
-                    shares = need.shares_that_fit(limit / SLACK)
-                    pace = pace_of(base, way, sketch, _flops_only(sketch, base, card), card, has_master, shares)
-                    found.append(Candidate(machine, way, sketch, need, limit, pace))
-                    continue
-                least_fullness = min(least_fullness, fullness)
-                if mesh.pipeline == 1 and way.microbatches != 2:  # the next has one micro-batch, and may hold less
-                    too_large.add((mesh, way.checkpointing))
-                if self.nearest is None or fullness < self.nearest[0]:
-                    self.nearest = (fullness, machine, way)
-        if not found:
-            self.reasons[gpu.id] = self._why_none(machines, least_fullness, families.failures)
-        return found
+        count = len(self.strategies)
+        self.gpus = np.array([machine.gpus for machine in self.machines], float)
+        self.has_price = np.array([machine.offer is not None for machine in self.machines], bool)
+        # One's own machine has no price, so its cost goes by its GPUs' time.
+        self._usd_per_second = np.array([machine.usd_per_hour or machine.gpus for machine in self.machines]) / 3600
+        self.is_pipeline = np.array([strategy.mesh.pipeline > 1 for strategy in self.strategies], bool)
+        self._samples = np.array([strategy.samples for strategy in self.strategies], float)
+        self.limit_bytes = np.concatenate([np.zeros(0), *map(self._limits_of, self._groups)])
+        self.least, self.guessed = np.zeros((3, count)), np.zeros((3, count))
+        self.least_fullness, self.guessed_fullness = np.zeros(count), np.zeros(count)
+        self._memory_corrections = np.ones(count)
+        self.is_traced, self.can_run = np.zeros(count, bool), np.zeros(count, bool)
+        for group in self._groups:
+            self._read_bounds(group)
 
-    def _why_none(self, machines: list[Machine], fullness: float, failures: list[DryfitError]) -> str:
+    def _add_card(self, gpu: Gpu, offers: Sequence[Offer]) -> None:
+        asked, first_row = self.job.workload, len(self.strategies)
+        precision = asked.precision if "precision" in self.job.pinned else suited_precision(asked, gpu)
+        base = asked.replace(gpu=gpu.id, precision=precision)
+        gpu.check_supports(base)
+        machines = machines_of(self.job, gpu, offers)
         if not machines:
-            return "No instance with that many of them has a price"
-        if fullness < math.inf:
-            return f"It does not fit on {machines[-1].gpus}, the most that were tried"
-        return str(failures[0]) if failures else f"A global batch of {self.job.global_batch} cannot be shared that way"
+            raise DryfitError("No instance with that many of them has a price")
+        by_node_size: defaultdict[int, list[tuple[Machine, Strategy]]] = defaultdict(list)
+        for machine in machines:
+            for strategy in self._strategies_of(machine.gpus, machine.gpus_per_node):
+                by_node_size[machine.gpus_per_node].append((machine, strategy))
+        if not by_node_size:
+            raise DryfitError(f"A global batch of {self.job.global_batch} cannot be shared that way")
+        for gpus_per_node, rows in by_node_size.items():
+            in_nodes, strategies = base.replace(gpus_per_node=gpus_per_node), [strategy for _, strategy in rows]
+            span = slice(len(self.strategies), len(self.strategies) + len(rows))
+            self._groups.append(_Group(span, in_nodes, StrategyTable(self._summaries, in_nodes, strategies)))
+            self.machines += (machine for machine, _ in rows)
+            self.strategies += strategies
+        self.rows_of_card[gpu.id] = range(first_row, len(self.strategies))
 
-    def _has_master(self, card: str, way: Way) -> bool:
-        return way.mesh.sharding == "fsdp" and self._bases[card].precision in AUTOCAST_DTYPES
+    def _limits_of(self, group: _Group) -> Floats:
+        gpu, is_training = self.machines[group.rows.start].gpu, group.base.mode == "train"
+        context_of = cache(lambda mesh: context_bytes(gpu, mesh, is_training))
+        contexts = np.array([context_of(strategy.mesh) for strategy in self.strategies[group.rows]])
+        limits: Floats = np.maximum((1 - SPARE_MEMORY) * gpu.usable_bytes - contexts, 1)
+        return limits
 
-    def workload(self, machine: Machine, way: Way) -> Workload:
-        return workload_of(self._bases[machine.gpu.id], machine, way)
+    def _read_bounds(self, group: _Group) -> None:
+        rows, table = group.rows, group.table
+        self.least[:, rows] = self.scores(rows, table.least.seconds, table.least.joules)
+        self.guessed[:, rows] = self.scores(rows, table.guessed.seconds, table.guessed.joules)
+        self.least_fullness[rows] = table.least.nbytes / self.limit_bytes[rows]
+        self.guessed_fullness[rows] = table.guessed.nbytes * self._memory_corrections[rows] / self.limit_bytes[rows]
+        self.is_traced[rows], self.can_run[rows] = table.is_traced, table.can_run
 
-    def time(self, candidate: Candidate) -> None:
-        """Tightens its bound with each kernel's time, which is too slow to do for all."""
-        if candidate.is_timed:
-            return
-        machine, way, sketch = candidate.machine, candidate.way, candidate.sketch
-        name, base = machine.gpu.id, self._bases[machine.gpu.id]
-        if (id(sketch), name) not in self._times:
-            self._times[id(sketch), name] = self._sketches.times(sketch, base, machine.gpu)
-        card, times = self._cards[name, machine.gpus_per_node], self._times[id(sketch), name]
-        shares = candidate.need.shares_that_fit(candidate.limit_bytes / SLACK)
-        candidate.pace = pace_of(base, way, sketch, times, card, self._has_master(name, way), shares)
-        candidate.is_timed = True
+    def scores(self, rows: slice | int, step_seconds: Floats | float, step_joules: Floats | float) -> Floats:
+        """Return the dollars, seconds and joules for one sample."""
+        per_step = np.array([self._usd_per_second[rows] * step_seconds, step_seconds, step_joules])
+        scores: Floats = per_step / self._samples[rows]
+        return scores
 
+    def _group_of(self, row: int) -> _Group:
+        return next(group for group in self._groups if row < group.rows.stop)
 
-class _Families:
-    """One card's sketches. Ways that trace alike are a family, whose sketches differ only in the batch."""
+    def workload(self, row: int) -> Workload:
+        return self.strategies[row].applied_to(self._group_of(row).base)
 
-    def __init__(self, sketches: Sketches, base: Workload) -> None:
-        self.failures: list[DryfitError] = []
-        self._sketches, self._base = sketches, base
-        self._known: dict[tuple[bool, int, bool], Callable[[int], Sketch] | None] = {}
+    def predicted_together(self, row: int) -> tuple[list[int], Workload]:
+        """Return the rows that share this one's prediction, and the workload to predict.
 
-    def sketch(self, way: Way, has_master: bool) -> Sketch | None:
-        """None if the model cannot run this way. It may run another."""
-        key = (way.checkpointing, way.mesh.tensor, has_master)
-        try:
-            if key not in self._known:
-                self._known[key] = None  # which stays if it fails, so that it is tried once
-                self._known[key] = self._sketches.family(_simplest_like(self._base, way, has_master))
-            if (family := self._known[key]) is None:
-                return None
-            sketch = family(way.batch)
-        except DryfitError as error:
-            self.failures.append(error)
-            return None
-        stages = way.mesh.pipeline
-        return sketch if stages == 1 or stages <= sum(unit.copies for unit in sketch.census.units) else None
+        Outside training, replicas never meet. A pipeline's links depend on how many lie between its stages.
+        """
+        group, strategy = self._group_of(row), self.strategies[row]
+        if group.base.mode == "train" or strategy.mesh.pipeline > 1 or strategy.mesh.in_one_process:
+            return [row], self.workload(row)
 
+        def one_replica(strategy: Strategy) -> Strategy:
+            return strategy._replace(mesh=strategy.mesh._replace(replicate=1))
 
-def _simplest_like(base: Workload, way: Way, has_master: bool) -> Workload:
-    """A workload that traces as this way does."""
-    kinds = {"fsdp": 2 if has_master else 1, "tensor": way.mesh.tensor}
-    parallel = ",".join(f"{kind}={degree}" for kind, degree in kinds.items())
-    return base.replace(gpus=1, parallel=parallel, checkpointing=way.checkpointing)
+        alone = one_replica(strategy)
+        numbered = enumerate(self.strategies[group.rows], group.rows.start)
+        rows = [number for number, other in numbered if other.batch == alone.batch and one_replica(other) == alone]
+        return rows, alone.applied_to(group.base)
 
+    def failure(self, row: int) -> str | None:
+        """Return why a row's pass or loop cannot run, if that is known."""
+        group = self._group_of(row)
+        return group.table.failure(row - group.rows.start)
 
-def _flops_only(sketch: Sketch, base: Workload, card: Card) -> PassTimes:
-    """A first bound that needs no kernel timed: the matrix products at the card's peak."""
-    rate = card.device.matrix_rate(base.compute_dtype, allows_tf32=True)[0] * (2 if base.quant else 1)
-    forward, backward = (flops / rate * (card.gpu.calibration is None) for flops in sketch.product_flops)
-    return PassTimes(forward, backward, 0, 0)
+    def tighten(self, row: int) -> None:
+        """Trace a pass, to tighten the bounds of this row and of all that run the same one."""
+        group = self._group_of(row)
+        group.table.tighten(row - group.rows.start, self.limit_bytes[row])
+        self._read_bounds(group)
+
+    def learn_from_misfit(self, row: int, footprint: Footprint | None) -> None:
+        """Raise the guessed memory of the rows like this one, which looked smaller than it was."""
+        group, mesh = self._group_of(row), self.strategies[row].mesh
+        fullness = footprint.peak_reserved_bytes / self.limit_bytes[row] if footprint else _FULLNESS_OF_NO_CUTS
+        kind = (mesh.tensor, mesh.sharding, mesh.pipeline > 1)
+        is_alike = [(s.mesh.tensor, s.mesh.sharding, s.mesh.pipeline > 1) == kind for s in self.strategies[group.rows]]
+        self._memory_corrections[group.rows][is_alike] *= max(fullness / self.guessed_fullness[row], 1)
+        self._read_bounds(group)
+
+    def count_passes(self, rows: NDArray[np.intp]) -> int:
+        """Return how many different passes these rows run, with each kind of GPU counted apart."""
+        is_wanted = np.isin(np.arange(len(self.strategies)), rows)
+        return sum(len(np.unique(group.table.pass_numbers[is_wanted[group.rows]])) for group in self._groups)

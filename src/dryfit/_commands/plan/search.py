@@ -1,174 +1,172 @@
-"""Finds the best set-up by branch and bound.
+"""Finds the best candidate by branch and bound.
 
-Every set-up gets a lower bound from a sketch of the model. In the order of their bounds, set-ups are then traced and
-estimated in full, until the next bound is no better than the best so far. For a deep model that proof can cost minutes,
-so it has a budget. The winner is always estimated in full; what the budget leaves open is reported.
+A candidate is looked at in three steps, each costlier than the one before: its pass is traced, which tightens its
+bounds; its time is predicted; its memory is predicted. A step is taken only while the candidate could still be best.
 """
 
 import math
-from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
-from dryfit._commands.plan.candidates import SLACK, Candidate, Candidates
-from dryfit._commands.plan.outcomes import Outcomes
-from dryfit._commands.plan.result import Goal
+import numpy as np
+from numpy.typing import NDArray
+
+from dryfit._base.errors import DryfitError
+from dryfit._commands.plan.candidates import COST, SCORE_OF_GOAL, TIME, Candidates
+from dryfit._estimate.memory import Footprint
+from dryfit._predict.pass_table import Floats, Mask
+from dryfit._predict.predictor import SPARE_MEMORY, Predictor
+from dryfit._results.speed import Speed
+from dryfit._workload.workload import Workload
+
+Rows = NDArray[np.intp]
+# How far a query goes: it stops when no row looks better than its best by this share. A proof goes by the bounds.
+FIRST_FIT, VERY_ROUGH, ROUGH, CLOSE, LIKELY, PROOF = 1.0, 0.4, 0.12, 0.05, 0.002, 0.0
 
 TIE = 1e-9  # scores that differ by less, as a share, are equal but for rounding
-_SMALL_MODEL_OPS = 6000
-_PROOF_OPS = 150_000
-_FIRST_GUESSES = 5
+_HOPEFUL_FULLNESS = 1.15  # a row that looks fuller is tried only for a proof
+_OVERFLOW_PENALTY = 2.5  # on the score of a row, for each share by which it looks too large
+_ROOMY_FULLNESS = 0.85
+# While the search is rough, it pays to avoid what may not fit and what is slow to predict. Both are shares of a score.
+_CROWDING_PENALTY, _PIPELINE_PENALTY = 0.4, 0.15
 
 
-class Score(NamedTuple):
-    """For one sample."""
+class Query(NamedTuple):
+    """The lowest score of one kind among some rows, within limits on the dollars and seconds for a sample."""
 
-    cost: float
-    time: float
-    energy: float
-
-    def of(self, goal: Goal) -> float:
-        figure: float = getattr(self, goal)
-        return figure
-
-
-class Best(NamedTuple):
-    candidate: Candidate
-    gap: float  # how much better, as a share, one that was not retraced might be
-
-
-Allows = Callable[[Score, Candidate], bool]  # it must hold for a bound wherever it holds for the score
+    score: int
+    rows: Rows
+    most_usd: float = math.inf
+    most_seconds: float = math.inf
+    most_score: float = math.inf
 
 
 class Search:
-    def __init__(self, candidates: Candidates, outcomes: Outcomes, *, exact: bool = False) -> None:
-        self.job, self.candidates, self._outcomes = candidates.job, candidates, outcomes
-        self._is_unlimited, self._is_on_extras, self._effort_ops, self._slack = exact, False, 0, SLACK
+    """`speeds` and `footprints` hold the predictions so far, by row. Only those are ever shown."""
 
-    def bound(self, candidate: Candidate) -> Score:
-        return _score(candidate, candidate.pace.least_seconds * self._slack, candidate.pace.joules * self._slack)
+    def __init__(self, candidates: Candidates, predictor: Predictor) -> None:
+        self.job, self.candidates, self.effort = candidates.job, candidates, predictor.effort
+        self.speeds: dict[int, Speed] = {}
+        self.footprints: dict[int, Footprint] = {}
+        self._predictor = predictor
+        self._failures: dict[int, str] = {}
+        count = len(candidates.strategies)
+        self.scores = np.full((3, count), np.nan)
+        self.fits, self._is_settled = np.zeros(count, bool), np.zeros(count, bool)
+        # Of equal ones, such as replicas that only multiply, the search takes the fewest GPUs first.
+        self._tie_break = 1 + TIE * np.log2(candidates.gpus) / 20
 
-    def score(self, candidate: Candidate) -> Score:
-        """From its full estimate, or else from its sketch."""
-        if outcome := candidate.outcome:
-            return _score(candidate, outcome.step_seconds, outcome.joules_per_sample * candidate.way.samples)
-        seconds = candidate.estimated_seconds
-        return _score(candidate, seconds, candidate.pace.joules * seconds / (candidate.pace.least_seconds or 1))
+    def within_limits(self, rows: Rows | None = None) -> Query:
+        """Return the job's own query: its goal, within its budget and deadline."""
+        job, everything = self.job, np.arange(len(self.fits))
+        most_usd = job.budget_usd / job.samples if job.budget_usd and job.samples else math.inf
+        most_seconds = 3600 * job.deadline_hours / job.samples if job.deadline_hours and job.samples else math.inf
+        return Query(SCORE_OF_GOAL[job.by], everything if rows is None else rows, most_usd, most_seconds)
 
-    def figure(self, candidate: Candidate) -> float:
-        """Its score by the job's own goal."""
-        return self.score(candidate).of(self.job.by)
+    def best(self, query: Query) -> int | None:
+        """Return the best of the rows that are known to fit. Equal ones go by cost, and then by the fewest GPUs."""
+        rows = query.rows[self.fits[query.rows]]
+        rows = rows[self._allows(query, rows, self.scores[:, rows])]
 
-    def is_within_limits(self, score: Score, candidate: Candidate) -> bool:
-        job, samples = self.job, self.job.samples or 0
-        is_affordable = job.budget_usd is None or not candidate.machine.offer or score.cost * samples <= job.budget_usd
-        return is_affordable and (job.deadline_hours is None or score.time * samples <= 3600 * job.deadline_hours)
+        def rank(row: int) -> tuple[float, ...]:
+            figures = (float(f"{self.scores[score, row]:.9g}") for score in (query.score, COST))
+            return *figures, self.candidates.gpus[row], self.candidates.strategies[row].checkpointing
 
-    def best(
-        self, candidates: Iterable[Candidate], by: Goal, allows: Allows = lambda *_: True, *, must_retrace: bool = False
-    ) -> Best | None:
-        return _Contest(self, by, allows, must_retrace).best(candidates)
+        if not len(rows):
+            return None
+        scores = self.scores[query.score, rows]
+        return min(rows[scores <= scores.min() * (1 + 10 * TIE)].tolist(), key=rank)  # type: ignore[no-any-return]
 
-    def can_afford(self, candidate: Candidate) -> bool:
-        is_free = self._is_unlimited or (self.is_small(candidate) and not self._is_on_extras)
-        return is_free or self._effort_ops + self._effort(candidate) <= _PROOF_OPS
+    def pursue(self, query: Query, tolerance: float, until_seconds: float) -> int | None:
+        """Search until the query is answered within the tolerance, or the effort so far reaches `until_seconds`."""
+        while self.effort.seconds < until_seconds and (row := self._next_row(query, tolerance)) is not None:
+            self._look_closer(row)
+        return self.best(query)
 
-    def is_small(self, candidate: Candidate) -> bool:
-        return candidate.sketch.census.ops < _SMALL_MODEL_OPS
+    def open_rows(self, query: Query) -> Rows:
+        """Return the rows that were not fully predicted, and whose bounds leave them a chance to be the best."""
+        rows, best = self.possible_rows(query.rows), self.best(query)
+        rows = rows[~self._is_settled[rows]]
+        least = self.least(rows)
+        ceiling = math.inf if best is None else self.scores[query.score, best] * (1 + TIE)
+        still_open: Rows = rows[self._allows(query, rows, least) & (least[query.score] < ceiling)]
+        return still_open
 
-    def turn_to_extras(self) -> None:
-        """What remains is only context. A small model's rows are still retraced, but their proofs are rationed."""
-        self._is_on_extras = True
-        if all(self.is_small(own[0]) for own in self.candidates.by_card.values() if own):
-            self._effort_ops = _PROOF_OPS // 2
+    def possible_rows(self, rows: Rows) -> Rows:
+        """Return those that fit, or may."""
+        may_fit = self.candidates.can_run[rows] & (self.candidates.least_fullness[rows] <= 1)
+        possible: Rows = rows[np.where(self._is_settled[rows], self.fits[rows], may_fit)]
+        return possible
 
-    def _effort(self, candidate: Candidate) -> int:
-        """In ops. It does not depend on what is cached, so neither does the answer."""
-        return candidate.sketch.census.ops * (3 + 2 * (candidate.way.mesh.pipeline > 1))
+    def least(self, rows: Rows) -> Floats:
+        """Return the rows' scores where they were predicted, and else their lower bounds."""
+        scores = self.scores[:, rows]
+        return np.where(np.isnan(scores), self.candidates.least[:, rows], scores)
 
-    def retrace(self, candidate: Candidate) -> None:
-        self.candidates.time(candidate)
-        self._effort_ops += self._effort(candidate)
-        outcome = candidate.outcome = self._outcomes.of(
-            lambda: self.candidates.workload(candidate.machine, candidate.way)
-        )
-        if outcome.fits:  # should a bound ever prove too high, all of them give way by as much
-            self._slack = min(self._slack, outcome.step_seconds / (candidate.pace.least_seconds or 1))
+    def gap(self, query: Query) -> float:
+        """Return how much better than the best so far, as a share, some other row might be."""
+        best, bounds = self.best(query), self.least(self.open_rows(query))[query.score]
+        assert best is not None
+        gap = 1 - float(bounds.min(initial=math.inf) / self.scores[query.score, best])
+        return gap if gap > TIE else 0.0
 
+    def failure(self, row: int) -> str | None:
+        """Return why a row cannot run, if that is known."""
+        return self._failures.get(row) or self.candidates.failure(row)
 
-class _Contest:
-    """One search among some candidates, for one goal."""
+    def _allows(self, query: Query, rows: Rows, scores: Floats) -> Mask:
+        is_affordable = (scores[COST] <= query.most_usd) | ~self.candidates.has_price[rows]
+        allowed: Mask = is_affordable & (scores[TIME] <= query.most_seconds) & (scores[query.score] <= query.most_score)
+        return allowed
 
-    def __init__(self, search: Search, goal: Goal, allows: Allows, must_retrace: bool) -> None:
-        self._search, self._goal, self._allows, self._must_retrace = search, goal, allows, must_retrace
+    def _next_row(self, query: Query, tolerance: float) -> int | None:
+        best, candidates = self.best(query), self.candidates
+        if (tolerance == FIRST_FIT and best is not None) or not len(rows := self.open_rows(query)):
+            return None
+        is_timed, fullness = ~np.isnan(self.scores[0, rows]), candidates.guessed_fullness[rows]
+        guessed, least = np.where(is_timed, self.scores[:, rows], candidates.guessed[:, rows]), self.least(rows)
+        order = guessed[query.score] * (1 + _OVERFLOW_PENALTY * np.maximum(fullness - 1, 0))
+        # Without a pipeline, the bounds of a traced pass are tight enough to go by, for the last percent.
+        trusts_bound = candidates.is_traced[rows] & ~candidates.is_pipeline[rows] & (tolerance <= LIKELY)
+        is_wanted = self._allows(query, rows, np.where(trusts_bound, least, guessed)) & (fullness <= _HOPEFUL_FULLNESS)
+        if best is not None:
+            hoped = np.where(trusts_bound, least[query.score], order)
+            is_wanted &= hoped < self.scores[query.score, best] * (1 - tolerance)
+        if is_wanted.any():
+            if tolerance >= CLOSE:
+                order *= 1 + _CROWDING_PENALTY * np.maximum(fullness - _ROOMY_FULLNESS, 0)
+                order *= np.where(candidates.is_pipeline[rows], 1 + _PIPELINE_PENALTY, 1)
+                order *= np.where(candidates.is_traced[rows], 1 - CLOSE, 1)
+            # A row that lacks only its memory has a head start, since the others' guesses are likely to grow too.
+            order *= np.where(is_timed, 1 - np.clip(tolerance, CLOSE, VERY_ROUGH), 1) * self._tie_break[rows]
+            return int(rows[is_wanted][order[is_wanted].argmin()])
+        return int(rows[(least[query.score] * self._tie_break[rows]).argmin()]) if tolerance == PROOF else None
 
-    def best(self, candidates: Iterable[Candidate]) -> Best | None:
-        ordered = sorted(candidates, key=self._bound)
-        guess = self._first_guess(ordered)
-        return self._proved(sorted(ordered, key=self._bound), guess)  # guessing has tightened some bounds
+    def _look_closer(self, row: int) -> None:
+        if not self.candidates.is_traced[row]:
+            self.candidates.tighten(row)
+            return
+        rows, workload = self.candidates.predicted_together(row)
+        try:
+            # A pipeline's time needs its cuts, and choosing those replays its memory.
+            if row in self.speeds or self.candidates.is_pipeline[row]:
+                self._predict_memory(rows, workload)
+            if row not in self.speeds and (self.fits[row] or not self._is_settled[row]):
+                self._predict_time(rows, workload)
+        except DryfitError as error:  # a model may have fewer places to cut than there are stages
+            self._failures |= dict.fromkeys(rows, str(error))
+            self._is_settled[rows], self.fits[rows] = True, False
 
-    def _first_guess(self, ordered: list[Candidate]) -> Candidate | None:
-        """The best by the sketches, since a good start spares most of the others their turn."""
-        for _ in range(_FIRST_GUESSES):
-            guess = None
-            for candidate in ordered:
-                if self._is_open(candidate, guess) and self._beats(candidate, guess):
-                    guess = candidate
-            if guess and guess.outcome is None and (self._needs_retrace(guess) or self._search.can_afford(guess)):
-                self._search.retrace(guess)
-            if guess is None or self._beats(guess, None):
-                return guess
-        return None
+    def _predict_time(self, rows: list[int], workload: Workload) -> None:
+        speed = self._predictor.speed(workload)
+        for row in rows:
+            self.speeds[row] = speed
+            step_joules = speed.joules_per_sample * self.candidates.strategies[row].samples
+            self.scores[:, row] = self.candidates.scores(row, speed.step_seconds, step_joules)
 
-    def _proved(self, ordered: list[Candidate], best: Candidate | None) -> Best | None:
-        """Tries every other whose bound leaves it a chance."""
-        unproved = math.inf
-        for candidate in ordered:
-            if not self._is_open(candidate, best):
-                continue
-            is_owed = self._needs_retrace(candidate) and (
-                best is None or (self._must_retrace and self._beats(candidate, best))
-            )
-            if candidate.outcome is None and (is_owed or self._search.can_afford(candidate)):
-                self._search.retrace(candidate)
-            if candidate.outcome is None:
-                unproved = min(unproved, self._bound(candidate))
-            if not self._needs_retrace(candidate) and self._beats(candidate, best):
-                best = candidate
-        return Best(best, max(1 - unproved / self._search.score(best).of(self._goal), 0.0)) if best else None
-
-    def _bound(self, candidate: Candidate) -> float:
-        return self._search.bound(candidate).of(self._goal)
-
-    def _rank(self, candidate: Candidate) -> tuple[float, ...]:
-        """Equal ones, such as replicas that only multiply, go by cost and then by the fewest GPUs."""
-        score = self._search.score(candidate)
-        figures = (float(f"{figure:.9g}") for figure in (score.of(self._goal), score.cost))
-        return *figures, candidate.machine.gpus, candidate.way.checkpointing
-
-    def _could_beat(self, candidate: Candidate, best: Candidate | None) -> bool:
-        ceiling = math.inf if best is None else self._search.score(best).of(self._goal) * (1 + TIE)
-        bound = self._search.bound(candidate)
-        return bound.of(self._goal) < ceiling and self._allows(bound, candidate)
-
-    def _is_open(self, candidate: Candidate, best: Candidate | None) -> bool:
-        """Whether it could still beat `best` once its bound is tightened."""
-        if not self._could_beat(candidate, best):
-            return False
-        self._search.candidates.time(candidate)
-        return self._could_beat(candidate, best)
-
-    def _needs_retrace(self, candidate: Candidate) -> bool:
-        return candidate.outcome is None and (self._must_retrace or self._search.is_small(candidate))
-
-    def _beats(self, candidate: Candidate, best: Candidate | None) -> bool:
-        """One that will be retraced need only be likely to fit."""
-        fits = candidate.is_likely_to_fit if self._needs_retrace(candidate) else candidate.fits
-        is_eligible = fits and self._allows(self._search.score(candidate), candidate)
-        return is_eligible and (best is None or self._rank(candidate) < self._rank(best))
-
-
-def _score(candidate: Candidate, step_seconds: float, joules: float) -> Score:
-    """One's own machine has no price, so its cost goes by its GPUs' time."""
-    machine, samples = candidate.machine, candidate.way.samples
-    per_hour = machine.usd_per_hour or machine.gpus
-    return Score(per_hour * step_seconds / 3600 / samples, step_seconds / samples, joules / samples)
+    def _predict_memory(self, rows: list[int], workload: Workload) -> None:
+        footprint = self._predictor.footprint(workload, SPARE_MEMORY)
+        self._is_settled[rows], self.fits[rows] = True, footprint is not None and footprint.fits
+        if footprint is not None:
+            self.footprints |= dict.fromkeys(rows, footprint)
+        if not self.fits[rows[0]]:
+            self.candidates.learn_from_misfit(rows[0], footprint)

@@ -1,4 +1,4 @@
-"""Every way to run a job: the machines that can be had, and the ways to use each."""
+"""The search space of a job: the machines that can be had, and the strategies for each."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -9,7 +9,8 @@ from dryfit._base.errors import WorkloadError
 from dryfit._commands.plan.result import Goal
 from dryfit._hardware.gpus import Gpu
 from dryfit._hardware.prices import Offer
-from dryfit._workload.mesh import Mesh, mesh_of, resolved
+from dryfit._predict.strategy import Strategy
+from dryfit._workload.mesh import Mesh, mesh_of
 from dryfit._workload.workload import MAX_MICROBATCHES, Workload
 
 MAX_GPUS = 1024
@@ -21,7 +22,10 @@ _ROUNDS_IN_FLIGHT = {"infer": 4, "generate": 1}  # a pipeline's micro-batches, f
 
 
 class Job(NamedTuple):
-    """`workload` is as asked, with what the model decides filled in. `pinned` names the options that were given."""
+    """What is to be planned. `workload` is as asked, with what the model decides filled in.
+
+    `pinned` names the options that were given.
+    """
 
     workload: Workload
     pinned: frozenset[str]
@@ -35,7 +39,7 @@ class Job(NamedTuple):
 
 
 class Machine(NamedTuple):
-    """`offer` is None for one's own machine, which has no price."""
+    """So many GPUs of one kind. `offer` is None for one's own machine, which has no price."""
 
     gpu: Gpu
     gpus: int
@@ -53,21 +57,8 @@ class Machine(NamedTuple):
         return self.offer.usd_per_hour * self.gpus / self.offer.gpus if self.offer else None
 
 
-class Way(NamedTuple):
-    """How GPUs are used, whatever their kind."""
-
-    mesh: Mesh
-    checkpointing: bool
-    batch: int
-    microbatches: int
-
-    @property
-    def samples(self) -> int:
-        return self.batch * self.microbatches * self.mesh.replicas
-
-
 def machines_of(job: Job, gpu: Gpu, offers: Sequence[Offer]) -> list[Machine]:
-    """The cheapest instance of each size, and then 2, 4, 8... whole nodes."""
+    """Return the cheapest instance of each size, and then 2, 4, 8... whole nodes."""
     asked = job.workload
     by_size = {offer.gpus: offer for offer in sorted(offers, key=lambda offer: -offer.usd_per_hour)}
     largest = by_size.get(max(by_size, default=0))
@@ -122,21 +113,21 @@ def _meshes(job: Job, gpus: int, per_node: int) -> Iterator[Mesh]:
                     yield Mesh(replicas // shard, shard, tensor, "fsdp")
 
 
-def ways_of(job: Job, gpus: int, per_node: int) -> Iterator[Way]:
-    asked = job.workload
-    is_open = asked.mode == "train" and "checkpointing" not in job.pinned
+def strategies_of(job: Job, gpus: int, per_node: int) -> list[Strategy]:
+    """Return every strategy for so many GPUs that keeps what the job has pinned."""
+    asked, strategies = job.workload, list[Strategy]()
+    may_choose = asked.mode == "train" and "checkpointing" not in job.pinned
+    checkpointings = (False, True) if may_choose else (asked.checkpointing,)
     for mesh in _meshes(job, gpus, per_node):
         for batch, microbatches in _batchings(job, mesh):
-            if mesh.pipeline == 1 or (
-                microbatches <= MAX_MICROBATCHES and (microbatches >= mesh.pipeline or "parallel" in job.pinned)
-            ):
-                yield from (
-                    Way(mesh, on, batch, microbatches) for on in ((False, True) if is_open else (asked.checkpointing,))
-                )
+            fills_pipeline = microbatches >= mesh.pipeline or "parallel" in job.pinned
+            if mesh.pipeline == 1 or (fills_pipeline and microbatches <= MAX_MICROBATCHES):
+                strategies += (Strategy(mesh, checkpointing, batch, microbatches) for checkpointing in checkpointings)
+    return strategies
 
 
 def _batchings(job: Job, mesh: Mesh) -> list[tuple[int, int]]:
-    """Micro-batches, each with the count of them that makes up the global batch."""
+    """Return the sizes of a micro-batch, each with the count of them that makes up the global batch."""
     asked, is_pinned = job.workload, "batch" in job.pinned
     if job.global_batch is None:
         count = (asked.microbatches or _ROUNDS_IN_FLIGHT[asked.mode] * mesh.pipeline) if mesh.pipeline > 1 else 1
@@ -153,10 +144,3 @@ def _batchings(job: Job, mesh: Mesh) -> list[tuple[int, int]]:
         if (size == asked.batch or not is_pinned)
         and (share == size * asked.accumulate or "accumulate" not in job.pinned)
     ]
-
-
-def workload_of(base: Workload, machine: Machine, way: Way) -> Workload:
-    """`base` has the card and its precision."""
-    counts = {"accumulate": way.microbatches} if base.mode == "train" else {"microbatches": way.microbatches}
-    place = {"gpus": machine.gpus, "gpus_per_node": machine.gpus_per_node, "parallel": way.mesh.spelled()}
-    return resolved(base.replace(**place, **counts, batch=way.batch, checkpointing=way.checkpointing))

@@ -21,7 +21,7 @@ _LAYER_ROWS = 60
 
 def _cells(plan: Plan, set_up: SetUp) -> dict[str, str]:
     cells = {
-        "GPU": set_up.machine + " ≈" * (not set_up.retraced),
+        "GPU": set_up.machine if set_up.retraced else f"{set_up.machine} ≈",
         "Set-up": set_up.method,
         "Batch": f"{set_up.batch}×{set_up.accumulate}" if set_up.accumulate > 1 else str(set_up.batch),
         "Memory": units.size(set_up.peak_reserved_bytes),

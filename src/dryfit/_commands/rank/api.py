@@ -6,6 +6,7 @@ from typing import Annotated, Any, NamedTuple, Unpack
 
 from pydantic import BeforeValidator, Field
 
+from dryfit._base.collector import collector_paused
 from dryfit._base.errors import DryfitError, WorkloadError, suggest
 from dryfit._base.text_file import read_text
 from dryfit._commands.rank import (
@@ -19,9 +20,10 @@ from dryfit._console.command import command
 from dryfit._console.shared_options import OUTPUT, LivePrices, Output, Prices
 from dryfit._hardware.gpus import find_gpu
 from dryfit._hardware.price_file import PriceFiles, known_prices
-from dryfit._predict.evaluator import Evaluator
+from dryfit._predict.predictor import Predictor
 from dryfit._predict.session import Loss, ModelSession
 from dryfit._report.output import Destination, check_destinations, write_output
+from dryfit._report.progress import progress
 from dryfit._tables.numbers import MAX_NUMBER
 from dryfit._workload.consumer import FIRST_RELEASE_OPTIONS, Consumer
 from dryfit._workload.keywords import WorkloadOptions
@@ -170,10 +172,11 @@ def _predicted(
     cards = [find_gpu(name.strip(), known) for name in given["gpu"].split(",")] if "gpu" in given else known.values()
     price_list = known_prices(prices, live_prices, known)
     contenders: dict[str, Contender] = {}
-    for session in sessions:
+    references = [session.reference_trace(folded=True) for session in sessions]
+    for session, reference in zip(sessions, references, strict=True):
         name = session.workload.model
         name += f" ({len(contenders) + 1})" if name in contenders else ""
-        contenders[name] = Contender(session.reference_trace(), session.pinned, Evaluator(session.trace, known))
+        contenders[name] = Contender(reference.workload, session.pinned, Predictor(session))
 
     counts = {1, given["gpus"]} if "gpus" in given else {n for n in _COUNTS if n <= (selection.max_gpus or n)}
     wanted = {(gpu.id, count): None for gpu in cards for count in sorted(counts)}
@@ -182,7 +185,11 @@ def _predicted(
         gpu_id = find_gpu(card.strip(), known).id
         wanted[gpu_id, max(int(count), 1)] = None
         baseline = gpu_id if int(count) <= 1 else f"{int(count)}x {gpu_id}"
-    references = [contender.reference for contender in contenders.values()]
+    systems = []
+    with collector_paused(), progress("Predicting", len(wanted)) as advance:
+        for gpu_id, gpus in wanted:
+            systems.append(predicted_system(known[gpu_id], gpus, contenders, price_list.offers))
+            advance(1)
     warnings = [note for session in sessions for note in session.warnings]
     warnings += [note for trace in references for note in trace.warnings]
     chosen = [] if "batch" in sessions[0].pinned else ["Each system runs the largest power-of-two batch that suits it"]
@@ -198,5 +205,5 @@ def _predicted(
         models=list(contenders),
         by=selection.by,
         baseline=baseline,
-        systems=[predicted_system(known[gpu], count, contenders, price_list.offers) for gpu, count in wanted],
+        systems=systems,
     )

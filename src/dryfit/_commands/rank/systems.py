@@ -2,25 +2,24 @@
 
 from typing import Any, NamedTuple
 
-from dryfit._base.errors import WorkloadError
+from dryfit._base.errors import ModelError, WorkloadError
 from dryfit._commands.rank.result import System
 from dryfit._hardware.gpus import Gpu
 from dryfit._hardware.prices import Offer
-from dryfit._ir.trace import Trace
-from dryfit._predict.evaluator import SEARCHED_COUNTS, SPARE_MEMORY, Evaluator, suited_precision
+from dryfit._predict.predictor import SEARCHED_COUNTS, SPARE_MEMORY, Predictor, suited_precision
 from dryfit._results.speed import Speed
-from dryfit._workload.mesh import mesh_of
+from dryfit._workload.workload import Workload
 
 _MAX_BATCH = 256
 _MAX_TOKENS = 2**14  # in a micro-batch; more makes no card faster
 
 
 class Contender(NamedTuple):
-    """A model to rank the systems by. `reference` is a trace of its workload as asked."""
+    """A model to rank the systems by. `workload` is as asked, with what the model decides filled in."""
 
-    reference: Trace
+    workload: Workload
     pinned: frozenset[str]
-    evaluator: Evaluator
+    predictor: Predictor
 
 
 def predicted_system(gpu: Gpu, count: int, contenders: dict[str, Contender], offers: list[Offer]) -> System:
@@ -50,9 +49,9 @@ def predicted_system(gpu: Gpu, count: int, contenders: dict[str, Contender], off
 
 
 def _best_speed(contender: Contender, gpu: Gpu, count: int) -> Speed | str:
-    """At the largest power of two that fits, replicated or else sharded. A string says why it cannot run."""
-    reference, pinned, evaluator = contender
-    workload = reference.workload.replace(gpu=gpu.id, gpus=count)
+    """Return the speed at the largest power of two that fits, replicated or else sharded; or why it cannot run."""
+    asked, pinned, predictor = contender
+    workload = asked.replace(gpu=gpu.id, gpus=count)
     if "precision" not in pinned:
         workload = workload.replace(precision=suited_precision(workload, gpu))
     limit = _MAX_BATCH if workload.mode == "generate" else min(_MAX_BATCH, _MAX_TOKENS // (workload.seq or 1))
@@ -62,14 +61,27 @@ def _best_speed(contender: Contender, gpu: Gpu, count: int) -> Speed | str:
         candidates = [workload.replace(parallel=parallel, batch=batch) for batch in batches]
         try:
             gpu.check_supports(workload)
-            mesh = mesh_of(candidates[0])
-            if evaluator.weights_overflow(workload, reference, mesh.gpus // mesh.replicate):
-                continue
-            best = evaluator.largest_batch(candidates, 0.0 if "batch" in pinned else SPARE_MEMORY)
+            best = _largest_batch(predictor, candidates, 0.0 if "batch" in pinned else SPARE_MEMORY)
         except WorkloadError as error:
             if parallel == "tensor" and "parallel" not in pinned:
                 continue
             return str(error).partition(". ")[0]
         if best is not None:
-            return evaluator.speed(best)
+            return predictor.speed(best)
     return "does not fit"
+
+
+def _largest_batch(predictor: Predictor, candidates: list[Workload], spare_share: float) -> Workload | None:
+    """Return the last that fits of these, which rise in batch. It climbs, so no far too large batch is traced."""
+    fitting, failure = None, None
+    for workload in candidates:
+        try:
+            footprint = predictor.footprint(workload, spare_share)
+            if footprint is None or not footprint.fits:
+                return fitting
+            fitting = workload
+        except ModelError as error:  # batch norm, for one, cannot train on a single sample
+            failure = failure or error
+    if fitting is None and failure is not None:
+        raise failure
+    return fitting

@@ -11,8 +11,8 @@ from dryfit._console.command import command
 from dryfit._console.shared_options import OUTPUT, Output
 from dryfit._estimate.timing.schedule import Span
 from dryfit._pipeline.timetable import slots_of
+from dryfit._predict.predict import predict
 from dryfit._predict.session import Loss, ModelSession
-from dryfit._predict.stepping import Step
 from dryfit._report.output import Destination, check_destinations, write_output
 from dryfit._results.speed import Speed
 from dryfit._workload.consumer import FIRST_RELEASE_OPTIONS, Consumer
@@ -39,18 +39,20 @@ def speed(
     if session.workload.gpu is None:
         raise WorkloadError("Speed depends on the GPU. Add --gpu, or compare them all with `dryfit rank`.")
     gpu, trace = session.gpu(session.workload), session.trace(session.workload)
-    step = Step(trace, gpu)
+    prediction = predict(trace, gpu)
     spans: list[Span] = []
-    result = step.speed(None if perfetto is None else spans.append)
-    fits = step.footprint().fits
+    result = prediction.speed(None if perfetto is None else spans.append)
+    fits = prediction.footprint().fits
     warnings = result.warnings if fits else ["It does not fit; `dryfit memory` says what would help", *result.warnings]
     result = result.model_copy(
         update={"fits": fits, "warnings": warnings, "basis": result.basis | {"fits": "predicted"}}
     )
     result = session.with_warnings(result)
     write_output(output, result)
-    if perfetto is not None and step.pipeline:
-        slots = slots_of(step.pipeline.chain.order, step.pipeline.turn_ends, step.pipeline.seconds, limit=math.inf)
+    if perfetto is not None and prediction.pipeline:
+        slots = slots_of(
+            prediction.pipeline.chain.order, prediction.pipeline.turn_ends, prediction.pipeline.seconds, limit=math.inf
+        )
         write_atomically(perfetto, chrome_timetable(trace, slots))
     elif perfetto is not None:
         write_atomically(perfetto, chrome_trace(trace, spans))

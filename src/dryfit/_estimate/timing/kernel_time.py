@@ -22,7 +22,7 @@ _LATENCY_SECONDS = 2e-6
 _BLEND = 2.5  # how sharply the longer of compute and memory hides the other
 # No correction makes a kernel faster than this share of its ideal compute time. Winograd's method saves work in a
 # convolution, and the ideal time of a kernel that only streams is no more than a unit.
-_COMPUTE_FLOORS = {"matmul": 0.9, "attention": 1, "convolution": 0.4, "depthwise": 0.3, "streaming": 0, "fused": 0}
+COMPUTE_FLOORS = {"matmul": 0.9, "attention": 1, "convolution": 0.4, "depthwise": 0.3, "streaming": 0, "fused": 0}
 _MEMORY_FLOOR = 0.8
 
 
@@ -57,7 +57,7 @@ def corrected_seconds(arrays: Any, family: Family, net: Mapping[str, Any], ideal
     hidden = arrays.tanh(shape @ net["hidden"] + net["hidden_bias"])
     factors = arrays.exp(hidden @ net["output"] + shape @ net["direct"] + card @ net["card"] + net["bias"])
     microseconds = ideal * 1e6 + 1e-6  # keeps the powers below within float32's range
-    compute = microseconds[:, 0] * (_COMPUTE_FLOORS[family] + factors[:, 0])
+    compute = microseconds[:, 0] * (COMPUTE_FLOORS[family] + factors[:, 0])
     memory = microseconds[:, 1] * (_MEMORY_FLOOR + factors[:, 1])
     overlapped = (compute**_BLEND + memory**_BLEND) ** (1 / _BLEND) / 1e6
     busy = arrays.maximum(overlapped + ideal[:, 1] * factors[:, 2], ideal[:, 1])  # nothing outruns the memory bus

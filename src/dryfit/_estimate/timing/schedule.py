@@ -14,6 +14,7 @@ from dryfit._estimate.timing.products import has_grouped_kernel
 from dryfit._hardware.gpus import Gpu
 from dryfit._ir.program import Program
 from dryfit._ir.trace import Kernel, Op
+from dryfit._workload.mesh import mesh_of
 from dryfit._workload.workload import Workload
 
 _WAITS_FOR_DEVICE = ("aten.nonzero", "aten.masked_select", "aten.bincount", "aten._unique2", "torchvision.nms")
@@ -45,12 +46,20 @@ def host_unit_seconds(workload: Workload, gpu: Gpu, constants: Constants) -> flo
 
 
 def costs_of(program: Program, gpu: Gpu, constants: Constants) -> dict[Kernel, Cost]:
-    workload = program.trace.workload
-    device = Device.running(workload, gpu)
+    """Return the cost of each kernel in a program's steady step."""
+    lists = {id(part.ops): part.ops for part in program.later_step}.values()
+    kernels = dict.fromkeys(op.kernel for ops in lists for op in ops)
+    return costs_of_kernels(kernels, program.trace.workload, gpu, constants)
+
+
+def costs_of_kernels(
+    kernels: Iterable[Kernel], workload: Workload, gpu: Gpu, constants: Constants
+) -> dict[Kernel, Cost]:
+    """Return what each kernel takes on the GPU, on the host and on a link."""
+    device, mesh = Device.running(workload, gpu), mesh_of(workload)
     unit_seconds = host_unit_seconds(workload, gpu, constants)
-    if program.mesh.in_one_process:  # the replicas' threads take turns at the interpreter, in forward at least
-        unit_seconds *= (1 + program.mesh.replicate) / 2
-    kernels = dict.fromkeys(op.kernel for part in program.later_step for op in part.ops)
+    if mesh.in_one_process:  # the replicas' threads take turns at the interpreter, in forward at least
+        unit_seconds *= (1 + mesh.replicate) / 2
     costs = {}
     for kernel, time in times_on(kernels, device, constants).items():
         loops_on_host = "offs" in kernel.input_names and not has_grouped_kernel(kernel, device)

@@ -1,0 +1,59 @@
+"""Finds the changes to a job that would let it fit, for when nothing does."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from dryfit._commands.memory.remedies import SUGGESTED_LORA_RANK
+from dryfit._commands.plan.answer import set_up_of
+from dryfit._commands.plan.candidates import Candidates
+from dryfit._commands.plan.result import Change
+from dryfit._commands.plan.search import FIRST_FIT, Search
+from dryfit._commands.plan.space import Job
+from dryfit._hardware.prices import Offer
+from dryfit._predict.predictor import Predictor
+from dryfit._report.progress import progress
+from dryfit._workload.workload import Workload
+
+_SHARE_FOR_EACH, _SHARE_FOR_ALL = 0.15, 1.2  # of the budget that the job's own search had
+
+
+def changes_that_fit(
+    predictor: Predictor, job: Job, offers: Mapping[str, list[Offer]], budget_seconds: float
+) -> tuple[list[Change], list[str]]:
+    """Return the changes that help, each with the first plan that fits, and a warning if some were not tried."""
+    asked, effort = job.workload, predictor.effort
+    to_try, end_seconds = list(_changes_to_try(asked)), effort.seconds + _SHARE_FOR_ALL * budget_seconds
+    changes, helped = list[Change](), set[str]()
+    with progress("Trying what would make it fit", len(to_try)) as advance:
+        for fields in to_try:
+            advance(1)
+            if fields.keys() <= helped:
+                continue
+            if effort.seconds > end_seconds:
+                return changes, ["The search's budget ended before it had tried every change; --exact tries them all"]
+            tokens_share = fields["seq"] / asked.seq if "seq" in fields else 1
+            samples = job.samples and job.samples / tokens_share
+            changed = job._replace(
+                workload=asked.replace(**fields), samples=samples, budget_usd=None, deadline_hours=None
+            )
+            search = Search(Candidates(changed, predictor, offers), predictor)
+            row = search.pursue(search.within_limits(), FIRST_FIT, effort.seconds + _SHARE_FOR_EACH * budget_seconds)
+            if row is not None:
+                helped |= fields.keys() - {"lora"}
+                changes.append(Change(flags=Workload(model="").replace(**fields).flags(), plan=set_up_of(search, row)))
+    return changes, []
+
+
+def _changes_to_try(asked: Workload) -> Iterator[dict[str, Any]]:
+    """Yield changes to what is learned, which the search itself never makes."""
+    trains_all = asked.mode == "train" and not asked.lora
+    if trains_all and asked.optimizer.startswith("adam"):
+        yield {"optimizer": "adamw-8bit"}
+    if asked.mode == "train" and asked.seq and not asked.chunked_loss:
+        yield {"chunked_loss": True}
+    if asked.seq and asked.seq >= 4:
+        yield from ({"seq": asked.seq // 2}, {"seq": asked.seq // 4})
+    if trains_all:
+        yield {"lora": SUGGESTED_LORA_RANK}
+    if not asked.quant:
+        yield {"lora": SUGGESTED_LORA_RANK, "quant": "nf4"} if trains_all else {"quant": "nf4"}

@@ -1,0 +1,146 @@
+"""What a plan asks of its search, and how the search's budget is shared among those questions."""
+
+import math
+from collections.abc import Callable
+from functools import cached_property, partial
+
+import numpy as np
+
+from dryfit._commands.plan.candidates import COST, TIME
+from dryfit._commands.plan.search import CLOSE, FIRST_FIT, LIKELY, PROOF, ROUGH, TIE, VERY_ROUGH, Query, Search
+from dryfit._commands.plan.space import Machine
+from dryfit._ir.folding import whole_op_count
+from dryfit._ir.trace import Trace
+from dryfit._predict.effort import seconds_for
+from dryfit._predict.strategy import Strategy
+
+Answer = Callable[[Query], int | None]
+
+_FRONT_STEP = 0.75  # each point of the front takes at most this share of the next one's time
+_SECONDS_TO_RULE_OUT_A_PASS = 0.02  # at the least
+_NEAR_RIVAL = 1.5  # times the best score
+_LONGEST_BUDGET_SECONDS = 45
+_OVERDRAFT = 1.6  # times the budget, while nothing at all was found to fit
+
+
+def budget_seconds(trace: Trace) -> float:
+    """Return the effort that a search may spend on a model, which grows with what a trace and a prediction take."""
+    seconds = 2 + 35 * seconds_for("trace", len(trace.ops)) + 0.08 * math.sqrt(whole_op_count(trace))
+    return min(seconds, _LONGEST_BUDGET_SECONDS)
+
+
+class Queries:
+    """The best row of all, each card's best, the simplest near the best, and the front of cost against time."""
+
+    def __init__(self, search: Search) -> None:
+        self._search, self.winner = search, search.within_limits()
+        rows_of_card = search.candidates.rows_of_card
+        self.cards = {
+            card: search.within_limits(np.arange(rows.start, rows.stop)) for card, rows in rows_of_card.items()
+        }
+        self._cheapest, self._fastest = Query(COST, self.winner.rows), Query(TIME, self.winner.rows)
+
+    def pursue(self, budget: float) -> None:
+        """Search for the most useful answers first. Each kind of answer may use the budget up to a share of it."""
+        search = self._search
+
+        def answer(tolerance: float, share: float) -> Answer:
+            return partial(search.pursue, tolerance=tolerance, until_seconds=share * budget)
+
+        if answer(FIRST_FIT, _OVERDRAFT)(self.winner) is None:  # the limits may be out of reach
+            answer(ROUGH, 1)(self._cheapest)
+            answer(ROUGH, 1)(self._fastest)
+        answer(CLOSE, 0.6)(self.winner)
+        answer(LIKELY, 0.5)(self.winner)
+        self._each_card(answer(ROUGH, 0.7), within=_NEAR_RIVAL)
+        self.simplest(answer(FIRST_FIT, 0.75))
+        answer(VERY_ROUGH, 0.8)(self._fastest)
+        self._each_card(answer(ROUGH, 0.9))
+        answer(LIKELY, 0.95)(self.winner)
+        self.front(answer(VERY_ROUGH, 1))
+        for tolerance in (CLOSE, LIKELY):
+            self._each_card(answer(tolerance, 1))
+            self.front(answer(tolerance, 1))
+            self.simplest(answer(tolerance, 1))
+
+        def prove(query: Query) -> int | None:
+            seconds_needed = _SECONDS_TO_RULE_OUT_A_PASS * search.candidates.count_passes(search.open_rows(query))
+            is_within_reach = search.effort.seconds + seconds_needed < budget
+            return search.pursue(query, PROOF, budget) if is_within_reach else search.best(query)
+
+        prove(self.winner)
+        self._each_card(prove)
+        self.front(prove)
+        self.simplest(prove)
+
+    def _each_card(self, answer: Answer, within: float = math.inf) -> None:
+        """Answer the query of each card that looks to be within so many times of the best, the nearest first."""
+        candidates = self._search.candidates
+
+        def best_guess(query: Query) -> float:
+            rows = self._search.possible_rows(query.rows)
+            scores = candidates.guessed[query.score, rows[candidates.guessed_fullness[rows] <= 1]]
+            return float(scores.min(initial=math.inf))
+
+        guesses = {card: best_guess(query) for card, query in self.cards.items()}
+        for card in sorted(guesses, key=guesses.__getitem__):
+            if guesses[card] <= within * min(guesses.values()):
+                answer(self.cards[card])
+
+    def spread(self, row: int) -> float:
+        """Return the factor from a row's time to either end of its range."""
+        speed = self._search.speeds[row]
+        return speed.step_seconds_high / speed.step_seconds
+
+    def is_within_error(self, row: int, winner: int) -> bool:
+        """Return whether two rows lie within each other's range."""
+        spread, scores = min(self.spread(row), self.spread(winner)), self._search.scores[self.winner.score]
+        return bool(1 / spread <= scores[row] / scores[winner] <= spread)
+
+    @cached_property
+    def _complexities(self) -> np.ndarray:
+        candidates = self._search.candidates
+        return np.array(list(map(_complexity, candidates.machines, candidates.strategies)))
+
+    def simplest(self, answer: Answer) -> int | None:
+        """Return the simplest row within the best one's error."""
+        winner = self._search.best(self.winner)
+        if winner is None:
+            return None
+        most_score = self._search.scores[self.winner.score, winner] * self.spread(winner)
+        for complexity in range(self._complexities[winner]):
+            rows = np.flatnonzero(self._complexities == complexity)
+            found = answer(self.winner._replace(rows=rows, most_score=most_score))
+            if found is not None and self.is_within_error(found, winner):
+                return found
+        return winner
+
+    def front(self, answer: Answer) -> list[int]:
+        """Return the cheapest rows within ever shorter times, whatever the job's limits, from the fastest on."""
+        scores, cheapest = self._search.scores, answer(self._cheapest)
+        if cheapest is None:
+            return []
+        points = [cheapest, answer(self._fastest), self._search.best(self.winner)]
+        latest: int | None = cheapest
+        while latest is not None:
+            latest = answer(self._cheapest._replace(most_seconds=_FRONT_STEP * scores[TIME, latest]))
+            points.append(latest)
+        front: list[int] = []
+        for row in sorted(
+            {row for row in points if row is not None}, key=lambda row: (*scores[[TIME, COST], row], row)
+        ):
+            if not front or scores[COST, row] < scores[COST, front[-1]] * (1 - TIE) or row == cheapest:
+                front.append(row)
+        return front
+
+
+def _complexity(machine: Machine, strategy: Strategy) -> int:
+    """Rank one GPU, replicas, shards, a model cut one way, then several ways; each in one node before several."""
+    mesh = strategy.mesh
+    if cuts := sum(degree > 1 for degree in (mesh.tensor, mesh.pipeline)):
+        level = 3 + cuts if mesh.shard > 1 else 2 + cuts
+    elif mesh.shard > 1:
+        level = 2
+    else:
+        level = 1 if mesh.gpus > 1 else 0
+    return 2 * level + 1 if machine.gpus > machine.gpus_per_node else 2 * level

@@ -1,0 +1,119 @@
+"""Guesses that put a search's candidates in order. They rule nothing out, and are never shown.
+
+A poor guess costs only time: the search predicts a candidate that turns out worse, or reaches a good one later. The
+constants are rough medians of what `predict` says of transformers.
+"""
+
+import numpy as np
+
+from dryfit._hardware.gpus import Gpu
+from dryfit._pipeline.piece_times import Link
+from dryfit._predict import bounds
+from dryfit._predict.bounds import StepFigures
+from dryfit._predict.loop_table import LoopFigures
+from dryfit._predict.pass_table import Floats, PassFigures, PassTable
+from dryfit._workload.workload import Workload
+
+_BATCH_EXPONENT = 0.96  # of time, since a larger batch is a little more efficient
+_HOPED_MFU = 0.17  # of the samples that a larger batch adds, at the least
+_AUTOCAST_SLOWDOWN, _AUTOCAST_GROWTH = 1.1, 1.15  # against a model that is wholly in 16 bits
+_UNSPLIT_TIME, _UNSPLIT_BYTES = 0.13, 0.2  # the shares of a pass that tensor parallelism does not divide
+_KEPT_BY_CHECKPOINTING = 0.05  # of the activations, in a model with no blocks to go by
+_TIME_OVER_BOUND = 1.005
+_WASTE, _PIPELINE_WASTE = 1.06, 1.08  # the allocator's
+_GRADIENT_BUFFERS, _GATHER_BUFFERS = 3, 2.5  # of the largest block's size, which sharding keeps on its streams
+_EXTRA_BLOCKS, _EXTRA_WHOLE_BLOCKS = 0.3, 0.7  # on the heaviest stage, by where the cuts may be
+_BUBBLE_LEFT_BY_OVERLAP = 0.25
+_LARGE_MESSAGE_BYTES = 2**26
+
+
+def guessed_passes(base: Workload, table: PassTable, blocks: float) -> PassFigures:
+    """Return each pass's own figures if it was traced, and else those of the most similar one, scaled."""
+    sampled = np.flatnonzero(table.is_sampled)
+    if not len(sampled):
+        return table.known
+
+    def change(column: Floats) -> Floats:
+        difference: Floats = column[:, None] - column[sampled]
+        return difference
+
+    # Going back from tensor parallelism or from checkpointing is far less sure than going towards them.
+    doublings, recomputing = change(np.log2(table.tensor)), change(table.checkpointing)
+    distance = (
+        np.abs(change(np.log2(table.batch)))
+        + 1.5 * np.abs(change(table.is_pure_16_bits))
+        + np.where(doublings < 0, -30, 8) * doublings
+        + np.where(recomputing < 0, -30, 2.5) * recomputing
+    )
+    nearest = sampled[distance.argmin(axis=1)]
+    known = table.known.rows(nearest)
+    batches, ranks = table.batch / table.batch[nearest], table.tensor / table.tensor[nearest]
+    autocasts = table.is_pure_16_bits[nearest] - table.is_pure_16_bits
+    recomputes = table.checkpointing - table.checkpointing[nearest]
+
+    growth = batches**_BATCH_EXPONENT
+    if (
+        base.mode != "train" and table.least_seconds_per_sample
+    ):  # a small batch is far less efficient, above all in decoding
+        added_seconds = (table.batch - table.batch[nearest]) * table.least_seconds_per_sample / table.tensor[nearest]
+        hoped = 1 + added_seconds / _HOPED_MFU / np.maximum(known.forward_seconds + known.backward_seconds, 1e-12)
+        growth = np.where(batches > 1, np.minimum(growth, hoped), growth)
+    time = growth * _AUTOCAST_SLOWDOWN**autocasts * (_UNSPLIT_TIME + (1 - _UNSPLIT_TIME) / ranks)
+    unsplit_size = batches * _AUTOCAST_GROWTH**autocasts
+    size = unsplit_size * (_UNSPLIT_BYTES + (1 - _UNSPLIT_BYTES) / ranks)
+    checkpoints = blocks * known.handed_on_bytes if blocks else _KEPT_BY_CHECKPOINTING * known.kept_bytes
+    kept = np.where(recomputes > 0, checkpoints, known.kept_bytes)
+    kept = kept * np.where(table.checkpointing > 0, unsplit_size, size)
+    working = known.peak_bytes - known.kept_bytes + np.where(recomputes > 0, known.kept_bytes / max(blocks, 1), 0)
+    return PassFigures(
+        known.forward_seconds * time,
+        (known.backward_seconds + recomputes * known.forward_seconds) * time,
+        known.host_seconds * (1 + recomputes / 3),
+        known.busy_joules * time,
+        kept + working * size,
+        kept,
+        known.block_kept_bytes * size,
+        known.largest_bytes * size,
+        known.handed_on_bytes * batches,
+    )
+
+
+def guessed_steps(base: Workload, gpu: Gpu, loop: LoopFigures, one: PassFigures) -> StepFigures:
+    """Return what each strategy's step probably takes."""
+    seconds = _seconds(base, gpu, loop, one) * _TIME_OVER_BOUND
+    return StepFigures(seconds, bounds.step_joules(gpu, loop, one, seconds), _bytes(base, loop, one))
+
+
+def _heaviest_share(loop: LoopFigures) -> Floats:
+    cuts_whole_blocks = (loop.tensor > 1) | (loop.shards_gradients > 0)
+    extra_blocks = np.where(cuts_whole_blocks, _EXTRA_WHOLE_BLOCKS, _EXTRA_BLOCKS)
+    return 1 / loop.stages + extra_blocks / np.maximum(loop.blocks, loop.stages)
+
+
+def _seconds(base: Workload, gpu: Gpu, loop: LoopFigures, one: PassFigures) -> Floats:
+    # No work hides the collectives of one block, nor about half of those for what lies outside the blocks.
+    weight_bytes = np.maximum(loop.root_weight_bytes + loop.blocks * loop.block_weight_bytes, 1)
+    exposed_seconds = loop.link_seconds * (loop.root_weight_bytes / 2 + loop.block_weight_bytes) / weight_bytes
+    whole = bounds.undivided_seconds(base, loop._replace(busy_seconds=loop.busy_seconds + exposed_seconds), one)
+    heaviest = _heaviest_share(loop)
+    filling = bounds.pass_seconds(one) * (1 - heaviest)
+    bubble = filling if bounds.fills_and_drains(base) else _BUBBLE_LEFT_BY_OVERLAP * filling
+    within, across = (Link(gpu, far, base.gpus_per_node).seconds(_LARGE_MESSAGE_BYTES) for far in (False, True))
+    send = one.handed_on_bytes / _LARGE_MESSAGE_BYTES * np.where(loop.gpus > base.gpus_per_node, across, within)
+    sends = (loop.microbatches + loop.stages) * (2 if base.mode == "train" else 1)
+    return np.where(loop.stages > 1, whole * heaviest + bubble + sends * send, whole)
+
+
+def _bytes(base: Workload, loop: LoopFigures, one: PassFigures) -> Floats:
+    unit_bytes = np.maximum(loop.block_weight_bytes, loop.root_weight_bytes / 2)
+    sharding = unit_bytes * (_GRADIENT_BUFFERS * loop.shards_gradients + _GATHER_BUFFERS * loop.shards_parameters)
+    if base.mode != "train":
+        sharding = unit_bytes * _GATHER_BUFFERS * loop.shards_parameters
+
+    held, share = bounds.held_bytes(base, loop), _heaviest_share(loop)
+    first = held * share + one.kept_bytes * loop.in_flight[0] / loop.stages
+    last = held * share + one.peak_bytes - one.kept_bytes * (1 - loop.in_flight.min(axis=0) / loop.stages)
+    gathered = np.maximum(loop.least_bytes - loop.resident_bytes - loop.gradient_bytes, 0)
+    buffers = 2 * loop.microbatches * one.handed_on_bytes + gathered
+    divided = np.maximum.reduce([first, last, loop.update_bytes * share]) + buffers
+    return np.where(loop.stages > 1, divided * _PIPELINE_WASTE, bounds.undivided_bytes(loop, one) * _WASTE) + sharding

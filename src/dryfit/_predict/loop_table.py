@@ -1,0 +1,104 @@
+"""What the loop around the pass takes on one kind of GPU, for each of many strategies."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from dryfit._base.errors import DryfitError
+from dryfit._estimate.timing.kernel_time import fitted_constants
+from dryfit._estimate.timing.schedule import Cost, costs_of_kernels
+from dryfit._ir.trace import Kernel
+from dryfit._predict.loop_summary import STRETCHES, LoopBytes, LoopSummary
+from dryfit._predict.pass_summary import Blocks, PassSummary
+from dryfit._predict.pass_table import Floats, PassTable
+from dryfit._predict.shared_summaries import SharedSummaries
+from dryfit._predict.strategy import Pass, Strategy
+from dryfit._workload.mesh import Mesh
+from dryfit._workload.workload import Workload
+
+_MERGED_COPY_SLACK = 0.9  # an outline copies a block's weights in one kernel, where the program has one for each
+
+
+class LoopFigures(NamedTuple):
+    """Columns with a row for each strategy. Seconds and bytes are those of a rank that has the undivided model."""
+
+    busy_seconds: Floats  # on the compute stream, with a column for each stretch of the step
+    link_seconds: Floats  # of the collectives that each stretch waits for
+    resident_bytes: Floats  # the fields of `LoopBytes`
+    gradient_bytes: Floats
+    least_bytes: Floats
+    update_bytes: Floats
+    blocks: Floats  # the fields of `Blocks`
+    identical_blocks: Floats
+    block_weight_share: Floats
+    block_weight_bytes: Floats
+    root_weight_bytes: Floats
+    stages: Floats
+    gpus: Floats
+    tensor: Floats
+    shards_gradients: Floats
+    shards_parameters: Floats
+    microbatches: Floats
+    in_flight: Floats  # the micro-batches that each stage keeps at once; infinite past the last stage
+
+
+def loop_figures(
+    summaries: SharedSummaries, base: Workload, strategies: Sequence[Strategy], passes: PassTable
+) -> tuple[LoopFigures, dict[int, str]]:
+    """Return the figures, and the reason for each strategy whose loop cannot be built."""
+    keys = [(strategy.mesh, strategy.microbatches > 1) for strategy in strategies]
+    numbers = {key: number for number, key in enumerate(dict.fromkeys(keys))}
+    loops, failures = _summarized(summaries, base, list(numbers), passes)
+
+    distinct = {id(loop): loop for _, loop in loops.values()}
+    kernels = dict.fromkeys(entry.kernel for loop in distinct.values() for entry in loop.kernels)
+    costs = costs_of_kernels(kernels, base, summaries.predictor.session.gpu(base), fitted_constants())
+    seconds = {identity: _seconds_of(loop, costs) for identity, loop in distinct.items()}
+    table = np.zeros((len(numbers), 2 * STRETCHES + len(LoopBytes._fields) + len(Blocks._fields)))
+    for number, (summary, loop) in loops.items():
+        table[number] = [*seconds[id(loop)], *loop.nbytes, *summary.blocks]
+    meshes = [
+        (mesh.pipeline, mesh.gpus, mesh.tensor, mesh.policy.gradients.is_sharded, mesh.policy.parameters.is_sharded)
+        for mesh, _ in numbers
+    ]
+    rows = [numbers[key] for key in keys]
+    busy, link, others = np.split(np.hstack([table, meshes])[rows].T, [STRETCHES, 2 * STRETCHES])
+    stages, microbatches = np.array([(s.mesh.pipeline, s.microbatches) for s in strategies], float).T
+    figures = LoopFigures._make([busy, link, *others, microbatches, _in_flight(base, stages, microbatches)])
+    return figures, {row: failures[number] for row, number in enumerate(rows) if number in failures}
+
+
+def _summarized(
+    summaries: SharedSummaries, base: Workload, loops: list[tuple[Mesh, bool]], passes: PassTable
+) -> tuple[dict[int, tuple[PassSummary, LoopSummary]], dict[int, str]]:
+    found, failures, by_weights = {}, {}, dict[object, PassSummary]()
+    for number, (mesh, accumulates) in enumerate(loops):
+        one = Pass.of(Strategy(mesh, False, 1, 1), base)
+        try:
+            if one.weights not in by_weights:
+                by_weights[one.weights] = passes.any_with_weights_of(one)
+            summary = by_weights[one.weights]
+            if mesh.pipeline > summary.whole_modules:
+                raise DryfitError(f"{base.model} has too few modules for {mesh.pipeline} stages.")
+            found[number] = summary, summaries.loop(summary, mesh, accumulates=accumulates)
+        except DryfitError as error:
+            failures[number] = str(error)
+    return found, failures
+
+
+def _seconds_of(loop: LoopSummary, costs: dict[Kernel, Cost]) -> list[float]:
+    """Return each stretch's time on the compute stream, and then each one's on the link."""
+    contention = fitted_constants()["collectives"]["contention"]
+    busy, link = [0.0] * STRETCHES, [0.0] * STRETCHES
+    for stretch, kernel, runs, overlaps, is_awaited in loop.kernels:
+        seconds = runs * (costs[kernel].collective_seconds or _MERGED_COPY_SLACK * costs[kernel].time.seconds)
+        busy[stretch] += seconds * contention if overlaps else seconds
+        link[stretch] += seconds if overlaps and is_awaited else 0
+    return busy + link
+
+
+def _in_flight(base: Workload, stages: Floats, microbatches: Floats) -> Floats:
+    stages_left = stages - np.arange(stages.max())[:, None]
+    alternates = base.mode == "train" and base.schedule != "gpipe"
+    return np.where(stages_left > 0, np.minimum(stages_left, microbatches) if alternates else microbatches, np.inf)

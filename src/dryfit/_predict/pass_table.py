@@ -1,0 +1,134 @@
+"""The passes that one GPU's strategies run, with lower bounds that tighten as the passes are traced."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from dryfit._base.errors import DryfitError
+from dryfit._estimate.speed import POWER_SHARES
+from dryfit._estimate.timing.device import Device
+from dryfit._estimate.timing.kernel_time import fitted_constants
+from dryfit._estimate.timing.schedule import costs_of_kernels
+from dryfit._predict.pass_summary import PassSummary
+from dryfit._predict.shared_summaries import SharedSummaries
+from dryfit._predict.strategy import Pass
+from dryfit._workload.workload import Workload
+
+Floats = NDArray[np.float64]
+Mask = NDArray[np.bool_]
+_TRIES = 3  # of the smallest batches, before a failure is put down to all of them
+
+
+class PassFigures(NamedTuple):
+    """Columns with a row for each pass. The bytes are those of `PassBytes`."""
+
+    forward_seconds: Floats  # on the compute stream; in generation, of prefill and all decoding
+    backward_seconds: Floats
+    host_seconds: Floats
+    busy_joules: Floats  # beyond what a waiting GPU would use
+    peak_bytes: Floats
+    kept_bytes: Floats
+    block_kept_bytes: Floats
+    largest_bytes: Floats
+    handed_on_bytes: Floats
+
+    def rows(self, numbers: NDArray[np.intp]) -> "PassFigures":
+        return PassFigures(*(column[numbers] for column in self))
+
+
+class PassTable:
+    """`base` names the GPU and its precision. A pass that cannot run gets its reason in `failures`.
+
+    `known` has figures for the passes that `is_traced` marks. The first row to be `is_sampled` may have been traced
+    for a GPU that picks other kernels, so it serves only for guesses.
+    """
+
+    def __init__(self, summaries: SharedSummaries, base: Workload, passes: Sequence[Pass]) -> None:
+        self.passes, self.failures = sorted(passes), dict[int, str]()
+        self.batch, self.checkpointing, self.tensor, self.is_pure_16_bits = np.array(self.passes, float).T
+        self.is_traced, self.is_sampled = np.zeros(len(passes), bool), np.zeros(len(passes), bool)
+        self.known = PassFigures(*np.zeros((len(PassFigures._fields), len(passes))))
+        self._summaries, self._base, self._gpu = summaries, base, summaries.predictor.session.gpu(base)
+        self.least_seconds_per_sample = 0.0
+        self._sample()
+
+    def any_with_weights_of(self, wanted: Pass) -> PassSummary:
+        """Return the summary of some pass that has this one's tensor degree and precision, and so its weights."""
+        alike = [one for one in self.passes if one.weights == wanted.weights][:_TRIES]
+        found = [self._summaries.any_gpus_pass(alike[0], self._base)]
+        if isinstance(found[0], str):
+            found += (self._summaries.any_gpus_pass(one, self._base) for one in alike[1:])
+        if summary := next((summary for summary in found if isinstance(summary, PassSummary)), None):
+            return summary
+        raise DryfitError(str(found[0]))
+
+    def _sample(self) -> None:
+        """Start from the plainest pass at its two smallest batches."""
+        plainest = min(self.passes, key=lambda one: (one.tensor, one.checkpointing, not one.is_pure_16_bits))
+        rows = [row for row, one in enumerate(self.passes) if one == plainest._replace(batch=one.batch)]
+        found: list[tuple[int, PassSummary]] = []
+        for row in rows[:_TRIES]:
+            if len(found) < 2:
+                summary = self._summaries.any_gpus_pass(self.passes[row], self._base)
+                found += [(row, summary)] if isinstance(summary, PassSummary) else []
+        if found:
+            self._read(*found[-1])
+        if len(found) == 2 and plainest.tensor == 1 and not plainest.checkpointing and not self._gpu.calibration:
+            # Two batches part the FLOPs of a sample from those that all samples share.
+            (small, small_flops), (large, large_flops) = ((self.batch[r], s.least_product_flops) for r, s in found)
+            flops = min((large_flops - small_flops) / (large - small), large_flops / large, small_flops / small)
+            peak_rate, _ = Device(self._gpu).matrix_rate(self._base.compute_dtype, allows_tf32=True)
+            self.least_seconds_per_sample = max(flops, 0) / peak_rate
+
+    def trace(self, row: int) -> None:
+        """Trace a pass for this GPU, and time its kernels."""
+        try:
+            summary = self._summaries.predictor.summary(self.passes[row].simplest_workload(self._base))
+        except DryfitError as error:  # batch norm, for one, cannot train on a single sample
+            self.failures[row] = str(error)
+        else:
+            self._read(row, summary)
+            self.is_traced[row] = True
+
+    def _read(self, row: int, summary: PassSummary) -> None:
+        workload = self.passes[row].simplest_workload(self._base)
+        self._summaries.predictor.effort.spend("time_kernels", len(summary.runs), once_for=workload)
+        forward_seconds = backward_seconds = host_seconds = powered_seconds = 0.0
+        for kernel, cost in costs_of_kernels(summary.runs, workload, self._gpu, fitted_constants()).items():
+            forward_runs, backward_runs = summary.runs[kernel]
+            seconds = cost.collective_seconds or cost.time.seconds
+            forward_seconds += forward_runs * seconds
+            backward_seconds += backward_runs * seconds
+            host_seconds += (forward_runs + backward_runs) * cost.host_seconds
+            power_share = POWER_SHARES["compute" if cost.time.is_compute_bound else "memory"] - POWER_SHARES["host"]
+            powered_seconds += (forward_runs + backward_runs) * cost.time.seconds * power_share
+        figures = (forward_seconds, backward_seconds, host_seconds, powered_seconds * self._gpu.watts, *summary.nbytes)
+        for column, figure in zip(self.known, figures, strict=True):
+            column[row] = figure
+        self.is_sampled[row] = True
+
+    def least(self) -> PassFigures:
+        """Return lower bounds. Those of a pass that was not traced hold whatever kernels it would run.
+
+        Its products take their FLOPs at the peak rate, it keeps no less than a smaller batch does, and checkpointing
+        makes it no faster.
+        """
+        least = PassFigures(*np.where(self.is_traced, self.known, 0.0))
+        untraced, traced = ~self.is_traced, np.flatnonzero(self.is_traced)
+        least.forward_seconds[untraced] = (self.least_seconds_per_sample * self.batch / self.tensor)[untraced]
+
+        def equal(column: Floats) -> Mask:
+            is_equal: Mask = column[:, None] == column[traced]
+            return is_equal
+
+        is_alike = equal(self.tensor) & equal(self.is_pure_16_bits) & untraced[:, None]
+        is_smaller = is_alike & equal(self.checkpointing) & (self.batch[:, None] > self.batch[traced])
+        for column in (least.kept_bytes, least.block_kept_bytes):
+            np.maximum(column, np.where(is_smaller, column[traced], 0).max(axis=1, initial=0), out=column)
+        np.maximum(least.peak_bytes, least.kept_bytes, out=least.peak_bytes)
+        rows, twins = np.nonzero(is_alike & equal(self.batch) & (self.checkpointing[traced] == 0))
+        for column in (least.forward_seconds, least.backward_seconds, least.host_seconds, least.busy_joules):
+            column[rows] = column[traced[twins]]
+        return least

@@ -1,0 +1,60 @@
+"""The one estimator. Every figure for a step's memory or time, in every command, comes from `predict`."""
+
+from collections.abc import Callable
+from functools import cached_property
+
+from dryfit._estimate.memory import Footprint, footprint_of
+from dryfit._estimate.speed import speed_of
+from dryfit._estimate.timing.schedule import Span
+from dryfit._hardware.gpus import Gpu
+from dryfit._ir.program import Program
+from dryfit._ir.trace import Trace
+from dryfit._pipeline.pipeline import Pipeline
+from dryfit._predict.shared_work import SharedWork
+from dryfit._results.speed import Speed
+from dryfit._workload.mesh import mesh_of
+
+
+def predict(trace: Trace, gpu: Gpu, shared: SharedWork | None = None) -> "Prediction":
+    """Predict a step of the trace's workload on a cluster of this GPU. The trace may be folded.
+
+    Predictions that are given the same `shared` reuse each other's rewrites and replays. Their figures do not change.
+    """
+    return Prediction(trace, gpu, shared or SharedWork())
+
+
+class Prediction:
+    """A step's memory and time. Each is worked out when it is first asked for."""
+
+    def __init__(self, trace: Trace, gpu: Gpu, shared: SharedWork) -> None:
+        self._trace, self._gpu, self._shared = trace, gpu, shared
+
+    @cached_property
+    def pipeline(self) -> Pipeline | None:
+        """The model cut into stages, or None if the workload has no pipeline."""
+        if mesh_of(self._trace.workload).pipeline == 1:
+            return None
+        return Pipeline(self._shared.chain(self._trace, self._gpu))
+
+    @cached_property
+    def fullest_program(self) -> Program:
+        """The program of the rank that needs the most memory."""
+        return self.pipeline.fullest_program() if self.pipeline else self._shared.program(self._trace)
+
+    def footprint(self, steps: int | None = None, *, expandable: bool = False, spare_share: float = 0.0) -> Footprint:
+        """Return the fullest GPU's peaks. The step fits only if every GPU leaves `spare_share` of its memory unused."""
+        spare_bytes = spare_share * self._gpu.usable_bytes
+        if self.pipeline and steps is None and not expandable:
+            stages = self.pipeline.footprints
+            fits = all(
+                stage.fits and stage.peak_reserved_bytes <= stage.capacity_bytes - spare_bytes for stage in stages
+            )
+            return stages[self.pipeline.fullest_stage]._replace(fits=fits)
+        program = self.fullest_program
+        return footprint_of(program, self._gpu, steps, expandable=expandable, spare_bytes=spare_bytes)
+
+    def speed(self, on_span: Callable[[Span], None] | None = None) -> Speed:
+        """Return the step's time. `on_span` is told of each kernel and collective of an undivided model."""
+        if self.pipeline:
+            return self.pipeline.speed()
+        return speed_of(self._shared.program(self._trace, fusing=True), self._gpu, on_span=on_span)

@@ -1,0 +1,52 @@
+"""The summaries behind the bounds that do not depend on the GPU, made once for all the GPUs of a search."""
+
+from collections.abc import Hashable
+
+from dryfit._base.errors import DryfitError
+from dryfit._ir.trace import Kernel, Trace
+from dryfit._predict.loop_summary import LoopSummary, outline_of, summary_of_loop
+from dryfit._predict.pass_summary import PassSummary
+from dryfit._predict.predictor import Predictor
+from dryfit._predict.strategy import Pass, Strategy
+from dryfit._workload.mesh import Mesh
+from dryfit._workload.workload import Workload
+
+
+class SharedSummaries:
+    """The summaries of one job's passes and loops."""
+
+    def __init__(self, predictor: Predictor) -> None:
+        self.predictor = predictor
+        self._passes: dict[Hashable, PassSummary | str] = {}
+        self._outlines: dict[PassSummary, Trace] = {}
+        self._loops: dict[tuple[PassSummary, Mesh, bool], LoopSummary] = {}
+        self._kernels: dict[Hashable, Kernel] = {}
+
+    def any_gpus_pass(self, one: Pass, base: Workload) -> PassSummary | str:
+        """Return a pass's summary as it was traced for this GPU or another, or else why it cannot run."""
+        key = (one, base.precision)
+        if key not in self._passes:
+            try:
+                self._passes[key] = self.predictor.summary(one.simplest_workload(base))
+            except DryfitError as error:
+                self._passes[key] = str(error)
+        return self._passes[key]
+
+    def loop(self, summary: PassSummary, mesh: Mesh, *, accumulates: bool) -> LoopSummary:
+        """Return the summary of the loop that a mesh runs around a pass, were the model not cut into stages."""
+        undivided = mesh._replace(pipeline=1)
+        key = (summary, undivided, accumulates)
+        if key not in self._loops:
+            if summary not in self._outlines:
+                self._outlines[summary] = outline_of(summary.trace)
+            outline = self._outlines[summary]
+            self.predictor.effort.spend("outline", len(outline.ops), once_for=key)
+            workload = Strategy(undivided, False, 1, 1).applied_to(outline.workload)
+            loop = summary_of_loop(outline, workload, accumulates=accumulates)
+            kernels = [entry._replace(kernel=self._interned(entry.kernel)) for entry in loop.kernels]
+            self._loops[key] = loop._replace(kernels=kernels)
+        return self._loops[key]
+
+    def _interned(self, kernel: Kernel) -> Kernel:
+        """Equal kernels become one object, so that each GPU times it once."""
+        return self._kernels.setdefault(kernel.signature, kernel)

@@ -1,0 +1,55 @@
+"""A strategy: the choices that a search makes about how a job uses its GPUs."""
+
+from typing import NamedTuple
+
+from dryfit._workload.mesh import Mesh, resolved
+from dryfit._workload.workload import Workload
+
+
+class Strategy(NamedTuple):
+    """How a step is spread over GPUs of any kind. `batch` is the size of one micro-batch."""
+
+    mesh: Mesh
+    checkpointing: bool
+    batch: int
+    microbatches: int
+
+    @property
+    def samples(self) -> int:
+        """The samples in one step."""
+        return self.batch * self.microbatches * self.mesh.replicas
+
+    def applied_to(self, base: Workload) -> Workload:
+        """Return the workload that runs `base` with this strategy."""
+        choices = {
+            "gpus": self.mesh.gpus,
+            "parallel": self.mesh.spelled(),
+            "batch": self.batch,
+            "checkpointing": self.checkpointing,
+            "accumulate" if base.mode == "train" else "microbatches": self.microbatches,
+        }
+        return resolved(base.replace(**choices))
+
+
+class Pass(NamedTuple):
+    """The part of a strategy that decides the ops of one rank's forward and backward."""
+
+    batch: int
+    checkpointing: bool
+    tensor: int
+    is_pure_16_bits: bool  # FSDP's mixed precision, which runs no autocast
+
+    @classmethod
+    def of(cls, strategy: Strategy, base: Workload) -> "Pass":
+        is_pure = base.dtypes.autocasts and strategy.mesh.policy.parameters.is_sharded
+        return cls(strategy.batch, strategy.checkpointing, strategy.mesh.tensor, is_pure)
+
+    @property
+    def weights(self) -> tuple[int, bool]:
+        """A value that is equal for passes whose ranks have the same weights."""
+        return self.tensor, self.is_pure_16_bits
+
+    def simplest_workload(self, base: Workload) -> Workload:
+        """Return the workload on the fewest GPUs that runs this pass."""
+        mesh = Mesh(tensor=self.tensor, shard=2, sharding="fsdp") if self.is_pure_16_bits else Mesh(tensor=self.tensor)
+        return Strategy(mesh, self.checkpointing, self.batch, 1).applied_to(base)
