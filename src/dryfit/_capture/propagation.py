@@ -90,6 +90,15 @@ def propagate(
         _assume(name, named, inputs[0], tensor, unknown_is_first=unknown[0])
 
 
+def _deferred(argument: Any, positions: dict[int, int]) -> Any:
+    """Replace an op argument's tensors with placeholders, and its device with the CPU. pytree would be slower."""
+    if isinstance(argument, torch.Tensor):
+        return _Operand(positions[id(argument)])
+    if type(argument) in (list, tuple):
+        return type(argument)([_deferred(item, positions) for item in argument])
+    return torch.device("cpu") if isinstance(argument, torch.device) else argument
+
+
 def _defer(
     op: OpOverload,
     args: tuple[Any, ...],
@@ -100,8 +109,7 @@ def _defer(
 ) -> None:
     """Give the op's outputs recipes that run it on the CPU. They hold no meta tensor, so lifetimes stay true."""
     positions = {id(tensor): position for position, tensor in enumerate(inputs)}
-    call = tree_map_only(torch.Tensor, lambda tensor: _Operand(positions[id(tensor)]), (args, kwargs))
-    call = tree_map_only(torch.device, lambda _: torch.device("cpu"), call)
+    call = _deferred(args, positions), {name: _deferred(value, positions) for name, value in kwargs.items()}
     operands = [view for tensor in inputs if (view := view_of(tensor))]
     assumed = frozenset({Assumed.RANDOM} if describe(op).is_random else ())
     written = [positions[id(tensor)] for tensor in mutated]

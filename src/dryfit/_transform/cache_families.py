@@ -35,7 +35,7 @@ class Family:
     required: Mapping[str, Any] = field(default_factory=dict)  # settings that MLC's model has no weights for
     assumed: Mapping[str, tuple[Any, ...]] = field(default_factory=dict)  # settings that it passes over
     copies_tied_head: bool = False
-    rewrites_head: bool = False  # see _weights/head.py; measured to help after a LayerNorm, and to harm Llama's
+    rewrites_head: bool = False  # see weights/head.py; measured to help after a LayerNorm, and to harm Llama's
     transposed_checkpoint: bool = False  # the blocks' matrices are saved as [K, N]
     legacy_plain: tuple[str, ...] = ()  # tables that the legacy format did not quantize
     legacy_plain_first: bool = False
