@@ -81,7 +81,7 @@ def _summarized(
             summary = by_weights[one.weights]
             if mesh.pipeline > summary.whole_modules:
                 raise DryfitError(f"{base.model} has too few modules for {mesh.pipeline} stages.")
-            found[number] = summary, summaries.loop(summary, mesh, accumulates=accumulates)
+            found[number] = summary, summaries.loop(summary, base, mesh, accumulates=accumulates)
         except DryfitError as error:
             failures[number] = str(error)
     return found, failures

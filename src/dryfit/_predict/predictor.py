@@ -22,6 +22,7 @@ from dryfit._predict.session import ModelSession
 from dryfit._predict.shared_work import SharedWork, pass_key, program_key
 from dryfit._results.speed import Speed
 from dryfit._transform.program import as_stored
+from dryfit._workload.consumer import PIPELINE_OPTIONS
 from dryfit._workload.mesh import mesh_of
 from dryfit._workload.workload import CAPTURE_FIELDS, Workload
 
@@ -130,21 +131,28 @@ class Predictor:
 
     def _folds_exactly(self, workload: Workload) -> bool:
         """Check once that unfolding gives the very trace of the whole model, op for op."""
-        names = [name for name in (*CAPTURE_FIELDS, "quant") if name not in _VARIED_FIELDS]
-        key = tuple(getattr(workload, name) for name in names)
+        if self.session.saved is not None:
+            return False
+        key = tuple(getattr(workload, name) for name in (*CAPTURE_FIELDS, "quant") if name not in _VARIED_FIELDS)
         if key not in self._exact_folds:
-            folded = self.session.trace(workload, folded=True)
-
-            def compare() -> bool:
-                with suppress(NotFoldable):
-                    expanded = unfolded(as_stored(folded))
-                    return first_difference(expanded, as_stored(self.session.trace(workload))) is None
-                return False
-
-            if repeats_of(folded):
-                self.effort.spend("trace", whole_op_count(folded), once_for=key)
-            self._exact_folds[key] = bool(repeats_of(folded)) and self._cached(_VERDICT, "fold", folded, compare)
+            # The check is made as the model was asked for, so that every search finds it in the cache.
+            as_asked = self.session.workload.model_dump(include={"gpu", *_VARIED_FIELDS})
+            plain = workload.without({"gpus", "gpus_per_node", "parallel", "accumulate", *PIPELINE_OPTIONS})
+            self._exact_folds[key] = self._unfolds_to_the_whole(plain.replace(**as_asked))
         return self._exact_folds[key]
+
+    def _unfolds_to_the_whole(self, workload: Workload) -> bool:
+        folded = self.session.trace(workload, folded=True)
+        if not repeats_of(folded):
+            return False
+
+        def compare() -> bool:
+            with suppress(NotFoldable):
+                return first_difference(unfolded(as_stored(folded)), as_stored(self.session.trace(workload))) is None
+            return False
+
+        self.effort.spend("trace", whole_op_count(folded), once_for=workload)
+        return self._cached(_VERDICT, "fold", folded, compare)
 
     def _cached(self, form: TypeAdapter[Figures], name: str, trace: Trace, compute: Callable[[], Figures]) -> Figures:
         gpu: Gpu = self.session.gpu(trace.workload)

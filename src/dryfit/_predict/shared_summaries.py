@@ -32,7 +32,7 @@ class SharedSummaries:
                 self._passes[key] = str(error)
         return self._passes[key]
 
-    def loop(self, summary: PassSummary, mesh: Mesh, *, accumulates: bool) -> LoopSummary:
+    def loop(self, summary: PassSummary, base: Workload, mesh: Mesh, *, accumulates: bool) -> LoopSummary:
         """Return the summary of the loop that a mesh runs around a pass, were the model not cut into stages."""
         undivided = mesh._replace(pipeline=1)
         key = (summary, undivided, accumulates)
@@ -41,7 +41,7 @@ class SharedSummaries:
                 self._outlines[summary] = outline_of(summary.trace)
             outline = self._outlines[summary]
             self.predictor.effort.spend("outline", len(outline.ops), once_for=key)
-            workload = Strategy(undivided, False, 1, 1).applied_to(outline.workload)
+            workload = Strategy(undivided, False, 1, 1).applied_to(base)
             loop = summary_of_loop(outline, workload, accumulates=accumulates)
             kernels = [entry._replace(kernel=self._interned(entry.kernel)) for entry in loop.kernels]
             self._loops[key] = loop._replace(kernels=kernels)

@@ -1,4 +1,4 @@
-"""The answer of `plan`."""
+"""The result of `plan`."""
 
 from typing import Literal
 
@@ -11,8 +11,8 @@ Goal = Literal["cost", "time", "energy"]
 class SetUp(Record):
     """One way to run the job. Totals are None without the job's size, and dollars are None without a price.
 
-    Where `retraced` is True, `flags` give these very figures in `memory` and `speed`. Else they are estimated from a
-    few of the model's blocks. `within_error` says that this and the best plan lie within each other's range.
+    `flags` give these very figures in `memory` and `speed`. `retraced` says so, and is False only in some stored plans
+    of the first release. `within_error` says that this and the best plan lie within each other's range.
     """
 
     gpu: str
@@ -52,10 +52,12 @@ class SetUp(Record):
 
     @property
     def method(self) -> str:
-        return " ".join(filter(None, (self.precision, self.parallel, "ckpt" * self.checkpointing)))
+        return " ".join(filter(None, (self.precision, self.parallel, "ckpt" if self.checkpointing else None)))
 
 
 class RuledOut(Record):
+    """A card that has no row in the plan, and why."""
+
     gpu: str
     reason: str
 
@@ -68,7 +70,7 @@ class Change(Record):
 
 
 class Plan(Result):
-    """`plans` has each card's best within the limits, the best first.
+    """The answer of `plan`. `plans` has the best set-up that was found for each card, the best first.
 
     `front` runs from `fastest` to `cheapest`, whatever the budget and the deadline. `optimality_gap` is how much better
     than `plans[0]` some set-up might be: 0 when that is proved best. `changes` are tried only when nothing fits.
