@@ -58,6 +58,10 @@ class Gpu(BaseModel):
         return int((self.usable_gib or 0.98 * self.memory_gib) * GIB)
 
     @property
+    def vendor(self) -> Literal["nvidia", "amd"]:
+        return "amd" if self.capability is None else "nvidia"
+
+    @property
     def kernel_family(self) -> str:
         capability = max(self.capability or 80, 60)
         return [family for family, first in KERNEL_FAMILIES.items() if first <= capability][-1]

@@ -18,6 +18,12 @@ class Offer(BaseModel):
     gpus: int
     usd_per_hour: float
     source: str
+    date: str | None = None  # of the price, as YYYY-MM-DD
+    is_spot: bool = False
+    joins: bool = False  # whether several of these machines can be launched as one cluster
+    network_gbits: float | None = None  # from one machine to the others of its cluster
+    host_gib: float | None = None
+    disk_gb: float | None = None  # the most that can be had
 
 
 @cache
