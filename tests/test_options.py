@@ -76,7 +76,7 @@ USES_NEW_OPTION = """
     from typer.testing import CliRunner
     import dryfit
     from dryfit._cli.app import app
-    from dryfit._commands.plan.launch_files import check_launchable
+    from dryfit._commands.plan.emit.launchable import check_launchable
     from dryfit._predict.traces import _key
     from dryfit._workload.workload import Workload
 

@@ -9,14 +9,15 @@ from pydantic import Field
 
 from dryfit._base.collector import collector_paused
 from dryfit._base.errors import WorkloadError, suggest
-from dryfit._base.folders import check_new_folder, staged_folder
 from dryfit._commands.memory.breakdown import memory_of
 from dryfit._commands.memory.view import memory_document
 from dryfit._commands.plan.answer import plan_of
 from dryfit._commands.plan.candidates import Candidates
 from dryfit._commands.plan.changes import changes_that_fit
 from dryfit._commands.plan.durations import Hours
-from dryfit._commands.plan.launch_files import EMIT, check_launchable, launch_files
+from dryfit._commands.plan.emit.options import Bucket, Checkpoint, Data, Emit, Tokenizer
+from dryfit._commands.plan.emit.request import emit_request
+from dryfit._commands.plan.emit.write import emit_job
 from dryfit._commands.plan.queries import Queries, budget_seconds
 from dryfit._commands.plan.result import Goal, Plan
 from dryfit._commands.plan.search import Search
@@ -25,7 +26,7 @@ from dryfit._commands.plan.view import plan_document, with_details
 from dryfit._commands.profile.counts import profile_of
 from dryfit._commands.profile.view import profile_document
 from dryfit._console.command import command
-from dryfit._console.shared_options import OUTPUT, LivePrices, Output, Prices
+from dryfit._console.shared_options import LivePrices, Output, Prices
 from dryfit._hardware.price_file import known_prices
 from dryfit._hardware.prices import Offer
 from dryfit._predict.effort import Effort
@@ -33,7 +34,7 @@ from dryfit._predict.predict import predict
 from dryfit._predict.predictor import Predictor
 from dryfit._predict.session import Loss, ModelSession
 from dryfit._report.document import Document
-from dryfit._report.output import Destination, check_destinations, write_output
+from dryfit._report.output import check_destinations, write_output
 from dryfit._report.progress import progress
 from dryfit._workload.consumer import FIRST_RELEASE_OPTIONS, Consumer
 from dryfit._workload.keywords import WorkloadOptions
@@ -79,7 +80,11 @@ def plan(
     exact: Annotated[bool, Option("Prove each card's row the best, however long it takes.")] = False,
     prices: Prices = None,
     live_prices: LivePrices = False,
-    emit: Annotated[Destination, Option("Write the files that run the best plan.", metavar="DIR", group=OUTPUT)] = None,
+    emit: Emit = None,
+    data: Data = None,
+    checkpoint: Checkpoint = None,
+    tokenizer: Tokenizer = None,
+    bucket: Bucket = None,
     output: Output = None,
     **workload: Unpack[WorkloadOptions],
 ) -> Plan:
@@ -89,10 +94,7 @@ def plan(
     session = ModelSession(model, args, kwargs, loss, workload, _PLAN)
     _check_gpu_limit(session, max_gpus)
     _check_global_batch_is_reachable(session, global_batch)
-    if emit is not None:
-        check_new_folder(emit, "--emit")
-        check_launchable(session.workload)
-        session.warnings += EMIT.warnings(session.workload)
+    request = emit_request(session, emit, data=data, checkpoint=checkpoint, tokenizer=tokenizer, bucket=bucket)
     price_list = known_prices(prices, live_prices, session.gpus)
     offers = _offers_by_card(session, price_list.offers, provider, budget)
     with collector_paused():
@@ -122,11 +124,9 @@ def plan(
     result = session.with_warnings(result)
     if emit is not None and best is None:
         result = result.model_copy(update={"warnings": [*result.warnings, "With no plan, --emit wrote nothing"]})
-    if emit is not None and best is not None:
-        with staged_folder(emit) as folder:
-            for name, text in launch_files(result, best, session.spec).items():
-                (folder / name).write_text(text, encoding="utf-8")
-            (folder / "launch.sh").chmod(0o755)
+    if request is not None and best is not None and (row := search.best(queries.winner)) is not None:
+        emitted = emit_job(request, result, best, reference, search.candidates.machines[row].offer)
+        result = result.model_copy(update={"emitted": emitted})
     has_page = output is not None and Path(output).suffix.lower() == ".html"
     write_output(output, result, lambda _: _page(session, result, best) if has_page and best else plan_document(result))
     return result

@@ -69,6 +69,15 @@ class Change(Record):
     plan: SetUp
 
 
+class Emitted(Record):
+    """What --emit wrote. `command` launches the job from any folder, and `warnings` are to be read before that."""
+
+    folder: str
+    files: list[str]
+    command: str
+    warnings: list[str]
+
+
 class Plan(Result):
     """The answer of `plan`. `plans` has the best set-up that was found for each card, the best first.
 
@@ -93,3 +102,4 @@ class Plan(Result):
     ruled_out: list[RuledOut]
     changes: list[Change]
     not_included: list[str]
+    emitted: Emitted | None = None

@@ -8,49 +8,14 @@ from typing import Any
 
 import yaml
 
-from dryfit._base.errors import WorkloadError
+from dryfit._commands.plan.emit.launchable import TRAINER_OPTIMIZERS
 from dryfit._commands.plan.result import Plan, SetUp
 from dryfit._models.model_spec import ModelSpec
-from dryfit._workload.consumer import FIRST_RELEASE_OPTIONS, PIPELINE_OPTIONS, Consumer, Ignored
-from dryfit._workload.mesh import Mesh, mesh_of, parse_degrees
+from dryfit._workload.mesh import Mesh, mesh_of
 from dryfit._workload.precision import uniform_precision
 from dryfit._workload.workload import Workload
 
-_OPTIMIZERS = {
-    "adamw": "adamw_torch",
-    "adam": "adamw_torch",  # Trainer's weight decay is 0 unless it is set
-    "adamw-fused": "adamw_torch_fused",
-    "adamw-8bit": "adamw_bnb_8bit",
-    "sgd": "sgd",
-}
 _SKYPILOT_CLOUDS = ("aws", "azure", "gcp", "lambda", "runpod", "nebius", "oci", "vast", "cudo")
-
-_LAUNCHABLE_KINDS = {"ddp", "fsdp", "zero1", "zero2"}
-
-EMIT = Consumer(
-    "--emit",
-    honours=FIRST_RELEASE_OPTIONS - {"keep_grads", "channels_last", *PIPELINE_OPTIONS},
-    only_values={
-        "optimizer": tuple(_OPTIMIZERS),
-        "precision": ("fp32", "tf32", "amp-fp16", "amp-bf16", "fp16", "bf16"),
-        "quant": ("nf4", "int8", "fp8"),
-    },
-    why_not="Trainer has no such setting",
-    ignores=(
-        Ignored(
-            ("keep_grads", "channels_last"), "Trainer has no such setting, so the files of --emit differ from the plan"
-        ),
-    ),
-)
-
-
-def check_launchable(workload: Workload) -> None:
-    kinds = parse_degrees(workload.parallel).keys() if workload.parallel else set()
-    if workload.mode != "train":
-        raise WorkloadError("--emit writes a training job. Drop it, or use --mode train.")
-    if kinds - _LAUNCHABLE_KINDS or (kinds & {"zero1", "zero2"} and "ddp" in kinds):
-        raise WorkloadError("--emit covers ddp, fsdp, zero1 and zero2. A pipeline runs with dryfit.pipeline_schedule.")
-    EMIT.check(workload)
 
 
 def launch_files(plan: Plan, workload: Workload, spec: ModelSpec) -> dict[str, str]:
@@ -66,7 +31,7 @@ def launch_files(plan: Plan, workload: Workload, spec: ModelSpec) -> dict[str, s
         "trainer_args.json": _json(_trainer_arguments(plan, workload, mesh)),
         "sky.yaml": yaml.safe_dump(_skypilot_task(plan.plans[0], workload, nodes), sort_keys=False, width=200),
         "job.json": _json(described),
-        "train.py": (files(__package__) / "train.py.template").read_text(encoding="utf-8"),
+        "train.py": (files(__package__) / "templates/train.py.template").read_text(encoding="utf-8"),
     }
     if mesh.policy.gather == "after_update":
         written["deepspeed.json"] = _json(_deepspeed_config(workload, mesh))
@@ -144,7 +109,7 @@ def _trainer_arguments(plan: Plan, workload: Workload, mesh: Mesh) -> dict[str, 
         "output_dir": "output",
         "per_device_train_batch_size": workload.micro_batch,
         "gradient_accumulation_steps": workload.accumulate,
-        "optim": _OPTIMIZERS[workload.optimizer],
+        "optim": TRAINER_OPTIMIZERS[workload.optimizer],
         "bf16": _mixed(workload) == "bf16",
         "fp16": _mixed(workload) == "fp16",
         "torch_compile": workload.compile,
