@@ -12,7 +12,7 @@ from dryfit._estimate.allocator import MIB, Allocator, Block
 
 
 class RecordedAddresses(Allocator):
-    """New segments get the addresses that the driver really gave, since ties between blocks go by address."""
+    """An allocator that gives new segments their recorded addresses, since ties between blocks go by address."""
 
     def __init__(self, trace: dict) -> None:
         super().__init__()

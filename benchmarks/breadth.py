@@ -65,7 +65,7 @@ def cases() -> list[tuple[str, str]]:
 
 
 def build_plainly(group: str, name: str) -> torch.nn.Module:
-    """The reference, built without dryfit."""
+    """Build the reference model without dryfit."""
     if group == "torchvision":
         task = torchvision.models.get_model_builder(name).__module__.split(".")[2]
         options = {"weights_backbone": None} if task in ("detection", "segmentation") else {}

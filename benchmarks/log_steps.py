@@ -1,4 +1,4 @@
-"""How often `show` finds the steps of a memory log, for models that played no part in designing that.
+"""Measures how often `show` finds the steps of a memory log, on models that played no part in its design.
 
 ./run python benchmarks/log_steps.py
 

@@ -1,4 +1,4 @@
-"""Predicted peaks against public measurements, beside PyTorch's MemTracker. Nothing here is fitted.
+"""Compares dryfit's and MemTracker's predicted peaks with public measurements. Nothing here is fitted.
 
 ./run python benchmarks/memory.py MEASUREMENTS --samples SAMPLES
 """
@@ -45,7 +45,7 @@ def classes_loss(scores):
 
 
 def holding_outputs(loss: Callable) -> Callable:
-    """A loop that keeps `outputs` in a variable holds them until the next forward has returned."""
+    """Wrap a loss to keep the outputs until the next forward returns, as a loop with an `outputs` variable does."""
     held = []
 
     def keep(outputs):
@@ -56,7 +56,7 @@ def holding_outputs(loss: Callable) -> Callable:
 
 
 def memtracker_peak(build: Callable, example: torch.Tensor, loss: Callable, optimizer: Callable | None) -> int:
-    """The second step's peak on the meta device, which is how MemTracker runs without a GPU."""
+    """Return MemTracker's peak in the second step. It runs on the meta device, as it must without a GPU."""
     with torch.device("meta"):
         model = build()
     step = optimizer(model.parameters(), foreach=True) if optimizer else None

@@ -1,4 +1,4 @@
-"""dryfit beside the counters and calculators that people use, on the same models in one run.
+"""Compares dryfit with popular FLOP counters and memory calculators, on the same models in one run.
 
 ./run pip install fvcore thop ptflops torchinfo calflops
 ./run python benchmarks/peers.py MEASUREMENTS counting_cases.py
@@ -40,7 +40,7 @@ TOLERANCE = 0.1
 
 
 def stock_models() -> Iterator[tuple[str, nn.Module, tuple, int]]:
-    """Each with its multiply-adds, worked out by hand."""
+    """Yield the stock models, each with its multiply-adds in closed form."""
 
     def blocks(layers: int, tokens: int, width: int) -> int:
         return layers * tokens * (12 * width**2 + 2 * tokens * width)
@@ -74,8 +74,8 @@ def flop_counter_mode(model: nn.Module, args: tuple) -> float:
     return counter.get_total_flops()
 
 
-class Called(nn.Module):
-    """For a tool that takes one tensor only."""
+class FixedInputs(nn.Module):
+    """Calls a model with fixed inputs, for a tool that can pass only one tensor."""
 
     def __init__(self, model: nn.Module, args: tuple) -> None:
         super().__init__()
@@ -90,16 +90,22 @@ COUNTERS: dict[str, Callable[[nn.Module, tuple], float]] = {
     "FlopCounterMode": flop_counter_mode,
     "fvcore": lambda model, args: 2 * fvcore.nn.FlopCountAnalysis(model, args).total(),
     "thop": lambda model, args: 2 * thop.profile(model, args, verbose=False)[0],
-    "ptflops": lambda model, args: 2 * ptflops.get_model_complexity_info(Called(model, args), (1,), False, False)[0],
+    "ptflops": lambda model, args: (
+        2 * ptflops.get_model_complexity_info(FixedInputs(model, args), (1,), False, False)[0]
+    ),
     "torchinfo": lambda model, args: 2 * torchinfo.summary(model, input_data=list(args), verbose=0).total_mult_adds,
-    "calflops": lambda model, args: 2 * calflops.calculate_flops(Called(model, args), (1,), output_as_string=False)[1],
+    "calflops": lambda model, args: (
+        2 * calflops.calculate_flops(FixedInputs(model, args), (1,), output_as_string=False)[1]
+    ),
 }
 
 
 def count_errors(models: Iterable[tuple[str, nn.Module, tuple, int]]) -> Iterator[tuple[str, str, float | str]]:
     for name, model, args, flops in models:
         for tool, count in COUNTERS.items():
-            outcomes = [apart(partial(error_on, device, count, model, args, flops)) for device in ("cpu", "meta")]
+            outcomes = [
+                in_subprocess(partial(error_on, device, count, model, args, flops)) for device in ("cpu", "meta")
+            ]
             errors = [outcome for outcome in outcomes if not isinstance(outcome, str)]
             yield tool, name, outcomes[0] if tool == "dryfit" else min(errors, key=abs, default=outcomes[0])
 
@@ -115,8 +121,8 @@ def error_on(device: str, count: Callable, model: nn.Module, args: tuple, flops:
         return type(error).__name__
 
 
-def apart(work: Callable[[], float | str]) -> float | str:
-    """In a process of its own, since some tools leave hooks on the model and patches on torch."""
+def in_subprocess(work: Callable[[], float | str]) -> float | str:
+    """Run `work` in its own process, since some tools leave hooks on the model and patches on torch."""
     context = multiprocessing.get_context("fork")
     outcome = context.SimpleQueue()
     process = context.Process(target=lambda: outcome.put(work()))
@@ -126,7 +132,7 @@ def apart(work: Callable[[], float | str]) -> float | str:
 
 
 def memory_errors(measurements: Path) -> Iterator[tuple[str, str, float]]:
-    """Training with Adam in fp32 on one GPU, which is what the simpler calculators describe."""
+    """Compare each tool's memory for training with Adam in fp32 on one GPU, the case that the simpler ones describe."""
     for row in read(measurements / "memory/peaks.csv"):
         is_plain = (row["parallel"], row["autocast"], row["param_dtype"]) == ("none", "none", "float32")
         if not (is_plain and row["image_size"] and row["metric"] == "max_memory_allocated" and row["gpu"] == "L40S"):

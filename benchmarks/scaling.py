@@ -1,4 +1,4 @@
-"""Whether time and memory grow in proportion: each job at a large usual size, and at ten times that.
+"""Checks that dryfit's time and memory grow linearly, by running each job at a large usual size and at ten times that.
 
 ./run python benchmarks/scaling.py
 

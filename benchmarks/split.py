@@ -1,4 +1,4 @@
-"""How even dryfit's splits are beside the usual ways, and how long the search takes.
+"""Compares the balance of dryfit's splits with that of the usual methods, and times the search.
 
 python benchmarks/split.py
 """
@@ -31,7 +31,7 @@ MODELS = {
 
 
 def accelerates_flops(name, trace, parts):
-    """Each GPU's work under device_map="balanced", on cards with room to spare."""
+    """Return each GPU's FLOPs under accelerate's device_map="balanced", on GPUs with room to spare."""
     with torch.device("meta"):
         config = transformers.AutoConfig.for_model(**builtin_models()[name]["config"])
         model = transformers.AutoModelForCausalLM.from_config(config)
@@ -59,7 +59,10 @@ def evenness():
 
 
 def against_the_measured_pipeline():
-    """NeuSight's (Lee et al. 2025) one pipeline run, which no fit has seen: 1.598 s for a batch of 4 in one piece."""
+    """Compare with NeuSight's one pipeline run (Lee et al. 2025), which is in no fit.
+
+    It took 1.598 s for a batch of 4 as one micro-batch.
+    """
     speed = dryfit.speed(
         "gpt2-large", gpu="a100-sxm-40gb", parallel="pipeline=4", batch=4, attention="eager", optimizer="none"
     )

@@ -1,4 +1,4 @@
-"""How fast dryfit traces, as a ratio to PyTorch's own tools in the same run.
+"""Measures how fast dryfit traces, as a ratio to PyTorch's own tools in the same run.
 
 ./run python benchmarks/tracing_speed.py
 """
@@ -27,7 +27,10 @@ def llama(layers: int, width: int, intermediate: int) -> torch.nn.Module:
 
 
 def median_seconds(*contenders: Callable[[], object], rounds: int = ROUNDS) -> list[float]:
-    """They take turns, so that drift hits all alike. The first round only warms up."""
+    """Return each job's median time.
+
+    The jobs alternate, so that drift affects all alike. The first round is a warm-up.
+    """
     seconds = [[] for _ in contenders]
     for _ in range(rounds + 1):
         for times, contender in zip(seconds, contenders, strict=True):
@@ -63,7 +66,7 @@ def against_memtracker() -> None:
     model = llama(32, 4096, 14336)
 
     def track() -> None:
-        """Two steps, as dryfit covers, since the optimizer's state appears only in the first."""
+        """Track two steps, as dryfit does, since the optimizer's state appears only at the end of the first."""
         tokens, optimizer, tracker = TOKENS.to("meta"), torch.optim.AdamW(model.parameters()), MemTracker()
         tracker.track_external(model, optimizer)
         with tracker:

@@ -1,4 +1,4 @@
-"""The uni-skip encoder padded, packed and trimmed, in one interleaved sweep.
+"""Times the uni-skip encoder padded, packed and trimmed, in one interleaved sweep.
 
 python benchmarks/trimmed_rnn.py
 """

@@ -1,4 +1,4 @@
-"""Perplexity and KL of both methods, on Newton's Opticks, which played no part in choosing the default method.
+"""Measures both packing methods' perplexity and KL on Newton's Opticks, a text not used to choose the default.
 
     python benchmarks/weights_quality.py
 

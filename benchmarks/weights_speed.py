@@ -41,7 +41,7 @@ MODELS = ("openai-community/gpt2", *SYNTHETIC)
 
 
 def write_synthetic(folder: Path, config: dict[str, object]) -> None:
-    """In bfloat16, with normal values that repeat every 16 million."""
+    """Write a bfloat16 checkpoint of normally distributed values, which repeat every 16 million."""
     folder.mkdir()
     (folder / "config.json").write_text(json.dumps(config))
     normal = np.random.default_rng(0).standard_normal(2**24 + 1, np.float32) * 0.02
@@ -94,7 +94,7 @@ def prepare(model: str, scratch: Path) -> tuple[Path, int]:
 
 
 def measure(command: list[object], output: Path) -> tuple[float, int, str]:
-    """Seconds, peak resident bytes, and what it printed."""
+    """Run a command, and return its seconds, its peak resident bytes and what it printed."""
     output.mkdir()
     os.sync()  # so that no run pays for the writes of the one before
     started = time.perf_counter()

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from dryfit._estimate.allocator import MIB, Allocator, ExpandableAllocator, OutOfMemory, Pages
+from dryfit._estimate.allocator import MIB, Allocator, ExpandableAllocator, OutOfMemory, PageSet
 
 
 @pytest.mark.parametrize(
@@ -84,7 +84,7 @@ def test_invariants(kind, actions, capacity_mib):
 
 @given(st.lists(st.tuples(st.integers(0, 20), st.integers(1, 8), st.booleans())))
 def test_runs_of_pages_act_as_a_set_of_them(changes):
-    pages, plain = Pages(), set()
+    pages, plain = PageSet(), set()
     for first, length, is_mapped in changes:
         changed = set(range(first, first + length))
         assert pages.count(first, first + length) == len(plain & changed)

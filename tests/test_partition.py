@@ -10,9 +10,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch.distributed.pipelining import ScheduleInterleaved1F1B
 
-from dryfit._pipeline.partition import Limit, Problem, best_partition
+from dryfit._pipeline.partition import Limit, PartitionProblem, best_partition
 from dryfit._pipeline.pieces import running_total
-from dryfit._pipeline.timetable import Order, play
+from dryfit._pipeline.timetable import PipelineSchedule, simulate
 
 
 @settings(max_examples=300)
@@ -39,7 +39,9 @@ def test_the_partition_is_the_best_of_all(data):
         return max(costs), sum(value**2 for value in costs), sum(traffic[bound] for bound in bounds[1:-1])
 
     best = min(score([0, *cuts, count]) for cuts in combinations(range(1, count), runs - 1))
-    found = best_partition(Problem(cost, [work * slow for slow in slowness], traffic, [Limit(held, r) for r in room]))
+    found = best_partition(
+        PartitionProblem(cost, [work * slow for slow in slowness], traffic, [Limit(held, r) for r in room])
+    )
     assert found is None if best[0] == math.inf else score(found.bounds) == best
 
 
@@ -47,8 +49,8 @@ def test_the_partition_is_the_best_of_all(data):
 @pytest.mark.parametrize(("stages", "microbatches"), [(2, 2), (4, 8), (3, 12)])
 def test_equal_stages_take_the_textbook_time(schedule, chunks, stages, microbatches):
     """Narayanan et al. 2021: the bubble is (stages - 1) passes, over the chunks that a stage has."""
-    order = Order(schedule, stages, chunks, microbatches, True)
-    ends = play(order, [1 / chunks] * order.chunks, [2 / chunks] * order.chunks)
+    order = PipelineSchedule(schedule, stages, chunks, microbatches, True)
+    ends = simulate(order, [1 / chunks] * order.chunks, [2 / chunks] * order.chunks)
     assert max(ends.values()) == pytest.approx(3 * (microbatches + (stages - 1) / chunks))
 
 
@@ -60,19 +62,19 @@ def test_interleaving_follows_torchs_own_order(stages, chunks, microbatches):
     theirs = ScheduleInterleaved1F1B([stage(chunk * stages) for chunk in range(chunks)], microbatches).pipeline_order
     for rank in range(stages):
         expected = [(a.stage_index, a.microbatch_index, a.computation_type.value == "B") for a in theirs[rank] if a]
-        assert Order("interleaved", stages, chunks, microbatches, True).turns(rank) == expected
+        assert PipelineSchedule("interleaved", stages, chunks, microbatches, True).actions(rank) == expected
 
 
 @given(st.sampled_from(["gpipe", "1f1b", "interleaved"]), st.integers(2, 4), st.integers(1, 3), st.randoms())
 def test_no_turn_overlaps_another_or_starts_before_its_input(schedule, stages, rounds, random):
-    order = Order(schedule, stages, 1 + (schedule == "interleaved"), stages * rounds, True)
+    order = PipelineSchedule(schedule, stages, 1 + (schedule == "interleaved"), stages * rounds, True)
     seconds = [[random.uniform(0.1, 1) for _ in range(order.chunks)] for _ in "fb"]
-    ends = play(order, *seconds)
+    ends = simulate(order, *seconds)
     starts = {turn: end - seconds[turn.is_backward][turn.chunk] for turn, end in ends.items()}
     paths = [
         [(chunk, number, False) for chunk in range(order.chunks)]
         + [(chunk, number, True) for chunk in reversed(range(order.chunks))]
         for number in range(order.microbatches)
     ]
-    for sequence in [*paths, *map(order.turns, range(stages))]:
+    for sequence in [*paths, *map(order.actions, range(stages))]:
         assert all(ends[earlier] <= starts[later] + 1e-9 for earlier, later in pairwise(sequence))

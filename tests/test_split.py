@@ -145,7 +145,9 @@ def test_the_bound_that_the_search_relies_on_is_below_the_replay_and_near_it(con
     for _ in range(3):
         bounds = [0, *sorted(chance.sample(range(1, chain.pieces.count), 2)), chain.pieces.count]
         for stage in range(3):
-            floor = chain.cards[0].peak_floor.between(stage, np.array([bounds[stage]]), np.array([bounds[stage + 1]]))
+            floor = chain.stage_costs[0].peak_bound.between(
+                stage, np.array([bounds[stage]]), np.array([bounds[stage + 1]])
+            )
             peak = chain.footprint(stage, (range(*bounds[stage : stage + 2]),)).peak_allocated_bytes
             assert 0.6 * peak - 10 * MIB <= floor[0] <= peak
 

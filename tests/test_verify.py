@@ -89,7 +89,7 @@ def test_pipeline_stages_are_well_formed(captured, parallel):
     chain = Chain([(trace, find_gpu("h100"))] * 2)
     middle = chain.pieces.count // 2
     for stage, chunk in enumerate((range(middle), range(middle, chain.pieces.count))):
-        verify_trace(chain.cards[stage].stages.trace_of([chunk]), is_stage=True)
+        verify_trace(chain.stage_costs[stage].stages.trace_of([chunk]), is_stage=True)
         verify_program(chain.program(stage, [chunk]), is_stage=True)
 
 

@@ -27,6 +27,8 @@ SCHEDULED_TABLES = ("llm_train", "hf_finetune", "hf_generate", "neusight")
 
 @dataclass
 class Sample:
+    """One measured time, of a whole run or a single kernel, with the launches that make it up."""
+
     table: str
     group: str
     gpu: str
@@ -39,6 +41,7 @@ class Sample:
 
 
 def _packed(counts: Counter, device: Device) -> tuple[dict, float]:
+    """Return the kernels' launches as arrays for each family, and the host's total time in units of one op."""
     by_family, units = defaultdict(Counter), 0.0
     for kernel, count in counts.items():
         work = work_of(kernel)
@@ -67,6 +70,7 @@ def _samples_of_model(runs: list[Run], folder: Path) -> list[Sample]:
 
 
 def by_model(runs: list[Run]) -> list[list[Run]]:
+    """Group the runs that share a model."""
     groups = defaultdict(list)
     for run in runs:
         groups[json.dumps(run.model)].append(run)
@@ -74,6 +78,7 @@ def by_model(runs: list[Run]) -> list[list[Run]]:
 
 
 def load_samples(measurements: Path, folder: Path, jobs: int) -> list[Sample]:
+    """Return a sample for every measured run and single kernel. Tracing uses `jobs` processes."""
     runs = all_runs(measurements)
     with ProcessPoolExecutor(jobs) as pool:
         groups = pool.map(partial(_samples_of_model, folder=folder), by_model(runs))

@@ -21,10 +21,12 @@ COVERAGE = 0.8
 
 
 class Prediction(NamedTuple):
+    """A run's predicted time, from a fit that left the run out."""
+
     run: Run
     left_out: str  # the fold's kind
     seconds: float
-    doubt: float  # the range's width before the fitted part is added
+    base_width: float  # the range's width before the fitted part is added
     is_card_measured: bool
 
     @property
@@ -32,13 +34,14 @@ class Prediction(NamedTuple):
         return self.seconds / self.run.seconds - 1
 
     def width(self, ranges: dict) -> float:
-        return math.hypot(self.doubt, ranges["measured_card" if self.is_card_measured else "other_card"])
+        return math.hypot(self.base_width, ranges["measured_card" if self.is_card_measured else "other_card"])
 
     def is_inside(self, ranges: dict) -> bool:
         return abs(math.log1p(self.error)) <= self.width(ranges)
 
 
 def unfitted_ranges(samples: list[Sample]) -> dict:
+    """Return the range's constants with zero widths, and the GPUs that were measured in each regime."""
     measured = defaultdict(set)
     for sample in samples:
         if sample.run and sample.table != "lambda":
@@ -48,6 +51,7 @@ def unfitted_ranges(samples: list[Sample]) -> dict:
 
 
 def predict(runs: list[Run], folder: Path, fits: list[tuple[Fold, dict]]) -> list[Prediction]:
+    """Predict each run with the constants of every fold that left it out."""
     predictions = []
     for run, trace in traced(runs, folder):
         program, gpu = program_of(trace, fusing=True), find_gpu(run.options["gpu"])
@@ -55,39 +59,42 @@ def predict(runs: list[Run], folder: Path, fits: list[tuple[Fold, dict]]) -> lis
             # timm's training was measured on one card, so without that card nothing is known of backward convolutions.
             if fold.leaves_out(run.group, gpu.id) and (fold.kind, run.table) != ("card", "timm_train"):
                 speed = speed_of(program, gpu, constants)
-                doubt = math.log(speed.step_seconds_high / speed.step_seconds)
+                base_width = math.log(speed.step_seconds_high / speed.step_seconds)
                 is_measured = gpu.id in constants["range"]["measured"].get(regime_of(program), ())
-                predictions.append(Prediction(run, fold.kind, speed.step_seconds, doubt, is_measured))
+                predictions.append(Prediction(run, fold.kind, speed.step_seconds, base_width, is_measured))
     return predictions
 
 
 def fitted_widths(predictions: list[Prediction]) -> dict[str, float]:
-    """The least widths that hold 80% of left-out runs. Tables count by the root of their size."""
+    """Return the least widths that hold 80% of left-out runs. A table's weight is the square root of its size."""
     widths = {}
     for name, is_measured in (("measured_card", True), ("other_card", False)):
         chosen = [p for p in predictions if p.is_card_measured == is_measured]
         sizes = Counter(p.run.table for p in chosen)
-        needed = [math.sqrt(max(math.log1p(p.error) ** 2 - p.doubt**2, 0)) for p in chosen]
+        needed = [math.sqrt(max(math.log1p(p.error) ** 2 - p.base_width**2, 0)) for p in chosen]
         weights = [sizes[p.run.table] ** -0.5 for p in chosen]
         widths[name] = round(float(np.quantile(needed, COVERAGE, weights=weights, method="inverted_cdf")), 3)
     return widths
 
 
 def ddp_scaling_errors(measurements: Path, folder: Path, constants: dict) -> dict[str, list[float]]:
-    """Lambda's runs on several GPUs are never fitted. Each is compared as a multiple of the same card's run on one."""
+    """Return the errors in DDP's slowdown relative to one GPU, by kind of link, on Lambda's runs.
+
+    Its runs on several GPUs are never fitted.
+    """
     errors = defaultdict(list)
     runs = [run for run in lambda_runs(measurements, several_gpus=True) if run.model == "torchvision:resnet50"]
 
-    def twin(run: Run) -> tuple:
+    def setup_key(run: Run) -> tuple:
         return run.group, run.options["gpu"], run.options["batch"], run.row["torch"], run.row["cpu"]
 
-    singles = {twin(run): run for run in runs if run.row["num_gpus"] == "1"}
-    for run, trace in traced([run for run in runs if run.row["num_gpus"] != "1" and twin(run) in singles], folder):
+    singles = {setup_key(run): run for run in runs if run.row["num_gpus"] == "1"}
+    for run, trace in traced([run for run in runs if run.row["num_gpus"] != "1" and setup_key(run) in singles], folder):
         gpu = find_gpu(run.options["gpu"])
         one, several = (
             speed_of(program_of(replace(trace, workload=trace.workload.replace(gpus=count))), gpu, constants)
             for count in (1, int(run.row["num_gpus"]))
         )
-        measured = run.seconds / singles[twin(run)].seconds
+        measured = run.seconds / singles[setup_key(run)].seconds
         errors["NVLink" if gpu.link_gbs else "PCIe"].append(several.step_seconds / one.step_seconds / measured - 1)
     return errors

@@ -11,7 +11,7 @@ from scipy.optimize import least_squares
 
 from dryfit._estimate.timing.collectives import collective_seconds
 from dryfit._estimate.timing.kernel_time import corrected_seconds
-from dryfit._estimate.timing.schedule import Schedule, costs_of
+from dryfit._estimate.timing.schedule import StepTimeline, costs_of
 from dryfit._hardware.gpus import find_gpu
 from speed_fit.dataset import Sample
 from speed_fit.single_ops import timed_collectives
@@ -41,6 +41,7 @@ SMOOTH_ERROR = 0.04  # below this the loss is quadratic, and above it linear
 
 
 def fit_collectives(measurements: Path) -> dict[str, float]:
+    """Fit the links' latencies and efficiencies to the measured collectives."""
     rows = list(timed_collectives(measurements))
     start = {
         "latency_seconds": 5e-6,
@@ -61,12 +62,14 @@ def fit_collectives(measurements: Path) -> dict[str, float]:
 
 
 def scheduled_seconds(sample: Sample, constants: dict) -> tuple[float, float]:
-    """The step's time, and the part of it in which no kernel runs."""
-    schedule = Schedule(sample.program, costs_of(sample.program, find_gpu(sample.gpu), constants), constants)
-    return schedule.seconds, schedule.host_wait_seconds + schedule.link_wait_seconds
+    """Return the simulated step's time, and the part of it in which no kernel runs."""
+    timeline = StepTimeline(sample.program, costs_of(sample.program, find_gpu(sample.gpu), constants), constants)
+    return timeline.seconds, timeline.host_wait_seconds + timeline.link_wait_seconds
 
 
 def _fit_one(constants: dict, section: str, name: str, candidates: np.ndarray, samples: list[Sample]) -> None:
+    """Set one constant to the candidate value with the least total log error."""
+
     def error(value: float) -> float:
         constants[section][name] = float(value)
         return sum(abs(math.log(scheduled_seconds(sample, constants)[0] / sample.seconds)) for sample in samples)
@@ -75,6 +78,8 @@ def _fit_one(constants: dict, section: str, name: str, candidates: np.ndarray, s
 
 
 class _Nets:
+    """The trainable correction networks, one for each family of kernels."""
+
     def __init__(self, samples: list[Sample]) -> None:
         generator = torch.Generator().manual_seed(0)
         self.nets = {}
@@ -95,7 +100,10 @@ class _Nets:
             self.nets[family] |= {"lowest": torch.tensor(shapes.min(0)), "highest": torch.tensor(shapes.max(0))}
 
     def whole(self) -> dict[str, dict[str, torch.Tensor]]:
-        """A family measured on few cards borrows how cards differ from the families that are like it."""
+        """Return each family's network, with the GPU weights that it shares with similar families added in.
+
+        Sharing lets a family that was measured on few GPUs learn from the others how GPUs differ.
+        """
         return {
             family: net | {"card": net["card"] + self.shared_card[family in MATRIX_FAMILIES]}
             for family, net in self.nets.items()
@@ -106,6 +114,7 @@ class _Nets:
         return own + list(self.shared_card.values())
 
     def kernel_seconds(self, samples: list[Sample]) -> torch.Tensor:
+        """Return each sample's total kernel time, as a differentiable tensor."""
         total = torch.zeros(len(samples))
         for family, net in self.whole().items():
             held = [
@@ -131,7 +140,7 @@ class _Nets:
 
 
 def fit(samples: list[Sample], collectives: dict[str, float]) -> dict:
-    """Kernel times and waiting times depend on each other, so the two fits take turns."""
+    """Fit the kernel networks and the system's constants. The two fits alternate, since each depends on the other."""
     constants = {"host": {"op_seconds": 9e-6}, "collectives": copy.copy(collectives) | {"contention": 0.1}}
     nets, random = _Nets(samples), np.random.default_rng(0)
     tables = defaultdict(list)
@@ -182,7 +191,10 @@ def _fit_system(constants: dict, tables: dict[str, list[Sample]]) -> None:
 
 
 def _with_waiting(kernel_seconds: torch.Tensor, samples: list[Sample], waiting: dict, constants: dict) -> torch.Tensor:
-    """Where no schedule is played, the host is taken to matter only as it nears the device's time."""
+    """Add the waits for links and for the host to each sample's kernel time.
+
+    For a run whose step is not simulated, the host matters only as its time nears the GPU's.
+    """
     host = torch.tensor([0.0 if s.program else s.host_units * constants["host"]["op_seconds"] for s in samples])
     blended = kernel_seconds * (1 + (host / kernel_seconds) ** 6) ** (1 / 6)
     return blended + torch.tensor([waiting.get(id(sample), 0.0) for sample in samples])

@@ -1,4 +1,4 @@
-"""Which measurements each trial leaves out."""
+"""Defines the cross-validation folds."""
 
 from collections import defaultdict
 from typing import NamedTuple
@@ -15,6 +15,8 @@ CARD_FOLDS = (
 
 
 class Fold(NamedTuple):
+    """The model groups or the GPUs that one fit leaves out."""
+
     kind: str  # "group" or "card"
     left_out: frozenset[str]
 
@@ -23,7 +25,11 @@ class Fold(NamedTuple):
 
 
 def folds_of(samples: list[Sample]) -> list[Fold]:
-    """Each table's groups are dealt in alphabetical order. A timm family leaves all three timm tables at once."""
+    """Return the folds by model group and by GPU.
+
+    Each table's groups are assigned to folds in rotation, alphabetically. A timm family is left out of all three timm
+    tables at once.
+    """
     groups = defaultdict(set)
     for sample in samples:
         if sample.run and sample.table != "lambda":

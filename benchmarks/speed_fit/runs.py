@@ -1,4 +1,4 @@
-"""The measured whole-model runs, each with the workload that reproduces it."""
+"""Reads the measured whole-model runs, each with the workload that reproduces it."""
 
 import csv
 import json
@@ -15,6 +15,8 @@ MODELS_PER_FAMILY = 16
 
 
 class Run(NamedTuple):
+    """One measured step time, with the model and the options that reproduce it."""
+
     table: str
     group: str  # runs of one group are left out together: a timm family, a model, a size
     model: str | dict  # a name, or a transformers config
@@ -33,7 +35,7 @@ def all_runs(measurements: Path) -> list[Run]:
 
 
 def timm_runs(measurements: Path) -> Iterator[Run]:
-    """Large families are thinned evenly, so that none outweighs the rest."""
+    """Read timm's runs. Large families are thinned evenly, so that none outweighs the rest."""
     family_of = {name: family for family in timm.list_modules() for name in timm.list_models(module=family)}
     tables = {table: read(measurements, table) for table in ("timm_train", "timm_infer_eager", "timm_infer_compiled")}
     for table, rows in tables.items():
@@ -88,7 +90,10 @@ def neusight_runs(measurements: Path) -> Iterator[Run]:
 
 
 def llm_training_runs(measurements: Path) -> Iterator[Run]:
-    """MPT is GPT-2 with an exact GELU and no dropout. Rows in fp8, or on a card with no specification, are skipped."""
+    """Read the MPT training runs, except those in fp8 or on a GPU with no specification.
+
+    MPT is modelled as GPT-2 with an exact GELU and no dropout.
+    """
     for row in read(measurements, "llm_train"):
         if row["source"] != "llm_foundry" or "fp8" in row["precision"]:
             continue
@@ -135,7 +140,7 @@ def hugging_face_runs(measurements: Path) -> Iterator[Run]:
 
 
 def lambda_runs(measurements: Path, several_gpus: bool = False) -> Iterator[Run]:
-    """NVIDIA's tuned examples are not the stock models, but they show how many more cards compare with each other."""
+    """Read Lambda's runs of NVIDIA's tuned examples. They are not the stock models, but show how more GPUs compare."""
     for row in read(measurements, "lambda_pytorch_train"):
         major, minor = map(int, row["torch"][1:].split(".")[:2])
         gpu = builtin_gpus().get(row["gpu"])

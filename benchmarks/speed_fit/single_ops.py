@@ -1,4 +1,4 @@
-"""The tables of single kernels and of collectives, as dryfit's kernels."""
+"""Reads the tables of measured single kernels and collectives as dryfit's kernels."""
 
 from collections.abc import Iterator
 from pathlib import Path
@@ -18,6 +18,8 @@ _VECTOR_OPS = {"ln": "native_layer_norm", "softmax": "_softmax"}
 
 
 class TimedKernel(NamedTuple):
+    """A kernel with its measured time on one device."""
+
     table: str
     device: Device
     kernel: Kernel
@@ -86,7 +88,7 @@ def timed_kernels(measurements: Path) -> Iterator[TimedKernel]:
 
 
 def timed_collectives(measurements: Path) -> Iterator[tuple[Gpu, Kernel, float]]:
-    """Those within one node that has the card's usual links."""
+    """Yield the collectives that were measured within one node with the GPU's usual links."""
     for row in read(measurements, "ops_collectives"):
         if row["source"] == "aiconfigurator" and row["op"] != "alltoall":
             kernel = collective(row["op"], int(row["bytes"]), Mesh(tensor=int(row["num_gpus"])).group("tensor"))

@@ -1,4 +1,4 @@
-"""The errors on left-out runs, as a table and a plot."""
+"""Writes the errors on left-out runs as a table and a plot."""
 
 import csv
 import math

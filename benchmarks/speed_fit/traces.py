@@ -21,7 +21,7 @@ def _digest(value: object) -> str:
 
 
 def traced(runs: list[Run], folder: Path) -> Iterator[tuple[Run, Trace]]:
-    """`runs` share one model. Those whose model has changed since, or that no longer run, are dropped."""
+    """Yield each run of one model with its trace. Runs are dropped if the model has changed or no longer runs."""
     model = runs[0].model
     if isinstance(model, dict):
         (path := folder / f"config-{_digest(model)}.json").write_text(json.dumps(model))

@@ -1,1 +1,1 @@
-"""Bytes and seconds of a program: the allocator, its replay, and the time model."""
+"""Estimates a program's memory, by replaying it through the allocator, and its time."""

@@ -1,11 +1,11 @@
-"""A model of PyTorch's CUDA caching allocator, with its default settings or with expandable segments."""
+"""Simulates PyTorch's CUDA caching allocator, with its default settings or with expandable segments."""
 
 import math
 from bisect import bisect_left, bisect_right, insort
 from collections import defaultdict
 
 MIB = 2**20
-_GRAIN = 512
+_MIN_BLOCK_BYTES = 512
 _LARGEST_SMALL_REQUEST = MIB
 _SMALL_SEGMENT = 2 * MIB
 _MEDIUM_SEGMENT = 20 * MIB
@@ -14,15 +14,17 @@ _ADDRESS_RANGE = 2**80  # of an expandable segment: more than any run can ask fo
 
 
 class OutOfMemory(Exception):
+    """Raised when a request cannot be met within the capacity, even after the cache is emptied."""
+
     pass
 
 
 class Pool:
     """The free blocks of one size class on one stream, ordered by size and then by address."""
 
-    def __init__(self, is_small: bool, least_leftover: int) -> None:
+    def __init__(self, is_small: bool, min_split_bytes: int) -> None:
         self.is_small = is_small
-        self.least_leftover = least_leftover  # the smallest rest that is split off a block
+        self.min_split_bytes = min_split_bytes  # the smallest rest that is split off a block
         self.free: list[tuple[int, int, Block]] = []
 
     def add(self, block: "Block") -> None:
@@ -30,7 +32,7 @@ class Pool:
 
 
 class Block:
-    """A stretch of one segment. Its neighbours are in the same segment."""
+    """A contiguous part of one segment, linked to its neighbours in that segment."""
 
     __slots__ = ("address", "following", "is_free", "pool", "preceding", "size")
 
@@ -52,6 +54,7 @@ class Block:
         return rest
 
     def absorb(self, following: "Block") -> None:
+        """Merge the following block into this one."""
         self.size += following.size
         self.following = following.following
         if self.following is not None:
@@ -72,12 +75,12 @@ class Allocator:
 
     def allocate(self, nbytes: int, stream: int = 0) -> Block:
         """Take the smallest free block that is large enough, or else a new segment."""
-        size = nbytes + -nbytes % _GRAIN
+        size = nbytes + -nbytes % _MIN_BLOCK_BYTES
         is_small = size <= _LARGEST_SMALL_REQUEST
         pool = self._pools.get((is_small, stream)) or self.pool(is_small, stream)
         position = bisect_left(pool.free, (size,))
         block = pool.free.pop(position)[2] if position < len(pool.free) else self._new_segment(pool, size)
-        if block.size - size >= pool.least_leftover:  # a leftover that is not split off counts as allocated
+        if block.size - size >= pool.min_split_bytes:  # a leftover that is not split off counts as allocated
             pool.add(block.split_off(size))
         block.is_free = False
         self.allocated_bytes += block.size
@@ -98,8 +101,9 @@ class Allocator:
         insort(free, (block.size, block.address, block))
 
     def pool(self, is_small: bool, stream: int = 0) -> Pool:
+        """Return the pool for a size class and a stream, creating it on first use."""
         if (is_small, stream) not in self._pools:
-            self._pools[is_small, stream] = Pool(is_small, self._least_leftover(is_small))
+            self._pools[is_small, stream] = Pool(is_small, self._min_split_bytes(is_small))
         return self._pools[is_small, stream]
 
     def empty_cache(self) -> None:
@@ -108,8 +112,8 @@ class Allocator:
             self.reserved_bytes -= sum(size for size, _, block in pool.free if _is_whole_segment(block))
             pool.free = [entry for entry in pool.free if not _is_whole_segment(entry[2])]
 
-    def _least_leftover(self, is_small: bool) -> int:
-        return _GRAIN if is_small else _LARGEST_SMALL_REQUEST + 1
+    def _min_split_bytes(self, is_small: bool) -> int:
+        return _MIN_BLOCK_BYTES if is_small else _LARGEST_SMALL_REQUEST + 1
 
     def _new_segment(self, pool: Pool, size: int) -> Block:
         if pool.is_small:
@@ -122,6 +126,7 @@ class Allocator:
         return Block(self.place_segment(size), size, pool)
 
     def place_segment(self, size: int) -> int:
+        """Return the address of a new segment."""
         self._next_address += size
         return self._next_address - size
 
@@ -136,20 +141,25 @@ class Allocator:
         self.peak_reserved_bytes = max(self.peak_reserved_bytes, self.reserved_bytes)
 
 
-class Pages:
-    """A set of pages as runs, since a model that does not fit may ask for petabytes."""
+class PageSet:
+    """A set of page numbers. It is stored as intervals, since a model that does not fit may ask for petabytes."""
 
     def __init__(self) -> None:
         self._edges: list[int] = []  # each run's first page, and the page after its last
 
     def count(self, first: int, end: int) -> int:
+        """Return how many pages from `first` up to `end` are in the set."""
         start, stop = bisect_right(self._edges, first), bisect_left(self._edges, end)
-        edges = [first] * (start % 2) + self._edges[start:stop] + [end] * (stop % 2)
+        # An odd position lies inside a run, which is then clipped to the range.
+        edges = ([first] if start % 2 else []) + self._edges[start:stop] + ([end] if stop % 2 else [])
         return sum(edges[1::2]) - sum(edges[::2])
 
     def put(self, first: int, end: int, is_mapped: bool) -> None:
+        """Add the pages from `first` up to `end` if `is_mapped`, and otherwise remove them."""
         start, stop = bisect_left(self._edges, first), bisect_right(self._edges, end)
-        self._edges[start:stop] = [first] * (start % 2 != is_mapped) + [end] * (stop % 2 != is_mapped)
+        opening = [first] if start % 2 != is_mapped else []
+        closing = [end] if stop % 2 != is_mapped else []
+        self._edges[start:stop] = opening + closing
 
 
 class ExpandableAllocator(Allocator):
@@ -157,7 +167,7 @@ class ExpandableAllocator(Allocator):
 
     def __init__(self, capacity_bytes: float = math.inf) -> None:
         super().__init__(capacity_bytes)
-        self._mapped: defaultdict[Pool, Pages] = defaultdict(Pages)
+        self._mapped: defaultdict[Pool, PageSet] = defaultdict(PageSet)
 
     def allocate(self, nbytes: int, stream: int = 0) -> Block:
         block = super().allocate(nbytes, stream)
@@ -186,8 +196,8 @@ class ExpandableAllocator(Allocator):
                     self.reserved_bytes -= mapped.count(first, end) * page_bytes
                     mapped.put(first, end, False)
 
-    def _least_leftover(self, is_small: bool) -> int:
-        return _GRAIN
+    def _min_split_bytes(self, is_small: bool) -> int:
+        return _MIN_BLOCK_BYTES
 
     def _new_segment(self, pool: Pool, size: int) -> Block:
         return Block(0, _ADDRESS_RANGE, pool)

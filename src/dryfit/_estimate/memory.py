@@ -1,4 +1,4 @@
-"""Whether a program fits a card, and what fills the card."""
+"""Finds a program's peak memory, and whether it fits a GPU."""
 
 import math
 from typing import NamedTuple
@@ -19,33 +19,42 @@ class Footprint(NamedTuple):
 
 
 def capacity_of(program: Program, gpu: Gpu) -> int:
+    """Return the bytes that the allocator can reserve: the GPU's usable memory less the CUDA and NCCL contexts."""
     return gpu.usable_bytes - context_bytes(gpu, program.mesh, program.trace.workload.mode == "train")
 
 
-def settled_replay(program: Program, gpu: Gpu, capacity: float, steps: int, expandable: bool) -> tuple[Replay, bool]:
-    """Return the replay that stands for the run, and whether it fits. A limit changes nothing until it is reached."""
+def replay_within_capacity(
+    program: Program, gpu: Gpu, capacity: float, steps: int, expandable: bool
+) -> tuple[Replay, bool]:
+    """Return a finished replay and whether it fits. If it does not fit, the replay is the one with no limit.
+
+    The unlimited replay runs first, since a limit changes nothing until it is reached.
+    """
     unlimited = Replay(program, gpu, math.inf, expandable=expandable)
     unlimited.run(steps)
     if unlimited.allocator.peak_reserved_bytes <= capacity:
         return unlimited, True
-    limited = _squeezed_in(program, gpu, capacity, steps, expandable, unlimited.peak_allocated_bytes)
+    limited = _limited_replay(program, gpu, capacity, steps, expandable, unlimited.peak_allocated_bytes)
     return limited or unlimited, limited is not None
 
 
 def footprint_of(
     program: Program, gpu: Gpu, steps: int | None = None, *, expandable: bool = False, spare_bytes: float = 0
 ) -> Footprint:
-    """Replay a program. With `spare_bytes`, it fits only if the allocator never even reserves so much of the GPU."""
+    """Replay a program and return its peaks. With `spare_bytes`, it fits only if that much is never reserved."""
     capacity, steps = capacity_of(program, gpu), steps or default_steps(program)
     allocated, reserved = _unlimited_peaks(program, gpu, steps, expandable)
-    may_squeeze = reserved > capacity and not spare_bytes
-    if may_squeeze and (limited := _squeezed_in(program, gpu, capacity, steps, expandable, allocated)):
+    may_fit_after_retry = reserved > capacity and not spare_bytes
+    if may_fit_after_retry and (limited := _limited_replay(program, gpu, capacity, steps, expandable, allocated)):
         return Footprint(limited.peak_allocated_bytes, limited.allocator.peak_reserved_bytes, True, capacity)
     return Footprint(allocated, reserved, reserved <= capacity - spare_bytes, capacity)
 
 
 def _unlimited_peaks(program: Program, gpu: Gpu, steps: int, expandable: bool) -> tuple[int, int]:
-    """Without a limit, a GPU matters only by the size of its workspace, so several GPUs share one replay."""
+    """Return the peak allocated and reserved bytes with no limit on memory.
+
+    The GPU then matters only through the size of its cuBLAS workspace, so several GPUs share one replay.
+    """
     key = (cublas_workspace_bytes(gpu), steps, expandable)
     if key not in program.peak_bytes:
         replay = Replay(program, gpu, math.inf, expandable=expandable)
@@ -54,7 +63,7 @@ def _unlimited_peaks(program: Program, gpu: Gpu, steps: int, expandable: bool) -
     return program.peak_bytes[key]
 
 
-def _squeezed_in(
+def _limited_replay(
     program: Program, gpu: Gpu, capacity: float, steps: int, expandable: bool, unlimited_allocated_bytes: int
 ) -> Replay | None:
     """Return the replay in which the allocator makes room by emptying its cache, or None if that is not enough."""

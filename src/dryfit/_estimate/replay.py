@@ -1,4 +1,4 @@
-"""Plays a program's allocations and frees through the allocator."""
+"""Replays a program's allocations and frees through the allocator."""
 
 from collections import Counter
 from collections.abc import Callable, Iterator
@@ -12,7 +12,7 @@ from dryfit._ir.program import Program
 from dryfit._ir.trace import LIFETIME, Op, Role
 
 
-class Moment(NamedTuple):
+class ReplayPoint(NamedTuple):
     """A point in the replay: the part's ops, and the op's index among them."""
 
     step: int
@@ -20,11 +20,14 @@ class Moment(NamedTuple):
     index: int  # type: ignore[assignment]
 
 
-Observer = Callable[[int, Moment, bool], None]
+Observer = Callable[[int, ReplayPoint, bool], None]
 
 
 class Replay:
-    """One run of a program. `live` has each storage's block, and `bytes_by_role` is kept only for an observer."""
+    """One run of a program through the allocator.
+
+    `live` maps each live storage to its block. `bytes_by_role` is kept up to date only when there is an observer.
+    """
 
     def __init__(self, program: Program, gpu: Gpu, capacity_bytes: float, *, expandable: bool = False) -> None:
         self.program = program
@@ -37,6 +40,7 @@ class Replay:
         self._scratch_sizes = cache(lambda kernel: [size for size in scratch_bytes(kernel) if size])
 
     def fits(self, steps: int) -> bool:
+        """Run the steps, and return whether they finish without running out of memory."""
         try:
             self.run(steps)
         except OutOfMemory:
@@ -44,7 +48,10 @@ class Replay:
         return True
 
     def run(self, steps: int, observe: Observer | None = None) -> None:
-        """Play the steps. `observe` is called twice for each op: at its fullest, and then after it, with True."""
+        """Replay the steps.
+
+        `observe` is called twice for each op: at the op's peak with False, and after its frees with True.
+        """
         self._allocate_workspaces()
         loading = Op(LIFETIME, "forward", allocates=self.program.trace.resident)
         self._count_roles(loading.allocates, +1)
@@ -71,7 +78,7 @@ class Replay:
             if allocator.allocated_bytes > self.peak_allocated_bytes:
                 self.peak_allocated_bytes, self.peak_position = allocator.allocated_bytes, position
             if observe:
-                observe(position, Moment(step, ops, position - first_position), False)
+                observe(position, ReplayPoint(step, ops, position - first_position), False)
                 self._count_roles(op.frees, -1)
             for block in held:
                 free(block)
@@ -79,17 +86,17 @@ class Replay:
                 if storage in live:
                     free(live.pop(storage))
             if observe:
-                observe(position, Moment(step, ops, position - first_position), True)
+                observe(position, ReplayPoint(step, ops, position - first_position), True)
 
     def _count_roles(self, storages: tuple[int, ...], sign: int) -> None:
-        """Add the storages that are about to be born, or take away those that are about to die."""
+        """Update `bytes_by_role` for storages that are about to be allocated (sign +1) or freed (sign -1)."""
         for number in dict.fromkeys(storages):
             if (number in self.live) == (sign < 0):
                 storage = self.program.trace.storages[number]
                 self.bytes_by_role[storage.role] += sign * storage.gpu_bytes
 
     def _allocate_workspaces(self) -> None:
-        """cuBLAS has a workspace for each thread that calls it, and autograd runs backward on a thread of its own."""
+        """Allocate a cuBLAS workspace for each thread that needs one. Autograd runs backward on its own thread."""
         if workspace_bytes := cublas_workspace_bytes(self._gpu):
             runs = {(op.kernel, op.phase == "backward") for op in self.program.trace.ops}
             for _ in {in_backward for kernel, in_backward in runs if uses_cublas(kernel)}:
@@ -108,5 +115,5 @@ def default_steps(program: Program) -> int:
 
 
 def ops_in_replay(program: Program) -> int:
-    """Return about how many ops a replay plays, which is what its time goes by."""
+    """Return roughly how many ops a replay plays, as a measure of the time that it takes."""
     return default_steps(program) * sum(len(part.ops) for part in program.later_step)

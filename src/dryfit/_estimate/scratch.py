@@ -1,4 +1,4 @@
-"""Device memory that no tensor of the trace shows: kernels' scratch, libraries' workspaces, the context."""
+"""Sizes the GPU memory that no traced tensor shows: kernels' scratch, libraries' workspaces and the CUDA context."""
 
 import math
 
@@ -18,7 +18,7 @@ _LATER_COMMUNICATOR_BYTES = 512 * MIB
 
 
 def context_bytes(gpu: Gpu, mesh: Mesh, is_training: bool) -> int:
-    """What the process takes outside the allocator."""
+    """Return the bytes that the process takes outside the allocator: the CUDA context and NCCL's communicators."""
     if gpu.device != "cuda":
         return 0
     degrees = (mesh.replicate if is_training else 1, mesh.shard, mesh.tensor, mesh.pipeline)
@@ -32,14 +32,14 @@ def uses_cublas(kernel: Kernel) -> bool:
 
 
 def cublas_workspace_bytes(gpu: Gpu) -> int:
-    """Each thread that multiplies matrices keeps one, so training has two."""
+    """Return the size of one cuBLAS workspace. Each thread that multiplies matrices keeps one, so training has two."""
     if gpu.device != "cuda":
         return 0
     return 32 * MIB if (gpu.capability or 90) >= 90 else 8_519_680
 
 
 def scratch_bytes(kernel: Kernel) -> list[int]:
-    """What the CUDA kernel takes from the allocator after its outputs, and returns when it ends."""
+    """Return the sizes of the temporaries that a CUDA kernel allocates after its outputs and frees when it ends."""
     name = kernel.name.removeprefix("aten.")
     if name.endswith("attention_backward"):
         return _attention_backward_scratch(kernel)
@@ -71,11 +71,12 @@ def _dense_bytes(spec: TensorSpec) -> int:
 
 
 def _is_contiguous(spec: TensorSpec) -> bool:
-    """Row-major, going by the order of the strides, which stays true when a rewrite has cut an axis."""
+    """Return whether a tensor is row-major. It goes by the order of the strides, which sharding an axis preserves."""
     strides = [stride for size, stride in zip(spec.shape, spec.strides, strict=True) if size > 1]
     return not strides or (strides == sorted(strides, reverse=True) and strides[-1] == 1)
 
 
 def _suits_cublas(spec: TensorSpec) -> bool:
+    """Return whether cuBLAS can read a matrix in place, without a contiguous copy."""
     strides = [stride for size, stride in zip(spec.shape[-2:], spec.strides[-2:], strict=True) if size > 1]
     return len(strides) < 2 or (1 in strides and 0 not in strides)

@@ -1,4 +1,4 @@
-"""A step's time, what bounds it, and what it yields."""
+"""Predicts a step's time, its bottleneck, its throughput and its energy."""
 
 from collections import defaultdict
 from collections.abc import Callable
@@ -9,7 +9,7 @@ from dryfit._estimate.timing.collectives import network_gbs_per_node
 from dryfit._estimate.timing.device import Device
 from dryfit._estimate.timing.kernel_time import Constants, fitted_constants
 from dryfit._estimate.timing.products import multiplied_dtype
-from dryfit._estimate.timing.schedule import Cost, Schedule, Span, costs_of
+from dryfit._estimate.timing.schedule import KernelCost, Span, StepTimeline, costs_of
 from dryfit._estimate.timing.uncertainty import range_of
 from dryfit._hardware.gpus import Gpu
 from dryfit._ir.program import Program
@@ -26,17 +26,19 @@ _PHASE_NAMES = {"first_decode": "decode", "last_decode": "decode"}
 def speed_of(
     program: Program, gpu: Gpu, constants: Constants | None = None, on_span: Callable[[Span], None] | None = None
 ) -> Speed:
+    """Predict a program's speed on a GPU. `on_span` is called for each kernel and collective."""
     constants = constants or fitted_constants()
-    schedule = Schedule(program, costs_of(program, gpu, constants), constants, on_span)
-    return speed_from(schedule, program, gpu, constants)
+    timeline = StepTimeline(program, costs_of(program, gpu, constants), constants, on_span)
+    return speed_from(timeline, program, gpu, constants)
 
 
 def joules_of(gpu: Gpu, seconds_by_bound: dict[Bound, float]) -> float:
+    """Return one GPU's energy, from its power limit and the time spent under each bottleneck."""
     return gpu.watts * sum(POWER_SHARES[bound] * seconds for bound, seconds in seconds_by_bound.items())
 
 
 def step_figures(seconds: float, spread: float, samples: int) -> dict[str, Any]:
-    """`spread` is the factor to either end of the range."""
+    """Return a step's time, range and throughput. `spread` is the factor from the time to either end of the range."""
     return {
         "step_seconds": seconds,
         "step_seconds_low": seconds / spread,
@@ -45,22 +47,23 @@ def step_figures(seconds: float, spread: float, samples: int) -> dict[str, Any]:
     }
 
 
-def speed_from(schedule: Schedule, program: Program, gpu: Gpu, constants: Constants) -> Speed:
-    trace, costs, seconds = program.trace, schedule.costs, schedule.seconds
+def speed_from(timeline: StepTimeline, program: Program, gpu: Gpu, constants: Constants) -> Speed:
+    """Summarize a simulated step as a Speed result."""
+    trace, costs, seconds = program.trace, timeline.costs, timeline.seconds
     workload = trace.workload
     if not seconds:
         raise ModelError(f"{workload.model} runs nothing on the GPU, so it has no speed. Check its inputs.")
-    waits = {"host": schedule.host_wait_seconds, "communication": schedule.link_wait_seconds}
+    waits = {"host": timeline.host_wait_seconds, "communication": timeline.link_wait_seconds}
     by_kind: defaultdict[str, float] = defaultdict(float, waits)
     by_bound: dict[Bound, float] = {"compute": 0.0, "memory": 0.0, **waits}  # type: ignore[dict-item]
-    for kernel, spent in schedule.by_kernel.items():
+    for kernel, spent in timeline.by_kernel.items():
         by_kind[costs[kernel].time.work.kind] += spent
         by_bound["compute" if costs[kernel].time.is_compute_bound else "memory"] += spent
     by_phase: defaultdict[str, float] = defaultdict(float)
-    for phase, spent in schedule.by_phase.items():
+    for phase, spent in timeline.by_phase.items():
         by_phase[_PHASE_NAMES.get(phase, phase)] += spent
 
-    spread, doubts = range_of(program, gpu, costs, schedule, constants)
+    spread, range_warnings = range_of(program, gpu, costs, timeline, constants)
     samples = workload.micro_batch * program.mesh.replicas * workload.accumulate
     tokens = workload.new_tokens or workload.seq
     later_tokens = (workload.new_tokens or 1) - 1
@@ -80,14 +83,14 @@ def speed_from(schedule: Schedule, program: Program, gpu: Gpu, constants: Consta
     return Speed(
         workload=workload,
         assumptions=[*trace.assumptions, *_assumptions(program, gpu)],
-        warnings=[*trace.warnings, *uncounted_warnings(list(unknown)), *doubts],
+        warnings=[*trace.warnings, *uncounted_warnings(list(unknown)), *range_warnings],
         basis=basis_of(predicted=figures),
         **figures,
     )
 
 
-def _useful_seconds_at_peak(program: Program, gpu: Gpu, costs: dict[Kernel, Cost]) -> float:
-    """The time that forward and backward would take at the peak rate for their dtype. Recomputation is not useful."""
+def _useful_seconds_at_peak(program: Program, gpu: Gpu, costs: dict[Kernel, KernelCost]) -> float:
+    """Return the time that the model's FLOPs would take at peak rate, for MFU. Recomputation is left out."""
     trace, device = program.trace, Device.running(program.trace.workload, gpu)
     flops: defaultdict[Kernel, float] = defaultdict(float)
     for op in trace.ops:

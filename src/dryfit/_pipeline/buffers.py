@@ -1,4 +1,4 @@
-"""What a chunk holds for all of a step's micro-batches at once.
+"""Sizes the buffers that a chunk holds for all of a step's micro-batches at once.
 
 torch.distributed.pipelining keeps a buffer for each micro-batch's input, and one for its output's gradient. Without
 backward it keeps each output instead. In generation each micro-batch has its cache.
@@ -11,7 +11,7 @@ from dryfit._pipeline.traffic import Traffic
 
 
 class Buffers(NamedTuple):
-    """Bytes, as a term for the cut that a chunk starts at and a term for the cut that it ends at."""
+    """A chunk's buffer bytes, as one term for the cut where it starts plus one for the cut where it ends."""
 
     at_start: Floats
     at_end: Floats
@@ -34,7 +34,7 @@ def buffers_of(pieces: Pieces, traffic: Traffic) -> Buffers:
 
 
 def _largest_caches(pieces: Pieces) -> list[int]:
-    """Each piece's key-value cache, as the last pass leaves it."""
+    """Return the bytes of each piece's key-value cache after the last pass."""
     trace = pieces.trace
     last: dict[str, dict[int, int]] = {}
     for op, piece in zip(trace.ops, pieces.of_op, strict=True):

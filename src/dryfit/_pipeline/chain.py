@@ -1,4 +1,4 @@
-"""A model's pieces on a row of cards: what any run of them costs on any stage."""
+"""Computes the time and memory of any run of a model's pieces on any stage."""
 
 import math
 from collections.abc import Sequence
@@ -17,19 +17,22 @@ from dryfit._ir.trace import FORWARD_PHASES, Trace
 from dryfit._pipeline.buffers import Buffers, buffers_of
 from dryfit._pipeline.cuts import Cuts
 from dryfit._pipeline.in_flight import scheduled_passes
-from dryfit._pipeline.peak_floor import PeakFloor
+from dryfit._pipeline.peak_bound import PeakBound
 from dryfit._pipeline.piece_times import Link, PieceTimes, times_of
-from dryfit._pipeline.pieces import Floats, Held, Indices, Pieces, running_total
-from dryfit._pipeline.stages import Stages
-from dryfit._pipeline.timetable import Order
+from dryfit._pipeline.pieces import Floats, Indices, Pieces, SharedRangeSum, running_total
+from dryfit._pipeline.stages import StageBuilder
+from dryfit._pipeline.timetable import PipelineSchedule
 from dryfit._pipeline.traffic import Traffic, traffic_of
 from dryfit._transform.program import as_stored, loop_of
 from dryfit._workload.mesh import mesh_of
 
 
 @dataclass
-class OnCard:
-    """The pieces as one kind of card runs them. Cards may pick different kernels, but they share the cuts."""
+class PieceCosts:
+    """The time, traffic and memory of the pieces on one kind of GPU, each computed on first use.
+
+    Different GPUs may pick different kernels, but they share the cuts.
+    """
 
     pieces: Pieces
     gpu: Gpu
@@ -48,6 +51,7 @@ class OnCard:
 
     @cached_property
     def undivided(self) -> Program:
+        """Return the step of the whole model, without a pipeline."""
         return loop_of(self.pieces.trace)
 
     @cached_property
@@ -62,50 +66,55 @@ class OnCard:
         )
 
     @cached_property
-    def peak_floor(self) -> PeakFloor:
-        return PeakFloor(self.pieces, self.buffers, self.undivided, self.gpu)
+    def peak_bound(self) -> PeakBound:
+        return PeakBound(self.pieces, self.buffers, self.undivided, self.gpu)
 
     @cached_property
-    def stages(self) -> Stages:
-        return Stages(self.pieces, self.traffic, self.buffers)
+    def stages(self) -> StageBuilder:
+        return StageBuilder(self.pieces, self.traffic, self.buffers)
 
 
 class Chain:
-    """`cards` has a trace and a GPU for each stage. Past `most_cuts`, only those between blocks are on offer."""
+    """A model as a sequence of pieces, with the GPU of each stage, before the cuts are chosen.
+
+    `stages` has a trace and a GPU for each stage. If there are more than `most_cuts` candidate cuts, only those between
+    repeated blocks are kept.
+    """
 
     def __init__(
         self,
-        cards: Sequence[tuple[Trace, Gpu]],
+        stages: Sequence[tuple[Trace, Gpu]],
         *,
         whole_blocks: bool = False,
         most_cuts: float = math.inf,
         stored: Trace | None = None,
     ) -> None:
-        self.captured = cards[0][0]
+        self.captured = stages[0][0]
         self.workload = workload = self.captured.workload
-        self.mesh, self.order = mesh_of(workload), Order.of(workload)
+        self.mesh, self.schedule = mesh_of(workload), PipelineSchedule.of(workload)
         # Tensor parallelism and FSDP work on a block at a time.
         self.whole_blocks = whole_blocks or self.mesh.tensor > 1 or self.mesh.policy.gradients.is_sharded
         self.cuts = Cuts(self.captured)
-        offered = self._offered_cuts(most_cuts)
-        kinds = {gpu: trace for trace, gpu in reversed(cards)}
-        by_kind = {gpu: OnCard(Pieces(stored or as_stored(trace), offered), gpu) for gpu, trace in kinds.items()}
-        self.cards = [by_kind[gpu] for _, gpu in cards]
-        self.pieces = self.cards[0].pieces
+        offered = self._candidate_cuts(most_cuts)
+        kinds = {gpu: trace for trace, gpu in reversed(stages)}
+        by_kind = {gpu: PieceCosts(Pieces(stored or as_stored(trace), offered), gpu) for gpu, trace in kinds.items()}
+        self.stage_costs = [by_kind[gpu] for _, gpu in stages]
+        self.pieces = self.stage_costs[0].pieces
         self.ops_replayed = 0
         self._link_seconds: dict[tuple[Link, bool], Floats] = {}
         self._footprints: dict[tuple[int, tuple[range, ...]], Footprint] = {}
 
-    def _offered_cuts(self, most_cuts: float) -> list[int]:
-        workload, chunks = self.workload, self.order.chunks
+    def _candidate_cuts(self, most_cuts: float) -> list[int]:
+        """Return the modules that a cut may stand before: those of --at, or else every allowed one."""
+        workload, chunks = self.workload, self.schedule.chunks
         if workload.at:
             if len(workload.at) != chunks - 1:
                 raise WorkloadError(
                     f"--at names {len(workload.at)} cuts, and {chunks} parts have {chunks - 1}. Make them agree."
                 )
             return self.cuts.named(workload.at, whole_blocks=self.whole_blocks)
-        offered = self.cuts.on_offer(whole_blocks=self.whole_blocks)
-        if len(offered) > most_cuts and chunks <= len(fewer := self.cuts.on_offer(whole_blocks=True)) < len(offered):
+        offered = self.cuts.candidates(whole_blocks=self.whole_blocks)
+        if len(offered) > most_cuts and chunks <= len(fewer := self.cuts.candidates(whole_blocks=True)) < len(offered):
             self.whole_blocks = True
             return fewer
         if len(offered) < chunks - 1:
@@ -116,12 +125,13 @@ class Chain:
             )
         return offered
 
-    def card(self, chunk: int) -> OnCard:
-        return self.cards[chunk % self.order.stages]
+    def costs_of(self, chunk: int) -> PieceCosts:
+        """Return the pieces' costs on the GPU that runs this chunk."""
+        return self.stage_costs[chunk % self.schedule.stages]
 
     @cached_property
     def flops(self) -> tuple[Floats, Floats]:
-        """Running totals for forward and for backward, of the whole model and not of one tensor-parallel rank."""
+        """Return running totals of forward and of backward FLOPs, before tensor parallelism divides them."""
         trace = self.captured
         of_op = self.pieces.of_op if self.pieces.trace is trace else self.pieces.assign(trace.ops)
         counts = {kernel: matrix_flops(kernel) for kernel in {op.kernel for op in trace.ops}}
@@ -132,48 +142,60 @@ class Chain:
         return running_total(halves[0]) / 2, running_total(halves[1]) / 2
 
     @cached_property
-    def params(self) -> Held:
+    def params(self) -> SharedRangeSum:
+        """Return the parameter counts of runs of pieces. A tied weight counts once in each run."""
         stored = zip(self.pieces.trace.parameters, self.captured.parameters, strict=True)
-        return Held(self.pieces.count, ((self.pieces.holders[p.storage], whole.spec.numel) for p, whole in stored))
+        return SharedRangeSum(
+            self.pieces.count, ((self.pieces.holders[p.storage], whole.spec.numel) for p, whole in stored)
+        )
 
     def link(self, chunk: int, other_chunk: int) -> Link:
-        stages = chunk % self.order.stages, other_chunk % self.order.stages
+        """Return the link between the stages that run two chunks."""
+        stages = chunk % self.schedule.stages, other_chunk % self.schedule.stages
         first, second = (stage * self.mesh.replicas * self.mesh.tensor for stage in stages)
-        gpus = self.cards[stages[0]].gpu, self.cards[stages[1]].gpu
+        gpus = self.stage_costs[stages[0]].gpu, self.stage_costs[stages[1]].gpu
         return Link.between(gpus, (first, second), self.workload.gpus_per_node)
 
     def sending_seconds(self, chunk: int, starts: Indices, ends: Indices) -> tuple[Floats, Floats]:
-        """In forward, and in backward or in all of decoding. A stage does nothing else while it sends."""
-        forward = self._on_link(chunk, chunk + 1, False)[ends]
+        """Return the time that a chunk spends sending in forward, and in backward or in all of decoding.
+
+        A stage does nothing else while it sends.
+        """
+        forward = self._link_seconds_by_cut(chunk, chunk + 1, False)[ends]
         if self.workload.mode == "generate":
-            return forward, self._on_link(chunk, chunk + 1, True)[ends] * ((self.workload.new_tokens or 1) - 1)
+            return forward, self._link_seconds_by_cut(chunk, chunk + 1, True)[ends] * (
+                (self.workload.new_tokens or 1) - 1
+            )
         if self.workload.mode == "train":
-            return forward, self._on_link(chunk, chunk - 1, True)[starts]
+            return forward, self._link_seconds_by_cut(chunk, chunk - 1, True)[starts]
         return forward, np.zeros_like(forward)
 
-    def _on_link(self, chunk: int, receiver: int, is_later: bool) -> Floats:
-        link, card = self.link(chunk, receiver), self.cards[0]
+    def _link_seconds_by_cut(self, chunk: int, receiver: int, is_later: bool) -> Floats:
+        """Return the time to send across each cut: in forward, or with `is_later` in backward or one decode step."""
+        link, costs = self.link(chunk, receiver), self.stage_costs[0]
         if (link, is_later) not in self._link_seconds:
-            nbytes = card.traffic.forward_bytes
+            nbytes = costs.traffic.forward_bytes
             if is_later:
-                nbytes = card.decode_bytes if self.workload.mode == "generate" else card.traffic.gradient_bytes
+                nbytes = costs.decode_bytes if self.workload.mode == "generate" else costs.traffic.gradient_bytes
             self._link_seconds[link, is_later] = link.seconds_by_cut(nbytes)
         return self._link_seconds[link, is_later]
 
     def seconds(self, chunk: int, starts: Indices, ends: Indices) -> tuple[Floats, Floats]:
-        """For one micro-batch, sending included: forward, and backward or all of decoding."""
-        times, (forward, later) = self.card(chunk).times, self.sending_seconds(chunk, starts, ends)
+        """Return one micro-batch's time in forward, and in backward or all of decoding. Sending is included."""
+        times, (forward, later) = self.costs_of(chunk).times, self.sending_seconds(chunk, starts, ends)
         return times.forward[ends] - times.forward[starts] + forward, times.later[ends] - times.later[starts] + later
 
     def program(self, stage: int, chunks: Sequence[range]) -> Program:
+        """Return a stage's step for the memory replay, with its micro-batches in the order of the schedule."""
         return loop_of(
-            self.cards[stage].stages.trace_of(chunks),
-            in_flight=partial(scheduled_passes, order=self.order, stage=stage),
+            self.stage_costs[stage].stages.trace_of(chunks),
+            in_flight=partial(scheduled_passes, schedule=self.schedule, stage=stage),
         )
 
     def footprint(self, stage: int, chunks: tuple[range, ...]) -> Footprint:
+        """Return the peak memory of a stage that runs these chunks. Each distinct stage is replayed once."""
         if (stage, chunks) not in self._footprints:
             program = self.program(stage, chunks)
-            self._footprints[stage, chunks] = footprint_of(program, self.cards[stage].gpu)
+            self._footprints[stage, chunks] = footprint_of(program, self.stage_costs[stage].gpu)
             self.ops_replayed += ops_in_replay(program)
         return self._footprints[stage, chunks]

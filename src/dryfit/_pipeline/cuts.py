@@ -1,4 +1,4 @@
-"""Where a forward pass can be cut: before any module that is called once, outside a checkpoint."""
+"""Finds where a forward pass can be cut: before any module that is called once, outside a checkpoint."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -12,7 +12,7 @@ FIRST_PASS = ("forward", "prefill")
 
 
 class Cuts:
-    """A cut is named by the module that it stands before."""
+    """The places where a trace can be cut. Each is identified by the module that it stands before."""
 
     def __init__(self, trace: Trace) -> None:
         self._trace = trace
@@ -39,12 +39,15 @@ class Cuts:
                 self._block_around[index] = self._block_around.get(parent, parent)
         self._recomputed = self._inside_checkpoints()
 
-    def on_offer(self, *, whole_blocks: bool) -> list[int]:
-        """In order. Modules with no work between their starts are one cut, named by the outermost."""
+    def candidates(self, *, whole_blocks: bool) -> list[int]:
+        """Return every allowed cut, in running order.
+
+        Modules with no work between their starts make one cut, named by the outermost.
+        """
         allowed = (
             module
             for module, work in self._work_before.items()
-            if 0 < work < self._total_work and not self._obstacle(module, whole_blocks)
+            if 0 < work < self._total_work and not self._why_not_cut(module, whole_blocks)
         )
         return [
             min(reversed(list(together)), key=lambda module: (module not in self._blocks, self._depths[module]))
@@ -52,7 +55,7 @@ class Cuts:
         ]
 
     def named(self, names: Sequence[str], *, whole_blocks: bool) -> list[int]:
-        """In the order that they run, whatever the order of the names."""
+        """Return the cuts before the named modules, in running order. Raise WorkloadError if one is not allowed."""
         modules = sorted((self._find(name, whole_blocks) for name in names), key=self._work_before.__getitem__)
         ends = [(0, "the model's start"), *((self._work_before[m], self.name(m)) for m in modules)]
         for (work, earlier), (later_work, later) in pairwise([*ends, (self._total_work, "the model's end")]):
@@ -71,12 +74,13 @@ class Cuts:
             )
         # A list of layers is never called itself, and starts where its first layer does.
         module = next((m for m in self._work_before if numbers[name] in self._trace.lineage(m)), None)
-        obstacle = "it never runs" if module is None else self._obstacle(module, whole_blocks)
+        obstacle = "it never runs" if module is None else self._why_not_cut(module, whole_blocks)
         if module is None or obstacle:
             raise WorkloadError(f"--at cannot cut before {name}: {obstacle}. Name another module.")
         return module
 
-    def _obstacle(self, module: int, whole_blocks: bool) -> str | None:
+    def _why_not_cut(self, module: int, whole_blocks: bool) -> str | None:
+        """Return the reason that no cut can stand before a module, or None if one can."""
         if self._calls[module] > 1:
             return f"it is called {self._calls[module]} times"
         if module in self._recomputed or (self._trace.workload.checkpointing and module in self._block_around):
@@ -86,7 +90,7 @@ class Cuts:
         return None if module else "it is the whole model"
 
     def _inside_checkpoints(self) -> set[int]:
-        """The modules that are called again in backward, but for one that a recomputation begins with."""
+        """Return the modules that are recomputed in backward, except those that a recomputation begins with."""
         inside, has_begun = set(), False
         for op in self._trace.ops:
             if op.phase != "recompute":

@@ -1,8 +1,7 @@
-"""Divides a row of pieces into runs so that the costliest run is as cheap as it can be.
+"""Partitions a sequence of pieces into consecutive runs so as to minimize the largest run's cost.
 
-It is an exact dynamic programme over (run, cut). A run's cost may be any function of its number and its two ends. What
-keeps it quick is a lower bound that adds up piece by piece: under a ceiling on the cost, that confines each cut to a
-narrow window.
+It is an exact dynamic programme over (run, cut). A run's cost may be any function of its number and its two ends. An
+additive lower bound keeps it quick: under a ceiling on the cost, the bound confines each cut to a narrow window.
 """
 
 import math
@@ -19,15 +18,19 @@ _CELLS_AT_ONCE = 2**20
 
 
 class Limit(NamedTuple):
-    """No allowed run has more than `most` of this running total."""
+    """A capacity constraint: a run may hold at most `most` of the running total `total`."""
 
     total: Floats
     most: float
 
 
 @dataclass
-class Problem:
-    """`cost(run, starts, ends)` is infinite where a run is not allowed, and else at least its part of `floors[run]`."""
+class PartitionProblem:
+    """The costs and constraints of a partition.
+
+    `cost(run, starts, ends)` is infinite where a run is not allowed. Elsewhere it is at least the run's share of
+    `floors[run]`, a running total that serves as the lower bound.
+    """
 
     cost: Callable[[int, Indices, Indices], Floats]
     floors: Sequence[Floats]
@@ -37,29 +40,38 @@ class Problem:
 
 
 class Partition(NamedTuple):
+    """The boundaries of the runs, and the cost of the costliest run."""
+
     bounds: list[int]  # from 0 to the count of pieces
-    heaviest: float
+    max_cost: float
 
 
-def best_partition(problem: Problem) -> Partition | None:
-    """Ties go to the least sum of squared costs, which is the most even, and then to the least traffic."""
+def best_partition(problem: PartitionProblem) -> Partition | None:
+    """Return the partition whose largest cost is least, or None if no partition is allowed.
+
+    Ties go to the least sum of squared costs, which is the most even, and then to the least traffic.
+    """
     least = _least_ceiling(problem)
     if least is None:
         return None
     for ceiling in (least * 1.001, least * 1.02, least * 1.1, least * 1.5, least * 4, math.inf):
-        heaviest = _least_heaviest(problem, ceiling)
-        if heaviest <= ceiling and heaviest < math.inf:
-            return Partition(_most_even(problem, heaviest * (1 + _TIE)), heaviest)
+        max_cost = _least_max_cost(problem, ceiling)
+        if max_cost <= ceiling and max_cost < math.inf:
+            return Partition(_most_even(problem, max_cost * (1 + _TIE)), max_cost)
     return None
 
 
-def _limits(problem: Problem, run: int, ceiling: float) -> list[Limit]:
+def _limits(problem: PartitionProblem, run: int, ceiling: float) -> list[Limit]:
+    """Return a run's constraints under a ceiling on cost, loosened to allow for rounding."""
     limits = [Limit(problem.floors[run], ceiling), *problem.limits[run : run + 1]]
     return [Limit(total, most + _TIE * total[-1]) for total, most in limits]
 
 
-def _windows(problem: Problem, ceiling: float) -> list[range] | None:
-    """For each bound, the cuts that it can be at. Greed from either end gives the extremes."""
+def _windows(problem: PartitionProblem, ceiling: float) -> list[range] | None:
+    """Return the range of cuts that each boundary can be at, or None if the ceiling cannot be met.
+
+    Filling the runs greedily from either end gives the extremes.
+    """
     runs, pieces = len(problem.floors), len(problem.traffic) - 1
     latest, earliest = [0], [pieces]
     for run in range(runs):
@@ -76,8 +88,8 @@ def _windows(problem: Problem, ceiling: float) -> list[range] | None:
     return windows if all(windows) else None
 
 
-def _least_ceiling(problem: Problem) -> float | None:
-    """Just about the lowest ceiling that the floors allow."""
+def _least_ceiling(problem: PartitionProblem) -> float | None:
+    """Return the lowest ceiling that the lower bounds allow, found by bisection to within 0.01%."""
     low, high = 0.0, max(float(floor[-1]) for floor in problem.floors)
     if _windows(problem, high) is None:
         return None
@@ -88,9 +100,9 @@ def _least_ceiling(problem: Problem) -> float | None:
 
 
 def _candidates(
-    problem: Problem, run: int, windows: list[range], ceiling: float
+    problem: PartitionProblem, run: int, windows: list[range], ceiling: float
 ) -> Iterator[tuple[Indices, Indices, Floats]]:
-    """Blocks of ends, with a row of possible starts for each end, and the costs."""
+    """Yield a run's candidates in batches: the ends, a row of possible starts for each end, and their costs."""
     ends = np.array(windows[run + 1])
     last = np.minimum(ends - 1, windows[run][-1])
     first = np.full_like(ends, windows[run][0])
@@ -105,23 +117,25 @@ def _candidates(
         yield ends[block], starts, problem.cost(run, starts, ends[block, None])
 
 
-def _unreached(problem: Problem) -> Floats:
+def _unreached(problem: PartitionProblem) -> Floats:
     return np.full(len(problem.traffic), math.inf)
 
 
-def _least_heaviest(problem: Problem, ceiling: float) -> float:
+def _least_max_cost(problem: PartitionProblem, ceiling: float) -> float:
+    """Return the least possible cost of the costliest run. The result is exact if it is within the ceiling."""
     windows = _windows(problem, ceiling)
     if windows is None:
         return math.inf
-    heaviest = np.zeros(len(problem.traffic))
+    max_cost = np.zeros(len(problem.traffic))
     for run in range(len(problem.floors)):
-        before, heaviest = heaviest, _unreached(problem)
+        before, max_cost = max_cost, _unreached(problem)
         for ends, starts, costs in _candidates(problem, run, windows, ceiling):
-            heaviest[ends] = np.maximum(before[starts], costs).min(axis=1)
-    return float(heaviest[-1])
+            max_cost[ends] = np.maximum(before[starts], costs).min(axis=1)
+    return float(max_cost[-1])
 
 
-def _most_even(problem: Problem, ceiling: float) -> list[int]:
+def _most_even(problem: PartitionProblem, ceiling: float) -> list[int]:
+    """Return the boundaries with the least sum of squared costs, among those with no cost above the ceiling."""
     windows = _windows(problem, ceiling)
     assert windows is not None
     squares = traffic = np.zeros(len(problem.traffic))

@@ -1,4 +1,4 @@
-"""A trace divided at cuts: which piece runs each op, and which pieces need each weight."""
+"""Divides a trace into pieces at its candidate cuts, and finds the piece of each op and weight."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
@@ -13,16 +13,20 @@ from dryfit._pipeline.cuts import FIRST_PASS
 Floats = NDArray[np.float64]
 Indices = NDArray[np.intp]
 
-_GRADIENT_PLUMBING = ("aten.add", "aten.add_", "aten._to_copy", "aten.clone", "aten.copy_")
+_GRADIENT_SUMMING_OPS = ("aten.add", "aten.add_", "aten._to_copy", "aten.clone", "aten.copy_")
 
 
 def running_total(values: Iterable[float]) -> Floats:
-    """One longer than `values`, so that pieces `start` to `end` hold `total[end] - total[start]`."""
+    """Return prefix sums that start at 0, so that pieces `start` to `end` sum to `total[end] - total[start]`."""
     return np.concatenate(([0.0], np.cumsum(np.fromiter(values, float))))
 
 
 class Pieces:
-    """Piece p starts at `cuts[p - 1]`, so cuts are numbered from 1 and a run of pieces by the cuts at its ends."""
+    """A trace divided into consecutive pieces.
+
+    Piece p starts at the module `cuts[p - 1]`. Cuts are therefore numbered from 1, and a run of pieces is named by the
+    cuts at its two ends.
+    """
 
     def __init__(self, trace: Trace, cuts: Sequence[int]) -> None:
         self.trace = trace
@@ -44,7 +48,7 @@ class Pieces:
         self.of_op = self.assign(trace.ops)
 
     def assign(self, ops: Sequence[Op]) -> list[int]:
-        """The piece of each op, for the trace's own ops or for a rewrite of them."""
+        """Return the piece of each op. The ops may be the trace's own or a rewrite of them."""
         calls, starts, of_node = self.trace.calls, self._starts, self.of_node
         entered = {module: visits[0] for module, visits in self.of_module.items() if len(visits) == 2}
         within = {module: piece for module, piece in entered.items() if self.of_module[module][1] == piece}
@@ -62,12 +66,12 @@ class Pieces:
 
     @cached_property
     def of_storage(self) -> dict[int, int]:
-        """The piece that makes each storage."""
+        """Return the piece that allocates each storage."""
         return {s: piece for op, piece in zip(self.trace.ops, self.of_op, strict=True) for s in op.allocates}
 
     @cached_property
-    def home_of_module(self) -> list[int]:
-        """Where each module first runs. One that never does stays with the module listed before it."""
+    def piece_of_module(self) -> list[int]:
+        """Return the piece in which each module first runs. One that never runs joins the module listed before it."""
         modules = self.trace.modules
         first: list[int | None] = [
             visits[0] if (visits := self.of_module.get(m)) else None for m in range(len(modules))
@@ -82,7 +86,7 @@ class Pieces:
 
     @cached_property
     def holders(self) -> dict[int, tuple[int, ...]]:
-        """The pieces that need each weight, buffer and input. A tied weight has several."""
+        """Return the pieces that need each weight, buffer and input. A tied weight has several."""
         trace = self.trace
         readers: dict[int, set[int]] = {storage: set() for storage in trace.resident}
         for op, piece in zip(trace.ops, self.of_op, strict=True):
@@ -90,7 +94,7 @@ class Pieces:
                 for storage in op.reads:
                     if storage in readers:
                         readers[storage].add(piece)
-        for module, home in zip(trace.modules, self.home_of_module, strict=True):
+        for module, home in zip(trace.modules, self.piece_of_module, strict=True):
             for number in module.parameters:
                 storage = trace.parameters[number].storage
                 readers[storage] = readers.get(storage) or {home}
@@ -101,20 +105,23 @@ class Pieces:
 
     @cached_property
     def shared_gradients(self) -> dict[int, int]:
-        """For weights that several pieces use: each storage with a part or the whole of a gradient, and the weight."""
+        """Map each storage that holds part or all of a tied weight's gradient to that weight."""
         weights: dict[int, int] = {}
         for op in reversed(self.trace.ops):
             if op.phase not in BACKWARD_PHASES:
                 break
             if op.kernel is GRADIENT_READY and len(self.holders.get(op.reads[0], ())) > 1:
                 weights[op.writes[0]] = op.reads[0]
-            elif op.writes and op.writes[0] in weights and op.kernel.name in _GRADIENT_PLUMBING:
+            elif op.writes and op.writes[0] in weights and op.kernel.name in _GRADIENT_SUMMING_OPS:
                 weights.update(dict.fromkeys(op.reads, weights[op.writes[0]]))
         return weights
 
 
-class Held:
-    """An amount that a run of pieces holds, where what several of them need counts once."""
+class SharedRangeSum:
+    """Sums an amount over runs of pieces, counting once an item that several pieces of the run share.
+
+    Each of `amounts` is an item: the pieces that hold it, and its size.
+    """
 
     def __init__(self, count: int, amounts: Iterable[tuple[tuple[int, ...], float]]) -> None:
         by_holders: Counter[tuple[int, ...]] = Counter()
@@ -130,5 +137,5 @@ class Held:
     def between(self, starts: Indices, ends: Indices) -> Floats:
         total = self.unshared[ends] - self.unshared[starts]
         for holders_before, amount in self._shared:
-            total = total + amount * (holders_before[ends] > holders_before[starts])
+            total = total + np.where(holders_before[ends] > holders_before[starts], amount, 0.0)
         return total

@@ -1,4 +1,4 @@
-"""A chain with its cuts chosen: the time of its step, and its fullest stage."""
+"""Predicts the step time and the fullest stage of a pipeline, after choosing its cuts."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -13,9 +13,9 @@ from dryfit._estimate.speed import joules_of, step_figures
 from dryfit._estimate.timing.collectives import link_kind_of
 from dryfit._estimate.timing.uncertainty import pipeline_range
 from dryfit._ir.program import Program
-from dryfit._pipeline.balance import Division, Measure, fitting_division, footprints, least_full_division
+from dryfit._pipeline.balance import BalanceMetric, StagePartition, fitting_partition, footprints, least_full_partition
 from dryfit._pipeline.chain import Chain
-from dryfit._pipeline.timetable import Turn, play
+from dryfit._pipeline.timetable import Action, simulate
 from dryfit._results.speed import Speed
 
 _WARNED_BUBBLE = 0.4
@@ -24,76 +24,85 @@ _WARNED_BUBBLE = 0.4
 class Pipeline:
     """A model cut into stages. The cuts are the best that fit, or else those that come nearest to fitting."""
 
-    def __init__(self, chain: Chain, by: Measure | None = None) -> None:
+    def __init__(self, chain: Chain, by: BalanceMetric | None = None) -> None:
         self.chain = chain
-        self.by: Measure = by or ("flops" if chain.workload.gpu is None else "time")
+        self.by: BalanceMetric = by or ("flops" if chain.workload.gpu is None else "time")
 
     @cached_property
-    def fitting_division(self) -> Division | None:
-        return fitting_division(self.chain, self.by)
+    def fitting_partition(self) -> StagePartition | None:
+        return fitting_partition(self.chain, self.by)
 
     @cached_property
-    def division(self) -> Division:
-        return self.fitting_division or least_full_division(self.chain)
+    def partition(self) -> StagePartition:
+        return self.fitting_partition or least_full_partition(self.chain)
 
     @cached_property
     def chunks(self) -> list[range]:
-        return self.division.chunks
+        return self.partition.chunks
 
     @cached_property
     def cuts(self) -> list[str]:
-        """The names of the modules that the cuts stand before."""
-        return [self.chain.cuts.name(self.chain.pieces.cuts[bound - 1]) for bound in self.division.bounds[1:-1]]
+        """Return the names of the modules that the cuts stand before."""
+        return [self.chain.cuts.name(self.chain.pieces.cuts[bound - 1]) for bound in self.partition.bounds[1:-1]]
 
     @cached_property
     def footprints(self) -> list[Footprint]:
-        return footprints(self.chain, self.division)
+        return footprints(self.chain, self.partition)
 
     @cached_property
     def fullest_stage(self) -> int:
+        """Return the stage with the highest peak. A stage that does not fit ranks above any that does."""
         fullness = [(not footprint.fits, footprint.peak_allocated_bytes) for footprint in self.footprints]
         return fullness.index(max(fullness))
 
     def fullest_program(self) -> Program:
-        stage, stages = self.fullest_stage, self.chain.order.stages
+        """Return the fullest stage's program, with the pipeline's assumptions attached."""
+        stage, stages = self.fullest_stage, self.chain.schedule.stages
         program = self.chain.program(stage, self.chunks[stage::stages])
         notes = (f"The figures are for stage {stage} of 0 to {stages - 1}, the fullest", self._cut_note())
-        trace = replace(program.trace, assumptions=self.chain.cards[stage].undivided.trace.assumptions)
+        trace = replace(program.trace, assumptions=self.chain.stage_costs[stage].undivided.trace.assumptions)
         return replace(program, trace=trace.assuming(*notes, *self.assumptions()))
 
     @cached_property
     def seconds(self) -> tuple[list[float], list[float]]:
-        """Each chunk's, for one micro-batch: forward, and backward or all of decoding."""
+        """Return each chunk's time for one micro-batch: in forward, and in backward or all of decoding."""
         pairs = [self.chain.seconds(k, np.array(c.start), np.array(c.stop)) for k, c in enumerate(self.chunks)]
         return [float(forward) for forward, _ in pairs], [float(later) for _, later in pairs]
 
     @cached_property
-    def turn_ends(self) -> dict[Turn, float]:
-        return play(self.chain.order, *self.seconds)
+    def action_end_seconds(self) -> dict[Action, float]:
+        return simulate(self.chain.schedule, *self.seconds)
 
     @cached_property
     def _passes_seconds(self) -> float:
-        """Until the last micro-batch is through. Each new token goes round the stages before the next can begin."""
-        later, order = self.seconds[1], self.chain.order
-        decoding = 0 if order.has_backward else max(sum(later), order.microbatches * max(later))
-        return max(self.turn_ends.values()) + decoding
+        """Return the time until the last micro-batch finishes.
+
+        In generation, each new token passes through every stage before the next can begin.
+        """
+        later, schedule = self.seconds[1], self.chain.schedule
+        decoding = 0 if schedule.has_backward else max(sum(later), schedule.microbatches * max(later))
+        return max(self.action_end_seconds.values()) + decoding
 
     @property
     def bubble(self) -> float:
-        order = self.chain.order
-        busy = order.microbatches * math.fsum(self.seconds[0] + self.seconds[1])
-        return max(1 - busy / (order.stages * self._passes_seconds), 0.0)
+        """Return the share of the passes' time for which the average stage is idle."""
+        schedule = self.chain.schedule
+        busy = schedule.microbatches * math.fsum(self.seconds[0] + self.seconds[1])
+        return max(1 - busy / (schedule.stages * self._passes_seconds), 0.0)
 
     @cached_property
     def step_seconds(self) -> float:
-        """After its last turn a stage sums its tied gradients with the others', and then updates its weights."""
-        chain, stages = self.chain, self.chain.order.stages
+        """Return the time of a whole step.
+
+        After its last action, a stage all-reduces the gradients of tied weights and then updates its weights.
+        """
+        chain, stages = self.chain, self.chain.schedule.stages
         done = [0.0] * stages
-        for turn, end in self.turn_ends.items():
-            done[turn.chunk % stages] = max(done[turn.chunk % stages], end)
+        for action, end in self.action_end_seconds.items():
+            done[action.chunk % stages] = max(done[action.chunk % stages], end)
         trained = [0] * stages
         for parameter in chain.pieces.trace.parameters:
-            if not (parameter.spec.requires_grad and chain.order.has_backward):
+            if not (parameter.spec.requires_grad and chain.schedule.has_backward):
                 continue
             holders = self.stages_of(chain.pieces.holders[parameter.storage])
             for stage in holders:
@@ -103,11 +112,14 @@ class Pipeline:
                 summed = max(done[stage] for stage in holders) + summing
                 done = [summed if stage in holders else end for stage, end in enumerate(done)]
         total = sum(p.spec.nbytes for p in chain.pieces.trace.parameters if p.spec.requires_grad) or 1
-        closing = (card.times.closing_seconds * own / total for card, own in zip(chain.cards, trained, strict=True))
+        closing = (
+            costs.times.step_end_seconds * own / total for costs, own in zip(chain.stage_costs, trained, strict=True)
+        )
         return max(self._passes_seconds, *(end + more for end, more in zip(done, closing, strict=True)))
 
     def stages_of(self, pieces: Sequence[int]) -> list[int]:
-        return sorted({self.chunk_of_piece[piece] % self.chain.order.stages for piece in pieces})
+        """Return the stages that run any of these pieces."""
+        return sorted({self.chunk_of_piece[piece] % self.chain.schedule.stages for piece in pieces})
 
     @cached_property
     def chunk_of_piece(self) -> list[int]:
@@ -115,30 +127,37 @@ class Pipeline:
 
     @property
     def samples_per_step(self) -> int:
-        return self.chain.workload.micro_batch * self.chain.mesh.replicas * self.chain.order.microbatches
+        return self.chain.workload.micro_batch * self.chain.mesh.replicas * self.chain.schedule.microbatches
 
     @cached_property
     def spread(self) -> tuple[float, list[str]]:
-        """The factor to either end of the range, and the warnings that go with the step's time."""
+        """Return the factor from the step time to either end of its range, and the warnings about that time."""
         chain, on_links = self.chain, dict[str, float]()
         for number, chunk in enumerate(self.chunks):
             link = chain.link(number, number + 1 if number + 1 < len(self.chunks) else number - 1)
             kind = link_kind_of(link.kernel("broadcast", 0), link.gpu, link.gpus_per_node)
             sending = sum(chain.sending_seconds(number, np.array(chunk.start), np.array(chunk.stop)))
             on_links[kind] = on_links.get(kind, 0) + float(sending) / math.fsum(self.seconds[0] + self.seconds[1])
-        speeds = [card.times.undivided for card in chain.cards]
+        speeds = [costs.times.undivided for costs in chain.stage_costs]
         spread = max(speed.step_seconds_high / speed.step_seconds for speed in speeds)
-        spread, doubts = pipeline_range(spread, on_links) if chain.order.stages > 1 else (spread, [])
-        if self.bubble > _WARNED_BUBBLE and chain.order.has_backward:
-            doubts.append(f"The GPUs wait for each other {self.bubble:.0%} of the time; more --microbatches help")
-        return spread, list(dict.fromkeys([*(warning for speed in speeds for warning in speed.warnings), *doubts]))
+        spread, range_warnings = pipeline_range(spread, on_links) if chain.schedule.stages > 1 else (spread, [])
+        if self.bubble > _WARNED_BUBBLE and chain.schedule.has_backward:
+            range_warnings.append(
+                f"The GPUs wait for each other {self.bubble:.0%} of the time; more --microbatches help"
+            )
+        return spread, list(
+            dict.fromkeys([*(warning for speed in speeds for warning in speed.warnings), *range_warnings])
+        )
 
     def speed(self) -> Speed:
-        """Its breakdowns are of the average GPU, whose waiting counts as communication."""
-        chain, order, seconds = self.chain, self.chain.order, self.step_seconds
-        whole, gpu = chain.cards[0].times.undivided, chain.cards[0].gpu
-        passes = 1 if order.has_backward else order.microbatches  # an undivided training step has them all
-        share = min(passes / order.stages, seconds / whole.step_seconds)
+        """Return the pipeline's speed.
+
+        The breakdowns are for the average GPU, whose idle time counts as communication.
+        """
+        chain, schedule, seconds = self.chain, self.chain.schedule, self.step_seconds
+        whole, gpu = chain.stage_costs[0].times.undivided, chain.stage_costs[0].gpu
+        passes = 1 if schedule.has_backward else schedule.microbatches  # an undivided training step has them all
+        share = min(passes / schedule.stages, seconds / whole.step_seconds)
 
         def with_waiting(parts: Mapping[Any, float], name: str) -> dict[Any, float]:
             scaled = {key: spent * share for key, spent in parts.items()}
@@ -147,7 +166,7 @@ class Pipeline:
         by_bound = with_waiting(whole.seconds_by_bound, "communication")
         by_kind = with_waiting(whole.seconds_by_kind, "communication")
         (spread, warnings), samples = self.spread, self.samples_per_step
-        prefill_seconds, later_tokens = max(self.turn_ends.values()), (chain.workload.new_tokens or 1) - 1
+        prefill_seconds, later_tokens = max(self.action_end_seconds.values()), (chain.workload.new_tokens or 1) - 1
         figures = {
             **step_figures(seconds, spread, samples),
             "tokens_per_second": whole.tokens_per_second
@@ -155,7 +174,7 @@ class Pipeline:
             "first_token_seconds": whole.first_token_seconds and prefill_seconds,
             "next_token_seconds": (seconds - prefill_seconds) / later_tokens if later_tokens else None,
             "bound": max(by_bound, key=by_bound.__getitem__),
-            "mfu": whole.mfu * whole.step_seconds * passes / order.stages / seconds,
+            "mfu": whole.mfu * whole.step_seconds * passes / schedule.stages / seconds,
             "joules_per_sample": chain.mesh.gpus * joules_of(gpu, by_bound) / samples,
             "bubble": self.bubble,
             "seconds_by_phase": with_waiting(whole.seconds_by_phase, "pipeline"),
@@ -182,6 +201,6 @@ class Pipeline:
                 "Gradients are sharded after every micro-batch. By default torch's pipelines keep them and the weights "
                 "whole until the step ends, which needs about what zero1 does"
             )
-        if self.chain.order.chunks_per_stage > 1 and not self.chain.workload.at:
+        if self.chain.schedule.chunks_per_stage > 1 and not self.chain.workload.at:
             notes.append("Under interleaving the cuts balance the chunks, and not each stage's sum of them")
         return notes

@@ -1,4 +1,4 @@
-"""One pipeline stage's share of a trace."""
+"""Builds the trace of one pipeline stage from the trace of the whole model."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -13,8 +13,8 @@ from dryfit._transform.editing import Edit
 HAND_OVER = Kernel("dryfit.hand_over", trait="marker")  # ends a chunk's forward, and its backward
 
 
-class Stages:
-    """Makes stages of one divided trace, each in time that goes with its own size."""
+class StageBuilder:
+    """Builds stage traces. It indexes the ops by piece once, so a stage takes time in proportion to its own size."""
 
     def __init__(self, pieces: Pieces, traffic: Traffic, buffers: Buffers) -> None:
         self._pieces, self._traffic, self._buffers = pieces, traffic, buffers
@@ -35,7 +35,10 @@ class Stages:
         self._gradients = {op.reads[0]: op.writes[0] for op in trace.ops if op.kernel is GRADIENT_READY}
 
     def trace_of(self, chunks: Sequence[range]) -> Trace:
-        """In training its ops are each chunk's forward, then each chunk's backward in reverse."""
+        """Return the trace of a stage that runs these chunks.
+
+        In training, its ops are each chunk's forward pass, then each chunk's backward pass in reverse order.
+        """
         trace, edit = self._trace, Edit(self._trace)
         needed = {storage for chunk in chunks for piece in chunk for storage in self._resident[piece]}
         resident = sorted(needed, key=self._load_order.__getitem__)
@@ -52,7 +55,7 @@ class Stages:
             storages=edit.storages,
             resident=(*resident, *held),
             parameters=[trace.parameters[number] for number in numbers],
-            modules=_with_only(trace, numbers),
+            modules=_modules_of_stage(trace, numbers),
         )
 
     def _ops(self, chunks: Sequence[range]) -> list[Op]:
@@ -60,7 +63,10 @@ class Stages:
         return [self._trace.ops[index] for index in indices]
 
     def _inference_passes(self, chunks: Sequence[range]) -> list[Op]:
-        """What another stage would have freed is freed when this one is next given work. A cache stays."""
+        """Return the chunks' ops for inference or generation.
+
+        A storage that another stage would have freed is freed when the next phase starts. The key-value cache stays.
+        """
         ops, result = self._ops(chunks), list[Op]()
         freed_here = {storage for op in ops for storage in op.frees}
         leftovers: list[int] = []
@@ -73,7 +79,7 @@ class Stages:
         return [*result, Op(LIFETIME, ops[-1].phase, frees=tuple(leftovers))]
 
     def _training_passes(self, edit: Edit, chunk: range) -> tuple[list[Op], list[Op]]:
-        """What the chunk sends on, it keeps until its backward is over."""
+        """Return a chunk's forward ops and backward ops. Tensors sent to the next stage live until backward ends."""
         ops = self._ops([chunk])
         forward = [op for op in ops if op.phase not in BACKWARD_PHASES]
         backward = self._with_own_gradients(edit, ops[len(forward) :], chunk)
@@ -91,7 +97,10 @@ class Stages:
         )
 
     def _with_own_gradients(self, edit: Edit, backward: list[Op], chunk: range) -> list[Op]:
-        """Each chunk that uses a tied weight has a gradient of its own for it, and they are summed after the step."""
+        """Rewrite a backward pass so that the chunk has its own gradient for each weight tied to another chunk.
+
+        The stages sum those gradients after the step.
+        """
         parts = self._pieces.shared_gradients
         weights = {w for piece in chunk for w in self._resident[piece] if len(self._pieces.holders[w]) > 1}
         foreign = {w for w in weights if not all(piece in chunk for piece in self._pieces.holders[w])}
@@ -121,8 +130,8 @@ class Stages:
         return result
 
 
-def _with_only(trace: Trace, numbers: list[int]) -> list[Module]:
-    """The modules, renumbered for a stage's own list of parameters. Only sharding reads them."""
+def _modules_of_stage(trace: Trace, numbers: list[int]) -> list[Module]:
+    """Return the modules with their parameters renumbered for one stage. Only sharding reads those numbers."""
     if trace.workload.parallel in (None, "pipeline"):
         return trace.modules
     own = {number: place for place, number in enumerate(numbers)}

@@ -1,4 +1,4 @@
-"""What crosses each cut: every tensor that is made before it and read after it."""
+"""Counts the bytes that cross each cut: every tensor that is made before it and read after it."""
 
 from collections import defaultdict
 from functools import cache
@@ -12,7 +12,7 @@ from dryfit._pipeline.pieces import Floats, Pieces
 
 
 class Traffic(NamedTuple):
-    """Bytes for one micro-batch, by cut. Nothing crosses at either end."""
+    """The bytes that cross each cut for one micro-batch. The first and last entries, the model's ends, are zero."""
 
     forward_bytes: Floats
     gradient_bytes: Floats
@@ -21,6 +21,8 @@ class Traffic(NamedTuple):
 
 
 class _Read(NamedTuple):
+    """One read of a storage by a later piece than the one that made it."""
+
     piece: int
     nbytes: int
     is_view: bool
@@ -28,6 +30,7 @@ class _Read(NamedTuple):
 
 
 def traffic_of(pieces: Pieces, phase: Phase) -> Traffic:
+    """Return the traffic of one phase, with the gradients that flow back for it."""
     trace = pieces.trace
     made, reads, returned_bytes = _reads_from_earlier_pieces(pieces, phase)
     forward, gradient = np.zeros(pieces.count + 2), np.zeros(pieces.count + 2)  # as differences from cut to cut
@@ -48,7 +51,7 @@ def traffic_of(pieces: Pieces, phase: Phase) -> Traffic:
 
 
 def _reads_from_earlier_pieces(pieces: Pieces, phase: Phase) -> tuple[dict[int, int], dict[int, list[_Read]], int]:
-    """The piece that makes each storage, how later pieces read it, and the bytes that the model returns."""
+    """Return the piece that makes each storage, its reads by later pieces, and the bytes of the model's output."""
     trace, ops = pieces.trace, pieces.trace.ops
     own = [index for index, op in enumerate(ops) if op.phase == phase]
     inputs = {storage for storage in trace.resident if trace.storages[storage].role == "input"}

@@ -7,7 +7,7 @@ import numpy as np
 
 from dryfit._base.errors import DryfitError
 from dryfit._estimate.timing.kernel_time import fitted_constants
-from dryfit._estimate.timing.schedule import Cost, costs_of_kernels
+from dryfit._estimate.timing.schedule import KernelCost, costs_of_kernels
 from dryfit._ir.trace import Kernel
 from dryfit._predict.loop_summary import STRETCHES, LoopBytes, LoopSummary
 from dryfit._predict.pass_summary import Blocks, PassSummary
@@ -87,7 +87,7 @@ def _summarized(
     return found, failures
 
 
-def _seconds_of(loop: LoopSummary, costs: dict[Kernel, Cost]) -> list[float]:
+def _seconds_of(loop: LoopSummary, costs: dict[Kernel, KernelCost]) -> list[float]:
     """Return each stretch's time on the compute stream, and then each one's on the link."""
     contention = fitted_constants()["collectives"]["contention"]
     busy, link = [0.0] * STRETCHES, [0.0] * STRETCHES

@@ -78,7 +78,7 @@ class Predictor:
         def replay() -> tuple[Footprint | None, int]:
             prediction = self._prediction(trace)
             if pipeline := prediction.pipeline:
-                footprint = prediction.footprint(spare_share=spare_share) if pipeline.fitting_division else None
+                footprint = prediction.footprint(spare_share=spare_share) if pipeline.fitting_partition else None
                 return footprint, pipeline.chain.ops_replayed
             return prediction.footprint(spare_share=spare_share), ops_in_replay(prediction.fullest_program)
 

@@ -12,7 +12,7 @@ from torch.distributed import pipelining
 from dryfit._base.errors import WorkloadError
 from dryfit._capture import torch_private
 from dryfit._capture.nested import as_arguments
-from dryfit._pipeline.timetable import Order
+from dryfit._pipeline.timetable import PipelineSchedule
 from dryfit._runtime.graph_parts import FlatModel, cut_into_parts
 from dryfit._runtime.real_model import require_weights
 from dryfit._workload.workload import Workload
@@ -104,7 +104,7 @@ def schedule_for(
     device: Any,
 ) -> Any:
     """Build this rank's pipeline schedule for the given cuts."""
-    order = Order.of(workload)
+    order = PipelineSchedule.of(workload)
     _check_call(model, order, group, args is not None or bool(kwargs))
     if loss is not None and not torch_private.pipelines_can_train():
         raise WorkloadError(
@@ -124,7 +124,7 @@ def schedule_for(
     if order.chunks_per_stage > 1:
         schedule = Interleaved(stages, **options)
     else:  # torch's 1F1B refuses fewer micro-batches than stages
-        alternates = order.schedule == "1f1b" and order.microbatches >= order.stages and loss is not None
+        alternates = order.name == "1f1b" and order.microbatches >= order.stages and loss is not None
         schedule = (OneForwardOneBackward if alternates else GPipe)(stages[0], **options)
     schedule.modules, schedule.microbatches = [parts[k] for k in own], order.microbatches
     schedule.trains = loss is not None
@@ -132,7 +132,7 @@ def schedule_for(
     return schedule
 
 
-def _check_call(model: nn.Module, order: Order, group: Any, has_inputs: bool) -> None:
+def _check_call(model: nn.Module, order: PipelineSchedule, group: Any, has_inputs: bool) -> None:
     if not isinstance(model, nn.Module) or not has_inputs:
         raise WorkloadError("A pipeline needs the nn.Module itself, and one micro-batch in args=(...). Pass both.")
     require_weights(model, type(model).__name__)

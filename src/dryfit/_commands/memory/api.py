@@ -104,6 +104,7 @@ def memory(
 
 
 def _measured(session: ModelSession, predicted: Memory, device_name: str | None) -> Recording:
+    """Run the workload on this machine and record its memory. Refuse a run that cannot be measured here."""
     import psutil
 
     from dryfit._commands.memory.recorder import measure_memory

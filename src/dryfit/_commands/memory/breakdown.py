@@ -4,8 +4,8 @@ import heapq
 import math
 
 from dryfit._commands.memory.result import Breakdown, Contents, LiveTensor, Memory, TimelinePoint
-from dryfit._estimate.memory import capacity_of, settled_replay
-from dryfit._estimate.replay import Moment, Replay, default_steps
+from dryfit._estimate.memory import capacity_of, replay_within_capacity
+from dryfit._estimate.replay import Replay, ReplayPoint, default_steps
 from dryfit._hardware.gpus import Gpu
 from dryfit._ir.module_tree import children_of
 from dryfit._ir.program import Program
@@ -22,7 +22,7 @@ def memory_of(program: Program, gpu: Gpu, steps: int | None = None, *, expandabl
     """Replay a program and describe its memory. If the workload names no GPU, `gpu` only sizes the workspaces."""
     trace, steps = program.trace, steps or default_steps(program)
     capacity = None if trace.workload.gpu is None else capacity_of(program, gpu)
-    settled, fits = settled_replay(program, gpu, math.inf if capacity is None else capacity, steps, expandable)
+    settled, fits = replay_within_capacity(program, gpu, math.inf if capacity is None else capacity, steps, expandable)
     observer = _TimelineObserver(Replay(program, gpu, settled.allocator.capacity_bytes, expandable=expandable), settled)
     observer.replay.run(steps, observer.observe)
     peak = next(point for point in observer.timeline if point.event == "peak")
@@ -102,22 +102,22 @@ class _TimelineObserver:
         self._module_ends: dict[int, set[int]] = {}
         self._makers: dict[int, Op] = {}
 
-    def observe(self, position: int, moment: Moment, is_over: bool) -> None:
-        op = moment.ops[moment.index]
+    def observe(self, position: int, point: ReplayPoint, is_over: bool) -> None:
+        op = point.ops[point.index]
         if not is_over:
             self._makers.update(dict.fromkeys(op.allocates, op))
             if position == self._peak_position:
-                self._sample(moment, "peak")
+                self._sample(point, "peak")
                 self.largest_tensors = self._largest_tensors()
             elif position == 0 or op.phase == "optimizer":
-                self._sample(moment, "boundary")
+                self._sample(point, "boundary")
             return
-        if id(moment.ops) not in self._module_ends:
-            self._module_ends[id(moment.ops)] = self._find_module_ends(moment.ops)
-        if moment.index in self._module_ends[id(moment.ops)]:
-            self._sample(moment, "module")
-        if moment.index + 1 == len(moment.ops) or _phase(moment.ops[moment.index + 1]) != _phase(op):
-            self._sample(moment, "boundary")
+        if id(point.ops) not in self._module_ends:
+            self._module_ends[id(point.ops)] = self._find_module_ends(point.ops)
+        if point.index in self._module_ends[id(point.ops)]:
+            self._sample(point, "module")
+        if point.index + 1 == len(point.ops) or _phase(point.ops[point.index + 1]) != _phase(op):
+            self._sample(point, "boundary")
 
     def _find_module_ends(self, ops: list[Op]) -> set[int]:
         """Return the ops that end a leaf module's forward, or the backward of a leaf that has parameters."""
@@ -132,8 +132,8 @@ class _TimelineObserver:
                 backward[op.call] = index
         return forward | set(backward.values())
 
-    def _sample(self, moment: Moment, event: str) -> None:
-        op, held, allocator = moment.ops[moment.index], self.replay.bytes_by_role, self.replay.allocator
+    def _sample(self, point: ReplayPoint, event: str) -> None:
+        op, held, allocator = point.ops[point.index], self.replay.bytes_by_role, self.replay.allocator
         named = {
             "weights": held["weight"] + held["buffer"],
             "gradients": held["gradient"],
@@ -143,7 +143,7 @@ class _TimelineObserver:
         }
         self.timeline.append(
             TimelinePoint(
-                step=moment.step,
+                step=point.step,
                 phase=_phase(op),
                 module=self._trace.module_name(op),
                 event=event,  # type: ignore[arg-type]

@@ -59,6 +59,7 @@ def largest_fitting(footprint_at: Callable[[int], Footprint], limit: int) -> int
 
 
 def _guess(known: dict[int, Footprint], fitting: int, too_large: int, *, bisect: bool) -> int:
+    """Return the next size to try, where a line through two known peaks meets the capacity, or else a midpoint."""
     is_bracketed = too_large in known
     if is_bracketed and bisect:
         return (fitting + too_large) // 2

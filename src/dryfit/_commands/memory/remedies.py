@@ -1,4 +1,4 @@
-"""What would make a workload fit. Each remedy is estimated in full."""
+"""Finds changes of options that would make a workload fit. Each is predicted in full."""
 
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -16,7 +16,12 @@ _LEAST_SAVING = 0.005
 Estimate = Callable[[Workload, bool], Footprint]  # the flag is expandable segments
 
 
-class _Change(NamedTuple):
+class _OptionChange(NamedTuple):
+    """A change of workload options to try.
+
+    `changes_result` says whether it alters what the model computes or learns.
+    """
+
     description: str
     fields: dict[str, Any]
     changes_result: bool = False
@@ -24,9 +29,9 @@ class _Change(NamedTuple):
 
 
 def remedies_for(memory: Memory, gpu: Gpu, estimate: Estimate) -> list[Remedy]:
-    """Those that help, the largest saving first. If none is enough by itself, they are also tried together."""
+    """Return the remedies that help, largest saving first. If none is enough alone, combinations are also tried."""
 
-    def tried(change: _Change) -> Remedy | None:
+    def remedy_of(change: _OptionChange) -> Remedy | None:
         expandable = change.expandable or memory.expandable_segments
         try:
             workload = memory.workload.replace(**change.fields)
@@ -35,7 +40,7 @@ def remedies_for(memory: Memory, gpu: Gpu, estimate: Estimate) -> list[Remedy]:
             return None
         return Remedy(
             change=change.description,
-            flags=workload.flags() + ["--expandable-segments"] * expandable,
+            flags=workload.flags() + (["--expandable-segments"] if expandable else []),
             peak_allocated_bytes=footprint.peak_allocated_bytes,
             peak_reserved_bytes=footprint.peak_reserved_bytes,
             saved_bytes=memory.peak_allocated_bytes - footprint.peak_allocated_bytes,
@@ -43,7 +48,7 @@ def remedies_for(memory: Memory, gpu: Gpu, estimate: Estimate) -> list[Remedy]:
             changes_result=change.changes_result,
         )
 
-    possible = [(change, remedy) for change in _changes(memory, gpu) if (remedy := tried(change))]
+    possible = [(change, remedy) for change in _candidate_changes(memory, gpu) if (remedy := remedy_of(change))]
     remedies = [remedy for _, remedy in possible]
     on_these_gpus = [(change, remedy) for change, remedy in possible if "gpus" not in change.fields]
     if not any(remedy.fits and not remedy.changes_result for _, remedy in on_these_gpus):
@@ -51,7 +56,7 @@ def remedies_for(memory: Memory, gpu: Gpu, estimate: Estimate) -> list[Remedy]:
         harmless = [change for change, _ in on_these_gpus if not (change.changes_result or change.expandable)]
         further = [[change] for change, _ in possible if change not in harmless and "seq" not in change.fields]
         for extra in ([], *further) if harmless else ():
-            combined = tried(_together(harmless + extra)) if len(harmless + extra) > 1 else None
+            combined = remedy_of(_combined(harmless + extra)) if len(harmless + extra) > 1 else None
             if combined and (combined.fits or not extra):
                 remedies.append(combined)
                 if combined.fits and not extra:
@@ -60,20 +65,22 @@ def remedies_for(memory: Memory, gpu: Gpu, estimate: Estimate) -> list[Remedy]:
     return sorted(helpful, key=lambda remedy: -remedy.saved_bytes)
 
 
-def _together(changes: list[_Change]) -> _Change:
+def _combined(changes: list[_OptionChange]) -> _OptionChange:
+    """Merge several changes into one, described by its flags."""
     fields = {name: value for change in changes for name, value in change.fields.items()}
     expandable = any(change.expandable for change in changes)
-    flags = Workload.model_construct(model="", **fields).flags() + ["--expandable-segments"] * expandable
+    flags = Workload.model_construct(model="", **fields).flags() + (["--expandable-segments"] if expandable else [])
     description = " ".join(flags) + (", no --keep-grads" if "keep_grads" in fields else "")
-    return _Change(description.lstrip(", "), fields, any(change.changes_result for change in changes), expandable)
+    return _OptionChange(description.lstrip(", "), fields, any(change.changes_result for change in changes), expandable)
 
 
-def _changes(memory: Memory, gpu: Gpu) -> Iterator[_Change]:
+def _candidate_changes(memory: Memory, gpu: Gpu) -> Iterator[_OptionChange]:
+    """Yield each single change that might save memory for this workload."""
     workload = memory.workload
     is_training, batch = workload.mode == "train", workload.micro_batch
 
-    def setting(changes_result: bool = False, /, **fields: Any) -> _Change:
-        return _together([_Change("", fields, changes_result)])
+    def setting(changes_result: bool = False, /, **fields: Any) -> _OptionChange:
+        return _combined([_OptionChange("", fields, changes_result)])
 
     if batch > 1:
         parts = next(parts for parts in range(2, batch + 1) if batch % parts == 0)
@@ -103,7 +110,7 @@ def _changes(memory: Memory, gpu: Gpu) -> Iterator[_Change]:
     mesh = mesh_of(workload)
     if mesh.pipeline > 1:
         if workload.schedule != "1f1b" and is_training:
-            yield _Change("--schedule 1f1b", {"schedule": "1f1b", "chunks": None, "at": ()})
+            yield _OptionChange("--schedule 1f1b", {"schedule": "1f1b", "chunks": None, "at": ()})
         longer = mesh._replace(pipeline=2 * mesh.pipeline)
         yield setting(gpus=longer.gpus, parallel=longer.spelled(), at=())
     elif mesh.tensor == 1:
@@ -114,4 +121,4 @@ def _changes(memory: Memory, gpu: Gpu) -> Iterator[_Change]:
         )
         yield setting(gpus=gpus, parallel="fsdp" if is_training else "tensor")
     if not memory.expandable_segments:
-        yield _Change("--expandable-segments", {}, expandable=True)
+        yield _OptionChange("--expandable-segments", {}, expandable=True)

@@ -13,8 +13,8 @@ from dryfit._commands.rank import (
     ranking,
     view,  # noqa: F401  (importing registers the layout)
 )
-from dryfit._commands.rank.result import Order, Ranking, System, overall
-from dryfit._commands.rank.systems import Contender, predicted_system
+from dryfit._commands.rank.result import Ranking, SortKey, System, overall
+from dryfit._commands.rank.systems import RankedModel, predicted_system
 from dryfit._commands.rank.throughput_table import check_table_destination, parse_systems, write_systems
 from dryfit._console.command import command
 from dryfit._console.shared_options import OUTPUT, LivePrices, Output, Prices
@@ -41,13 +41,13 @@ _Underscored = BeforeValidator(lambda value: value.replace("-", "_") if isinstan
 class _Selection(NamedTuple):
     """Which systems to list, and in what order."""
 
-    by: Order = "throughput"
+    by: SortKey = "throughput"
     max_gpus: int | None = None
     max_watts: float | None = None
     max_price: float | None = None
 
     def admits(self, system: System, by_purchase: bool) -> bool:
-        """A system whose figure is unknown cannot be shown to be within a limit."""
+        """Return whether a system is within every limit. A system whose figure is unknown fails that limit."""
         figures = (system.gpus, system.watts, ranking.cost_of(system, by_purchase))
         limits = (self.max_gpus, self.max_watts, self.max_price)
         return all(limit is None or (x is not None and x <= limit) for x, limit in zip(figures, limits, strict=True))
@@ -60,7 +60,7 @@ def rank(
     kwargs: dict[str, Any] | None = None,
     loss: Loss | None = None,
     table: Annotated[str | os.PathLike[str] | None, Option("Rank measured systems instead.", metavar="FILE")] = None,
-    by: Annotated[Order, _Underscored, Option("The order of the rows.")] = "throughput",
+    by: Annotated[SortKey, _Underscored, Option("The order of the rows.")] = "throughput",
     baseline: Annotated[str | None, Option("The system to compare with.", default="the slowest")] = None,
     max_gpus: Annotated[int | None, Field(ge=1, le=MAX_GPUS), Option("Leave out larger systems.")] = None,
     max_watts: Annotated[
@@ -90,9 +90,9 @@ def rank(
     if table is not None:
         if given or prices or live_prices:
             raise WorkloadError(f"A table is measured already, so {flag(next(iter(given), 'prices'))} cannot apply.")
-        result = _measured(table, read_text(table), list(map(str, names)), selection)
+        result = _measured_ranking(table, read_text(table), list(map(str, names)), selection)
     elif names:
-        result = _predicted(
+        result = _predicted_ranking(
             names,
             (args, kwargs, loss),
             given | {"no_cache": workload.get("no_cache")},
@@ -104,7 +104,9 @@ def rank(
     else:
         raise WorkloadError("There is nothing to rank. Name a model, or give --table FILE.")
 
-    result = _finished(result, selection, baseline if table is not None else result.baseline, given.get("gpus"))
+    result = _compared_and_sorted(
+        result, selection, baseline if table is not None else result.baseline, given.get("gpus")
+    )
     result = result.model_copy(update={"systems": [s for s in result.systems if s.pareto or not pareto]})
     write_output(output, result)
     if export_table is not None:
@@ -113,10 +115,14 @@ def rank(
 
 
 def ranking_of_table(path: object, text: str) -> Ranking:
-    return _finished(_measured(path, text, [], _Selection()), _Selection())
+    """Rank the systems in a table's text by throughput, with no limits."""
+    return _compared_and_sorted(_measured_ranking(path, text, [], _Selection()), _Selection())
 
 
-def _finished(result: Ranking, selection: _Selection, baseline: str | None = None, gpus: int | None = None) -> Ranking:
+def _compared_and_sorted(
+    result: Ranking, selection: _Selection, baseline: str | None = None, gpus: int | None = None
+) -> Ranking:
+    """Add the ratios to the baseline, drop the systems outside the selection, and sort the rest."""
     by_purchase = result.workload is None
     reference = ranking.find_system(baseline, result.systems) if baseline else _slowest(result.systems)
     systems = ranking.with_ratios(result.systems, reference, by_purchase)
@@ -132,11 +138,13 @@ def _finished(result: Ranking, selection: _Selection, baseline: str | None = Non
 
 
 def _slowest(systems: list[System]) -> System | None:
+    """Return the slowest system that runs every model, which is the default baseline."""
     complete = [system for system in systems if overall(system.throughput)]
     return min(complete, key=lambda system: overall(system.throughput), default=None)
 
 
-def _measured(table: object, text: str, models: list[str], selection: _Selection) -> Ranking:
+def _measured_ranking(table: object, text: str, models: list[str], selection: _Selection) -> Ranking:
+    """Read a table of measured systems into an unsorted ranking. `models` names the columns to keep, or is empty."""
     systems, warnings = parse_systems(table, text)
     columns = list(systems[0].throughput)
     for model in models:
@@ -155,7 +163,7 @@ def _measured(table: object, text: str, models: list[str], selection: _Selection
     )
 
 
-def _predicted(
+def _predicted_ranking(
     models: Sequence[object],
     call: tuple[Any, Any, Any],
     given: Mapping[str, Any],
@@ -164,6 +172,7 @@ def _predicted(
     prices: PriceFiles,
     live_prices: bool,
 ) -> Ranking:
+    """Predict every model on every GPU and count of GPUs, and return an unsorted ranking."""
     sessions = [ModelSession(model, *call, {**given, "gpu": None}, _RANK) for model in models]
     gpus = mesh_of(sessions[0].workload).gpus
     if given.keys() & {"gpus", "parallel"} and gpus > (selection.max_gpus or gpus):
@@ -171,12 +180,12 @@ def _predicted(
     known = sessions[0].gpus
     cards = [find_gpu(name.strip(), known) for name in given["gpu"].split(",")] if "gpu" in given else known.values()
     price_list = known_prices(prices, live_prices, known)
-    contenders: dict[str, Contender] = {}
+    ranked_models: dict[str, RankedModel] = {}
     references = [session.reference_trace(folded=True) for session in sessions]
     for session, reference in zip(sessions, references, strict=True):
         name = session.workload.model
-        name += f" ({len(contenders) + 1})" if name in contenders else ""
-        contenders[name] = Contender(reference.workload, session.pinned, Predictor(session))
+        name += f" ({len(ranked_models) + 1})" if name in ranked_models else ""
+        ranked_models[name] = RankedModel(reference.workload, session.pinned, Predictor(session))
 
     counts = {1, given["gpus"]} if "gpus" in given else {n for n in _COUNTS if n <= (selection.max_gpus or n)}
     wanted = {(gpu.id, count): None for gpu in cards for count in sorted(counts)}
@@ -188,7 +197,7 @@ def _predicted(
     systems = []
     with collector_paused(), progress("Predicting", len(wanted)) as advance:
         for gpu_id, gpus in wanted:
-            systems.append(predicted_system(known[gpu_id], gpus, contenders, price_list.offers))
+            systems.append(predicted_system(known[gpu_id], gpus, ranked_models, price_list.offers))
             advance(1)
     warnings = [note for session in sessions for note in session.warnings]
     warnings += [note for trace in references for note in trace.warnings]
@@ -202,7 +211,7 @@ def _predicted(
         ],
         warnings=[*dict.fromkeys(warnings), *price_list.warnings],
         basis=dict.fromkeys(_FIGURES, "predicted"),
-        models=list(contenders),
+        models=list(ranked_models),
         by=selection.by,
         baseline=baseline,
         systems=systems,

@@ -8,17 +8,19 @@ from pydantic import Field
 from dryfit._results.base import Answer, Record
 
 ByModel = dict[str, float | None]
-Order = Literal["throughput", "per_dollar", "per_watt"]
+SortKey = Literal["throughput", "per_dollar", "per_watt"]
 
 
 def overall(values: ByModel) -> float:
-    """One figure for several models: their geometric mean, or 0 if any has none."""
+    """Return the geometric mean of the models' values, or 0 if any model has none."""
     known = [value for value in values.values() if value]
     return geometric_mean(known) if known and len(known) == len(values) else 0.0
 
 
 class System(Record):
-    """Throughput is in samples a second. A figure is None where it is unknown or the model does not run; see `notes`.
+    """One or more GPUs of one kind, with their price, power and throughput for each model.
+
+    Throughput is in samples a second. A figure is None where it is unknown or the model does not run; see `notes`.
 
     `per_dollar` is samples for a rented dollar. For a measured table it is throughput for a dollar of purchase price.
     """
@@ -43,10 +45,10 @@ class System(Record):
 
 
 class Ranking(Answer):
-    """`workload` is the first model's, and None for a measured table."""
+    """Systems in order, best first. `workload` is the first model's, or None for a measured table."""
 
     format: Literal["dryfit-rank"] = "dryfit-rank"
     models: list[str]
-    by: Order
+    by: SortKey
     baseline: str | None
     systems: list[System]

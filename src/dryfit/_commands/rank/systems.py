@@ -14,23 +14,27 @@ _MAX_BATCH = 256
 _MAX_TOKENS = 2**14  # in a micro-batch; more makes no card faster
 
 
-class Contender(NamedTuple):
-    """A model to rank the systems by. `workload` is as asked, with what the model decides filled in."""
+class RankedModel(NamedTuple):
+    """A model that the systems are ranked on.
+
+    `workload` is the requested one with the model's defaults filled in. `pinned` names the options that the user set.
+    """
 
     workload: Workload
     pinned: frozenset[str]
     predictor: Predictor
 
 
-def predicted_system(gpu: Gpu, count: int, contenders: dict[str, Contender], offers: list[Offer]) -> System:
+def predicted_system(gpu: Gpu, count: int, ranked_models: dict[str, RankedModel], offers: list[Offer]) -> System:
+    """Return a system of `count` GPUs, with each model's predicted throughput and the cheapest rental offer."""
     matching = (offer for offer in offers if (offer.gpu, offer.gpus) == (gpu.id, count))
     offer = min(matching, key=lambda offer: offer.usd_per_hour, default=None)
-    outcomes = {name: _best_speed(contender, gpu, count) for name, contender in contenders.items()}
+    outcomes = {name: _best_speed(model, gpu, count) for name, model in ranked_models.items()}
     speeds = {name: outcome for name, outcome in outcomes.items() if isinstance(outcome, Speed)}
 
     def throughput(seconds_field: str) -> dict[str, Any]:
         rates = {n: s.samples_per_second * s.step_seconds / getattr(s, seconds_field) for n, s in speeds.items()}
-        return dict.fromkeys(contenders) | rates
+        return dict.fromkeys(ranked_models) | rates
 
     return System(
         name=gpu.id if count == 1 else f"{count}x {gpu.id}",
@@ -48,9 +52,12 @@ def predicted_system(gpu: Gpu, count: int, contenders: dict[str, Contender], off
     )
 
 
-def _best_speed(contender: Contender, gpu: Gpu, count: int) -> Speed | str:
-    """Return the speed at the largest power of two that fits, replicated or else sharded; or why it cannot run."""
-    asked, pinned, predictor = contender
+def _best_speed(model: RankedModel, gpu: Gpu, count: int) -> Speed | str:
+    """Return the speed at the largest power-of-two batch that fits, or the reason that the model cannot run.
+
+    Replicating the model is tried first, and then sharding it.
+    """
+    asked, pinned, predictor = model
     workload = asked.replace(gpu=gpu.id, gpus=count)
     if "precision" not in pinned:
         workload = workload.replace(precision=suited_precision(workload, gpu))
@@ -72,7 +79,7 @@ def _best_speed(contender: Contender, gpu: Gpu, count: int) -> Speed | str:
 
 
 def _largest_batch(predictor: Predictor, candidates: list[Workload], spare_share: float) -> Workload | None:
-    """Return the last that fits of these, which rise in batch. It climbs, so no far too large batch is traced."""
+    """Return the last candidate that fits. Their batches rise, and it stops at the first that is too large."""
     fitting, failure = None, None
     for workload in candidates:
         try:

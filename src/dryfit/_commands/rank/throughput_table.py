@@ -1,4 +1,4 @@
-"""Tables of measured throughput as Lambda publishes them: a row for each system, a column for each model."""
+"""Reads and writes throughput tables in Lambda's layout: a row for each system and a column for each model."""
 
 import json
 import os
@@ -24,7 +24,10 @@ _COUNT_IN_NAME = re.compile(r"\b(\d{1,3})\s*[x×]\s*|\s[x×]\s?(\d{1,3})$", re.I
 
 
 def looks_like_throughput(text: str) -> bool:
-    """With a column `gpu` beside `name`, and no watts, it is a list of instances' prices."""
+    """Return whether a table's header is that of a throughput table.
+
+    A table with both `name` and `gpu` columns and no watts is a price list instead.
+    """
     names = column_keys("name_gpu", "system")
     return any(
         (keys & names and len(keys) > 1)
@@ -34,7 +37,7 @@ def looks_like_throughput(text: str) -> bool:
 
 
 def parse_systems(path: object, text: str) -> tuple[list[System], list[str]]:
-    """With a warning that names any figures that are taken for no model's."""
+    """Return a table's systems, and a warning that names any numeric columns that were not read as models."""
     rows = rows_under(path, text, _NAME)
     columns = list({name: None for row in rows for name in row.cells})
     known = _WATT_KEYS | _PRICE_KEYS
@@ -51,10 +54,11 @@ def parse_systems(path: object, text: str) -> tuple[list[System], list[str]]:
     if not models:
         raise DryfitError(f"{path} has no column of throughputs. Add one for each model, in samples a second.")
     warnings = [f"These columns are taken for no model's, and are not read: {', '.join(unread)}"]
-    return [_system(row, models) for row in rows], warnings * bool(unread and not saved)
+    return [_system(row, models) for row in rows], warnings if unread and not saved else []
 
 
 def _system(row: Row, models: dict[str, str]) -> System:
+    """Return the system in a row. Without a column for the count of GPUs, it is read from a name such as "4x A100"."""
     name, count = row.text(*_NAME), row.number(*row.named(COUNT_KEYS))
     if not name:
         raise row.fault(f"it has no {_NAME[0]}")
@@ -78,6 +82,7 @@ def check_table_destination(path: str | os.PathLike[str] | None) -> None:
 
 
 def write_systems(path: str | os.PathLike[str], systems: list[System]) -> None:
+    """Write the systems as a JSON or CSV table that `parse_systems` reads back."""
     rows = [
         {"name_gpu": s.name, "num_gpu": s.gpus, "watt": s.watts, "price": s.purchase_usd, **s.throughput}
         for s in systems

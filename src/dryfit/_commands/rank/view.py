@@ -1,4 +1,4 @@
-"""The layout of a ranking."""
+"""Lays out a ranking as a table and a chart."""
 
 from collections import defaultdict
 from typing import TYPE_CHECKING
@@ -16,27 +16,30 @@ if TYPE_CHECKING:
 _MODEL_COLUMNS = 3
 
 
-def _figure(values: ByModel) -> str:
+def _overall_text(values: ByModel) -> str:
     value = overall(values)
     return "" if not value else units.count(value) if value >= 1e5 else units.digits(value)
 
 
 def _cells(ranking: Ranking, system: System) -> dict[str, str]:
+    """Return a system's row of the table, keyed by column heading."""
     is_measured = ranking.workload is None
-    cells = {"System": system.name + " *" * system.pareto}
+    cells = {"System": f"{system.name} *" if system.pareto else system.name}
     if len(ranking.models) in range(2, _MODEL_COLUMNS + 1):
-        cells |= {f"{m} ": _figure({m: system.throughput[m]}) or system.notes.get(m, "")[:12] for m in ranking.models}
-    cells["Samples/s"] = _figure(system.throughput)
+        cells |= {
+            f"{m} ": _overall_text({m: system.throughput[m]}) or system.notes.get(m, "")[:12] for m in ranking.models
+        }
+    cells["Samples/s"] = _overall_text(system.throughput)
     speed, high = overall(system.throughput), overall(system.throughput_high)
     if not is_measured:
         cells["±"] = f"{high / speed - 1:.0%}" if speed else ""
     price, scaling = system.purchase_usd if is_measured else system.usd_per_hour, overall(system.scaling_efficiency)
     return cells | {
-        "Relative": _figure(system.relative_speed),
+        "Relative": _overall_text(system.relative_speed),
         "Scaling": f"{scaling:.0%}" if scaling and system.gpus > 1 else "",
         "Price" if is_measured else "$/h": "" if not price else f"${price:,.0f}" if is_measured else f"{price:.2f}",
-        "Per $": _figure(system.per_dollar),
-        "Per watt": _figure(system.per_watt),
+        "Per $": _overall_text(system.per_dollar),
+        "Per watt": _overall_text(system.per_watt),
     }
 
 
@@ -55,7 +58,8 @@ def rank_document(ranking: Ranking) -> Document:
     if cells := [_cells(ranking, system) for system in running]:
         caption = f"* No system is both faster and cheaper. Relative is to {ranking.baseline}. "
         caption += "Per $ is samples/s for a dollar spent." if is_measured else "Per $ is samples for a rented dollar."
-        caption += " Figures over several models are geometric means." * (len(ranking.models) > 1)
+        if len(ranking.models) > 1:
+            caption += " Figures over several models are geometric means."
         document.tables.append(Table("", list(cells[0]), [list(row.values()) for row in cells], caption=caption))
     else:
         document.headline = [("No system", "runs this within the limits given")]
@@ -70,6 +74,7 @@ def rank_document(ranking: Ranking) -> Document:
 
 
 def _draw(axes: "Axes", ranking: Ranking) -> None:
+    """Plot throughput against price, or against watts if no price is known, and join the Pareto front."""
     is_measured = ranking.workload is None
     prices = [system.purchase_usd if is_measured else system.usd_per_hour for system in ranking.systems]
     x_title = "Purchase price (US dollars)" if is_measured else "US dollars an hour"

@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from dryfit._pipeline.balance import Measure
+from dryfit._pipeline.balance import BalanceMetric
 from dryfit._results.base import Record, Result
 
 
@@ -23,7 +23,7 @@ class Parts(Result):
     flops: int
     seconds: float
     params: int
-    imbalance: dict[Measure, float]
+    imbalance: dict[BalanceMetric, float]
     times_are_noisy: bool
     parts: list[Part]
 

@@ -9,13 +9,13 @@ from dryfit._commands.show.repetition import samples_per_step
 from dryfit._commands.show.result import LoggedStep, MemoryLog, Part, Parts
 from dryfit._commands.split.result import imbalance_of
 from dryfit._models.parts_info import PartsInfo, noise_warnings
-from dryfit._pipeline.balance import Measure
+from dryfit._pipeline.balance import BalanceMetric
 from dryfit._results.base import basis_of
 from dryfit._workload.workload import Workload
 
 
 def parts_summary(name: str, info: PartsInfo) -> Parts:
-    weights: dict[Measure, Sequence[float]] = {"flops": info.flops, "time": info.times, "memory": info.params}
+    weights: dict[BalanceMetric, Sequence[float]] = {"flops": info.flops, "time": info.times, "memory": info.params}
     parts = [
         Part(output_shape=shape, flops=round(flops), seconds=seconds, params=params)
         for shape, flops, seconds, params in zip(info.shapes[1:], info.flops, info.times, info.params, strict=True)

@@ -51,7 +51,10 @@ def speed(
     write_output(output, result)
     if perfetto is not None and prediction.pipeline:
         slots = slots_of(
-            prediction.pipeline.chain.order, prediction.pipeline.turn_ends, prediction.pipeline.seconds, limit=math.inf
+            prediction.pipeline.chain.schedule,
+            prediction.pipeline.action_end_seconds,
+            prediction.pipeline.seconds,
+            limit=math.inf,
         )
         write_atomically(perfetto, chrome_timetable(trace, slots))
     elif perfetto is not None:

@@ -14,13 +14,17 @@ _WARNED_GAP = 0.02
 
 def split_of(pipeline: Pipeline) -> Split:
     chain, modules = pipeline.chain, Placement(pipeline).modules_by_chunk()
-    stages = [_stage(pipeline, number, modules) for number in range(chain.order.stages)]
+    stages = [_stage(pipeline, number, modules) for number in range(chain.schedule.stages)]
     spread, doubts = pipeline.spread
-    cards = ",".join(card.gpu.id for card in chain.cards) if len({card.gpu for card in chain.cards}) > 1 else None
-    timetable = slots_of(chain.order, pipeline.turn_ends, pipeline.seconds)
-    assumptions = [*chain.cards[0].undivided.trace.assumptions, *pipeline.assumptions()]
+    cards = (
+        ",".join(card.gpu.id for card in chain.stage_costs)
+        if len({card.gpu for card in chain.stage_costs}) > 1
+        else None
+    )
+    timetable = slots_of(chain.schedule, pipeline.action_end_seconds, pipeline.seconds)
+    assumptions = [*chain.stage_costs[0].undivided.trace.assumptions, *pipeline.assumptions()]
     if chain.workload.gpu is None:
-        assumptions.append(f"Without --gpu, times and kernels are those of the {chain.cards[0].gpu.name}")
+        assumptions.append(f"Without --gpu, times and kernels are those of the {chain.stage_costs[0].gpu.name}")
     if chain.whole_blocks and not chain.workload.at:
         assumptions.append("Only cuts that keep the repeated blocks whole were tried")
     if not timetable:
@@ -37,7 +41,7 @@ def split_of(pipeline: Pipeline) -> Split:
         cuts=pipeline.cuts,
         split_spec=dict.fromkeys(pipeline.cuts, "BEGINNING"),
         imbalance=imbalance_of([stage.weight(pipeline.by) for stage in stages]),
-        optimality_gap=None if chain.workload.at else pipeline.division.gap,
+        optimality_gap=None if chain.workload.at else pipeline.partition.gap,
         fits=None if chain.workload.gpu is None else all(stage.fits for stage in stages),
         **step_figures(pipeline.step_seconds, spread, pipeline.samples_per_step),
         bubble=pipeline.bubble,
@@ -48,10 +52,10 @@ def split_of(pipeline: Pipeline) -> Split:
 
 def _stage(pipeline: Pipeline, number: int, modules: list[list[str]]) -> Stage:
     chain, footprint = pipeline.chain, pipeline.footprints[number]
-    own, card = slice(number, None, chain.order.stages), chain.cards[number]
+    own, card = slice(number, None, chain.schedule.stages), chain.stage_costs[number]
     starts, ends = np.array([(chunk.start, chunk.stop) for chunk in pipeline.chunks[own]]).T
     forward_flops, backward_flops = (int((total[ends] - total[starts]).sum()) for total in chain.flops)
-    traffic, has_gpu = chain.cards[0].traffic, chain.workload.gpu is not None
+    traffic, has_gpu = chain.stage_costs[0].traffic, chain.workload.gpu is not None
     returned_bytes = traffic.returned_bytes if chain.pieces.count in ends else 0
     return Stage(
         gpu=card.gpu.id if has_gpu else None,
@@ -78,8 +82,8 @@ def _warnings(pipeline: Pipeline) -> list[str]:
             f"{verdict}, stage {stage} is {excess / 2**30:.3g} GiB over its GPU. Try more --parts or {relief}; "
             "`dryfit memory --parallel pipeline` estimates what would help"
         )
-    elif pipeline.division.gap > _WARNED_GAP:
-        warnings.append(f"Not every cut was replayed, and the best may be up to {pipeline.division.gap:.0%} lighter")
+    elif pipeline.partition.gap > _WARNED_GAP:
+        warnings.append(f"Not every cut was replayed, and the best may be up to {pipeline.partition.gap:.0%} lighter")
     if workload.mode == "infer" and workload.schedule not in (None, "1f1b"):
         warnings.append("There is no backward in inference, which is split's default. For training add --mode train")
     return warnings

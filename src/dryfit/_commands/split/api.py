@@ -25,7 +25,7 @@ from dryfit._console.shared_options import OUTPUT, Output
 from dryfit._hardware.gpus import find_gpu
 from dryfit._models.find_model import find_model
 from dryfit._models.hub import fetch_weights
-from dryfit._pipeline.balance import Measure
+from dryfit._pipeline.balance import BalanceMetric
 from dryfit._pipeline.chain import Chain
 from dryfit._pipeline.pieces import Pieces
 from dryfit._pipeline.pipeline import Pipeline
@@ -58,7 +58,7 @@ def split(
     kwargs: dict[str, Any] | None = None,
     loss: Loss | None = None,
     parts: Annotated[int | None, Field(ge=1, le=MAX_PARTS), Option("How many stages.")] = None,
-    by: Annotated[Measure | None, Option("What to balance.", default="time with --gpu, else flops")] = None,
+    by: Annotated[BalanceMetric | None, Option("What to balance.", default="time with --gpu, else flops")] = None,
     whole_blocks: Annotated[bool, Option("Never cut inside a repeated block.")] = False,
     export: Annotated[
         Destination, Option("Write 0.pt2, 1.pt2, ... and info.json, with real weights.", metavar="DIR", group=OUTPUT)
@@ -131,7 +131,7 @@ def _pipeline_flags(given: Mapping[str, Any], parts: int | None, named_gpus: int
     return {"parallel": ",".join([f"pipeline={stages}", *others, *replicas])}
 
 
-def _chain(session: ModelSession, gpu_names: list[str], whole_blocks: bool, by: Measure | None) -> Chain:
+def _chain(session: ModelSession, gpu_names: list[str], whole_blocks: bool, by: BalanceMetric | None) -> Chain:
     workloads = [session.workload.replace(gpu=find_gpu(name, session.gpus).id) for name in gpu_names] or [
         session.workload
     ]

@@ -11,7 +11,7 @@ class Placement:
         self._pipeline, pieces = pipeline, pipeline.chain.pieces
         self._modules = modules = pieces.trace.modules
         self._children = children_of(modules)
-        self._homes = [pipeline.chunk_of_piece[piece] for piece in pieces.home_of_module]
+        self._homes = [pipeline.chunk_of_piece[piece] for piece in pieces.piece_of_module]
         self._chunks = [{home} for home in self._homes]  # that run any part of each module
         for module, visits in pieces.of_module.items():
             self._chunks[module].update(pipeline.chunk_of_piece[piece] for piece in visits)
@@ -27,7 +27,7 @@ class Placement:
         for module in self._largest(0, [len(chunks) == 1 for chunks in self._chunks]):
             for chunk in self._chunks[module]:
                 found[chunk].append(module)
-        home = self._pipeline.chain.pieces.home_of_module
+        home = self._pipeline.chain.pieces.piece_of_module
         return [[self._modules[module].name for module in sorted(own, key=home.__getitem__)] for own in found]
 
     def _largest(self, module: int, is_whole: list[bool]) -> Iterator[int]:
@@ -40,7 +40,7 @@ class Placement:
     def device_map(self) -> tuple[dict[str, int], list[str]]:
         """Return a device map for accelerate, and the modules that were moved to join a tied weight's single copy."""
         pipeline, modules, pieces = self._pipeline, self._modules, self._pipeline.chain.pieces
-        stages = pipeline.chain.order.stages
+        stages = pipeline.chain.schedule.stages
         of_parameter = [pipeline.stages_of(pieces.holders[p.storage][:1])[0] for p in pieces.trace.parameters]
         leaves = [module for module, inner in zip(modules, self._children, strict=True) if not inner]
         for leaf in leaves * 2:  # a leaf is on one device, and takes all its weights there, tied ones too

@@ -8,27 +8,27 @@ import numpy as np
 from dryfit._base.errors import WorkloadError
 from dryfit._commands.split.result import Split, Stage, imbalance_of
 from dryfit._models.parts_info import PartsInfo, noise_warnings
-from dryfit._pipeline.balance import Measure
-from dryfit._pipeline.partition import Problem, best_partition
+from dryfit._pipeline.balance import BalanceMetric
+from dryfit._pipeline.partition import PartitionProblem, best_partition
 from dryfit._pipeline.pieces import running_total
-from dryfit._pipeline.timetable import Order, play, slots_of
+from dryfit._pipeline.timetable import PipelineSchedule, simulate, slots_of
 from dryfit._results.base import basis_of
 from dryfit._workload.workload import Workload
 
 _ITEM_BYTES = 4
 
 
-def regrouped(info: PartsInfo, workload: Workload, by: Measure) -> Split:
-    order, count = Order.of(workload), len(info.flops)
-    if order.chunks > count:
-        raise WorkloadError(f"{workload.model} has {count} parts, which cannot make {order.chunks}. Ask for fewer.")
+def regrouped(info: PartsInfo, workload: Workload, by: BalanceMetric) -> Split:
+    schedule, count = PipelineSchedule.of(workload), len(info.flops)
+    if schedule.chunks > count:
+        raise WorkloadError(f"{workload.model} has {count} parts, which cannot make {schedule.chunks}. Ask for fewer.")
     sent = [_ITEM_BYTES * math.prod(size or workload.seq or 1 for size in shape) for shape in info.shapes]
     total = running_total(info.flops if by == "flops" else info.times if by == "time" else info.params)
-    problem = Problem(
-        lambda _, starts, ends: total[ends] - total[starts], [total] * order.chunks, np.array(sent, float)
+    problem = PartitionProblem(
+        lambda _, starts, ends: total[ends] - total[starts], [total] * schedule.chunks, np.array(sent, float)
     )
     found = None if workload.at else best_partition(problem)
-    bounds = found.bounds if found else _given_bounds(workload, count, order.chunks)
+    bounds = found.bounds if found else _given_bounds(workload, count, schedule.chunks)
     stages = [
         Stage(
             gpu=None,
@@ -45,7 +45,7 @@ def regrouped(info: PartsInfo, workload: Workload, by: Measure) -> Split:
         for start, end in pairwise(bounds)
     ]
     seconds = [stage.seconds for stage in stages], [0.0] * len(stages)
-    ends = play(order, *seconds)
+    ends = simulate(schedule, *seconds)
     step_seconds, cuts = max(ends.values()), [str(bound) for bound in bounds[1:-1]]
     assumptions = [
         "Modules are the file's parts, from 0. FLOPs are twice the file's multiply-adds, and leave out attention",
@@ -72,10 +72,10 @@ def regrouped(info: PartsInfo, workload: Workload, by: Measure) -> Split:
         step_seconds=step_seconds,
         step_seconds_low=None,
         step_seconds_high=None,
-        samples_per_second=step_seconds and batch * order.microbatches / step_seconds,
-        bubble=step_seconds and max(1 - order.microbatches * sum(seconds[0]) / order.stages / step_seconds, 0),
+        samples_per_second=step_seconds and batch * schedule.microbatches / step_seconds,
+        bubble=step_seconds and max(1 - schedule.microbatches * sum(seconds[0]) / schedule.stages / step_seconds, 0),
         stages=stages,
-        timetable=slots_of(order, ends, seconds),
+        timetable=slots_of(schedule, ends, seconds),
     )
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Literal
 
-from dryfit._pipeline.balance import Measure
+from dryfit._pipeline.balance import BalanceMetric
 from dryfit._pipeline.timetable import Slot
 from dryfit._results.base import Record, Result
 
@@ -26,7 +26,7 @@ class Stage(Record):
     fits: bool | None
     output_bytes: int
 
-    def weight(self, by: Measure) -> float:
+    def weight(self, by: BalanceMetric) -> float:
         return {"flops": self.forward_flops + self.backward_flops, "time": self.seconds, "memory": self.peak_bytes}[by]
 
 
@@ -38,7 +38,7 @@ class Split(Result):
     """
 
     format: Literal["dryfit-split"] = "dryfit-split"
-    by: Measure
+    by: BalanceMetric
     cuts: list[str]
     split_spec: dict[str, str]  # the values are names of torch.distributed.pipelining.SplitPoint
     imbalance: float

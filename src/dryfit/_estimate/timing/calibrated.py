@@ -1,4 +1,4 @@
-"""Kernel times on a calibrated machine: a first estimate, corrected by how far off that was for the nearest probes."""
+"""Estimates kernel times on a calibrated machine, correcting a first estimate by its error on the nearest probes."""
 
 import math
 from collections import defaultdict
@@ -16,48 +16,53 @@ from dryfit._ir.flops import factor_positions, product_of
 from dryfit._ir.trace import Kernel
 from dryfit._ir.work import Work, work_of
 
-_MAIN_SHARE = 0.2  # a probe speaks for the kernels that take this much of its time
-_LEAST_DEVICE_SHARE = 0.3  # and for none, if the host took nearly all of it
+_MAIN_SHARE = 0.2  # a probe corrects the kernels that take at least this share of its time
+_LEAST_DEVICE_SHARE = 0.3  # a probe is ignored if the device took less than this share of its time
 _REACH = 2.5  # how far a probe's error carries, where 1 is a factor of e in one size
 _NOISE = 0.08  # a probe's own variance, as a share of the variance among probes
 
 
 class _Correction:
-    """A Gaussian process over the probes' places, for the logarithm of measured over estimated time."""
+    """A Gaussian process that predicts log(measured / estimated time) from a kernel's log sizes."""
 
-    def __init__(self, places: np.ndarray, errors: np.ndarray) -> None:
-        self._places, self._errors = places, errors
-        likeness = np.array([self._likeness(place) for place in places])
-        self._weights = np.linalg.solve(likeness + _NOISE * np.eye(len(places)), errors - errors.mean())
+    def __init__(self, points: np.ndarray, errors: np.ndarray) -> None:
+        self._points, self._errors = points, errors
+        covariance = np.array([self._covariance(point) for point in points])
+        self._weights = np.linalg.solve(covariance + _NOISE * np.eye(len(points)), errors - errors.mean())
 
-    def _likeness(self, place: np.ndarray) -> np.ndarray:
-        """Matérn's kernel of order 3/2. Past the probes' sizes, the nearest of them stands."""
-        inside = place.clip(self._places.min(axis=0), self._places.max(axis=0))
-        distances = math.sqrt(3) * np.linalg.norm(self._places - inside, axis=1) / _REACH
-        likeness: np.ndarray = (1 + distances) * np.exp(-distances)
-        return likeness
+    def _covariance(self, point: np.ndarray) -> np.ndarray:
+        """Return the Matérn 3/2 covariance of a point with each probe.
 
-    def factor_at(self, place: np.ndarray) -> float:
-        return math.exp(self._errors.mean() + self._likeness(place) @ self._weights)
+        The point is first clipped to the probes' range.
+        """
+        inside = point.clip(self._points.min(axis=0), self._points.max(axis=0))
+        distances = math.sqrt(3) * np.linalg.norm(self._points - inside, axis=1) / _REACH
+        covariance: np.ndarray = (1 + distances) * np.exp(-distances)
+        return covariance
+
+    def factor_at(self, point: np.ndarray) -> float:
+        return math.exp(self._errors.mean() + self._covariance(point) @ self._weights)
 
 
 def kernel_times(kernels: Iterable[Kernel], device: Device) -> dict[Kernel, KernelTime]:
+    """Return each kernel's time, corrected by the probes of the narrowest class that has any."""
     times = _first_estimates(kernels, device)
     table = _corrections(device.gpu)
     for kernel, time in times.items():
         keys = _classes(kernel, time.work) if time.seconds else []
         if found := next((key for key in keys if key in table), None):
-            times[kernel] = time._replace(seconds=time.seconds * table[found].factor_at(_place(kernel, time.work)))
+            times[kernel] = time._replace(seconds=time.seconds * table[found].factor_at(_log_sizes(kernel, time.work)))
     return times
 
 
 def is_probed(kernel: Kernel, gpu: Gpu) -> bool:
+    """Return whether the calibration measured kernels like this one. The widest class does not count."""
     table = _corrections(gpu)
     return any(key in table for key in _classes(kernel, work_of(kernel))[:-1])
 
 
 def _first_estimates(kernels: Iterable[Kernel], device: Device) -> dict[Kernel, KernelTime]:
-    """The fitted model on a CUDA card, and elsewhere the sum of the time to compute and the time to move the data."""
+    """Return uncorrected times: the fitted model's on a CUDA GPU, and elsewhere compute time plus memory time."""
     if device.gpu.device == "cuda":
         return time_kernels(kernels, device, fitted_constants())
     times = {}
@@ -65,13 +70,13 @@ def _first_estimates(kernels: Iterable[Kernel], device: Device) -> dict[Kernel, 
         work = work_of(kernel)
         compute, memory = work.flops / (device.gpu.fp32_tflops * 1e12), work.bytes_moved / device.bytes_per_second
         runs = work.kind not in ("free", "sync", "communication")
-        times[kernel] = KernelTime(work, (compute + memory) * runs, float(runs), compute > memory)
+        times[kernel] = KernelTime(work, compute + memory if runs else 0.0, float(runs), compute > memory)
     return times
 
 
 @lru_cache(maxsize=4)
 def _corrections(gpu: Gpu) -> Mapping[Hashable, _Correction]:
-    """For each class of kernel."""
+    """Fit a correction to the calibration's probes for each class of kernel."""
     assert gpu.calibration is not None
     device, rows = Device(gpu), defaultdict(list)
     times = _first_estimates([kernel for probe in gpu.calibration.probes for kernel in probe.kernels], device)
@@ -80,24 +85,26 @@ def _corrections(gpu: Gpu) -> Mapping[Hashable, _Correction]:
         estimate = sum(times[kernel].seconds for kernel in probe.kernels)
         if not estimate or probe.seconds - host < _LEAST_DEVICE_SHARE * probe.seconds:
             continue
-        error = math.log((probe.seconds - host * (gpu.device == "cpu")) / estimate)
+        kernel_seconds = probe.seconds - host if gpu.device == "cpu" else probe.seconds  # a CPU is its own host
+        error = math.log(kernel_seconds / estimate)
         for kernel in probe.kernels:
             if times[kernel].seconds >= _MAIN_SHARE * estimate:
                 for key in _classes(kernel, times[kernel].work):
-                    rows[key].append((_place(kernel, times[kernel].work), error))
+                    rows[key].append((_log_sizes(kernel, times[kernel].work), error))
     return {key: _Correction(*map(np.array, zip(*found, strict=True))) for key, found in rows.items()}
 
 
 def _classes(kernel: Kernel, work: Work) -> list[Hashable]:
-    """From the narrowest to the widest. Kernels of one class have places with the same axes."""
+    """Return the classes that a kernel belongs to, narrowest first. Within a class, `_log_sizes` has the same axes."""
     name, arguments = kernel.name.removesuffix("_"), kernel.arguments
     width = max((spec.item_bytes for spec in (kernel.inputs + kernel.outputs)[:1] if spec.is_float), default=4)
     if work.kind == "matmul" and (factors := factor_positions(kernel)):
         layout = tuple(kernel.inputs[factor].strides[-1] == 1 for factor in factors)
         is_batched = product_of(kernel).count > 1
         return [("product", width, is_batched, layout), ("product", width, is_batched), ("product", width)]
-    if work.kind == "convolution" and len(kernel.inputs) > 1 + name.endswith("backward"):
-        weight, groups = kernel.inputs[1 + name.endswith("backward")], arguments.get("groups", 1)
+    weight_position = 2 if name.endswith("backward") else 1
+    if work.kind == "convolution" and len(kernel.inputs) > weight_position:
+        weight, groups = kernel.inputs[weight_position], arguments.get("groups", 1)
         plain = "pointwise" if math.prod(weight.shape[2:]) == 1 else "spatial"
         sort = plain if groups == 1 else "depthwise" if weight.shape[1] == 1 else "grouped"
         is_reordered = any(map(is_channels_last, kernel.inputs[:3]))
@@ -120,15 +127,15 @@ def _classes(kernel: Kernel, work: Work) -> list[Hashable]:
     ]
 
 
-def _place(kernel: Kernel, work: Work) -> np.ndarray:
-    """Logarithms of the sizes that decide a kernel's efficiency."""
+def _log_sizes(kernel: Kernel, work: Work) -> np.ndarray:
+    """Return the logarithms of the sizes that decide a kernel's efficiency."""
     sizes: tuple[float, ...]
-    is_backward = kernel.name.endswith("backward")
+    image_position = 1 if kernel.name.endswith("backward") else 0
     if work.kind == "matmul" and factor_positions(kernel):
         count, m, n, k = product_of(kernel)
         sizes = (count**0.5, m, n, k)
-    elif work.kind == "convolution" and len(kernel.inputs) > 1 + is_backward:
-        image, weight = kernel.inputs[is_backward : is_backward + 2]
+    elif work.kind == "convolution" and len(kernel.inputs) > image_position + 1:
+        image, weight = kernel.inputs[image_position : image_position + 2]
         window, stride = math.prod(weight.shape[2:]), math.prod(kernel.arguments.get("stride", (1,)))
         sizes = (weight.shape[0], weight.shape[1], window, stride, math.prod(image.shape[2:]) ** 0.5, image.numel**0.7)
     elif work.kind == "attention":

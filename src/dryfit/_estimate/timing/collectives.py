@@ -1,4 +1,4 @@
-"""How long NCCL's collectives take, given the slowest link that their group crosses."""
+"""Estimates the time of NCCL's collectives from the slowest link that their group crosses."""
 
 import math
 from collections.abc import Mapping
@@ -57,6 +57,7 @@ def collective_seconds(kernel: Kernel, gpu: Gpu, gpus_per_node: int, constants: 
 
 
 def _gbs_within_node(gpu: Gpu, ranks: int, stride: int, constants: Mapping[str, float]) -> float:
+    """Return the effective bandwidth between GPUs of one node, in GB/s."""
     if gpu.link_gbs:
         return gpu.link_gbs * constants["nvlink_efficiency"] * math.pow(ranks / 8, constants["nvlink_growth"])
     # Two GPUs talk directly over PCIe. More than two, and GeForce cards, go through the host.

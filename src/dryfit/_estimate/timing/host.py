@@ -1,4 +1,4 @@
-"""What the host spends on an op, in units of one ordinary eager op. The unit itself is fitted, or calibrated."""
+"""Estimates the host's time to launch an op, in units of one ordinary eager op. The unit is fitted or calibrated."""
 
 from dryfit._estimate.timing.device import Device
 from dryfit._estimate.timing.kernel_time import KernelTime
@@ -15,6 +15,7 @@ _COMPILED_COST = 0.7  # as a factor
 
 
 def host_units(kernel: Kernel, time: KernelTime, device: Device) -> float:
+    """Return the host's time for a kernel, as a multiple of its time for an ordinary eager op."""
     if time.work.kind == "free":
         eager = _MODULE_COST if kernel is ENTER else 0 if kernel.trait == "marker" else _VIEW_COST
         return 0 if device.is_compiled else eager

@@ -1,4 +1,4 @@
-"""Seconds that kernels take: ideal times from their shapes and the card, scaled by a small learned correction."""
+"""Estimates kernel times: ideal times from the shapes and the GPU, scaled by a small fitted correction."""
 
 import json
 from collections import defaultdict
@@ -28,12 +28,13 @@ _MEMORY_FLOOR = 0.8
 
 @cache
 def fitted_constants() -> Constants:
-    """Written by benchmarks/speed_fit."""
+    """Return the time model's constants, which benchmarks/fit_speed.py writes."""
     constants: Constants = json.loads((files(__package__) / "constants.json").read_text(encoding="utf-8"))
     return constants
 
 
 def launches_of(kernel: Kernel, work: Work, device: Device) -> list[Launch]:
+    """Return the launches that a kernel makes on the GPU. Views, synchronizations and collectives make none."""
     if work.kind in ("free", "sync", "communication") or not work.bytes_moved:
         return []
     match work.kind:
@@ -49,7 +50,7 @@ def launches_of(kernel: Kernel, work: Work, device: Device) -> list[Launch]:
 
 
 def corrected_seconds(arrays: Any, family: Family, net: Mapping[str, Any], ideal: Any, shape: Any, card: Any) -> Any:
-    """The model itself. `arrays` is numpy here, and torch when it is fitted.
+    """Apply a family's fitted network to launches' ideal times. `arrays` is numpy to predict, and torch to fit.
 
     Compute and memory overlap, and a further share of the memory time does not: layout conversions, split sums.
     """
@@ -65,6 +66,7 @@ def corrected_seconds(arrays: Any, family: Family, net: Mapping[str, Any], ideal
 
 
 def as_arrays(launches: list[Launch]) -> tuple[Any, Any, Any]:
+    """Return the launches' ideal times, shape features and GPU features, as three arrays with a row for each launch."""
     return (
         np.array([(launch.compute_seconds, launch.memory_seconds) for launch in launches], dtype=float),
         np.array([launch.shape_features for launch in launches], dtype=float),
@@ -73,6 +75,8 @@ def as_arrays(launches: list[Launch]) -> tuple[Any, Any, Any]:
 
 
 class KernelTime(NamedTuple):
+    """A kernel's work, and its predicted time summed over its launches."""
+
     work: Work
     seconds: float
     launches: float
@@ -80,6 +84,7 @@ class KernelTime(NamedTuple):
 
 
 def time_kernels(kernels: Iterable[Kernel], device: Device, constants: Constants) -> dict[Kernel, KernelTime]:
+    """Return each kernel's time from the fitted model. Launches are evaluated in one batch for each family."""
     work = {kernel: work_of(kernel) for kernel in kernels}
     by_family: defaultdict[Family, list[tuple[Kernel, Launch]]] = defaultdict(list)
     for kernel in work:

@@ -1,4 +1,4 @@
-"""One launch on the GPU, described physically."""
+"""Defines a kernel launch, the unit that the time model predicts."""
 
 import math
 from typing import Literal, NamedTuple
@@ -7,7 +7,11 @@ Family = Literal["matmul", "convolution", "depthwise", "attention", "streaming",
 
 
 class Launch(NamedTuple):
-    """The two times are ideal: at the peak rate, and at the peak bandwidth. The features say how far off that is."""
+    """One kernel launch, repeated `copies` times.
+
+    The two times are ideal: at the peak FLOP rate, and at the peak bandwidth. The fitted model corrects them from the
+    features.
+    """
 
     family: Family
     compute_seconds: float
@@ -18,5 +22,5 @@ class Launch(NamedTuple):
 
 
 def scale(size: float, typical: float) -> float:
-    """A size as a feature: 0 at `typical`, and about 1 for each factor of 8."""
+    """Return a size as a logarithmic feature: 0 at `typical`, and about 1 more for each factor of 8."""
     return math.log(max(size, 1e-12) / typical) / 2

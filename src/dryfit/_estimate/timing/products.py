@@ -1,4 +1,4 @@
-"""Launches of matrix work: products, convolutions, attention and RNNs."""
+"""Describes the launches of matrix kernels: products, convolutions, attention and RNNs."""
 
 import math
 from functools import lru_cache
@@ -24,7 +24,10 @@ _CACHE_SAVING = 0.6
 
 @lru_cache(maxsize=2**16)
 def _tiled(product: Product, sms: int) -> tuple[float, float]:
-    """With the best tile: the FLOPs that the card is busy for, padding and the last wave included, and the waves."""
+    """Return the FLOPs that occupy the GPU, and the number of waves, for the best tile size.
+
+    The FLOPs include the padding of tiles and the idle part of the last wave.
+    """
     count, k = product.count, max(product.k, 1)
     long, short = max(product.m, product.n, 1), max(min(product.m, product.n), 1)
     options = []
@@ -38,7 +41,10 @@ def _tiled(product: Product, sms: int) -> tuple[float, float]:
 
 
 def _misalignment(size: int, item_bytes: int) -> tuple[float, float]:
-    """Rows that are no multiple of 16 bytes rule out the widest loads, and those of 4 bytes all vector loads."""
+    """Return two flags: whether a row's bytes are not a multiple of 16, and whether they are not a multiple of 4.
+
+    The first rules out the widest loads, and the second all vector loads.
+    """
     return float(size * item_bytes % 16 != 0), float(size * item_bytes % 4 != 0)
 
 
@@ -49,12 +55,17 @@ def _row_length(spec: TensorSpec) -> int:
 def _product_launch(
     device: Device, product: Product, dtype: str, nbytes: float, traits: tuple[float, ...] = (0,) * 5, copies: float = 1
 ) -> Launch:
+    """Return the launch of one batched matrix product.
+
+    `traits` are five flags: the two of `_misalignment`, a transposed left factor, a transposed right factor, and a
+    third input such as a bias.
+    """
     rate, on_tensor_cores = device.matrix_rate(dtype, allows_tf32=device.tf32_matmul)
     peak_rate = rate
     if on_tensor_cores and traits[0]:
         rate = min(rate, _MISALIGNED_FLOPS_PER_SM_CYCLE[bool(traits[1])] * device.sm_cycles_per_second)
     busy_flops, waves = _tiled(product, device.gpu.sms)
-    cached = device.cached_share(nbytes) * device.operands_cached
+    cached = device.cached_share(nbytes) if device.operands_cached else 0.0
     compute, memory = product.flops / rate, nbytes * (1 - _CACHE_SAVING * cached) / device.bytes_per_second
     features = (
         scale(busy_flops / rate, memory),
@@ -75,16 +86,20 @@ def _product_launch(
 
 
 def has_grouped_kernel(kernel: Kernel, device: Device) -> bool:
-    """Elsewhere torch reads the offsets on the host and loops over the groups."""
+    """Return whether the GPU has a grouped matmul kernel. Without one, torch loops over the groups on the host."""
     return kernel.inputs[0].dtype == "bfloat16" and (device.gpu.capability or 0) // 10 in (9, 10)
 
 
 def multiplied_dtype(kernel: Kernel, operand_dtype: str) -> str:
-    """Under fp8 and int8 quantization the product itself is narrow, though its operands are recorded as they were."""
+    """Return the dtype that a product is computed in.
+
+    Under fp8 and int8 quantization that is the 8-bit type, although the trace records the operands' original dtype.
+    """
     return {"fp8": "float8_e4m3fn", "int8": "int8"}.get(kernel.arguments.get("method", ""), operand_dtype)
 
 
 def matmul_launches(kernel: Kernel, work: Work, device: Device) -> list[Launch]:
+    """Return the launches of a matrix product, which may be batched, grouped or quantized."""
     factors = factor_positions(kernel)
     if factors is None:  # only its FLOPs are known, so it is taken as a cube
         side = max(round((work.flops / 2) ** (1 / 3)), 1)
@@ -110,7 +125,10 @@ def matmul_launches(kernel: Kernel, work: Work, device: Device) -> list[Launch]:
 
 
 def convolution_launches(kernel: Kernel, device: Device) -> list[Launch]:
-    """cuDNN adds the bias, and sums its gradient, in kernels of their own."""
+    """Return the launches of a convolution or its backward.
+
+    cuDNN adds the bias, and sums the bias's gradient, in separate kernels.
+    """
     arguments = kernel.arguments
     if kernel.name.endswith("backward"):
         output, image, weight = kernel.inputs[:3]
@@ -125,12 +143,13 @@ def convolution_launches(kernel: Kernel, device: Device) -> list[Launch]:
         image, output = output, image
         passes = [{"forward": "input", "input": "forward"}.get(name, name) for name in passes]
     launches = [_convolution_launch(name, image, weight, output, kernel, device) for name in passes]
-    return launches + [bias] * (has_bias and not device.is_compiled)
+    return [*launches, bias] if has_bias and not device.is_compiled else launches
 
 
 def _convolution_launch(
     direction: str, image: TensorSpec, weight: TensorSpec, output: TensorSpec, kernel: Kernel, device: Device
 ) -> Launch:
+    """Return the launch of one convolution pass. `direction` is "forward", or the gradient: "input" or "weight"."""
     groups, window = kernel.arguments.get("groups", 1), math.prod(weight.shape[2:])
     stride = math.prod(kernel.arguments.get("stride", (1,)))
     inward, outward = weight.shape[1], weight.shape[0] // groups  # channels of one group
@@ -187,6 +206,7 @@ def _convolution_launch(
 
 
 def attention_launches(kernel: Kernel, work: Work, device: Device) -> list[Launch]:
+    """Return the launch of a fused attention kernel, forward or backward."""
     query, key = kernel.tensor("query"), kernel.tensor("key")
     (batch, heads, rows, head_size), keys = query.shape, key.shape[2]
     is_causal, is_decoding = bool(kernel.arguments.get("is_causal")), rows == 1
@@ -200,7 +220,7 @@ def attention_launches(kernel: Kernel, work: Work, device: Device) -> list[Launc
     visited = min(1.0, (padded_keys + 128) / (2 * padded_keys)) if is_causal else 1.0  # masked blocks are skipped
     padding = padded_rows * padded_keys * math.ceil(head_size / 32) * 32 / max(rows * keys * head_size, 1)
     waves = batch * heads * math.ceil(rows / 128) / device.gpu.sms
-    cached = device.cached_share(work.bytes_moved) * device.operands_cached
+    cached = device.cached_share(work.bytes_moved) if device.operands_cached else 0.0
     compute = work.flops * visited * padding / rate
     memory = work.bytes_moved * (1 - _CACHE_SAVING * cached) / device.bytes_per_second
     features = (
@@ -220,7 +240,11 @@ def attention_launches(kernel: Kernel, work: Work, device: Device) -> list[Launc
 
 
 def rnn_launches(kernel: Kernel, device: Device) -> list[Launch]:
-    """Input weights meet all steps at once. Recurrent weights meet one step at a time, each followed by its gates."""
+    """Return the launches of a cuDNN RNN.
+
+    Input weights multiply all time steps at once. Recurrent weights multiply one step at a time, and each such product
+    is followed by a kernel for the gates.
+    """
     sequence, arguments = kernel.tensor("input"), kernel.arguments
     tokens = math.prod(sequence.shape[:-1])
     steps = len(arguments["batch_sizes"]) or sequence.shape[arguments["batch_first"]]

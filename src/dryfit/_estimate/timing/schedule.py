@@ -1,4 +1,4 @@
-"""Plays one step on three clocks: the host that launches, the compute stream, and the communication stream."""
+"""Simulates one step on three clocks: the host that launches, the compute stream and the communication stream."""
 
 import math
 from collections import defaultdict
@@ -20,7 +20,9 @@ from dryfit._workload.workload import Workload
 _WAITS_FOR_DEVICE = ("aten.nonzero", "aten.masked_select", "aten.bincount", "aten._unique2", "torchvision.nms")
 
 
-class Cost(NamedTuple):
+class KernelCost(NamedTuple):
+    """What one kernel takes on the GPU, on the host and on a link, and whether the host waits for it."""
+
     time: KernelTime
     host_seconds: float
     blocks_host: bool
@@ -28,6 +30,8 @@ class Cost(NamedTuple):
 
 
 class Span(NamedTuple):
+    """The interval in which an op runs on the compute or the communication lane, in seconds from the step's start."""
+
     op: Op
     lane: str
     start: float
@@ -35,17 +39,19 @@ class Span(NamedTuple):
 
 
 def times_on(kernels: Iterable[Kernel], device: Device, constants: Constants) -> dict[Kernel, KernelTime]:
+    """Return each kernel's time, from the device's calibration if it has one and otherwise from the fitted model."""
     if device.gpu.calibration:
         return calibrated.kernel_times(kernels, device)
     return time_kernels(kernels, device, constants)
 
 
 def host_unit_seconds(workload: Workload, gpu: Gpu, constants: Constants) -> float:
+    """Return the host's time for one ordinary eager op, which is the unit of `host_units`."""
     seconds: float = gpu.calibration.host_op_seconds if gpu.calibration else constants["host"]["op_seconds"]
     return seconds * (AUTOGRAD_COST if workload.mode == "train" else 1)
 
 
-def costs_of(program: Program, gpu: Gpu, constants: Constants) -> dict[Kernel, Cost]:
+def costs_of(program: Program, gpu: Gpu, constants: Constants) -> dict[Kernel, KernelCost]:
     """Return the cost of each kernel in a program's steady step."""
     lists = {id(part.ops): part.ops for part in program.later_step}.values()
     kernels = dict.fromkeys(op.kernel for ops in lists for op in ops)
@@ -54,7 +60,7 @@ def costs_of(program: Program, gpu: Gpu, constants: Constants) -> dict[Kernel, C
 
 def costs_of_kernels(
     kernels: Iterable[Kernel], workload: Workload, gpu: Gpu, constants: Constants
-) -> dict[Kernel, Cost]:
+) -> dict[Kernel, KernelCost]:
     """Return what each kernel takes on the GPU, on the host and on a link."""
     device, mesh = Device.running(workload, gpu), mesh_of(workload)
     unit_seconds = host_unit_seconds(workload, gpu, constants)
@@ -68,12 +74,14 @@ def costs_of_kernels(
         on_link = 0.0
         if time.work.kind == "communication":
             on_link = collective_seconds(kernel, gpu, workload.gpus_per_node, constants["collectives"])
-        costs[kernel] = Cost(time, unit_seconds * host_units(kernel, time, device), blocks, on_link)
+        costs[kernel] = KernelCost(time, unit_seconds * host_units(kernel, time, device), blocks, on_link)
     return costs
 
 
-class Schedule:
-    """Every second of the compute stream is booked once: to a kernel, or to waiting for a link or the host.
+class StepTimeline:
+    """A simulated step, with its time broken down by phase and by kernel.
+
+    Every second of the compute stream is counted once: for a kernel, or as waiting for a link or for the host.
 
     The step starts with both streams idle, as it does in a loop that reads its loss.
     """
@@ -81,7 +89,7 @@ class Schedule:
     def __init__(
         self,
         program: Program,
-        costs: dict[Kernel, Cost],
+        costs: dict[Kernel, KernelCost],
         constants: Constants,
         on_span: Callable[[Span], None] | None = None,
     ) -> None:
@@ -105,6 +113,7 @@ class Schedule:
         return math.fsum(self.by_phase.values())
 
     def _play(self, op: Op, weight: float) -> float:
+        """Advance the clocks past an op that runs `weight` times, and return the seconds that it adds to the step."""
         time, host_seconds, blocks_host, on_link = self.costs[op.kernel]
         began = self._compute
         if self._arrivals and op.reads:
@@ -127,6 +136,7 @@ class Schedule:
         return (self._compute - began) * weight
 
     def _communicate(self, op: Op, seconds: float, weight: float) -> None:
+        """Advance the clocks past a collective, which either overlaps the compute stream or blocks it."""
         overlaps = op.stream != "compute"
         # One that the next op waits for belongs to another group, with links of its own, and does not queue.
         start = max(self._link, self._compute) if overlaps else self._compute

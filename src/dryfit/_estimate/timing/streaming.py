@@ -1,4 +1,4 @@
-"""Launches that mostly move memory: elementwise ops, norms, reductions, copies, and what a compiler fuses of them."""
+"""Describes the launches of memory-bound kernels: elementwise ops, norms, reductions, copies and fusions of them."""
 
 import math
 import re
@@ -45,6 +45,7 @@ def is_channels_last(spec: TensorSpec) -> bool:
 
 
 def _innermost_axis(spec: TensorSpec) -> int:
+    """Return the axis with the smallest stride, as a negative index."""
     axes = [axis for axis, size in enumerate(spec.shape) if size > 1 and spec.strides[axis]]
     return min(axes, key=spec.strides.__getitem__, default=len(spec.shape) - 1) - len(spec.shape)
 
@@ -54,6 +55,7 @@ def _axis_order(spec: TensorSpec) -> list[int]:
 
 
 def _is_dense(spec: TensorSpec) -> bool:
+    """Return whether a tensor's elements fill its memory without gaps or overlaps, in any order of axes."""
     expected = 1
     for axis in _axis_order(spec):
         if spec.strides[axis] != expected:
@@ -68,6 +70,7 @@ def _style_by_name(name: str) -> str | None:
 
 
 def _largest(kernel: Kernel, work: Work) -> TensorSpec:
+    """Return the operand that sets the size of a kernel's work."""
     candidates = kernel.outputs if work.kind in ("gather", "fill") else kernel.inputs + kernel.outputs
     largest = max(candidates, key=lambda spec: spec.numel, default=TensorSpec.flat(1))
     if work.kind == "scatter" or (largest.dtype == "uint8" and kernel.name.startswith("dryfit.")):
@@ -76,6 +79,7 @@ def _largest(kernel: Kernel, work: Work) -> TensorSpec:
 
 
 def style_of(kernel: Kernel, work: Work) -> str:
+    """Return which kind of CUDA implementation a kernel gets, as a key of `_REREADS`."""
     style, largest = _style_by_name(kernel.name), _largest(kernel, work)
     if style == "batch_norm" and not kernel.arguments.get("training"):
         return "batch_norm_eval"
@@ -94,7 +98,7 @@ def style_of(kernel: Kernel, work: Work) -> str:
 
 
 def _row_length(style: str, kernel: Kernel, largest: TensorSpec) -> float:
-    """How many elements share one statistic, or lie side by side."""
+    """Return how many elements are reduced together, or else how many are contiguous."""
     if style == "reduce" and kernel.outputs:
         return largest.numel / max(kernel.outputs[0].numel, 1)
     if "layer_norm" in style:
@@ -125,6 +129,10 @@ def streaming_launch(
     overlap: float = 0,
     row_length: float = 256,
 ) -> Launch:
+    """Return the launch of a memory-bound kernel that moves `nbytes`.
+
+    `overlap` describes overlapping pooling windows.
+    """
     compute, memory, cached = _ideal_times(largest.numel, nbytes, device)
     if style == "interpolate" and not is_channels_last(largest):
         # This kernel has a thread for each pixel, and each walks through all samples and channels.
@@ -148,13 +156,17 @@ def streaming_launch(
 
 
 def _ideal_times(elements: float, nbytes: float, device: Device) -> tuple[float, float, float]:
-    """The op before has often left its output in the cache."""
+    """Return the ideal compute time, the ideal memory time, and the share of the bytes in the L2 cache.
+
+    The cache matters because the previous op has often left its output there.
+    """
     cached = device.cached_share(nbytes)
     compute = elements / (_ELEMENTS_PER_SM_CYCLE * device.sm_cycles_per_second)
     return compute, nbytes * (1 - _CACHE_SAVING * cached) / device.bytes_per_second, cached
 
 
 def _fused_launch(kernel: Kernel, work: Work, device: Device) -> Launch:
+    """Return the launch of a kernel that torch.compile fuses from several ops."""
     parts = kernel.arguments
     compute, memory, cached = _ideal_times(parts["elements"] / 4, work.bytes_moved, device)
     features = (

@@ -1,4 +1,4 @@
-"""How wide the range around a predicted time is, and why it is wider than usual."""
+"""Computes the range around a predicted time, and the warnings that explain an unusually wide one."""
 
 import math
 from collections import Counter, defaultdict
@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from dryfit._estimate.timing.calibrated import is_probed
 from dryfit._estimate.timing.collectives import link_kind_of
 from dryfit._estimate.timing.kernel_time import Constants
-from dryfit._estimate.timing.schedule import Cost, Schedule
+from dryfit._estimate.timing.schedule import KernelCost, StepTimeline
 from dryfit._hardware.gpus import Gpu, builtin_gpus
 from dryfit._ir.flops import matrix_flops
 from dryfit._ir.kinds import kind_of
@@ -16,7 +16,7 @@ from dryfit._ir.trace import Kernel
 
 # Widths are natural logarithms: 0.4 is about half as much again. These are judgements, since there is nothing to fit
 # them to; each applies to its share of the step's time.
-_DOUBTS = {
+_UNCERTAINTIES = {
     "host": (0.35, "The step waits for the host, whose speed depends on its CPU"),
     "pcie": (1.0, "The cards talk over PCIe, where measured hosts differ more than tenfold"),
     "network": (0.45, "The step waits for the network, which differs from cluster to cluster"),
@@ -32,7 +32,10 @@ _PIPELINE_WIDTH = 0.1
 
 
 def regime_of(program: Program) -> str:
-    """What sort of run this is, by its main matrix work. A card counts as measured for some sorts and not others."""
+    """Return a label for the run's main matrix work, such as "matmul 16-bit training".
+
+    A GPU counts as measured in some regimes and not in others.
+    """
     flops: defaultdict[str, int] = defaultdict(int)
     for kernel, count in Counter(op.kernel for op in program.trace.ops).items():
         if (kind := kind_of(kernel)) in ("matmul", "convolution") and kernel.inputs:
@@ -49,6 +52,7 @@ def _is_large_and_misaligned(kernel: Kernel) -> bool:
 
 
 def _is_unmeasured(kernel: Kernel, kind: str) -> bool:
+    """Return whether the measurements behind the fit have no kernel of this kind."""
     is_planar = kind != "convolution" or (len(kernel.inputs[1].shape) == 4 and not kernel.arguments.get("transposed"))
     is_special = "offs" in kernel.input_names or "weight_bits" in kernel.arguments
     is_double = any(spec.dtype == "float64" for spec in kernel.inputs)
@@ -57,23 +61,23 @@ def _is_unmeasured(kernel: Kernel, kind: str) -> bool:
 
 
 def _widths(
-    program: Program, gpu: Gpu, costs: dict[Kernel, Cost], schedule: Schedule, constants: Constants
+    program: Program, gpu: Gpu, costs: dict[Kernel, KernelCost], timeline: StepTimeline, constants: Constants
 ) -> Iterator[tuple[float, str]]:
+    """Yield each source of uncertainty as a logarithmic width, with its warning or an empty string."""
     workload, ranges = program.trace.workload, constants["range"]
-    doubtful: defaultdict[str, float] = defaultdict(float, host=schedule.host_wait_seconds)
-    for kernel, seconds in schedule.by_kernel.items():
+    uncertain_seconds: defaultdict[str, float] = defaultdict(float, host=timeline.host_wait_seconds)
+    for kernel, seconds in timeline.by_kernel.items():
         kind = costs[kernel].time.work.kind
-        doubtful["kernels"] += seconds * (
-            not is_probed(kernel, gpu) if gpu.calibration else _is_unmeasured(kernel, kind)
-        )
-    on_links = sum(schedule.link_seconds.values())
-    for kernel, seconds in schedule.link_seconds.items():
+        is_covered = is_probed(kernel, gpu) if gpu.calibration else not _is_unmeasured(kernel, kind)
+        uncertain_seconds["kernels"] += 0.0 if is_covered else seconds
+    on_links = sum(timeline.link_seconds.values())
+    for kernel, seconds in timeline.link_seconds.items():
         # A collective that is hidden here would show on a slower link.
-        at_risk = max(schedule.link_wait_seconds, 0.3 * min(on_links, schedule.seconds))
-        doubtful[link_kind_of(kernel, gpu, workload.gpus_per_node)] += at_risk * seconds / on_links
-    for name, seconds in doubtful.items():
-        width, reason = _DOUBTS[name]
-        share = seconds / schedule.seconds
+        at_risk = max(timeline.link_wait_seconds, 0.3 * min(on_links, timeline.seconds))
+        uncertain_seconds[link_kind_of(kernel, gpu, workload.gpus_per_node)] += at_risk * seconds / on_links
+    for name, seconds in uncertain_seconds.items():
+        width, reason = _UNCERTAINTIES[name]
+        share = seconds / timeline.seconds
         yield width * share, reason if width * share > _WARNED_WIDTH else ""
 
     if gpu.calibration:
@@ -90,17 +94,22 @@ def _widths(
 
 
 def range_of(
-    program: Program, gpu: Gpu, costs: dict[Kernel, Cost], schedule: Schedule, constants: Constants
+    program: Program, gpu: Gpu, costs: dict[Kernel, KernelCost], timeline: StepTimeline, constants: Constants
 ) -> tuple[float, list[str]]:
-    """The factor between the prediction and either end of its range, and warnings that explain a large one."""
-    widths = list(_widths(program, gpu, costs, schedule, constants))
+    """Return the factor from the prediction to either end of its range, and the warnings that explain a large one."""
+    widths = list(_widths(program, gpu, costs, timeline, constants))
     if program.trace.workload.compile and program.trace.workload.mode != "infer":
         widths.append((_COMPILED_TRAINING_WIDTH, "torch.compile was measured only in inference"))
     return math.exp(math.hypot(*(width for width, _ in widths))), [reason for _, reason in widths if reason]
 
 
 def pipeline_range(undivided_factor: float, share_by_link: Mapping[str, float]) -> tuple[float, list[str]]:
-    """As `range_of`, given the undivided model's factor and the share of the stages' time on each kind of link."""
-    widths = {link: _DOUBTS[link][0] * share for link, share in share_by_link.items()}
-    reasons = [_DOUBTS[link][1] for link, width in widths.items() if width > _WARNED_WIDTH and _DOUBTS[link][1]]
+    """Return a pipeline's range factor and warnings.
+
+    It widens the undivided model's factor by the share of the stages' time that is spent on each kind of link.
+    """
+    widths = {link: _UNCERTAINTIES[link][0] * share for link, share in share_by_link.items()}
+    reasons = [
+        _UNCERTAINTIES[link][1] for link, width in widths.items() if width > _WARNED_WIDTH and _UNCERTAINTIES[link][1]
+    ]
     return math.exp(math.hypot(math.log(undivided_factor), _PIPELINE_WIDTH, *widths.values())), reasons

@@ -1,6 +1,6 @@
-"""A lower bound on any stage's peak memory, quick enough to try on every run of pieces.
+"""Computes a lower bound on a stage's peak memory, quickly enough to try on every run of pieces.
 
-It follows the bytes alive in the undivided pass, less what the pieces outside the stage had made. It leaves out the
+The bound is the live bytes of the undivided pass, less those that pieces outside the stage allocated. It leaves out the
 allocator's rounding and kernels' scratch, which only a replay of the stage can add.
 """
 
@@ -12,12 +12,15 @@ from dryfit._ir.program import Program
 from dryfit._ir.trace import BACKWARD_PHASES, GRADIENT_READY
 from dryfit._pipeline.buffers import Buffers
 from dryfit._pipeline.cuts import FIRST_PASS
-from dryfit._pipeline.pieces import Floats, Held, Indices, Pieces, running_total
-from dryfit._pipeline.timetable import Order
+from dryfit._pipeline.pieces import Floats, Indices, Pieces, SharedRangeSum, running_total
+from dryfit._pipeline.timetable import PipelineSchedule
 
 
 class _RangeMax:
-    """Row r holds the maximum of each run of 2^r values, and any run is covered by two of those."""
+    """A sparse table for range-maximum queries.
+
+    Row r holds the maximum of each run of 2^r values, and two such runs cover any range.
+    """
 
     def __init__(self, values: list[int]) -> None:
         rows = [np.array(values, float)]
@@ -31,8 +34,8 @@ class _RangeMax:
         return highest
 
 
-class _Curves:
-    """Bytes alive over one micro-batch's passes, by piece, for the storages that have a size in `sizes`."""
+class _LiveBytes:
+    """The live bytes in each piece over one micro-batch's forward and backward. `sizes` gives each storage's bytes."""
 
     def __init__(self, pieces: Pieces, sizes: list[int]) -> None:
         count, makers = pieces.count, pieces.of_storage
@@ -74,59 +77,68 @@ class _Curves:
         return self._backward.between(starts, ends) - self.kept[starts] - self._from_later[ends]
 
 
-class PeakFloor:
+class PeakBound:
+    """A lower bound on the peak allocated bytes of any chunk."""
+
     def __init__(self, pieces: Pieces, buffers: Buffers, undivided: Program, gpu: Gpu) -> None:
         trace = pieces.trace
-        self._order, self._workload = Order.of(trace.workload), trace.workload
+        self._schedule, self._workload = PipelineSchedule.of(trace.workload), trace.workload
         self._buffers = buffers
         sizes = [0 if s in pieces.shared_gradients else kept.gpu_bytes for s, kept in enumerate(trace.storages)]
         roles = [storage.role for storage in trace.storages]
-        self._curves = _Curves(pieces, [size * (role != "gradient") for size, role in zip(sizes, roles, strict=True)])
-        keeps_whole_gradients = self._order.has_backward and not undivided.mesh.policy.gradients.is_sharded
-        self._with_gradients = _Curves(pieces, sizes) if keeps_whole_gradients else self._curves
+        self._live_bytes = _LiveBytes(
+            pieces, [0 if role == "gradient" else size for size, role in zip(sizes, roles, strict=True)]
+        )
+        keeps_whole_gradients = self._schedule.has_backward and not undivided.mesh.policy.gradients.is_sharded
+        self._with_gradients = _LiveBytes(pieces, sizes) if keeps_whole_gradients else self._live_bytes
 
         lasting, gradient_bytes, update_bytes = _training_bytes(undivided)
         holders = [pieces.holders[parameter.storage] for parameter in trace.parameters]
         stored = undivided.trace.parameters  # sharded, where FSDP applies
-        trained = np.array([p.spec.nbytes * p.spec.requires_grad for p in stored], float)
+        trained = np.array([p.spec.nbytes if p.spec.requires_grad else 0 for p in stored], float)
         shares = trained / max(trained.sum(), 1) * (1 - 1e-9)
         weights = np.array([undivided.trace.storages[parameter.storage].nbytes for parameter in stored], float)
         others = [(pieces.holders[s], sizes[s]) for s in trace.resident if roles[s] == "buffer"]
-        self._resident = Held(
+        self._resident = SharedRangeSum(
             pieces.count, [*zip(holders, weights + lasting * shares, strict=True), *others, *_workspaces(pieces, gpu)]
         )
-        self._share = Held(pieces.count, zip(holders, shares, strict=True))
+        self._share = SharedRangeSum(pieces.count, zip(holders, shares, strict=True))
         self._gradient_bytes, self._update_bytes = gradient_bytes, update_bytes
 
     def _in_flight(self, chunk: int) -> int:
-        is_interleaved = self._order.chunks_per_stage > 1
-        return 1 if is_interleaved or not self._order.has_backward else self._order.forwards_before_backward(chunk)
+        """Return a lower bound on how many micro-batches' activations a chunk holds at once."""
+        is_interleaved = self._schedule.chunks_per_stage > 1
+        return (
+            1 if is_interleaved or not self._schedule.has_backward else self._schedule.forwards_before_backward(chunk)
+        )
 
     def additive(self, chunk: int) -> Floats:
-        """A looser bound, as a running total."""
-        return self._resident.unshared + (self._in_flight(chunk) - 1) * self._curves.kept
+        """Return a looser bound as a running total over pieces, which is the form that the partitioner prunes with."""
+        return self._resident.unshared + (self._in_flight(chunk) - 1) * self._live_bytes.kept
 
     def between(self, chunk: int, starts: Indices, ends: Indices) -> Floats:
-        curves, microbatches, in_flight = self._curves, self._order.microbatches, self._in_flight(chunk)
-        peak = curves.forward_peak(starts, ends)
-        if self._order.has_backward:
-            share, kept = self._share.between(starts, ends), curves.kept[ends] - curves.kept[starts]
+        """Return the bound for each run of pieces from `starts` to `ends`, if it were this chunk."""
+        live_bytes, microbatches, in_flight = self._live_bytes, self._schedule.microbatches, self._in_flight(chunk)
+        peak = live_bytes.forward_peak(starts, ends)
+        if self._schedule.has_backward:
+            share, kept = self._share.between(starts, ends), live_bytes.kept[ends] - live_bytes.kept[starts]
             gradients = share * self._gradient_bytes
             # Whether gradients exist already while the most micro-batches are in flight.
             is_steady = self._workload.keep_grads or microbatches > in_flight
             moments = [
-                (in_flight - 1) * kept + peak + gradients * is_steady,
+                (in_flight - 1) * kept + peak + (gradients if is_steady else 0),
                 (in_flight - 1) * kept + self._with_gradients.backward_peak(starts, ends),
                 gradients + share * self._update_bytes,
             ]
             if is_steady or microbatches > 1:
-                moments.append((in_flight - 2 + is_steady) * kept + curves.backward_peak(starts, ends) + gradients)
+                others_in_flight = in_flight - 1 if is_steady else in_flight - 2
+                moments.append(others_in_flight * kept + live_bytes.backward_peak(starts, ends) + gradients)
             peak = np.maximum.reduce(moments)
         return self._resident.between(starts, ends) + self._buffers.between(starts, ends) + peak
 
 
 def _training_bytes(undivided: Program) -> tuple[int, int, int]:
-    """The whole model's optimizer state with DDP's buckets, its gradients, and the optimizer's temporaries."""
+    """Return the model's bytes of optimizer state with DDP buckets, of gradients, and of optimizer temporaries."""
     trace = undivided.trace
     state = sum(storage.gpu_bytes for storage in trace.storages if storage.role == "optimizer")
     buckets = sum(trace.storages[s].nbytes for s in trace.resident if trace.storages[s].role == "gradient")
@@ -137,7 +149,7 @@ def _training_bytes(undivided: Program) -> tuple[int, int, int]:
 
 
 def _workspaces(pieces: Pieces, gpu: Gpu) -> list[tuple[tuple[int, ...], float]]:
-    """One for each thread that multiplies matrices."""
+    """Return the pieces that use each cuBLAS workspace, and its bytes. Forward and backward have one each."""
     ops = pieces.trace.ops
     products = {kernel for kernel in {op.kernel for op in ops} if uses_cublas(kernel)}
     threads: dict[bool, set[int]] = {}
