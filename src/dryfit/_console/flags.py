@@ -106,7 +106,9 @@ def _parameter(declared: Declaration[Option], *, hidden: bool) -> inspect.Parame
         hidden=hidden,
         rich_help_panel=option.group and option.group.capitalize(),
     )
-    kind: Any = list[str] if option.repeats else parsed_as
+    kind: Any = str if declared.reads_text else parsed_as
+    if option.repeats:
+        kind = list[str]
     is_required = declared.default is inspect.Parameter.empty
     return inspect.Parameter(
         declared.name,

@@ -19,7 +19,19 @@ from dryfit._hardware.prices import today
 from dryfit._hardware.providers import cloud_named
 
 TIMEOUT_SECONDS = 30
-_FIELDS = "provider instance_name location price cpu memory gpu_count gpu_name gpu_memory disk_size flags".split()
+_FIELDS = [
+    "provider",
+    "instance_name",
+    "location",
+    "price",
+    "cpu",
+    "memory",
+    "gpu_count",
+    "gpu_name",
+    "gpu_memory",
+    "disk_size",
+    "flags",
+]
 _OTHER_PRODUCTS = {"runpod-cluster", "gcp-dws-calendar-mode", "gcp-g4-preview"}  # flags of what SkyPilot cannot rent
 
 Item = dict[str, Any]  # `_FIELDS` of a gpuhunt CatalogItem, and the `version` of its catalog
@@ -90,7 +102,9 @@ def _print_items(spot: bool) -> None:
     catalog = gpuhunt.default_catalog()
     found = catalog.query(min_gpu_count=1, spot=spot)
     versions = {provider: loaded.version for provider, loaded in catalog.catalog.items()}
-    items = [{name: getattr(item, name) for name in _FIELDS} | {"version": versions.get(item.provider)} for item in found]
+    items = [
+        {name: getattr(item, name) for name in _FIELDS} | {"version": versions.get(item.provider)} for item in found
+    ]
     print(json.dumps(items))
 
 

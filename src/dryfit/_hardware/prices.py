@@ -12,6 +12,7 @@ from pydantic import BaseModel, ConfigDict
 from dryfit._hardware.providers import terms_of
 
 OLD_AFTER_DAYS = 90
+BOUND_NOTE = 'A price "by" a day is undated, and from no later than that.'
 _FRESH_PRICES = "--live-prices fetches current ones, and --prices reads yours with a date column"
 
 
@@ -48,7 +49,7 @@ class Offer(BaseModel):
 
 
 def dated(date: str | None, no_later_than: str | None) -> str:
-    return date or (f"{no_later_than} or earlier" if no_later_than else "undated")
+    return date or (f"by {no_later_than}" if no_later_than else "undated")
 
 
 def provider_offer(provider: str, instance: str, gpu: str, gpus: int, **stated: Any) -> Offer:
@@ -68,7 +69,7 @@ def age_warning(offer: Offer) -> str | None:
     if offer.date:
         age = f"is from {offer.date}, over {OLD_AFTER_DAYS} days ago"
     else:
-        age = f"is undated ({offer.dated})" if offer.no_later_than else "is undated"
+        age = f"is undated (it is from no later than {offer.no_later_than})" if offer.no_later_than else "is undated"
     return f"The price of {offer.gpu} at {offer.provider} {age}, and may have changed. {_FRESH_PRICES}"
 
 

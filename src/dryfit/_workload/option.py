@@ -11,9 +11,10 @@ from functools import cached_property
 from types import NoneType, UnionType
 from typing import Annotated, Any, Generic, Literal, TypeVar, Union, get_args, get_origin
 
-from pydantic import ConfigDict, TypeAdapter, ValidationError
+from pydantic import BeforeValidator, ConfigDict, TypeAdapter, ValidationError
 
 from dryfit._base.errors import WorkloadError
+from dryfit._workload.synonyms import Synonyms
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,7 @@ class Option:
     group: str | None = None  # the panel of --help that lists it
     short_flag: str | None = None
     repeats: bool = False  # the flag is given once for each item, and not once with commas
+    synonyms: Synonyms | None = None
 
 
 OptionT = TypeVar("OptionT", bound=Option, covariant=True)
@@ -59,6 +61,11 @@ class Declaration(Generic[OptionT]):
         return self.member_types == (bool,)
 
     @property
+    def reads_text(self) -> bool:
+        """Whether the option has its own way to read a text, such as 10B for a number."""
+        return any(isinstance(extra, BeforeValidator) for extra in self.annotation.__metadata__)
+
+    @property
     def has_checks(self) -> bool:
         """Whether the option has choices or validators beyond its plain type."""
         return bool(self.choices) or not all(isinstance(extra, Option) for extra in self.annotation.__metadata__)
@@ -81,6 +88,10 @@ class Declaration(Generic[OptionT]):
 
     def validated(self, value: Any) -> Any:
         """Return the value as the declared type, or raise a WorkloadError that names the flag."""
+        if synonyms := self.option.synonyms:
+            if advice := synonyms.advice(value):
+                raise WorkloadError(f"{flag(self.name)} cannot be {value!r}: {advice}.")
+            value = synonyms.canonical(value, self.choices)
         try:
             return self._adapter.validate_python(value)
         except ValidationError as error:

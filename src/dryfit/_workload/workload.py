@@ -11,8 +11,10 @@ from typing import Annotated, Any, Literal, Self, get_args
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
 
 from dryfit._base.errors import WorkloadError, suggest
+from dryfit._workload import synonyms
 from dryfit._workload.option import Declaration, Option, flag, option_in
 from dryfit._workload.precision import DTYPES, Dtypes, Precision
+from dryfit._workload.quantities import Length
 
 Mode = Literal["train", "infer", "generate"]
 Optimizer = Literal["adamw", "adamw-fused", "adamw-8bit", "adam", "sgd", "sgd-momentum", "none"]
@@ -62,7 +64,9 @@ class Workload(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)
 
     model: str
-    mode: Annotated[Mode, WorkloadOption("What a step does.", group="inputs", stage="capture")] = "train"
+    mode: Annotated[
+        Mode, WorkloadOption("What a step does.", synonyms=synonyms.MODES, group="inputs", stage="capture")
+    ] = "train"
     batch: Annotated[
         int | None,
         Field(ge=1, le=MAX_BATCH),
@@ -76,8 +80,9 @@ class Workload(BaseModel):
     seq: Annotated[
         int | None,
         Field(ge=1, le=MAX_SEQ),
+        Length,
         WorkloadOption(
-            "Tokens in a sample, with no padding; when generating, in the prompt.",
+            "Tokens in a sample, with no padding; when generating, in the prompt. 8k is 8192.",
             default="the model's context, 2048 at most",
             group="inputs",
             stage="capture",
@@ -102,18 +107,28 @@ class Workload(BaseModel):
     new_tokens: Annotated[
         int | None,
         Field(ge=1, le=2**20),
+        Length,
         WorkloadOption("Tokens to generate.", default="128", group="inputs", stage="capture", modes=("generate",)),
     ] = None
     precision: Annotated[
         Precision | None,
         WorkloadOption(
-            "The dtypes of weights and arithmetic.", default="the model's own", group="precision", stage="capture"
+            "The dtypes of weights and arithmetic.",
+            default="the model's own",
+            synonyms=synonyms.PRECISIONS,
+            group="precision",
+            stage="capture",
         ),
     ] = None
     optimizer: Annotated[
         Optimizer,
         WorkloadOption(
-            "What updates the weights.", group="optimizer", stage="rewrite", modes=("train",), warns_in_other_modes=True
+            "What updates the weights.",
+            synonyms=synonyms.OPTIMIZERS,
+            group="optimizer",
+            stage="rewrite",
+            modes=("train",),
+            warns_in_other_modes=True,
         ),
     ] = "adamw"
     gpu: Annotated[
@@ -145,6 +160,7 @@ class Workload(BaseModel):
             "dataparallel, ddp, zero1, zero2, fsdp, tensor, pipeline, or a product such as fsdp=8,tensor=4.",
             default="ddp",
             metavar="KINDS",
+            synonyms=synonyms.PARALLEL_KINDS,
             group="parallelism",
             stage="rewrite",
         ),
@@ -161,7 +177,13 @@ class Workload(BaseModel):
     ] = None
     schedule: Annotated[
         ScheduleName | None,
-        WorkloadOption("A pipeline's order of work.", default="1f1b", group="parallelism", stage="rewrite"),
+        WorkloadOption(
+            "A pipeline's order of work.",
+            default="1f1b",
+            synonyms=synonyms.SCHEDULES,
+            group="parallelism",
+            stage="rewrite",
+        ),
     ] = None
     chunks: Annotated[
         int | None,
@@ -186,7 +208,13 @@ class Workload(BaseModel):
     ] = ()
     attention: Annotated[
         Attention | None,
-        WorkloadOption("Attention's kernels.", default="the model's own", group="recomputation", stage="capture"),
+        WorkloadOption(
+            "Attention's kernels.",
+            default="the model's own",
+            synonyms=synonyms.ATTENTIONS,
+            group="recomputation",
+            stage="capture",
+        ),
     ] = None
     checkpointing: Annotated[
         bool,
@@ -217,6 +245,7 @@ class Workload(BaseModel):
             "The modules that get adapters, named with commas, or all-linear.",
             default="peft's",
             metavar="NAMES",
+            synonyms=synonyms.LORA_TARGETS,
             group="optimizer",
             stage="capture",
             needs="lora",
@@ -227,6 +256,7 @@ class Workload(BaseModel):
         WorkloadOption(
             "How weights are quantized; the names with a q are MLC's.",
             default="as the checkpoint is",
+            synonyms=synonyms.QUANTS,
             group="precision",
             stage="rewrite",
         ),

@@ -11,6 +11,7 @@ from dryfit._console.shared_options import LivePrices, Output, Prices
 from dryfit._hardware.gpus import GIB, Gpu
 from dryfit._hardware.hardware_file import known_gpus
 from dryfit._hardware.price_file import PriceList, known_prices
+from dryfit._hardware.prices import age_warnings
 from dryfit._models.find_model import builtin_models
 from dryfit._report.output import check_destinations, write_output
 from dryfit._results.calibration import LOCAL
@@ -38,12 +39,13 @@ def hardware(
     hardware: Annotated[str | os.PathLike[str] | None, Option(OPTIONS["hardware"].option.help, metavar="FILE")] = None,
     prices: Prices = None,
     live_prices: LivePrices = False,
+    spot: Annotated[bool, Option("List spot prices, from --prices or --live-prices.")] = False,
     output: Output = None,
 ) -> Hardware:
     """List the GPUs and their prices."""
     check_destinations(output, inputs=[hardware, prices])
     gpus = known_gpus(None if hardware is None else os.fspath(hardware), [LOCAL])
-    result = hardware_of(gpus.values(), known_prices(prices, live_prices, gpus))
+    result = hardware_of(gpus.values(), known_prices(prices, live_prices, gpus, spot))
     write_output(output, result)
     return result
 
@@ -55,8 +57,12 @@ def hardware_of(gpus: Iterable[Gpu], price_list: PriceList) -> Hardware:
             memory_bytes=int(gpu.memory_gib * GIB),
             has_bf16=bool(gpu.bf16_tflops),
             is_verified=gpu.checked_against is not None,
-            prices=[Price(**offer.model_dump(exclude={"gpu"})) for offer in price_list.offers if offer.gpu == gpu.id],
+            prices=[
+                Price(**offer.model_dump(include=set(Price.model_fields)))
+                for offer in price_list.offers
+                if offer.gpu == gpu.id
+            ],
         )
         for gpu in gpus
     ]
-    return Hardware(gpus=cards, warnings=price_list.warnings)
+    return Hardware(gpus=cards, warnings=[*price_list.warnings, *age_warnings(price_list.offers)])

@@ -24,6 +24,13 @@ class Price(Record):
     gpus: int
     usd_per_hour: float
     source: str
+    date: str | None = None
+    no_later_than: str | None = None  # the day on which an undated price was seen
+    is_spot: bool = False
+    joins: bool = False
+    network_gbits: float | None = None
+    host_gib: float | None = None
+    disk_gb: float | None = None
 
 
 class Card(Record):

@@ -3,6 +3,7 @@
 from typing import TYPE_CHECKING
 
 from dryfit._commands.catalog.result import Card, Hardware, Models
+from dryfit._hardware.prices import BOUND_NOTE, dated
 from dryfit._report import units
 from dryfit._report.charts import PALETTE
 from dryfit._report.document import Document, Table
@@ -26,7 +27,9 @@ def models_document(models: Models) -> Document:
 
 
 def _cheapest(card: Card) -> list[str]:
-    return [units.dollars(card.usd_per_gpu_hour), price.provider] if (price := card.cheapest) else ["", ""]
+    if (price := card.cheapest) is None:
+        return ["", "", ""]
+    return [units.dollars(card.usd_per_gpu_hour), price.provider, dated(price.date, price.no_later_than)]
 
 
 @view_of(Hardware)
@@ -47,9 +50,10 @@ def hardware_document(hardware: Hardware) -> Document:
     sources = sorted({price.source for card in hardware.gpus for price in card.prices})
     caption = "" if all(card.is_verified for card in hardware.gpus) else "* Its tensor rate is unverified. "
     if sources:
-        caption += f"Prices are the lowest on demand, and indicative: {'; '.join(sources)}."
-    columns = ["GPU", "GiB", "GB/s", "fp32 TFLOP/s", "fp16 TFLOP/s", "bf16", "Watts", "GPU-hour", "At"]
-    document = Document("GPUs", tables=[Table("", columns, rows, (0, 8), caption)], warnings=hardware.warnings)
+        market = "spot" if any(price.is_spot for card in hardware.gpus for price in card.prices) else "on-demand"
+        caption += f"Each price is the lowest {market} one. {BOUND_NOTE} Sources: {'; '.join(sources)}."
+    columns = ["GPU", "GiB", "GB/s", "fp32 TFLOP/s", "fp16 TFLOP/s", "bf16", "Watts", "GPU-hour", "At", "Priced"]
+    document = Document("GPUs", tables=[Table("", columns, rows, (0, 8, 9), caption)], warnings=hardware.warnings)
     document.records = [
         card.model_dump(exclude={"prices"}) | {"usd_per_gpu_hour": card.usd_per_gpu_hour} for card in hardware.gpus
     ]

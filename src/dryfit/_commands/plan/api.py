@@ -40,6 +40,7 @@ from dryfit._workload.consumer import FIRST_RELEASE_OPTIONS, Consumer
 from dryfit._workload.keywords import WorkloadOptions
 from dryfit._workload.mesh import mesh_of
 from dryfit._workload.option import Option, flag
+from dryfit._workload.quantities import Dollars, Quantity
 from dryfit._workload.request import names_gpu_count
 from dryfit._workload.workload import MAX_BATCH, Workload
 
@@ -57,16 +58,23 @@ def plan(
     kwargs: dict[str, Any] | None = None,
     loss: Loss | None = None,
     tokens: Annotated[
-        float | None, Field(gt=0, le=1e20), Option("The job's size in tokens, such as 1e9.", metavar="N")
+        float | None,
+        Field(gt=0, le=1e20),
+        Quantity,
+        Option("The job's size in tokens, such as 500M or 10B.", metavar="N"),
     ] = None,
-    samples: Annotated[float | None, Field(gt=0, le=1e20), Option("The job's size in samples.", metavar="N")] = None,
+    samples: Annotated[
+        float | None, Field(gt=0, le=1e20), Quantity, Option("The job's size in samples.", metavar="N")
+    ] = None,
     epochs: Annotated[float | None, Field(gt=0, le=1e9), Option("Passes over them.", default="1", metavar="N")] = None,
     global_batch: Annotated[
         int | None,
         Field(ge=1, le=MAX_BATCH),
         Option("Samples in an optimizer step.", default="about 2^19 tokens, else 256"),
     ] = None,
-    budget: Annotated[float | None, Field(gt=0, le=1e12), Option("The most that it may cost.", metavar="USD")] = None,
+    budget: Annotated[
+        float | None, Field(gt=0, le=1e12), Dollars, Option("The most that it may cost.", metavar="USD")
+    ] = None,
     deadline: Annotated[
         float | str | None, Hours, Option("Hours, or a time such as 90m, 36h or 3d.", metavar="TIME")
     ] = None,

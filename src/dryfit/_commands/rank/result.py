@@ -32,6 +32,8 @@ class System(Record):
     purchase_usd: float | None
     usd_per_hour: float | None = None
     price_source: str | None = None
+    price_date: str | None = None
+    price_no_later_than: str | None = None  # the day on which an undated price was seen
     throughput: ByModel
     throughput_low: ByModel = Field(default_factory=dict)
     throughput_high: ByModel = Field(default_factory=dict)

@@ -25,10 +25,14 @@ class RankedModel(NamedTuple):
     predictor: Predictor
 
 
+def cheapest_offer(offers: list[Offer], gpu_id: str, count: int) -> Offer | None:
+    matching = (offer for offer in offers if (offer.gpu, offer.gpus) == (gpu_id, count))
+    return min(matching, key=lambda offer: offer.usd_per_hour, default=None)
+
+
 def predicted_system(gpu: Gpu, count: int, ranked_models: dict[str, RankedModel], offers: list[Offer]) -> System:
     """Return a system of `count` GPUs, with each model's predicted throughput and the cheapest rental offer."""
-    matching = (offer for offer in offers if (offer.gpu, offer.gpus) == (gpu.id, count))
-    offer = min(matching, key=lambda offer: offer.usd_per_hour, default=None)
+    offer = cheapest_offer(offers, gpu.id, count)
     outcomes = {name: _best_speed(model, gpu, count) for name, model in ranked_models.items()}
     speeds = {name: outcome for name, outcome in outcomes.items() if isinstance(outcome, Speed)}
 
@@ -44,6 +48,8 @@ def predicted_system(gpu: Gpu, count: int, ranked_models: dict[str, RankedModel]
         purchase_usd=gpu.purchase_usd and gpu.purchase_usd * count,
         usd_per_hour=offer.usd_per_hour if offer else None,
         price_source=f"{offer.provider}, from {offer.source}" if offer else None,
+        price_date=offer.date if offer else None,
+        price_no_later_than=offer.no_later_than if offer else None,
         throughput=throughput("step_seconds"),
         throughput_low=throughput("step_seconds_high"),
         throughput_high=throughput("step_seconds_low"),

@@ -8,7 +8,8 @@ from dryfit._workload.workload import Workload
 
 # Watts for each fp32 TFLOP/s on the highest-powered GPU of each capability. One with less cannot hold its clock.
 _FULL_POWER = {60: 26.2, 61: 22.0, 70: 19.1, 75: 18.6, 80: 20.5, 86: 9.8, 89: 5.45, 90: 10.5, 100: 13.4, 120: 5.5}
-_HBM_CAPABILITIES = (None, 60, 70, 80, 90, 100)
+_FULL_POWER[103] = _FULL_POWER[100]  # the B300 has the B200's SMs
+_HBM_CAPABILITIES = (None, 60, 70, 80, 90, 100, 103)
 
 
 class Device(NamedTuple):
@@ -66,5 +67,5 @@ class Device(NamedTuple):
             float(gpu.capability is None),
             float((gpu.capability or 80) < 70),
             float(on_tensor_cores and (gpu.capability or 80) < 80),
-            float(on_tensor_cores and gpu.capability in (90, 100)),
+            float(on_tensor_cores and gpu.capability in (90, 100, 103)),
         )
