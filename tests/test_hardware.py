@@ -31,7 +31,7 @@ def test_cards_by_the_names_that_people_and_drivers_use(spelled, gpu_id):
 def test_every_name_leads_back_to_its_own_card_and_a_near_miss_to_none():
     for gpu in builtin_gpus().values():
         assert {find_gpu(name).id for name in (gpu.id.upper(), gpu.name, *gpu.aliases)} == {gpu.id}
-    for name in ("A10G", "L40", "RTX 4090 Ti", "H100 NVL", ""):
+    for name in ("A30", "L20", "RTX 4090 Ti", "RTX 3060 8GB", "RTX 4080 SUPER", ""):
         with pytest.raises(dryfit.DryfitError, match="There is no GPU"):
             find_gpu(name)
 
@@ -101,13 +101,13 @@ def test_a_skypilot_catalog(tmp_path):
         f"east,1.8,which,RTX6000,1,{info('RTX6000', 0)}",
         f"east,0.1,slice,L4,0.125,{info('L4', 2861)}",
         f"east,0,free,T4,1,{info('T4', 16384)}",
-        f"east,1.0,near,A10G,1,{info('A10G', 22888)}",
+        f"east,1.0,near,A30,1,{info('A30', 24576)}",
     ]
     (tmp_path / "cloud.csv").write_text("\n".join(rows))
     listing = dryfit.hardware(prices=tmp_path / "cloud.csv")
     expected = {("h100-pcie", 1): 2.5, ("h100-sxm", 8): 30, ("a100-sxm-40gb", 8): 16, ("quadro-rtx-6000", 1): 0.7}
     assert own_prices(listing, "cloud.csv") == expected
-    assert any(warning.endswith("A10G, RTX6000") for warning in listing.warnings)
+    assert any(warning.endswith("A30, RTX6000") for warning in listing.warnings)
 
 
 @pytest.fixture

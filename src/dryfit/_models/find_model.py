@@ -37,7 +37,17 @@ def builtin_models() -> Mapping[str, Mapping[str, Any]]:
     return tomllib.loads((files(__package__) / "builtin_models.toml").read_text(encoding="utf-8"))
 
 
-def find_model(model: object) -> ModelSpec:
+def find_model(model: object, revision: str | None = None) -> ModelSpec:
+    """Return what MODEL stands for. Only a Hugging Face id, or a trace that was made of one, can have a revision."""
+    spec = _classified(model, revision)
+    if revision is not None and spec.commit is None and spec.kind != "trace":
+        source = builtin_models().get(spec.name.lower(), {}).get("source") if spec.kind == "config" else None
+        instead = f", or name {source}" if source else ""
+        raise ModelError(f"--revision is for a Hugging Face id, and {spec.name} is not one. Drop it{instead}.")
+    return spec
+
+
+def _classified(model: object, revision: str | None) -> ModelSpec:
     if isinstance(model, ModelSpec):
         return model
     if isinstance(model, Trace):
@@ -67,7 +77,8 @@ def find_model(model: object) -> ModelSpec:
     if rest:
         return ModelSpec(name, "factory", name)
     if isinstance(model, str) and _HUB_ID.fullmatch(name) and not name.endswith(_FILE_SUFFIXES):
-        return replace(_from_file(name, fetch_config(name, builtin_models())), checkpoint=name)
+        config, commit = fetch_config(name, revision, builtin_models())
+        return replace(_from_file(name, config), checkpoint=name, commit=commit)
     raise ModelError(f"There is no file or folder {name!r}. Check the path, or see `dryfit models` for other forms.")
 
 

@@ -2,65 +2,91 @@
 
 import errno
 from collections.abc import Iterable
+from http import HTTPStatus
 from pathlib import Path
 
 from dryfit._base.errors import DryfitError, ModelError, suggest, summarize
 
+_UNWRITABLE = (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOSPC)
 
-def fetch_config(repository: str, builtin_names: Iterable[str]) -> Path:
-    import huggingface_hub
-    from huggingface_hub import errors
 
-    nearest = suggest(repository.rpartition("/")[2], builtin_names)
-    others = f"{nearest} `dryfit models` lists the models that work offline."
+def fetch_config(repository: str, revision: str | None, builtin_names: Iterable[str]) -> tuple[Path, str]:
+    """Return a repository's config.json, and the commit that it is from."""
+    import huggingface_hub as hub
+
     try:
         # With no network, a download would retry for half a minute and log each try. This fails at once.
-        if not isinstance(huggingface_hub.try_to_load_from_cache(repository, "config.json"), str):
-            huggingface_hub.get_hf_file_metadata(huggingface_hub.hf_hub_url(repository, "config.json"))
-        return Path(huggingface_hub.hf_hub_download(repository, "config.json"))
-    except errors.GatedRepoError as error:
-        raise ModelError(
-            f"{repository} is gated. Accept its terms on Hugging Face and run `hf auth login`, "
-            f"or pass its config.json.{nearest}"
-        ) from error
-    except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
-        raise ModelError(
-            f"There is no model {repository!r}, built in or on Hugging Face (a private one needs `hf auth login`)."
-            f"{others}"
-        ) from error
-    except errors.RemoteEntryNotFoundError as error:
+        if not isinstance(hub.try_to_load_from_cache(repository, "config.json", revision=revision), str):
+            hub.get_hf_file_metadata(hub.hf_hub_url(repository, "config.json", revision=revision))
+        path = Path(hub.hf_hub_download(repository, "config.json", revision=revision))
+    except hub.errors.RemoteEntryNotFoundError as error:
         raise ModelError(f"{repository} has no config.json. Build the model in file.py:factory.") from error
     except Exception as error:  # the client's own network errors have no common base
-        check_hub_cache(error)
-        raise DryfitError(
-            f"{repository!r} is no built-in model, and Hugging Face could not be reached or refused it. "
-            f"Check the name and the connection, or pass its config.json.{others}"
-        ) from error
+        nearest = suggest(repository.rpartition("/")[2], builtin_names)
+        others = f"{nearest} `dryfit models` lists the models that work offline."
+        raise _explained(error, repository, revision, "pass its config.json", others) from error
+    return path, path.parent.name  # the cache keeps a file in snapshots/COMMIT/
 
 
-def check_hub_cache(error: Exception) -> None:
-    """Raise a clear error if a download failed because the Hub's cache is read-only or full."""
-    if isinstance(error, OSError) and error.errno in (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOSPC):
-        raise DryfitError(
-            f"Hugging Face's cache cannot be written ({summarize(error)}). Set HF_HOME to a folder that can."
-        ) from error
-
-
-def fetch_weights(repository: str) -> Path:
-    import huggingface_hub
-    from huggingface_hub import errors
+def fetch_weights(repository: str, revision: str | None = None) -> Path:
+    from huggingface_hub import snapshot_download
 
     wanted = ["config.json", "*.safetensors", "model.safetensors.index.json", *TOKENIZER_FILES, *COMPANION_FILES]
     unwanted = ["*/*", "consolidated*"]  # the same weights again, for other libraries
     try:
-        return Path(huggingface_hub.snapshot_download(repository, allow_patterns=wanted, ignore_patterns=unwanted))
-    except errors.GatedRepoError as error:
-        raise ModelError(f"{repository} is gated. Accept its terms on Hugging Face and run `hf auth login`.") from error
+        return Path(snapshot_download(repository, revision=revision, allow_patterns=wanted, ignore_patterns=unwanted))
     except Exception as error:  # the client's own network errors have no common base
-        check_hub_cache(error)
-        raise DryfitError(
-            f"The weights of {repository} could not be fetched ({summarize(error)}). Try again, or give a folder."
-        ) from error
+        raise _explained(error, repository, revision, "pass a folder with its weights") from error
+
+
+def _explained(error: Exception, repository: str, revision: str | None, instead: str, others: str = "") -> DryfitError:
+    """Return an error that names the cause of a failed download, and the next step.
+
+    `instead` says how to do without the Hub. `others` suggests other models, in case the name is misspelt.
+    """
+    from huggingface_hub import errors
+
+    cause: BaseException = error
+    if isinstance(error, errors.LocalEntryNotFoundError):  # the client looked in its cache after the real failure
+        cause = error.__cause__ or error
+    status = cause.response.status_code if isinstance(cause, errors.HfHubHTTPError) else None
+    if isinstance(cause, errors.GatedRepoError):
+        return ModelError(
+            f"{repository} is gated. Accept its terms on Hugging Face and run `hf auth login`, or {instead}.{others}"
+        )
+    if isinstance(cause, errors.RepositoryNotFoundError | errors.HFValidationError):
+        return ModelError(
+            f"There is no model {repository!r}, built in or on Hugging Face (a private one needs `hf auth login`)."
+            f"{others}"
+        )
+    if isinstance(cause, errors.RevisionNotFoundError):
+        return ModelError(f"{repository} has no branch, tag or commit {revision!r}. Correct --revision, or drop it.")
+    if isinstance(cause, OSError) and cause.errno in _UNWRITABLE:
+        return DryfitError(
+            f"Hugging Face's cache cannot be written ({summarize(cause)}). Set HF_HOME to a folder that can."
+        )
+    if isinstance(cause, errors.OfflineModeIsEnabled) or _is_offline():
+        return DryfitError(
+            f"{repository} is not in Hugging Face's cache, and HF_HUB_OFFLINE is set. Unset it, or {instead}.{others}"
+        )
+    if status == HTTPStatus.TOO_MANY_REQUESTS:
+        return DryfitError(
+            f"Hugging Face is limiting your requests (HTTP 429), so {repository} was not fetched. "
+            f"Wait a few minutes, run `hf auth login` for a higher limit, or {instead}."
+        )
+    if status is not None:
+        step = "Try again later" if status >= HTTPStatus.INTERNAL_SERVER_ERROR else "Check the name and your token"
+        return DryfitError(f"Hugging Face refused {repository} (HTTP {status}). {step}, or {instead}.{others}")
+    return DryfitError(
+        f"Hugging Face could not be reached for {repository} ({summarize(cause)}). "
+        f"Check the connection, or {instead}.{others}"
+    )
+
+
+def _is_offline() -> bool:
+    from huggingface_hub import constants
+
+    return constants.HF_HUB_OFFLINE
 
 
 TOKENIZER_FILES = (

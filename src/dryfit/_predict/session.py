@@ -48,7 +48,7 @@ class ModelSession:
         self.gpus = known_gpus(given.get("hardware"), (given.get("gpu"), *other_gpus))
         if "gpu" in given:  # before any download
             given["gpu"] = find_gpu(given["gpu"], self.gpus).id
-        self.spec = replace(find_model(model), args=args, kwargs=kwargs, loss=loss)
+        self.spec = replace(find_model(model, given.get("revision")), args=args, kwargs=kwargs, loss=loss)
         if self.spec.kind == "parts":
             raise WorkloadError(f"{self.spec.name} is an info.json, which only `dryfit split` takes. Pass the model.")
         self.saved: Trace | None = self.spec.content if self.spec.kind == "trace" else None

@@ -19,6 +19,9 @@ FIRST_RELEASE_OPTIONS = frozenset(
     | {"parallel", *PIPELINE_OPTIONS, "gpu", "hardware", "gpus", "gpus_per_node"}
 )
 
+# These say which model is meant, and are applied as it is found, so every consumer honours them.
+_MODEL_OPTIONS = frozenset({"revision"})
+
 
 class Ignored(NamedTuple):
     """Options that have no effect, and that stay accepted only because a release accepted them."""
@@ -57,7 +60,7 @@ class Consumer:
         ignored = {name for rule in self.ignores for name in rule.names_in(workload)}
         reason = f": {self.why_not}" if self.why_not else ""
         for name, value in workload.options_set().items():
-            if name in ignored:
+            if name in ignored or name in _MODEL_OPTIONS:
                 continue
             if name not in self.honours:
                 raise WorkloadError(f"{self.name} cannot honour {flag(name)}{reason}. Drop it.")
@@ -67,7 +70,7 @@ class Consumer:
 
     def offers(self, name: str) -> bool:
         """Return whether --help lists the option."""
-        return name in self.honours and not any(name in rule.names for rule in self.ignores)
+        return name in self.honours | _MODEL_OPTIONS and not any(name in rule.names for rule in self.ignores)
 
     def warnings(self, workload: Workload) -> list[str]:
         """Return a warning for each group of options that this consumer ignores in the workload."""

@@ -8,6 +8,7 @@ from typing import Literal, TypedDict
 class WorkloadOptions(TypedDict, total=False):
     """The workload's flags as keywords. None means the same as leaving one out."""
 
+    revision: str | None
     mode: Literal["train", "infer", "generate"] | None
     batch: int | None
     seq: int | None

@@ -64,6 +64,13 @@ class Workload(BaseModel):
     model_config = ConfigDict(frozen=True, extra="forbid", defer_build=True)
 
     model: str
+    revision: Annotated[
+        str | None,
+        Field(pattern=r"^\w[\w./-]*$"),
+        WorkloadOption(
+            "The branch, tag or commit of a Hugging Face id.", default="main", group="inputs", stage="capture"
+        ),
+    ] = None
     mode: Annotated[
         Mode, WorkloadOption("What a step does.", synonyms=synonyms.MODES, group="inputs", stage="capture")
     ] = "train"

@@ -29,7 +29,10 @@ class _OptionChange(NamedTuple):
 
 
 def remedies_for(memory: Memory, gpu: Gpu, estimate: Estimate) -> list[Remedy]:
-    """Return the remedies that help, largest saving first. If none is enough alone, combinations are also tried."""
+    """Return the remedies that help, with the lowest reserved peak first and those that add GPUs last.
+
+    If none is enough alone, combinations are also tried.
+    """
 
     def remedy_of(change: _OptionChange) -> Remedy | None:
         expandable = change.expandable or memory.expandable_segments
@@ -46,6 +49,7 @@ def remedies_for(memory: Memory, gpu: Gpu, estimate: Estimate) -> list[Remedy]:
             saved_bytes=memory.peak_allocated_bytes - footprint.peak_allocated_bytes,
             fits=footprint.fits,
             changes_result=change.changes_result,
+            adds_gpus=workload.gpus > memory.workload.gpus,
         )
 
     possible = [(change, remedy) for change in _candidate_changes(memory, gpu) if (remedy := remedy_of(change))]
@@ -61,8 +65,9 @@ def remedies_for(memory: Memory, gpu: Gpu, estimate: Estimate) -> list[Remedy]:
                 remedies.append(combined)
                 if combined.fits and not extra:
                     break
-    helpful = (r for r in remedies if r.fits or r.saved_bytes >= _LEAST_SAVING * memory.peak_allocated_bytes)
-    return sorted(helpful, key=lambda remedy: -remedy.saved_bytes)
+    most_reserved_bytes = (1 - _LEAST_SAVING) * memory.peak_reserved_bytes
+    helpful = (remedy for remedy in remedies if remedy.fits or remedy.peak_reserved_bytes <= most_reserved_bytes)
+    return sorted(helpful, key=lambda remedy: (remedy.adds_gpus, remedy.peak_reserved_bytes))
 
 
 def _combined(changes: list[_OptionChange]) -> _OptionChange:

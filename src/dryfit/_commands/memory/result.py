@@ -51,6 +51,7 @@ class Remedy(Record):
     saved_bytes: int
     fits: bool
     changes_result: bool
+    adds_gpus: bool = False
 
 
 class Memory(Result):

@@ -70,14 +70,14 @@ def _remedy_table(memory: Memory) -> Table:
     rows = [
         [
             f"{remedy.change} *" if remedy.changes_result else remedy.change,
-            units.size(max(remedy.saved_bytes, 0)),
-            units.size(remedy.peak_allocated_bytes),
+            units.size(max(memory.peak_reserved_bytes - remedy.peak_reserved_bytes, 0)),
+            units.size(remedy.peak_reserved_bytes),
             "yes" if remedy.fits else "no",
         ]
         for remedy in memory.remedies
     ]
     caption = "* Changes what the model learns or returns." if any(r.changes_result for r in memory.remedies) else ""
-    return Table("What would help", ["Change", "Saves", "Peak allocated", "Fits"], rows, caption=caption)
+    return Table("What would help", ["Change", "Saves", "Peak reserved", "Fits"], rows, caption=caption)
 
 
 def _widened(memory: Memory) -> list[TimelinePoint]:

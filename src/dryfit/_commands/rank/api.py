@@ -14,12 +14,13 @@ from dryfit._commands.rank import (
     view,  # noqa: F401  (importing registers the layout)
 )
 from dryfit._commands.rank.result import Ranking, SortKey, System, overall
-from dryfit._commands.rank.systems import RankedModel, predicted_system
+from dryfit._commands.rank.systems import RankedModel, cheapest_offer, predicted_system
 from dryfit._commands.rank.throughput_table import check_table_destination, parse_systems, write_systems
 from dryfit._console.command import command
 from dryfit._console.shared_options import OUTPUT, LivePrices, Output, Prices
 from dryfit._hardware.gpus import find_gpu
 from dryfit._hardware.price_file import PriceFiles, known_prices
+from dryfit._hardware.prices import age_warnings
 from dryfit._predict.predictor import Predictor
 from dryfit._predict.session import Loss, ModelSession
 from dryfit._report.output import Destination, check_destinations, write_output
@@ -199,6 +200,7 @@ def _predicted_ranking(
         for gpu_id, gpus in wanted:
             systems.append(predicted_system(known[gpu_id], gpus, ranked_models, price_list.offers))
             advance(1)
+    offers_used = filter(None, (cheapest_offer(price_list.offers, *system) for system in wanted))
     warnings = [note for session in sessions for note in session.warnings]
     warnings += [note for trace in references for note in trace.warnings]
     chosen = [] if "batch" in sessions[0].pinned else ["Each system runs the largest power-of-two batch that suits it"]
@@ -207,9 +209,9 @@ def _predicted_ranking(
         assumptions=[
             *{note: None for trace in references for note in trace.assumptions},
             *chosen,
-            "Rental prices are on demand, and the built-in ones undated; purchase prices are from about 2021",
+            "Rental prices are on demand; purchase prices are from about 2021",
         ],
-        warnings=[*dict.fromkeys(warnings), *price_list.warnings],
+        warnings=[*dict.fromkeys(warnings), *price_list.warnings, *age_warnings(offers_used)],
         basis=dict.fromkeys(_FIGURES, "predicted"),
         models=list(ranked_models),
         by=selection.by,

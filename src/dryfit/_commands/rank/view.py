@@ -4,6 +4,7 @@ from collections import defaultdict
 from typing import TYPE_CHECKING
 
 from dryfit._commands.rank.result import ByModel, Ranking, System, overall
+from dryfit._hardware.prices import BOUND_NOTE, dated
 from dryfit._report import units
 from dryfit._report.charts import PALETTE
 from dryfit._report.document import Document, Table
@@ -34,13 +35,16 @@ def _cells(ranking: Ranking, system: System) -> dict[str, str]:
     if not is_measured:
         cells["±"] = f"{high / speed - 1:.0%}" if speed else ""
     price, scaling = system.purchase_usd if is_measured else system.usd_per_hour, overall(system.scaling_efficiency)
-    return cells | {
+    cells |= {
         "Relative": _overall_text(system.relative_speed),
         "Scaling": f"{scaling:.0%}" if scaling and system.gpus > 1 else "",
         "Price" if is_measured else "$/h": "" if not price else f"${price:,.0f}" if is_measured else f"{price:.2f}",
         "Per $": _overall_text(system.per_dollar),
         "Per watt": _overall_text(system.per_watt),
     }
+    if not is_measured:
+        cells["Priced"] = dated(system.price_date, system.price_no_later_than) if price else ""
+    return cells
 
 
 @view_of(Ranking)
@@ -60,6 +64,8 @@ def rank_document(ranking: Ranking) -> Document:
         caption += "Per $ is samples/s for a dollar spent." if is_measured else "Per $ is samples for a rented dollar."
         if len(ranking.models) > 1:
             caption += " Figures over several models are geometric means."
+        if any(system.price_no_later_than for system in running):
+            caption += f" {BOUND_NOTE}"
         document.tables.append(Table("", list(cells[0]), [list(row.values()) for row in cells], caption=caption))
     else:
         document.headline = [("No system", "runs this within the limits given")]

@@ -76,7 +76,8 @@ def split(
     check_destinations(output, device_map, inputs=[model, workload.get("hardware")])
     named = workload.get("gpu")
     gpu_names = [name.strip() for name in (named.split(",") if isinstance(named, str) else named or ())]
-    given, spec = given_options({**workload, "gpu": None, "no_cache": None}), find_model(model)
+    given = given_options({**workload, "gpu": None, "no_cache": None})
+    spec = find_model(model, given.get("revision"))
     is_cut_already = spec.kind == "trace" and mesh_of(spec.content.workload).pipeline > 1
     if not is_cut_already or parts or len(gpu_names) > 1 or given.keys() & {"at", "gpus", "parallel"}:
         given |= _pipeline_flags(given, parts, len(gpu_names))
@@ -169,7 +170,7 @@ def _export(session: ModelSession, pipeline: Pipeline, folder: str | os.PathLike
     workload = trace.workload.replace(precision=stored)
     spec = session.spec
     if spec.checkpoint and not Path(spec.checkpoint).is_absolute():  # a repository, and no folder
-        spec = replace(spec, checkpoint=str(fetch_weights(spec.checkpoint)))
+        spec = replace(spec, checkpoint=str(fetch_weights(spec.checkpoint, spec.commit)))
     return export_parts(spec, workload, pipeline.cuts, flops, Path(folder))
 
 
