@@ -126,6 +126,16 @@ def test_attention_picks_the_cards_kernel(gpu, precision, head_size, options, ba
     assert [name for name in op_names(trace) if "attention" in name] == expected
 
 
+@pytest.mark.parametrize(("release", "is_fused"), [("2.13.1", False), ("2.14.0", True)])
+def test_grouped_queries_in_fp32_are_fused_from_torch_2_14(monkeypatch, release, is_fused):
+    def attend(m, x):
+        return functional.scaled_dot_product_attention(m.fc(x), x[:, :1], x[:, :1], enable_gqa=True)
+
+    monkeypatch.setattr(torch, "__version__", torch.torch_version.TorchVersion(release))
+    trace = dryfit.trace(Net(attend, fc=linear(8, 8)), args=(torch.ones(1, 2, 5, 8),), mode="infer")
+    assert ("aten._scaled_dot_product_efficient_attention" in op_names(trace)) == is_fused
+
+
 @pytest.mark.parametrize(
     ("layer", "shape", "kernel"),
     [

@@ -200,8 +200,8 @@ def test_a_model_that_makes_its_own_inputs_warns_of_others():
 
 def test_profile_keeps_the_parallelism_that_changes_its_ops():
     sharded = run("profile", precision="amp-bf16", parallel="fsdp=2")
-    assert sharded.bytes_moved == run("profile", precision="bf16").bytes_moved
-    assert "wholly in 16 bits" in sharded.warnings[0]
+    assert sharded.bytes_moved < run("profile", precision="amp-bf16").bytes_moved  # no weight is cast
+    assert "made the weights 16-bit" in sharded.warnings[0]
 
 
 def test_bench_warns_of_what_its_phases_do_not_run():

@@ -25,6 +25,7 @@ class AttentionCall(NamedTuple):
     is_causal: bool
     dropout: float
     is_training: bool
+    is_grouped: bool  # several query heads share each key head
 
 
 def choose_backend(call: AttentionCall, capability: int) -> Backend:
@@ -60,6 +61,8 @@ def _flash_accepts(call: AttentionCall, capability: int) -> bool:
 def _efficient_accepts(call: AttentionCall, capability: int) -> bool:
     if call.dtype == torch.float64 or (call.dtype == torch.bfloat16 and capability < 80):
         return False
+    if call.is_grouped and torch.__version__ < "2.14":  # the release in which this kernel gained grouped queries
+        return False
     has_tensor_cores = capability >= (70 if _is_half(call) else 80)
     alignment = 16 // call.dtype.itemsize if has_tensor_cores else 1
     return call.head_size % alignment == 0 and call.value_head_size % alignment == 0
@@ -92,6 +95,7 @@ def scaled_dot_product_attention(
             is_causal,
             float(dropout_p),
             is_training,
+            query.shape[1] != key.shape[1],
         )
         backend = gpu.choose(lambda capability: choose_backend(call, capability), lambda chosen: chosen == "math")
 

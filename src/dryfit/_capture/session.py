@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
+from dataclasses import replace
 from typing import Any, Self
 
 import torch
@@ -14,6 +15,7 @@ from dryfit._base.libraries import imported_versions
 from dryfit._capture import cuda_kernels, torch_private, transformers_support  # noqa: F401  (it registers kernels)
 from dryfit._capture.autocast import cuda_autocast_on_meta, transformers_autocast_on_meta
 from dryfit._capture.finish import drop_unused_outside_parameters, restore_in_place_ops, storages_of
+from dryfit._capture.fsdp import unit_facts
 from dryfit._capture.isolation import PROCESS_LOCK, isolated
 from dryfit._capture.log import Log
 from dryfit._capture.module_calls import CallTracker, ModelTree
@@ -112,7 +114,7 @@ class RecordingSession:
         root, *others = self._tree.modules or [ModelTree.EMPTY_ROOT]
         root = root._replace(parameters=(*root.parameters, *range(len(log.parameters), len(parameters))))
         described = next(filter(transformers_support.is_transformers_model, self._tree.instances), None)
-        return Trace(
+        trace = Trace(
             workload=workload,
             ops=log.ops if log.ops[0].frees else log.ops[1:],
             storages=storages_of(log),
@@ -126,6 +128,7 @@ class RecordingSession:
             warnings=tuple(warnings),
             versions=imported_versions(),
         )
+        return replace(trace, facts={**trace.facts, **unit_facts(self._tree, trace)})
 
     def _own_assumptions(self) -> Iterator[str]:
         yield from transformers_support.optional_kernel_notes(self._tree.instances)

@@ -180,3 +180,10 @@ def compiling_every_shape() -> AbstractContextManager[Any]:
 
     limits: AbstractContextManager[Any] = config.patch(recompile_limit=2**12, accumulated_recompile_limit=2**12)
     return limits
+
+
+def map_as_fsdp_does(function: Callable[[torch.Tensor], torch.Tensor], inputs: Any) -> Any:
+    """Apply a function to the tensors that FSDP finds among a module's inputs. It does not look inside a cache."""
+    from torch.distributed.utils import _apply_to_tensors
+
+    return _apply_to_tensors(function, inputs)

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
+from typing import Any
 
 import torch
 
@@ -11,6 +12,7 @@ from dryfit._capture import steps
 from dryfit._capture.adapt import adapt
 from dryfit._capture.examples import parse_input
 from dryfit._capture.failures import ForwardError, preparation_failure, run_failure
+from dryfit._capture.fsdp import cast_as_gathered
 from dryfit._capture.isolation import isolated
 from dryfit._capture.log import TooManyOps
 from dryfit._capture.operators import dtype_name
@@ -23,8 +25,10 @@ from dryfit._capture.transformers_support import is_transformers_model
 from dryfit._capture.unused_options import unused_input_options, unused_model_options
 from dryfit._hardware.gpus import Gpu
 from dryfit._ir.folding import REPEATS_FACT, Repeat
+from dryfit._ir.sharding_units import GATHERED_DTYPE_FACT
 from dryfit._ir.trace import Trace
 from dryfit._models.model_spec import ModelSpec
+from dryfit._workload.mesh import gathers_in_16_bits
 from dryfit._workload.precision import uniform_precision
 from dryfit._workload.workload import Workload
 
@@ -111,6 +115,10 @@ def _trace(source: Source, workload: Workload, gpu: Gpu) -> Trace:
 
     with standing_in(model, twins):
         assumptions = [*source.assumptions, *adapt(model, workload, new_dtype, torch.device("meta"))]
+        facts: dict[str, Any] = {}
+        if gathers_in_16_bits(workload):
+            cast_as_gathered(model, getattr(torch, workload.compute_dtype))
+            facts[GATHERED_DTYPE_FACT] = workload.compute_dtype
         example.replace_tensors(twins)
         with RecordingSession(gpu, fused_attention=workload.attention != "eager") as session:
             session.track(model)
@@ -125,7 +133,9 @@ def _trace(source: Source, workload: Workload, gpu: Gpu) -> Trace:
             example.warnings.append(_FLOAT64_WARNING)
         unused += unused_model_options(workload, model, example, session.called_sdpa)
         trace = session.finish(workload, assumptions + example.assumptions, example.warnings)
-    return replace(trace, facts={**trace.facts, "unused_options": unused}) if unused else trace
+    if unused:
+        facts["unused_options"] = unused
+    return replace(trace, facts={**trace.facts, **facts})
 
 
 def _check_token_count(example: Example) -> None:

@@ -54,9 +54,9 @@ def repeated_blocks(modules: Sequence[Module]) -> list[int]:
 ROOT = 0  # the unit of all that lies outside the blocks
 
 
-def units_of_modules(trace: Trace) -> list[int]:
+def blocks_of_modules(trace: Trace) -> list[int]:
     """Return, for each module, the block that it lies in, or else the root."""
-    blocks, units = set(repeated_blocks(trace.modules)), [ROOT]
+    blocks, enclosing = set(repeated_blocks(trace.modules)), [ROOT]
     for index, module in enumerate(trace.modules[1:], start=1):
-        units.append(index if index in blocks else units[module.parent])
-    return units
+        enclosing.append(index if index in blocks else enclosing[module.parent])
+    return enclosing

@@ -59,10 +59,10 @@ def _ops_by_action(ops: list[Op], schedule: PipelineSchedule, stage: int) -> dic
 
 
 def _left_gathered(edit: Edit, forward: list[Op]) -> tuple[int, ...]:
-    """Return the weights that FSDP keeps whole from a forward to its backward: those outside the blocks."""
+    """Return what FSDP keeps from a forward for its backward: weights outside the blocks, and a prefetched unit."""
     freed = {storage for op in forward for storage in op.frees}
     made = (storage for op in forward for storage in op.allocates if storage not in freed)
-    return tuple(storage for storage in made if edit.storages[storage].role == "weight")
+    return tuple(s for s in made if edit.storages[s].role == "weight" or edit.storages[s].stream)
 
 
 def _saved_for_backward(edit: Edit, forward: list[Op]) -> list[int]:

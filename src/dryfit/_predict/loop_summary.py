@@ -10,8 +10,9 @@ from itertools import groupby
 from typing import NamedTuple
 
 from dryfit._ir.folding import module_multiples
-from dryfit._ir.module_tree import ROOT, units_of_modules
+from dryfit._ir.module_tree import ROOT
 from dryfit._ir.program import Program
+from dryfit._ir.sharding_units import fsdp_units
 from dryfit._ir.trace import (
     BACKWARD_PHASES,
     EXIT,
@@ -63,15 +64,10 @@ class LoopSummary(NamedTuple):
 
 def outline_of(trace: Trace) -> Trace:
     """Return a pass without its work. A folded trace's template gets the weights of all its copies."""
-    units, multiples, ready = units_of_modules(trace), module_multiples(trace), gradients_of(trace.ops)
-    holders: defaultdict[int, set[int]] = defaultdict(set)
-    for module, unit in zip(trace.modules, units, strict=True):
-        for number in module.parameters:
-            holders[number].add(unit)
+    units, multiples, ready = fsdp_units(trace), module_multiples(trace), gradients_of(trace.ops)
     groups: defaultdict[tuple[int, str, bool, bool], list[tuple[Parameter, int]]] = defaultdict(list)
     owners = {number: index for index, module in enumerate(trace.modules) for number in module.parameters}
-    for number, parameter in enumerate(trace.parameters):
-        unit = next(iter(holders[number])) if len(holders[number]) == 1 else ROOT
+    for number, (parameter, unit) in enumerate(zip(trace.parameters, units.of_parameters(trace), strict=True)):
         is_packed = trace.storages[parameter.storage].nbytes < parameter.spec.nbytes
         key = (unit, parameter.spec.dtype, parameter.storage in ready, is_packed)
         groups[key].append((parameter, multiples[owners.get(number, ROOT)]))
@@ -92,7 +88,7 @@ def outline_of(trace: Trace) -> Trace:
 
     def place(index: int) -> tuple[int, str]:
         op = trace.ops[index]
-        unit = NO_CALL if op.call == NO_CALL else units[trace.module_of(op)]
+        unit = NO_CALL if op.call == NO_CALL else units.of_module[trace.module_of(op)]
         return unit, "backward" if op.phase in BACKWARD_PHASES else op.phase
 
     ops = []

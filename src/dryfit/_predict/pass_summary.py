@@ -11,7 +11,7 @@ from dryfit._estimate.timing.products import multiplied_dtype
 from dryfit._ir.flops import matrix_flops
 from dryfit._ir.folding import Fold, folds_of, module_multiples, whole_op_count
 from dryfit._ir.kinds import kind_of
-from dryfit._ir.module_tree import ROOT, units_of_modules
+from dryfit._ir.module_tree import ROOT, blocks_of_modules
 from dryfit._ir.trace import BACKWARD_PHASES, EXIT, NO_CALL, Kernel, Trace
 from dryfit._transform.fusion import fuse
 
@@ -66,7 +66,7 @@ def summary_of_pass(trace: Trace) -> PassSummary:
     runs: defaultdict[Kernel, list[float]] = defaultdict(lambda: [0.0, 0.0])
     for op in (fuse(trace) if trace.workload.compile else trace).ops:
         runs[op.kernel][op.phase in BACKWARD_PHASES] += multiples[trace.module_of(op)] * trace.repeats(op.phase)
-    units, longest = units_of_modules(trace), max(folds, key=lambda fold: fold.repeat.copies, default=None)
+    units, longest = blocks_of_modules(trace), max(folds, key=lambda fold: fold.repeat.copies, default=None)
     unit_bytes: Counter[int] = Counter()
     holders = {number: units[index] for index, module in enumerate(trace.modules) for number in module.parameters}
     for number, unit in holders.items():

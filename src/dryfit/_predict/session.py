@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 from dryfit._base.errors import WorkloadError
 from dryfit._hardware.gpus import DEFAULT_GPU, Gpu, find_gpu
 from dryfit._hardware.hardware_file import known_gpus
+from dryfit._ir.sharding_units import GATHERED_DTYPE_FACT
 from dryfit._ir.trace import Trace
 from dryfit._models.find_model import find_model
 from dryfit._predict.traces import Traces, holds_for
@@ -23,6 +24,10 @@ Loss = Callable[[Any], Any]
 AnswerT = TypeVar("AnswerT", bound=Answer)
 
 _ANY_PREDICTION = Consumer("A prediction", honours=FIRST_RELEASE_OPTIONS)
+_NO_AUTOCAST_WARNING = (
+    "An earlier dryfit made this trace without the autocast that FSDP keeps on, so its memory may be low. "
+    "Trace the model again"
+)
 
 
 class ModelSession:
@@ -119,7 +124,7 @@ def _unused_options(trace: Trace) -> list[str]:
 
 def _as_captured(workload: Workload) -> Workload:
     """Return the simplest workload that runs the same ops."""
-    if gathers_in_16_bits(workload) or workload.dtypes.allows_tf32:
+    if workload.dtypes.allows_tf32:
         return workload.replace(precision=uniform_precision(workload.dtypes.compute))
     return workload
 
@@ -136,6 +141,8 @@ def _checked_saved_trace(trace: Trace, workload: Workload, gpu: Gpu) -> Trace:
         raise WorkloadError(
             f"Under FSDP, {workload.precision} runs other ops, so --parallel changes the trace. {again}"
         )
+    if gathers_in_16_bits(workload) and GATHERED_DTYPE_FACT not in trace.facts:
+        trace = replace(trace, warnings=tuple(dict.fromkeys([*trace.warnings, _NO_AUTOCAST_WARNING])))
     if workload.gpu is None or holds_for(trace.kernel_choice, gpu):
         return trace
     if gpu.kernel_family not in trace.kernel_choice.alike_on:

@@ -13,6 +13,7 @@ from dryfit._ir.folding import REPEATS_FACT
 from dryfit._ir.trace import KernelChoice, Trace
 from dryfit._ir.trace_file import load_trace, trace_text
 from dryfit._models.model_spec import ModelSpec
+from dryfit._workload.mesh import gathers_in_16_bits
 from dryfit._workload.workload import CAPTURE_FIELDS, Workload
 
 _NAMED_KINDS = ("config", "timm", "torchvision", "uniskip")
@@ -71,4 +72,4 @@ def _choices(cache: Cache, key: tuple[Any, ...]) -> list[KernelChoice]:
 
 
 def _key(workload: Workload, folded: bool) -> tuple[Any, ...]:
-    return (*(getattr(workload, name) for name in CAPTURE_FIELDS), folded)
+    return (*(getattr(workload, name) for name in CAPTURE_FIELDS), gathers_in_16_bits(workload), folded)

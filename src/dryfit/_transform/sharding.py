@@ -1,11 +1,13 @@
-"""FSDP as torch's fully_shard runs it, with a unit for each block, and ZeRO-2, which shards only the gradients."""
+"""FSDP as accelerate applies torch's fully_shard, and ZeRO-2, which shards only the gradients."""
 
 from collections import defaultdict
-from dataclasses import dataclass
+from collections.abc import Container, Iterable, Iterator
 from itertools import groupby
+from typing import NamedTuple
 
 from dryfit._ir.collectives import collective
-from dryfit._ir.module_tree import ROOT, units_of_modules
+from dryfit._ir.module_tree import ROOT, blocks_of_modules
+from dryfit._ir.sharding_units import Units, fsdp_units
 from dryfit._ir.trace import BACKWARD_PHASES, GRADIENT_READY, LIFETIME, NO_CALL, Op, Parameter, TensorSpec, Trace
 from dryfit._transform.editing import Edit, ceil_div, copy_kernel, gradients_of
 from dryfit._workload.mesh import Mesh, dtypes_of
@@ -13,56 +15,94 @@ from dryfit._workload.mesh import Mesh, dtypes_of
 _GATHER_STREAM, _REDUCE_STREAM = 1, 2
 
 
-@dataclass
-class _Visit:
-    """A stretch of ops during which a unit's weights are whole."""
+class _Visit(NamedTuple):
+    """A stretch of ops for which a unit's weights must be whole. The next visit's gather starts with it."""
 
     unit: int
     first: int
     last: int
+    gathers: bool = True  # or else the weights are still whole from forward
+
+
+class _Reduction(NamedTuple):
+    """The reduce-scatter of one unit's whole gradients."""
+
+    after: int  # the op
+    parameters: list[Parameter]
+    gradients: tuple[int, ...]
 
 
 def shard(trace: Trace, mesh: Mesh) -> Trace:
     """Shard the gradients along the mesh's `shard` axis, and the parameters too if its policy says so."""
-    edit, ops = Edit(trace), list(trace.ops)
-    unit_of_module = units_of_modules(trace)
-    units = _units(trace, unit_of_module)
+    edit, ops, is_fsdp = Edit(trace), list(trace.ops), mesh.policy.parameters.is_sharded
+    units = fsdp_units(trace) if is_fsdp else Units(blocks_of_modules(trace))
+    held: dict[int, list[Parameter]] = {}
+    for parameter, unit in zip(trace.parameters, units.of_parameters(trace), strict=True):
+        held.setdefault(unit, []).append(parameter)
     has_master = dtypes_of(trace.workload).has_master_copy
     shards = {parameter.storage: parameter for parameter in trace.parameters}
-    resident = trace.resident
-    if mesh.policy.parameters.is_sharded:
+    resident, visits = trace.resident, _visits(trace, units, held) if is_fsdp else []
+    if is_fsdp:
         shards = {p.storage: _shard_of(edit, p, mesh.shard, has_master) for p in trace.parameters}
         resident = tuple(shards[storage].storage if storage in shards else storage for storage in resident)
-        _gather_weights(edit, units, _visits(trace, unit_of_module, units), mesh)
-    _scatter_gradients(edit, ops, units, shards, mesh, has_master)
-    note = f"FSDP shards each of {len(units) - 1} blocks as a unit and the rest as one, and prefetches one unit"
+        _gather_weights(edit, held, visits, mesh)
+    _scatter_gradients(edit, ops, _reductions(trace, held, visits), shards, mesh, has_master)
     sharded = edit.finish(ops, parameters=list(shards.values()), resident=resident)
-    return sharded.assuming(note) if mesh.policy.parameters.is_sharded else sharded
+    return sharded.assuming(*_assumptions(trace, units, held)) if is_fsdp else sharded
 
 
-def _units(trace: Trace, unit_of_module: list[int]) -> dict[int, list[Parameter]]:
-    """Return each unit's parameters. One that several blocks hold belongs to the root."""
-    holders: defaultdict[int, set[int]] = defaultdict(set)
-    for module, unit in zip(trace.modules, unit_of_module, strict=True):
-        for number in module.parameters:
-            holders[number].add(unit)
-    units: dict[int, list[Parameter]] = {ROOT: []}
-    for number, parameter in enumerate(trace.parameters):
-        units.setdefault(holders[number].pop() if len(holders[number]) == 1 else ROOT, []).append(parameter)
-    return units
+def _assumptions(trace: Trace, units: Units, held: dict[int, list[Parameter]]) -> Iterator[str]:
+    blocks = held.keys() - {ROOT, units.embedding, units.head} - units.batch_norms
+    ends = ", one for the embedding" if units.embedding in held else ""
+    ends += ", one for the head" if units.head in held else ""
+    yield f"FSDP has a unit for each of {len(blocks)} blocks{ends} and one for the rest, and prefetches one unit"
+    if units.batch_norms:
+        yield "Each batch norm is sharded as its own unit in fp32, since it raises with 16-bit weights under FSDP"
+    dtypes = dtypes_of(trace.workload)
+    if dtypes.has_master_copy and trace.workload.mode == "train":
+        yield (
+            f"FSDP gathers weights and reduces gradients in {dtypes.reduction}, with autocast on. "
+            "DDP keeps both in float32, so the two differ in their numerics"
+        )
 
 
-def _visits(trace: Trace, unit_of_module: list[int], units: dict[int, list[Parameter]]) -> list[_Visit]:
-    places = (
-        (unit_of_module[trace.module_of(op)], "backward" if op.phase in BACKWARD_PHASES else op.phase, index)
+def _visits(trace: Trace, units: Units, held: Container[int]) -> list[_Visit]:
+    """Return the visits in the order in which they begin."""
+    end, is_training = len(trace.ops) - 1, trace.workload.mode == "train"
+    places = [
+        (unit, "backward" if op.phase in BACKWARD_PHASES else op.phase, index)
         for index, op in enumerate(trace.ops)
-        if op.call != NO_CALL
-    )
-    visits = []
-    for (unit, _), group in groupby((p for p in places if p[0] != ROOT and p[0] in units), lambda p: p[:2]):
+        if op.call != NO_CALL and (unit := units.of_module[trace.module_of(op)]) != ROOT and unit in held
+    ]
+    stretches = list(_stretches(place for place in places if place[0] not in units.batch_norms))
+    if units.batch_norms:  # they do not interrupt the block around them
+        stretches += (stretch for stretch in _stretches(places) if stretch.unit in units.batch_norms)
+    by_unit: defaultdict[int, list[_Visit]] = defaultdict(list)
+    for stretch in stretches:
+        by_unit[stretch.unit].append(stretch)
+
+    visits = [_Visit(ROOT, 0, end)] if ROOT in held else []
+    for unit, own in by_unit.items():
+        backward = [stretch for stretch in own if trace.ops[stretch.first].phase in BACKWARD_PHASES]
+        # torch frees a unit once its first input has a gradient. Token ids get none, so their unit stays to the end.
+        if unit == units.embedding and is_training:  # backward prefetches it even if it is frozen
+            visits += [*own[: len(own) - len(backward)], _Visit(unit, backward[0].first if backward else end, end)]
+        elif not units.stays_gathered(unit):
+            visits += own
+        elif not is_training:  # no backward ever frees it
+            visits.append(_Visit(unit, 0, end))
+        else:
+            is_freed_early = bool(backward) and len(own) - len(backward) == 1  # a tied head begins with the ids
+            visits.append(_Visit(unit, own[0].first, own[-1].last if is_freed_early else end))
+            visits += (stretch._replace(gathers=False) for stretch in backward[:1])
+    return sorted(visits, key=lambda visit: visit.first)
+
+
+def _stretches(places: Iterable[tuple[int, str, int]]) -> Iterator[_Visit]:
+    """Yield a visit for each run of ops that have the same unit and phase."""
+    for (unit, _), group in groupby(places, lambda place: place[:2]):
         indices = [index for _, _, index in group]
-        visits.append(_Visit(unit, indices[0], indices[-1]))
-    return visits
+        yield _Visit(unit, indices[0], indices[-1])
 
 
 def shard_numel(spec: TensorSpec, ranks: int) -> int:
@@ -80,47 +120,65 @@ def _shard_of(edit: Edit, parameter: Parameter, ranks: int, has_master: bool) ->
     return Parameter(parameter.name, flat, storage)
 
 
-def _gather_weights(edit: Edit, units: dict[int, list[Parameter]], visits: list[_Visit], mesh: Mesh) -> None:
+def _gather_weights(edit: Edit, held: dict[int, list[Parameter]], visits: list[_Visit], mesh: Mesh) -> None:
     """Add the all-gathers. Each fills a flat buffer that is copied out, while the next unit's is under way."""
     ops = edit.trace.ops
-    visits = [_Visit(ROOT, 0, len(ops) - 1), *visits]
-    weights = [tuple(parameter.storage for parameter in units[visit.unit]) for visit in visits]
-    sizes = [sum(edit.storages[storage].nbytes for storage in storages) for storages in weights]
-    buffers = [(edit.new_storage(nbytes, "temporary", _GATHER_STREAM),) for nbytes in sizes]
-    copies = {size: copy_kernel(size) for size in set(sizes)}
+    weights = {unit: tuple(parameter.storage for parameter in parameters) for unit, parameters in held.items()}
+    sizes = {unit: sum(edit.storages[storage].nbytes for storage in storages) for unit, storages in weights.items()}
+    copies = {size: copy_kernel(size) for size in set(sizes.values())}
+    buffers = {v: (edit.new_storage(sizes[v.unit], "temporary", _GATHER_STREAM),) for v in visits if v.gathers}
 
-    def gather(number: int, place: Op) -> Op:
-        kernel = collective("all_gather", sizes[number], mesh.group("shard"))
-        return place.beside(kernel, writes=buffers[number], allocates=buffers[number], stream="communication")
+    def gather(visit: _Visit | None, place: Op) -> list[Op]:
+        if visit is None or not visit.gathers:
+            return []
+        kernel = collective("all_gather", sizes[visit.unit], mesh.group("shard"))
+        return [place.beside(kernel, writes=buffers[visit], allocates=buffers[visit], stream="communication")]
 
-    edit.before[0].append(gather(0, ops[0]))
-    for number, visit in enumerate(visits):
-        place = ops[visit.first]
-        copy_out = place.beside(copies[sizes[number]], reads=buffers[number], allocates=weights[number])
-        prefetch = [gather(number + 1, place)] if number + 1 < len(visits) else []
-        release = place.beside(LIFETIME, frees=buffers[number])
-        # Forward frees a buffer only once the next gather has begun; backward frees it at once.
-        is_backward = place.phase in BACKWARD_PHASES
-        edit.before[visit.first] += [copy_out, release, *prefetch] if is_backward else [copy_out, *prefetch, release]
-        edit.after[visit.last].append(ops[visit.last].beside(LIFETIME, frees=weights[number]))
+    if visits:
+        edit.before[0] += gather(visits[0], ops[0])
+    for visit, following in zip(visits, [*visits[1:], None], strict=False):
+        place, before = ops[visit.first], edit.before[visit.first]
+        prefetch = gather(following, place)
+        if not visit.gathers:
+            before += prefetch
+            continue
+        copy_out = place.beside(copies[sizes[visit.unit]], reads=buffers[visit], allocates=weights[visit.unit])
+        release = place.beside(LIFETIME, frees=buffers[visit])
+        # Backward frees a buffer at once. Forward frees it once the next gather has begun, or else when it ends.
+        if place.phase in BACKWARD_PHASES:
+            before += [copy_out, release, *prefetch]
+        elif following is None or following.gathers:
+            before += [copy_out, *prefetch, release]
+        else:
+            before.append(copy_out)
+            forward_end = next(i for i in range(visit.first, len(ops)) if ops[i + 1].phase in BACKWARD_PHASES)
+            edit.before[forward_end].append(ops[forward_end].beside(LIFETIME, frees=buffers[visit]))
+        edit.after[visit.last].append(ops[visit.last].beside(LIFETIME, frees=weights[visit.unit]))
+
+
+def _reductions(trace: Trace, held: dict[int, list[Parameter]], visits: list[_Visit]) -> list[_Reduction]:
+    """Return the units' reductions in order. Each follows its unit's last gradient, and the freeing of its weights."""
+    ready, reductions = gradients_of(trace.ops), []
+    freed_at = {visit.unit: visit.last for visit in visits if visit.gathers}
+    for unit, parameters in sorted(held.items()):
+        if trained := [parameter for parameter in parameters if parameter.storage in ready]:
+            places, gradients = zip(*(ready[parameter.storage] for parameter in trained), strict=True)
+            reductions.append(_Reduction(max(*places, freed_at.get(unit, 0)), trained, tuple(dict.fromkeys(gradients))))
+    return sorted(reductions, key=lambda reduction: reduction.after)
 
 
 def _scatter_gradients(
     edit: Edit,
     ops: list[Op],
-    units: dict[int, list[Parameter]],
+    reductions: list[_Reduction],
     shards: dict[int, Parameter],
     mesh: Mesh,
     has_master: bool,
 ) -> None:
     """Add the reduce-scatters. Once a unit has all its gradients, they go through one buffer into this rank's shard."""
-    ready = gradients_of(ops)
-    trained = [[p for p in parameters if p.storage in ready] for parameters in units.values()]
-    ends = sorted(((max(ready[p.storage][0] for p in unit), unit) for unit in trained if unit), key=lambda end: end[0])
     previous_buffer: tuple[int, ...] = ()
-    for end, parameters in ends:
+    for end, parameters, whole in reductions:
         place = ops[end]
-        whole = tuple({ready[p.storage][1]: None for p in parameters})
         slice_bytes = sum(shard_numel(p.spec, mesh.shard) * p.spec.item_bytes for p in parameters)
         kept_bytes = sum(4 * shard_numel(p.spec, mesh.shard) for p in parameters) if has_master else slice_bytes
         buffer = (edit.new_storage(slice_bytes * mesh.shard, "temporary"),)
@@ -141,5 +199,5 @@ def _scatter_gradients(
     for index, op in enumerate(ops):
         if op.kernel is GRADIENT_READY:
             ops[index] = op.beside(LIFETIME, frees=op.frees)
-    if ends:
+    if reductions:
         edit.after[len(ops) - 1].append(ops[-1].beside(LIFETIME, reads=previous_buffer, frees=previous_buffer))

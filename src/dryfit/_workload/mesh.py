@@ -152,7 +152,7 @@ def resolved(workload: Workload) -> Workload:
 
 
 def gathers_in_16_bits(workload: Workload) -> bool:
-    """Whether this is FSDP's mixed precision: the shards are fp32, and the model itself runs wholly in 16 bits."""
+    """Return whether this is FSDP's mixed precision: fp32 shards, gathered in 16 bits and used under autocast."""
     return workload.dtypes.autocasts and mesh_of(workload).policy.parameters.is_sharded
 
 

@@ -16,7 +16,7 @@ class Dtypes(NamedTuple):
 
     @property
     def autocasts(self) -> bool:
-        return self.compute != self.parameter
+        return self.compute != self.master
 
     @property
     def has_master_copy(self) -> bool:
@@ -28,7 +28,7 @@ class Dtypes(NamedTuple):
         return self.compute == "float16" and self.master != "float16"
 
     def gathered(self) -> "Dtypes":
-        """Return the dtypes under FSDP, which gathers weights in the compute dtype and so needs no autocast."""
+        """Return the dtypes under FSDP, which gathers weights and reduces gradients in the compute dtype."""
         return self._replace(parameter=self.compute, reduction=self.compute)
 
 

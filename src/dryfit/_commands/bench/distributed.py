@@ -9,9 +9,10 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from dryfit._base.errors import WorkloadError
+from dryfit._capture.fsdp import batch_norms_of, blocks_of, end_units
 from dryfit._capture.losses import loss_of
 from dryfit._capture.module_calls import ModelTree
-from dryfit._ir.module_tree import repeated_blocks
+from dryfit._ir.sharding_units import EMBEDDING_FACT, HEAD_FACT
 from dryfit._runtime.passes import Passes, optimizer_for
 from dryfit._workload.mesh import dtypes_of, mesh_of
 
@@ -63,17 +64,24 @@ def _has_unused_parameters(passes: Passes) -> bool:
 
 
 def _shard(passes: Passes) -> None:
-    """Apply FSDP as the estimator models it: a unit for each block, gathered in 16 bits under mixed precision."""
+    """Apply FSDP as the estimator models it: accelerate's units, gathered in 16 bits under mixed precision."""
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 
     dtypes, policy = dtypes_of(passes.workload), MixedPrecisionPolicy()
-    if dtypes.has_master_copy:
-        policy = MixedPrecisionPolicy(getattr(torch, dtypes.parameter), reduce_dtype=getattr(torch, dtypes.reduction))
     mesh = init_device_mesh(passes.device.type, (dist.get_world_size(),))
     tree = ModelTree(passes.model)
-    for module in dict.fromkeys([*(tree.instances[block] for block in repeated_blocks(tree.modules)), passes.model]):
+    ends = end_units(tree)
+    batch_norms = batch_norms_of(tree) if dtypes.has_master_copy else []
+    for norm in batch_norms:  # their statistics are fp32 buffers, which FSDP does not cast
+        fully_shard(norm, mesh=mesh, reshard_after_forward=False)
+    if dtypes.has_master_copy:
+        policy = MixedPrecisionPolicy(getattr(torch, dtypes.parameter), reduce_dtype=getattr(torch, dtypes.reduction))
+    for module in (*blocks_of(tree), *ends.get(EMBEDDING_FACT, ())):
         fully_shard(module, mesh=mesh, mp_policy=policy)
+    if head := [module for module in ends.get(HEAD_FACT, ()) if module not in batch_norms]:
+        fully_shard(head, mesh=mesh, mp_policy=policy, reshard_after_forward=False)
+    fully_shard(passes.model, mesh=mesh, mp_policy=policy)
 
 
 class _PipelinePasses(Passes):

@@ -62,7 +62,7 @@ def profile(
     check_destinations(output, inputs=[model, workload.get("hardware")])
     session = ModelSession(model, args, kwargs, loss, workload, _PROFILE)
     if gathers_in_16_bits(session.workload) and (workload.get("parallel") or workload.get("gpus")):
-        session.warnings.append(f"FSDP only made the model run wholly in 16 bits: {_ONE_GPU}")
+        session.warnings.append(f"FSDP only made the weights 16-bit: {_ONE_GPU}")
     recorded, seconds = quantize(session.trace(session.workload)), None
     if session.workload.gpu is not None:
         device = Device.running(recorded.workload, session.gpu(session.workload))
