@@ -1,6 +1,9 @@
 """FSDP is modelled as accelerate and torch run it. The real runs here are one rank of a fake process group."""
 
+import gc
 from dataclasses import replace
+from functools import partial
+from itertools import accumulate
 from types import SimpleNamespace
 
 import pytest
@@ -14,6 +17,7 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import dryfit
+from dryfit._capture import losses
 from dryfit._capture.source import Example
 from dryfit._commands.bench.distributed import distribute
 from dryfit._hardware.gpus import find_gpu
@@ -26,6 +30,7 @@ from dryfit._transform.program import program_of
 from dryfit._workload.mesh import resolved
 
 RANKS = 2
+CUBLAS_WORKSPACE_BYTES = 8_519_680
 MIXED = {"precision": "amp-bf16", "parallel": f"fsdp={RANKS}"}
 TOKENS = {name: torch.ones(2, 8, dtype=torch.int64) for name in ("input_ids", "labels")}
 BERT = TINY_LLAMA | {"model_type": "bert", "architectures": ["BertForMaskedLM"]}
@@ -122,6 +127,33 @@ def test_collectives_and_whole_weights_are_accelerates(fake_ranks, name, trains_
     real = real_collectives(prepared_by_accelerate(models[0]), lambda model: model(**TOKENS).loss)
     assert comparable(predicted_collectives(trace)) == comparable(real)
     assert real_collectives(prepared_by_bench(models[1], trace.workload), lambda model: model(**TOKENS).loss) == real
+
+
+@pytest.mark.parametrize(("is_tied", "seq"), [(False, 4), (True, 4), (False, 96)])
+def test_the_peak_is_that_of_accelerates_run(fake_ranks, is_tied, seq):
+    settings = TINY_LLAMA | {"hidden_size": 64, "vocab_size": 4096, "tie_word_embeddings": is_tied}
+    model = from_config(settings, attn_implementation="eager")
+    inputs = dict.fromkeys(TOKENS, torch.ones(1, seq, dtype=torch.int64)) | {"use_cache": False}
+    result = dryfit.memory(model, kwargs=inputs, optimizer="none", gpu="a100", remedies=False, **MIXED)
+    shard_bytes = sum(parameter.to_local().nbytes for parameter in prepared_by_accelerate(model).parameters())
+    gc.collect()  # or an earlier test's tensors may be freed during the run
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as profile:
+        with torch.autocast("cpu", torch.bfloat16):
+            loss = model(**inputs).loss
+        loss.backward()
+    events = sorted(profile.profiler.kineto_results.events(), key=lambda event: event.start_ns())
+    real_bytes = shard_bytes + max(accumulate(event.nbytes() for event in events if event.name() == "[memory]"))
+    assert result.peak_allocated_bytes - 2 * CUBLAS_WORKSPACE_BYTES == pytest.approx(real_bytes, rel=0.02)
+
+
+@pytest.mark.parametrize("name", ["untied", "tied"])
+def test_bench_reduces_every_gradient_once_under_the_chunked_loss(fake_ranks, monkeypatch, name):
+    monkeypatch.setattr(losses, "LOSS_CHUNK_TOKENS", 6)
+    model = from_config(MODELS[name])
+    trace, weights = dryfit.trace(model, kwargs=TOKENS, chunked_loss=True, **MIXED), model.num_parameters()
+    loss = partial(losses.forward_to_loss, example=Example((), TOKENS), workload=trace.workload, custom=None)
+    real = real_collectives(prepared_by_bench(model, trace.workload), loss)
+    assert sum(nbytes for kind, nbytes, _ in real if kind == "reduce_scatter") == 2 * weights
 
 
 def normed_blocks():

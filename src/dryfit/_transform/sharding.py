@@ -184,10 +184,14 @@ def _scatter_gradients(
         buffer = (edit.new_storage(slice_bytes * mesh.shard, "temporary"),)
         kept = (edit.new_storage(kept_bytes, "gradient", _REDUCE_STREAM),)
         reduce = collective("reduce_scatter", slice_bytes * mesh.shard, mesh.group("shard"))
+        narrow = (edit.new_storage(slice_bytes, "temporary", _REDUCE_STREAM),) if has_master else ()  # then cast
+        # A loop variable in torch's foreach_reduce keeps the last gradient alive. An embedding's unit has no other.
+        copied = len(whole) - 1 if mesh.policy.parameters.is_sharded else len(whole)
+        late = narrow + whole[copied:]
         edit.after[end] += [
             place.beside(LIFETIME, reads=previous_buffer, frees=previous_buffer),
-            place.beside(copy_kernel(slice_bytes * mesh.shard), allocates=buffer, frees=whole),
-            place.beside(reduce, writes=buffer, allocates=kept, stream="communication"),
+            place.beside(copy_kernel(slice_bytes * mesh.shard), allocates=buffer, frees=whole[:copied]),
+            place.beside(reduce, writes=buffer, allocates=narrow + kept, frees=late, stream="communication"),
         ]
         if mesh.replicate > 1:
             across = collective("all_reduce", slice_bytes, mesh.group("replicate"))

@@ -72,6 +72,8 @@ def _shard(passes: Passes) -> None:
     mesh = init_device_mesh(passes.device.type, (dist.get_world_size(),))
     tree = ModelTree(passes.model)
     ends = end_units(tree)
+    if passes.workload.chunked_loss:  # a unit's weights would be freed after the first chunk's backward
+        ends.pop(HEAD_FACT, None)
     batch_norms = batch_norms_of(tree) if dtypes.has_master_copy else []
     for norm in batch_norms:  # their statistics are fp32 buffers, which FSDP does not cast
         fully_shard(norm, mesh=mesh, reshard_after_forward=False)
