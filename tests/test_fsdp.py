@@ -30,7 +30,6 @@ from dryfit._transform.program import program_of
 from dryfit._workload.mesh import resolved
 
 RANKS = 2
-CUBLAS_WORKSPACE_BYTES = 8_519_680
 MIXED = {"precision": "amp-bf16", "parallel": f"fsdp={RANKS}"}
 TOKENS = {name: torch.ones(2, 8, dtype=torch.int64) for name in ("input_ids", "labels")}
 BERT = TINY_LLAMA | {"model_type": "bert", "architectures": ["BertForMaskedLM"]}
@@ -129,12 +128,23 @@ def test_collectives_and_whole_weights_are_accelerates(fake_ranks, name, trains_
     assert real_collectives(prepared_by_bench(models[1], trace.workload), lambda model: model(**TOKENS).loss) == real
 
 
+def peak_live_bytes(trace):
+    """The peak of one pass without CUDA's allocator and workspaces, which a CPU does not have."""
+    sharded = program_of(trace).trace
+    live, peak = set(sharded.resident), 0
+    for op in sharded.ops:
+        live.update(op.allocates)
+        peak = max(peak, sum(sharded.storages[storage].nbytes for storage in live))
+        live.difference_update(op.frees)
+    return peak
+
+
 @pytest.mark.parametrize(("is_tied", "seq"), [(False, 4), (True, 4), (False, 96)])
 def test_the_peak_is_that_of_accelerates_run(fake_ranks, is_tied, seq):
     settings = TINY_LLAMA | {"hidden_size": 64, "vocab_size": 4096, "tie_word_embeddings": is_tied}
     model = from_config(settings, attn_implementation="eager")
     inputs = dict.fromkeys(TOKENS, torch.ones(1, seq, dtype=torch.int64)) | {"use_cache": False}
-    result = dryfit.memory(model, kwargs=inputs, optimizer="none", gpu="a100", remedies=False, **MIXED)
+    predicted_bytes = peak_live_bytes(dryfit.trace(model, kwargs=inputs, **MIXED))
     shard_bytes = sum(parameter.to_local().nbytes for parameter in prepared_by_accelerate(model).parameters())
     gc.collect()  # or an earlier test's tensors may be freed during the run
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as profile:
@@ -143,7 +153,7 @@ def test_the_peak_is_that_of_accelerates_run(fake_ranks, is_tied, seq):
         loss.backward()
     events = sorted(profile.profiler.kineto_results.events(), key=lambda event: event.start_ns())
     real_bytes = shard_bytes + max(accumulate(event.nbytes() for event in events if event.name() == "[memory]"))
-    assert result.peak_allocated_bytes - 2 * CUBLAS_WORKSPACE_BYTES == pytest.approx(real_bytes, rel=0.02)
+    assert predicted_bytes == pytest.approx(real_bytes, rel=0.005)
 
 
 @pytest.mark.parametrize("name", ["untied", "tied"])
