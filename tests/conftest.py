@@ -1,3 +1,4 @@
+import datetime
 import json
 
 import pytest
@@ -17,6 +18,14 @@ def own_folders(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("XDG_DATA_HOME", str(tmp_path_factory.mktemp("data")))
         patch.setenv("DRYFIT_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+@pytest.fixture(autouse=True, scope="session")
+def fixed_day():
+    """Keeps the built-in prices from growing old between two runs of the tests."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("dryfit._hardware.prices.today", lambda: datetime.date(2026, 12, 29))
         yield
 
 

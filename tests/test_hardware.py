@@ -8,6 +8,7 @@ from small_models import meta_blocks
 import dryfit
 from dryfit._hardware import live_prices
 from dryfit._hardware.gpus import builtin_gpus, find_gpu
+from dryfit._hardware.price_file import known_prices
 
 
 @pytest.mark.parametrize(
@@ -22,6 +23,15 @@ from dryfit._hardware.gpus import builtin_gpus, find_gpu
         ("Tesla V100-SXM2-32GB", "v100-sxm2-32gb"),
         ("A6000", "rtx-a6000"),
         ("AMD Instinct MI300X", "mi300x"),
+        ("NVIDIA A10G", "a10g"),
+        ("NVIDIA L40", "l40"),
+        ("NVIDIA H100 NVL", "h100-nvl"),
+        ("NVIDIA B300 SXM6 AC", "b300"),
+        ("NVIDIA GeForce RTX 3060", "rtx-3060"),
+        ("NVIDIA GeForce RTX 4080", "rtx-4080"),
+        ("NVIDIA RTX PRO 6000 Blackwell Server Edition", "rtx-pro-6000-server"),
+        ("NVIDIA RTX PRO 6000 Blackwell Max-Q Workstation Edition", "rtx-pro-6000-maxq"),
+        ("NVIDIA RTX PRO 6000 Blackwell Workstation Edition", "rtx-pro-6000-workstation"),
     ],
 )
 def test_cards_by_the_names_that_people_and_drivers_use(spelled, gpu_id):
@@ -144,3 +154,34 @@ def test_live_prices_give_up_on_a_server_that_never_answers(gpuhunt_mirror, monk
         monkeypatch.setattr(live_prices, "TIMEOUT_SECONDS", 1)
         with pytest.raises(dryfit.DryfitError, match="no answer"):
             dryfit.hardware(live_prices=True)
+
+
+def test_live_listings_get_names_that_skypilot_takes_and_only_prices_that_it_can_get(gpuhunt_mirror):
+    head = "instance_name,location,price,cpu,memory,gpu_count,gpu_name,gpu_memory,spot,disk_size,gpu_vendor,flags"
+    catalogs = {
+        "runpod": [
+            "NVIDIA H100 80GB HBM3,US-CA-2,3.5,20,125,1,H100,80,False,,nvidia,",
+            "NVIDIA H100 80GB HBM3,US,2.0,20,125,1,H100,80,False,,nvidia,",  # the community cloud
+            "NVIDIA H100 80GB HBM3,US-CA-2,20,160,1000,8,H100,80,False,,nvidia,runpod-cluster",
+            "NVIDIA H100 80GB HBM3,US-CA-2,1.75,20,125,1,H100,80,True,,nvidia,",
+        ],
+        "nebius": ["gpu-h100-sxm 8gpu-128vcpu-1600gb,eu-north1,30.8,128,1600,8,H100,80,False,,nvidia,"],
+        "gcp": [
+            "n1-standard-1,us-west1-a,0.4,1,3.75,1,T4,16,False,,nvidia,",  # smaller than SkyPilot's host
+            "n1-highmem-4,us-west1-a,0.6,4,26,1,T4,16,False,,nvidia,",
+        ],
+    }
+    for provider, rows in catalogs.items():
+        (gpuhunt_mirror / provider / "20260818-42").mkdir(parents=True)
+        (gpuhunt_mirror / provider / "version").write_text("20260818-42")
+        with zipfile.ZipFile(gpuhunt_mirror / provider / "20260818-42/catalog.zip", "w") as archive:
+            archive.writestr(f"{provider}.csv", "\n".join([head, *rows]))
+    offers = [offer for offer in known_prices(None, True, builtin_gpus()).offers if offer.source == "gpuhunt, live"]
+    assert {(o.gpu, o.usd_per_hour, o.skypilot_instance_type, o.skypilot_accelerator, o.joins) for o in offers} == {
+        ("h100-sxm", 3.5, None, "H100-SXM", False),
+        ("h100-sxm", 30.8, "gpu-h100-sxm_8gpu-128vcpu-1600gb", "H100", True),
+        ("t4", 0.6, None, "T4", False),
+    }
+    assert {offer.date for offer in offers} == {"2026-08-18"}
+    (spot,) = known_prices(None, True, builtin_gpus(), spot=True).offers
+    assert (spot.usd_per_hour, spot.is_spot, spot.host_gib) == (1.75, True, 125)

@@ -10,6 +10,7 @@ from small_models import LLAMA, LLAMA_LINEAR_PARAMS, LLAMA_PARAMS, blocks, meta_
 import dryfit
 from dryfit._commands.memory.largest import largest_fitting
 from dryfit._estimate.memory import Footprint
+from dryfit._report import units
 
 BLOCK_BYTES = 4 * 4 * 2 * 256 * 1024
 X = (torch.ones(8, 256),)
@@ -204,13 +205,16 @@ def test_the_search_for_the_largest_size_equals_trying_every_size(fixed, slope, 
 def test_each_remedys_flags_give_its_figures(config_file, small_card, cli):
     model = config_file(LLAMA)
     result = dryfit.memory(model, batch=16, seq=256, **small_card)
-    savings = [remedy.saved_bytes for remedy in result.remedies]
+    order = [("--gpus" in remedy.flags, remedy.peak_reserved_bytes) for remedy in result.remedies]
     assert result.fits is False
-    assert savings == sorted(savings, reverse=True)
+    assert order == sorted(order) and order[-1][0]
+    shown = cli("memory", model, *result.workload.flags()).stdout.partition("What would help")[2]
     assert any(remedy.fits and remedy.change == "--checkpointing" for remedy in result.remedies)
     for remedy in result.remedies:
         again = json.loads(cli("memory", model, *remedy.flags, "--no-remedies", "--json").stdout)
         assert (again["peak_allocated_bytes"], again["fits"]) == (remedy.peak_allocated_bytes, remedy.fits)
+        assert remedy.saved_bytes == result.peak_allocated_bytes - again["peak_allocated_bytes"]
+        assert units.size(again["peak_reserved_bytes"]) in shown
 
 
 def test_not_fitting_is_an_answer_unless_a_fit_is_required(cli):

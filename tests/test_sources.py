@@ -15,6 +15,8 @@ from small_models import LLAMA, LLAMA_PARAMS, linear
 from torch import nn
 
 import dryfit
+from dryfit._models.find_model import find_model
+from dryfit._models.hub import fetch_weights
 
 # From each model's published checkpoint.
 PUBLISHED_PARAMS = {
@@ -244,13 +246,19 @@ def hub(monkeypatch, tmp_path):
     """A local stand-in for the Hugging Face Hub. It yields the paths that were asked for."""
     asked, body = [], json.dumps(LLAMA).encode()
     refusals = {"gated": (403, "GatedRepo"), "absent": (404, "RepoNotFound"), "empty": (404, "EntryNotFound")}
+    refusals |= {"busy": (429, ""), "down": (503, "")}
 
     class Handler(BaseHTTPRequestHandler):
         def do_HEAD(self):
             asked.append(self.path)
-            status, code = refusals.get(self.path.split("/")[2], (200, "") if "/small/" in self.path else (403, ""))
+            status, code = refusals.get(
+                self.path.removeprefix("/api/models").split("/")[2], (200, "") if "/small/" in self.path else (403, "")
+            )
+            if "/unknown" in self.path:
+                status, code = 404, "RevisionNotFound"
+            commit = ("b" if "/v2/" in self.path else "a") * 40
             self.send_response(status)
-            for name, value in {"X-Error-Code": code, "ETag": '"1"', "X-Repo-Commit": "a" * 40}.items():
+            for name, value in {"X-Error-Code": code, "ETag": '"1"', "X-Repo-Commit": commit}.items():
                 self.send_header(name, value)
             self.send_header("Content-Length", str(len(body)))
             self.end_headers()
@@ -291,12 +299,58 @@ def test_without_a_network_a_fetched_config_serves_and_another_is_refused_at_onc
         ("team/gated", "hf auth login"),
         ("team/absent", "There is no model"),
         ("team/empty", "no config.json"),
-        ("team/lama-3-8b", "could not be reached.*Did you mean llama-3-8b"),
+        ("team/lama-3-8b", "refused.*HTTP 403.*Did you mean llama-3-8b"),
+        ("team/busy", "limiting your requests"),
+        ("team/down", "HTTP 503.*Try again later"),
     ],
 )
 def test_hub_refusals_say_what_to_do(hub, name, message):
     with pytest.raises(dryfit.DryfitError, match=message):
         dryfit.profile(name)
+
+
+@pytest.mark.parametrize(
+    ("name", "revision", "message"),
+    [
+        ("gated", None, "is gated"),
+        ("absent", None, "There is no model"),
+        ("busy", None, "limiting your requests"),
+        ("small", "unknown", "no branch, tag or commit 'unknown'"),
+    ],
+)
+def test_a_failed_download_of_weights_says_why(hub, monkeypatch, name, revision, message):
+    monkeypatch.setattr("time.sleep", lambda _: None)
+    with pytest.raises(dryfit.DryfitError, match=message):
+        fetch_weights(f"{name}/{name}", revision)
+
+
+def test_offline_mode_is_named_as_the_cause(hub, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    for fetch in (dryfit.profile, fetch_weights):
+        with pytest.raises(dryfit.DryfitError, match="HF_HUB_OFFLINE is set"):
+            fetch("team/small")
+    assert hub == []
+
+
+def test_a_revision_is_fetched_and_its_commit_kept(hub, tmp_path):
+    assert (find_model("team/small").commit, find_model("team/small", "v2").commit) == ("a" * 40, "b" * 40)
+    dryfit.trace("team/small", seq=4, revision="v2", output=tmp_path / "saved")
+    flags = dryfit.memory(tmp_path / "saved", revision="v2").workload.flags()
+    assert flags[:2] == ["--revision", "v2"]
+    with pytest.raises(dryfit.DryfitError, match="--revision would change the trace"):
+        dryfit.memory(tmp_path / "saved", revision="v3")
+    for command, options in ((dryfit.profile, {}), (dryfit.split, {"parts": 2}), (dryfit.weights.plan, {})):
+        with pytest.raises(dryfit.DryfitError, match="no branch, tag or commit 'unknown'"):
+            command("team/small", revision="unknown", **options)
+
+
+def test_only_a_hub_id_has_a_revision(config_file, tmp_path):
+    with pytest.raises(dryfit.DryfitError, match="Drop it, or name openai-community/gpt2"):
+        dryfit.profile("gpt2", revision="v2")
+    with pytest.raises(dryfit.DryfitError, match="is not one"):
+        dryfit.profile(config_file(LLAMA), revision="v2")
+    with pytest.raises(dryfit.DryfitError, match="is not one"):
+        dryfit.weights.pack(config_file(LLAMA), tmp_path / "cache", quant="q4f16_1", revision="v2")
 
 
 @pytest.mark.parametrize(

@@ -43,6 +43,7 @@ __all__ = [
 
 _SCHEMES = ", ".join(CACHE_SCHEMES)
 _EVAL_TOKENS = 4096
+_Revision = Annotated[str | None, Option("The branch, tag or commit of a Hugging Face id.", default="main")]
 _Methods: Any = Annotated[list[Method], BeforeValidator(listed)]
 
 # Each function imports its own work, so that no other command waits for it.
@@ -53,6 +54,7 @@ def plan(
     model: Place,
     *,
     quant: Annotated[str | None, Option(f"{_SCHEMES}.", default="compare them all")] = None,
+    revision: _Revision = None,
     legacy: Legacy = False,
     manifest: Annotated[Destination, Option("Write the manifest, without md5s.", metavar="FILE", group=OUTPUT)] = None,
     output: Output = None,
@@ -64,7 +66,7 @@ def plan(
     if manifest is not None and quant is None:
         raise WorkloadError("--manifest describes one scheme. Add --quant, such as --quant q4f16_1.")
     scheme = None if quant is None else find_scheme(quant, legacy=legacy)
-    result, planned = plan_cache(str(model), find_config(model), scheme, legacy)
+    result, planned = plan_cache(str(model), find_config(model, revision), scheme, legacy)
     if manifest is not None and planned is not None:
         write_atomically(manifest, planned.to_json())
     write_output(output, result)
@@ -78,6 +80,7 @@ def pack(
     *,
     quant: Annotated[str, Option(f"{_SCHEMES}.")],
     method: Annotated[Method, Option("refined loses less; mlc matches MLC's converter bit for bit.")] = "refined",
+    revision: _Revision = None,
     legacy: Legacy = False,
     keep_names: KeepNames = False,
     conv_template: Annotated[
@@ -102,7 +105,7 @@ def pack(
         )
     check_conversation(conv_template)
     cache_replacement_rule(force, model).check(target)  # before any download
-    source = find_source(model, keep_names=keep_names)
+    source = find_source(model, revision, keep_names=keep_names)
     result = pack_cache(
         source, target, scheme, method, threads or default_threads(), conversation=conv_template, force=force
     )
@@ -153,6 +156,7 @@ def eval(
         ValidateAs(_Methods, list),
         Option("refined, mlc, or refined,mlc.", default="refined", metavar="NAMES", repeats=True),
     ] = None,
+    revision: _Revision = None,
     legacy: Legacy = False,
     keep_names: KeepNames = False,
     tokens: Annotated[
@@ -187,7 +191,7 @@ def eval(
     sample = None if text is None else read_text(local_path(text))
     caches = [open_cache(local_path(directory)) for directory in directories]
     result = evaluate(
-        functools.cache(lambda is_plain: find_source(model, keep_names=is_plain)),
+        functools.cache(lambda is_plain: find_source(model, revision, keep_names=is_plain)),
         caches,
         trials,
         keep_names=keep_names,

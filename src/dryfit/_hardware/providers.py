@@ -53,8 +53,10 @@ def _table() -> _Table:
 @cache
 def cloud_named(provider: str) -> str | None:
     """Return SkyPilot's name for a provider, however it is spelled, or None if SkyPilot has no such cloud."""
-    spelled = re.sub(r"[^a-z0-9]", "", provider.lower())
-    return next((name for name, rules in _table().providers.items() if spelled in (name, *rules.other_names)), None)
+    words = re.findall(r"[a-z0-9]+", provider.lower())
+    spellings = {"".join(words), *(word for word in words if word != "do")}  # as in "AWS us-east-1"; "do" is English
+    clouds = [name for name, rules in _table().providers.items() if spellings & {name, *rules.other_names}]
+    return clouds[0] if len(clouds) == 1 else None
 
 
 def _rules_of(provider: str | None) -> Provider:

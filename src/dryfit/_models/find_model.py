@@ -41,10 +41,14 @@ def find_model(model: object, revision: str | None = None) -> ModelSpec:
     """Return what MODEL stands for. Only a Hugging Face id, or a trace that was made of one, can have a revision."""
     spec = _classified(model, revision)
     if revision is not None and spec.commit is None and spec.kind != "trace":
-        source = builtin_models().get(spec.name.lower(), {}).get("source") if spec.kind == "config" else None
-        instead = f", or name {source}" if source else ""
-        raise ModelError(f"--revision is for a Hugging Face id, and {spec.name} is not one. Drop it{instead}.")
+        raise misplaced_revision(spec.name)
     return spec
+
+
+def misplaced_revision(name: str) -> ModelError:
+    builtin = builtin_models().get(name.lower(), {})
+    instead = f", or name {builtin['source']}" if "config" in builtin else ""
+    return ModelError(f"--revision is for a Hugging Face id, and {name} is not one. Drop it{instead}.")
 
 
 def _classified(model: object, revision: str | None) -> ModelSpec:

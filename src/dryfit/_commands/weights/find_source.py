@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from dryfit._base.errors import ModelError
-from dryfit._models.find_model import builtin_models, find_model
+from dryfit._models.find_model import builtin_models, find_model, misplaced_revision
 from dryfit._models.hub import fetch_weights
 
 if TYPE_CHECKING:
@@ -19,8 +19,8 @@ def local_path(place: Place) -> Path:
     return Path(os.path.expanduser(place))  # noqa: PTH111  (Path.expanduser raises for an unknown user)
 
 
-def find_config(model: Place) -> Mapping[str, Any]:
-    spec = find_model(model)
+def find_config(model: Place, revision: str | None = None) -> Mapping[str, Any]:
+    spec = find_model(model, revision)
     if spec.kind != "config":
         raise ModelError(
             f"{spec.name} is no transformers model. Give a Hugging Face id, or a folder with a config.json in it."
@@ -28,15 +28,17 @@ def find_config(model: Place) -> Mapping[str, Any]:
     return spec.content  # type: ignore[no-any-return]
 
 
-def find_source(model: Place, *, keep_names: bool) -> "SourceModel":
+def find_source(model: Place, revision: str | None = None, *, keep_names: bool) -> "SourceModel":
     """Open the model's checkpoint. The config is checked first, so an unsupported model downloads no weights."""
     from dryfit._commands.weights.source import check_packable, open_source
 
     name, builtin = str(model), builtin_models().get(model.lower()) if isinstance(model, str) else None
     path = local_path(name)
     if builtin or not os.path.exists(path):  # noqa: PTH110  (Path.exists raises for a very long name)
-        check_packable(name, find_config(model), keep_names=keep_names)
-        path = fetch_weights(builtin["source"] if builtin else name)
+        check_packable(name, find_config(model, revision), keep_names=keep_names)
+        path = fetch_weights(builtin["source"] if builtin else name, revision)
+    elif revision is not None:
+        raise misplaced_revision(name)
     if path.is_dir():
         place, config_path = path, path / "config.json"
     else:
