@@ -118,6 +118,7 @@ def test_ones_own_machines_join_only_if_the_file_or_a_known_provider_says_so(tmp
         ("Network", "400 Gb/s InfiniBand", "network_gbits", 400),
         ("Network (GB/s)", "50", "network_gbits", 400),
         ("network_gbits", '"3,200"', "network_gbits", 3200),
+        ("disk", "20\N{NO-BREAK SPACE}000", "disk_gb", 20000),
         ("Host memory", "2 TB", "host_gib", 2048),
         ("RAM (GiB)", "64", "host_gib", 64),
         ("Disk", "1.5TB", "disk_gb", 1500),

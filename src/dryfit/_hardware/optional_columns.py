@@ -47,7 +47,7 @@ def _date(row: Row, column: str) -> str | None:
 
 def _amount(units: Mapping[str, float], row: Row, column: str) -> float | None:
     """Return the cell's figure in the field's unit. The cell or the header may name another unit."""
-    parts = re.fullmatch(r"([\d.,' ]{1,30}?) ?([A-Za-z/]*)( [A-Za-z ]*)?", row.text(column))
+    parts = re.fullmatch(r"(\d[\d.,'’\s]{0,30}?)\s?([A-Za-z/]*)( [A-Za-z ]*)?", row.text(column))
     if parts is None:
         return None
     in_header = re.search(r"[(\[]([^()\[\]]*)[)\]]\s*$", column)

@@ -9,7 +9,7 @@ from dryfit._base.text_file import FilePath
 from dryfit._hardware.gpus import Gpu, find_gpu, spelling
 from dryfit._hardware.optional_columns import OPTIONAL_KEYS, stated_fields, yes_or_no
 from dryfit._hardware.price_source import PriceSource, abbreviated, has_memory, is_chip
-from dryfit._tables.rows import COUNT_KEYS, Row, column_keys, has_figures, without_unit
+from dryfit._tables.rows import BLANKS, COUNT_KEYS, Row, column_keys, has_figures, without_unit
 
 PRICE_KEYS = column_keys(
     *(f"{figure}{rate}" for figure in ("usd", "$", "price", "cost") for rate in ("/h", "/hr", "/hour", " per hour")),
@@ -25,14 +25,22 @@ _KNOWN_KEYS = column_keys("gpu", "provider", "instance").union(
 
 def plain_source(path: FilePath, rows: list[Row], gpus: Mapping[str, Gpu], spot: bool) -> PriceSource:
     source = PriceSource(Path(path).name, gpus, spot)
+    # A column named only "spot" holds either a yes or no for each row, or its spot price.
+    marks = [name for name in rows[0].named(_SPOT_KEYS) if all(_is_mark(row.text(name)) for row in rows)]
     for row in rows:
-        _add_row(row, source)
+        _add_row(row, source, marks)
+    if not (spot or source.offers) and any(yes_or_no(row.text(*marks)) or row.named(SPOT_PRICE_KEYS) for row in rows):
+        source.warnings.append(f"{source.name} has no on-demand prices. Add --spot to use its spot prices")
     if unread := [name for name in rows[0].cells if without_unit(name) not in _KNOWN_KEYS and has_figures(rows, name)]:
         source.warnings.append(f"In {source.name}, these columns are not read: {abbreviated(unread)}")
     return source
 
 
-def _add_row(row: Row, source: PriceSource) -> None:
+def _is_mark(text: str) -> bool:
+    return text.lower() in BLANKS or yes_or_no(text) is not None
+
+
+def _add_row(row: Row, source: PriceSource, spot_marks: list[str]) -> None:
     if not row.named(PRICE_KEYS | SPOT_PRICE_KEYS):
         raise row.fault("there is no column usd_per_hour")
     if row.text("currency").upper() not in ("", "USD", "$", "US$"):
@@ -40,18 +48,13 @@ def _add_row(row: Row, source: PriceSource) -> None:
     gpu, count = _gpu_of_row(row, source.gpus), row.number(*row.named(COUNT_KEYS))
     if count is not None and (count < 1 or count % 1):
         raise row.fault(f"the number of GPUs is {count:g}")
-    is_spot_row = yes_or_no(row.text(*row.named(_SPOT_KEYS)))
+    is_spot_row = yes_or_no(row.text(*spot_marks))
     if is_spot_row and not source.is_spot:
         return
-    usd = _price(row, _spot_columns(row) if source.is_spot and not is_spot_row else row.named(PRICE_KEYS))
+    spot_columns = row.named(SPOT_PRICE_KEYS) or [name for name in row.named({"spot"}) if name not in spot_marks]
+    usd = _price(row, spot_columns if source.is_spot and not is_spot_row else row.named(PRICE_KEYS))
     provider = row.text("provider") or Path(source.name).stem
     source.add(provider, row.text("instance"), gpu, int(count or 1), usd, **stated_fields(row, source))
-
-
-def _spot_columns(row: Row) -> list[str]:
-    """Return the columns of the spot price. One named only "spot" may hold that, or a yes or no."""
-    holding_prices = [name for name in row.named({"spot"}) if yes_or_no(row.text(name)) is None]
-    return row.named(SPOT_PRICE_KEYS) or holding_prices
 
 
 def _price(row: Row, columns: list[str]) -> float | None:
