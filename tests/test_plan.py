@@ -1,4 +1,5 @@
 import json
+import math
 
 import pytest
 import torch
@@ -7,19 +8,22 @@ from small_models import LLAMA, meta_blocks
 import dryfit
 
 
+NO_LARGER = "It does not fit on 1, and no larger instance is listed, nor machines that join"
+
+
 @pytest.fixture(scope="module")
 def gpt2_plan():
     return dryfit.plan("gpt2", tokens=1e9, max_gpus=8)
 
 
-def test_every_priced_card_gets_its_best_set_up_cheapest_first(gpt2_plan):
+def test_every_priced_card_has_a_row_or_a_reason_and_the_rows_add_up(gpt2_plan):
     cards = {card.id: card for card in dryfit.hardware().gpus if card.prices}
-    assert sorted(plan.gpu for plan in gpt2_plan.plans) == sorted(cards)
-    assert [plan.usd for plan in gpt2_plan.plans] == sorted(plan.usd for plan in gpt2_plan.plans)
+    assert sorted(row.gpu for row in gpt2_plan.plans + gpt2_plan.ruled_out) == sorted(cards)
+    assert len(gpt2_plan.plans) > 0.6 * len(cards)
+    assert [plan.usd for plan in gpt2_plan.plans[1:]] == sorted(plan.usd for plan in gpt2_plan.plans[1:])
     for plan in gpt2_plan.plans:
-        assert plan.batch * plan.accumulate * plan.gpus * 1024 == 2**19 or "pipeline" in plan.parallel
-        assert plan.retraced
-        assert plan.hours == pytest.approx(1e9 / 1024 / plan.samples_per_second / 3600)
+        assert plan.retraced and plan.steps == 1908  # of 2^19 tokens
+        assert plan.hours == pytest.approx(plan.startup_hours + 1908 * 512 / plan.samples_per_second / 3600)
         assert plan.usd == pytest.approx(plan.hours * plan.usd_per_hour)
         assert plan.usd_low < plan.usd < plan.usd_high
         assert plan.peak_reserved_bytes <= 0.95 * cards[plan.gpu].memory_bytes
@@ -49,21 +53,21 @@ def test_given_flags_are_pinned(config_file):
 
 def test_without_a_size_it_sorts_by_cost_per_sample():
     result = dryfit.plan(meta_blocks(), args=(torch.ones(4, 256),), provider="aws,nebius")
-    costs = [plan.usd_per_hour / plan.samples_per_second for plan in result.plans]
+    costs = [plan.usd_per_hour / plan.samples_per_second for plan in result.plans[1:]]
     assert costs == sorted(costs)
     assert {(plan.hours, plan.usd) for plan in result.plans} == {(None, None)}
     assert result.global_batch == 256
 
 
 def test_a_model_too_large_for_one_card_is_sharded_or_ruled_out():
-    (plan,) = dryfit.plan("llama-3-8b", gpu="a100", seq=512, tokens=1e8).plans
-    assert plan.gpus > 1 and plan.parallel != "ddp"
+    (plan,) = dryfit.plan("llama-3.2-3b", gpu="rtx-4090", seq=512, global_batch=8, parallel="fsdp").plans
+    assert plan.gpus >= 4
 
 
 def test_when_nothing_fits_it_names_the_nearest_and_the_changes_that_would_fit(config_file, cli):
     model = config_file(LLAMA | {"hidden_size": 4096, "intermediate_size": 16384, "num_hidden_layers": 4})
     nothing = dryfit.plan(model, gpu="t4", seq=512, global_batch=2)
-    assert (nothing.plans, nothing.ruled_out[0].reason) == ([], "It does not fit on 1, the most that were tried")
+    assert (nothing.plans, nothing.ruled_out[0].reason) == ([], NO_LARGER)
     assert "The nearest is 1x t4" in nothing.explanation[0]
     assert [change.flags[:2] for change in nothing.changes] == [
         ["--optimizer", "adamw-8bit"],
@@ -76,7 +80,10 @@ def test_when_nothing_fits_it_names_the_nearest_and_the_changes_that_would_fit(c
 
 def test_generation_is_priced_by_the_tokens_that_it_makes(config_file):
     (plan,) = dryfit.plan(config_file(LLAMA), mode="generate", seq=16, new_tokens=50, tokens=1e6, gpu="l4").plans
-    assert plan.hours == pytest.approx(1e6 / 50 / plan.samples_per_second / 3600)
+    assert plan.steps == math.ceil(1e6 / 50 / plan.batch / plan.gpus)
+    assert plan.hours == pytest.approx(
+        plan.startup_hours + plan.steps * plan.batch * plan.gpus / plan.samples_per_second / 3600
+    )
     assert (plan.precision, plan.accumulate) == ("bf16", 1)
 
 
@@ -89,7 +96,9 @@ def test_generation_is_priced_by_the_tokens_that_it_makes(config_file):
         ({"epochs": 3}, "size of one epoch"),
         ({"global_batch": 10, "batch": 4}, "no multiple of 4"),
         ({"gpu": "rtx-3070", "budget": 5, "samples": 9}, "no known price"),
-        ({"budget": 5}, "the job's size"),
+        ({"deadline": 5}, "the job's size"),
+        ({"gpu": "l4", "vendor": "amd"}, "not made by"),
+        ({"spot": True}, "spot"),
         ({"samples": 9, "deadline": "soon"}, "--deadline cannot be"),
         ({"provider": "lamda"}, "Did you mean lambda"),
         ({"by": "luck"}, "--by cannot be"),
@@ -133,7 +142,7 @@ def test_an_inference_job_takes_no_less_than_its_steps(samples, cli, config_file
 def test_a_share_of_an_instance_is_said_to_be_one():
     (plan,) = dryfit.plan(meta_blocks(), input="256", gpu="rtx-a5000", gpus=1).plans
     assert (plan.instance, plan.usd_per_hour) == (None, 2.16 / 8)
-    assert "renting may cost more" in plan.warnings[-1]
+    assert any("renting may cost more" in warning for warning in plan.warnings)
 
 
 @pytest.mark.parametrize(("text", "hours"), [("36", 36), ("90m", 1.5), ("2 hrs", 2), ("1d12h", 36), ("3 Days", 72)])

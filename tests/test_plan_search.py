@@ -61,7 +61,15 @@ def everything(world):
 
 
 def planned(world, **options):
-    return dryfit.plan(world[0], samples=SAMPLES, global_batch=GLOBAL_BATCH, **world[1], **world[2], **options)
+    return dryfit.plan(
+        world[0],
+        samples=SAMPLES,
+        global_batch=GLOBAL_BATCH,
+        startup=0,
+        **world[1],
+        **world[2],
+        **{"chunked_loss": False} | options,
+    )
 
 
 @pytest.mark.parametrize(
@@ -70,8 +78,10 @@ def planned(world, **options):
 def test_each_cards_plan_is_the_best_of_all(world, everything, by, column, key):
     result = planned(world, by=by, exact=by == "cost")
     best = {card: min(row[column] for row in everything if row[0] == card) for card in USABLE_GIB}
-    assert {plan.gpu: getattr(plan, key) for plan in result.plans} == pytest.approx(best)
-    assert (result.optimality_gap, getattr(result.plans[0], key)) == (0, pytest.approx(min(best.values())))
+    assert (result.optimality_gap, getattr(result.best, key)) == (0, pytest.approx(min(best.values())))
+    assert [getattr(plan, key) for plan in result.plans[1:]] == pytest.approx(
+        [best[plan.gpu] for plan in result.plans[1:]]
+    )
     assert result.cheapest.usd == pytest.approx(min(row[1] for row in everything))
     assert result.fastest.hours == pytest.approx(min(row[2] for row in everything))
     for point in result.front if by == "cost" else ():
@@ -81,8 +91,8 @@ def test_each_cards_plan_is_the_best_of_all(world, everything, by, column, key):
 @pytest.mark.parametrize("share", [0.02, 0.2, 0.6])
 def test_a_deadline_and_a_budget_give_the_best_within_them(world, everything, share):
     usd, hours = (sorted(row[column] for row in everything)[int(share * len(everything))] * 1.0001 for column in (1, 2))
-    assert planned(world, deadline=hours).plans[0].usd == pytest.approx(min(r[1] for r in everything if r[2] <= hours))
-    in_budget = planned(world, budget=usd, by="time").plans[0]
+    assert planned(world, deadline=hours).best.usd == pytest.approx(min(r[1] for r in everything if r[2] <= hours))
+    in_budget = planned(world, budget=usd, by="time").best
     assert in_budget.hours == pytest.approx(min(row[2] for row in everything if row[1] <= usd))
 
 
@@ -96,8 +106,8 @@ def test_limits_that_nothing_meets_name_the_nearest(world, everything):
 
 def test_ties_are_named_and_the_simplest_is_among_them(world):
     result = planned(world, by="time")
-    best = result.plans[0]
-    assert result.simplest.hours <= best.hours_high
+    best = result.best
+    assert result.plans[0] == result.simplest and result.simplest.hours <= best.hours_high
     for plan in result.plans:
         assert plan.within_error == (plan.hours <= best.hours_high and plan.hours_low <= best.hours)
 
@@ -146,8 +156,8 @@ def test_when_the_budget_ends_it_shows_fewer_rows_and_says_so(world, everything,
     result = planned(world)
     (plan,), (left_out,) = result.plans, result.ruled_out
     assert any(plan.usd == pytest.approx(usd) for card, usd, _, _ in everything if card == plan.gpu)
-    assert plan.usd * (1 - result.optimality_gap) <= min(row[1] for row in everything)
-    assert "budget ended" in left_out.reason and "no row for 1 of the cards" in result.warnings[0]
+    assert result.best.usd * (1 - result.optimality_gap) <= min(row[1] for row in everything)
+    assert "budget ended" in left_out.reason and "no row for 1 of the cards" in result.warnings[-1]
 
 
 def test_the_cache_changes_no_answer(world):

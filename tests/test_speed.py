@@ -11,7 +11,7 @@ from torch import nn
 from torch.nn import functional
 
 import dryfit
-from dryfit._estimate.timing.collectives import collective_seconds
+from dryfit._estimate.timing.collectives import Nodes, collective_seconds
 from dryfit._estimate.timing.device import Device
 from dryfit._estimate.timing.kernel_time import fitted_constants, time_kernels
 from dryfit._hardware.gpus import builtin_gpus, find_gpu
@@ -119,7 +119,7 @@ def test_a_fused_chain_moves_its_input_and_output_only():
 def test_all_to_all_sends_every_ranks_share_through_the_network():
     def seconds(name, ranks):
         kernel = collective(name, 2**33, Mesh(shard=ranks).group("shard"))
-        return collective_seconds(kernel, find_gpu("h100"), 8, fitted_constants()["collectives"])
+        return collective_seconds(kernel, find_gpu("h100"), Nodes(8), fitted_constants()["collectives"])
 
     assert seconds("all_to_all", 8) == seconds("all_gather", 8)
     # Of two nodes' 16 ranks, each sends half its buffer away, through a 50 GB/s port of its own at 80%.
@@ -131,7 +131,7 @@ def test_all_to_all_sends_every_ranks_share_through_the_network():
 def test_collectives_follow_the_link_and_the_ring():
     def gbs(gpu, name, ranks, nbytes=2**30):
         kernel = collective(name, nbytes, Mesh(replicate=ranks).group("replicate"))
-        return nbytes / collective_seconds(kernel, find_gpu(gpu), 8, fitted_constants()["collectives"]) / 1e9
+        return nbytes / collective_seconds(kernel, find_gpu(gpu), Nodes(8), fitted_constants()["collectives"]) / 1e9
 
     assert 0.6 * 450 < gbs("h100", "all_reduce", 8) * 2 * 7 / 8 < 450
     assert gbs("h100", "all_gather", 8) == pytest.approx(2 * gbs("h100", "all_reduce", 8), rel=0.1)

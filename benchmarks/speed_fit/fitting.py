@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from scipy.optimize import least_squares
 
-from dryfit._estimate.timing.collectives import collective_seconds
+from dryfit._estimate.timing.collectives import Nodes, collective_seconds
 from dryfit._estimate.timing.kernel_time import corrected_seconds
 from dryfit._estimate.timing.schedule import StepTimeline, costs_of
 from dryfit._hardware.gpus import find_gpu
@@ -55,7 +55,9 @@ def fit_collectives(measurements: Path) -> dict[str, float]:
 
     def errors(logs: np.ndarray) -> list[float]:
         constants = dict(zip(start, np.exp(logs), strict=True))
-        return [math.log(collective_seconds(kernel, gpu, 8, constants) / seconds) for gpu, kernel, seconds in rows]
+        return [
+            math.log(collective_seconds(kernel, gpu, Nodes(8), constants) / seconds) for gpu, kernel, seconds in rows
+        ]
 
     # Plain least squares, so that hosts with poor PCIe count in full.
     return dict(zip(start, np.exp(least_squares(errors, np.log(list(start.values()))).x).tolist(), strict=True))

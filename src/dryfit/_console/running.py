@@ -11,6 +11,7 @@ from rich.console import Console
 
 from dryfit._base.errors import DryfitError
 from dryfit._base.exit_status import BAD_INPUT
+from dryfit._report.progress import progress
 from dryfit._report.terminal import plain, to_terminal
 from dryfit._report.views import Layout, document_of
 from dryfit._results.base import Answer
@@ -26,10 +27,9 @@ def working(debug: bool, *, spinner: bool = True) -> Iterator[None]:
 
     Work that draws its own progress bar passes `spinner=False`.
     """
-    console = Console(stderr=True, highlight=False)
-    progress = console.status("Working") if spinner and console.is_terminal else contextlib.nullcontext()
+    bar = progress("Working") if spinner else contextlib.nullcontext()
     try:
-        with progress, contextlib.redirect_stdout(sys.stderr):  # a model may print
+        with bar, contextlib.redirect_stdout(sys.stderr):  # a model may print
             yield
     except DryfitError as error:
         if debug:

@@ -5,12 +5,12 @@ from collections.abc import Callable
 from typing import Any
 
 from dryfit._base.errors import ModelError
-from dryfit._estimate.timing.collectives import network_gbs_per_node
+from dryfit._estimate.timing.collectives import Nodes
 from dryfit._estimate.timing.device import Device
 from dryfit._estimate.timing.kernel_time import Constants, fitted_constants
 from dryfit._estimate.timing.products import multiplied_dtype
 from dryfit._estimate.timing.schedule import KernelCost, Span, StepTimeline, costs_of
-from dryfit._estimate.timing.uncertainty import range_of
+from dryfit._estimate.timing.uncertainty import range_of, regime_of
 from dryfit._hardware.gpus import Gpu
 from dryfit._ir.program import Program
 from dryfit._ir.trace import Kernel
@@ -85,6 +85,7 @@ def speed_from(timeline: StepTimeline, program: Program, gpu: Gpu, constants: Co
         assumptions=[*trace.assumptions, *_assumptions(program, gpu)],
         warnings=[*trace.warnings, *uncounted_warnings(list(unknown)), *range_warnings],
         basis=basis_of(predicted=figures),
+        measured_on=constants["range"]["measured"].get(regime_of(program), []),
         **figures,
     )
 
@@ -118,6 +119,6 @@ def _assumptions(program: Program, gpu: Gpu) -> list[str]:
             f"Cards in a node are linked at {gpu.link_gbs:g} GB/s each way, a figure that is mostly unverified"
         )
     if mesh.gpus > workload.gpus_per_node:
-        gigabits = 8 * network_gbs_per_node(gpu, workload.gpus_per_node)
-        notes.append(f"Each node of {workload.gpus_per_node} has {gigabits:,.0f} Gb/s to the others")
+        gigabits = 8 * Nodes.of(workload).network_gbs(gpu)
+        notes.append(f"Each node of {workload.gpus_per_node} has {gigabits:,.0f} Gb/s to the others (--network)")
     return notes

@@ -124,7 +124,7 @@ class _Counterparts:
         return renamings
 
 
-class _Sweep(NamedTuple):
+class _BlockVisit(NamedTuple):
     """The ops of the template and of the follower in one pass. Backward reaches the follower first."""
 
     template: range
@@ -175,7 +175,7 @@ class Fold:
         start = self._periods.index(period)
         return range(start, start + self._periods.count(period))
 
-    def _sweeps(self) -> Iterator[_Sweep]:
+    def _sweeps(self) -> Iterator[_BlockVisit]:
         """Yield the passes through the list. A block's ops run from its first op to the next block's first."""
         period_of_call = [self._periods[call.module] for call in self.trace.calls]
         places = ((period_of_call[op.call], i) for i, op in enumerate(self.trace.ops) if op.call != NO_CALL)
@@ -189,7 +189,7 @@ class Fold:
             if not is_forward and periods[max(number - 2, 0) : number + 2] != [2, 1, 0, -1]:
                 raise NotFoldable
             neighbour = number + 1 if is_forward else number - 1
-            sweep = _Sweep(*(range(visits[n][1], visits[n + 1][1]) for n in (number, neighbour)))
+            sweep = _BlockVisit(*(range(visits[n][1], visits[n + 1][1]) for n in (number, neighbour)))
             if len(sweep.template) != len(sweep.follower):
                 raise NotFoldable
             yield sweep

@@ -10,6 +10,7 @@ import numpy as np
 from dryfit._base.errors import WorkloadError
 from dryfit._estimate.memory import Footprint, capacity_of, footprint_of
 from dryfit._estimate.replay import ops_in_replay
+from dryfit._estimate.timing.collectives import Nodes
 from dryfit._hardware.gpus import Gpu
 from dryfit._ir.flops import matrix_flops
 from dryfit._ir.program import Program
@@ -154,7 +155,7 @@ class Chain:
         stages = chunk % self.schedule.stages, other_chunk % self.schedule.stages
         first, second = (stage * self.mesh.replicas * self.mesh.tensor for stage in stages)
         gpus = self.stage_costs[stages[0]].gpu, self.stage_costs[stages[1]].gpu
-        return Link.between(gpus, (first, second), self.workload.gpus_per_node)
+        return Link.between(gpus, (first, second), Nodes.of(self.workload))
 
     def sending_seconds(self, chunk: int, starts: Indices, ends: Indices) -> tuple[Floats, Floats]:
         """Return the time that a chunk spends sending in forward, and in backward or in all of decoding.

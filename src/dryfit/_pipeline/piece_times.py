@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from dryfit._estimate.speed import speed_from
-from dryfit._estimate.timing.collectives import collective_seconds
+from dryfit._estimate.timing.collectives import Nodes, collective_seconds
 from dryfit._estimate.timing.kernel_time import fitted_constants
 from dryfit._estimate.timing.schedule import StepTimeline, costs_of
 from dryfit._hardware.gpus import Gpu
@@ -59,23 +59,23 @@ class Link(NamedTuple):
 
     gpu: Gpu
     crosses_nodes: bool
-    gpus_per_node: int
+    nodes: Nodes
 
     @classmethod
-    def between(cls, gpus: tuple[Gpu, Gpu], ranks: tuple[int, int], gpus_per_node: int) -> "Link":
+    def between(cls, gpus: tuple[Gpu, Gpu], ranks: tuple[int, int], nodes: Nodes) -> "Link":
         """Return the link between two ranks, which runs at the speed of the slower GPU."""
         slower = min(gpus, key=lambda gpu: gpu.pcie_generation)
         if gpus[0] != gpus[1]:  # NVLink joins only cards of one kind
             slower = slower.model_copy(update={"link_gbs": None})
-        return cls(slower, ranks[0] // gpus_per_node != ranks[1] // gpus_per_node, gpus_per_node)
+        return cls(slower, ranks[0] // nodes.gpus != ranks[1] // nodes.gpus, nodes)
 
     def kernel(self, name: CollectiveName, nbytes: float) -> Kernel:
-        stride = self.gpus_per_node if self.crosses_nodes else 1
+        stride = self.nodes.gpus if self.crosses_nodes else 1
         return collective(name, int(nbytes), Group(("pipeline",), 2, stride))
 
     def seconds(self, nbytes: float, name: CollectiveName = "broadcast") -> float:
         constants = fitted_constants()["collectives"]
-        return collective_seconds(self.kernel(name, nbytes), self.gpu, self.gpus_per_node, constants) if nbytes else 0.0
+        return collective_seconds(self.kernel(name, nbytes), self.gpu, self.nodes, constants) if nbytes else 0.0
 
     def seconds_by_cut(self, nbytes: Floats) -> Floats:
         """Return the time to send each cut's bytes. Equal sizes are timed once."""

@@ -135,7 +135,7 @@ class Pipeline:
         chain, on_links = self.chain, dict[str, float]()
         for number, chunk in enumerate(self.chunks):
             link = chain.link(number, number + 1 if number + 1 < len(self.chunks) else number - 1)
-            kind = link_kind_of(link.kernel("broadcast", 0), link.gpu, link.gpus_per_node)
+            kind = link_kind_of(link.kernel("broadcast", 0), link.gpu, link.nodes.gpus)
             sending = sum(chain.sending_seconds(number, np.array(chunk.start), np.array(chunk.stop)))
             on_links[kind] = on_links.get(kind, 0) + float(sending) / math.fsum(self.seconds[0] + self.seconds[1])
         speeds = [costs.times.undivided for costs in chain.stage_costs]

@@ -6,6 +6,7 @@ constants are rough medians of what `predict` says of transformers.
 
 import numpy as np
 
+from dryfit._estimate.timing.collectives import Nodes
 from dryfit._hardware.gpus import Gpu
 from dryfit._pipeline.piece_times import Link
 from dryfit._predict import bounds
@@ -19,6 +20,7 @@ _HOPED_MFU = 0.17  # of the samples that a larger batch adds, at the least
 _AUTOCAST_SLOWDOWN, _AUTOCAST_GROWTH = 1.1, 1.15  # against a model that is wholly in 16 bits
 _UNSPLIT_TIME, _UNSPLIT_BYTES = 0.13, 0.2  # the shares of a pass that tensor parallelism does not divide
 _KEPT_BY_CHECKPOINTING = 0.05  # of the activations, in a model with no blocks to go by
+_CHUNKING_SLOWDOWN, _LOGITS_AT_PEAK = 1.05, 2.8
 _TIME_OVER_BOUND = 1.005
 _WASTE, _PIPELINE_WASTE = 1.06, 1.08  # the allocator's
 _GRADIENT_BUFFERS, _GATHER_BUFFERS = 3, 2.5  # of the largest block's size, which sharding keeps on its streams
@@ -37,18 +39,20 @@ def guessed_passes(base: Workload, table: PassTable, blocks: float) -> PassFigur
         difference: Floats = column[:, None] - column[sampled]
         return difference
 
-    # Going back from tensor parallelism or from checkpointing is far less sure than going towards them.
+    # Going back from tensor parallelism, checkpointing or chunks is far less sure than going towards them.
     doublings, recomputing = change(np.log2(table.tensor)), change(table.checkpointing)
+    chunking = change(table.chunked_loss)
     distance = (
         np.abs(change(np.log2(table.batch)))
-        + 1.5 * np.abs(change(table.is_pure_16_bits))
+        + 1.5 * np.abs(change(table.gathers_in_16_bits))
         + np.where(doublings < 0, -30, 8) * doublings
         + np.where(recomputing < 0, -30, 2.5) * recomputing
+        + np.where(chunking < 0, -30, 2) * chunking
     )
     nearest = sampled[distance.argmin(axis=1)]
     known = table.known.rows(nearest)
     batches, ranks = table.batch / table.batch[nearest], table.tensor / table.tensor[nearest]
-    autocasts = table.is_pure_16_bits[nearest] - table.is_pure_16_bits
+    autocasts = table.gathers_in_16_bits[nearest] - table.gathers_in_16_bits
     recomputes = table.checkpointing - table.checkpointing[nearest]
 
     growth = batches**_BATCH_EXPONENT
@@ -61,8 +65,18 @@ def guessed_passes(base: Workload, table: PassTable, blocks: float) -> PassFigur
     time = growth * _AUTOCAST_SLOWDOWN**autocasts * (_UNSPLIT_TIME + (1 - _UNSPLIT_TIME) / ranks)
     unsplit_size = batches * _AUTOCAST_GROWTH**autocasts
     size = unsplit_size * (_UNSPLIT_BYTES + (1 - _UNSPLIT_BYTES) / ranks)
+    # The loss holds the largest storage, which is the logits, for backward, and makes two more like it.
+    chunks = table.chunked_loss > table.chunked_loss[nearest]
+    logits = np.where(chunks, np.minimum(known.largest_bytes, known.kept_bytes), 0)
+    known = known._replace(
+        kept_bytes=known.kept_bytes - logits,
+        peak_bytes=np.maximum(known.peak_bytes - _LOGITS_AT_PEAK * logits, known.kept_bytes - logits),
+    )
+    time = time * np.where(chunks, _CHUNKING_SLOWDOWN, 1)
     checkpoints = blocks * known.handed_on_bytes if blocks else _KEPT_BY_CHECKPOINTING * known.kept_bytes
-    kept = np.where(recomputes > 0, checkpoints, known.kept_bytes)
+    kept = np.where(
+        recomputes > 0, checkpoints + np.where(table.chunked_loss, 0, known.largest_bytes), known.kept_bytes
+    )
     kept = kept * np.where(table.checkpointing > 0, unsplit_size, size)
     working = known.peak_bytes - known.kept_bytes + np.where(recomputes > 0, known.kept_bytes / max(blocks, 1), 0)
     return PassFigures(
@@ -98,7 +112,7 @@ def _seconds(base: Workload, gpu: Gpu, loop: LoopFigures, one: PassFigures) -> F
     heaviest = _heaviest_share(loop)
     filling = bounds.pass_seconds(one) * (1 - heaviest)
     bubble = filling if bounds.fills_and_drains(base) else _BUBBLE_LEFT_BY_OVERLAP * filling
-    within, across = (Link(gpu, far, base.gpus_per_node).seconds(_LARGE_MESSAGE_BYTES) for far in (False, True))
+    within, across = (Link(gpu, far, Nodes.of(base)).seconds(_LARGE_MESSAGE_BYTES) for far in (False, True))
     send = one.handed_on_bytes / _LARGE_MESSAGE_BYTES * np.where(loop.gpus > base.gpus_per_node, across, within)
     sends = (loop.microbatches + loop.stages) * (2 if base.mode == "train" else 1)
     return np.where(loop.stages > 1, whole * heaviest + bubble + sends * send, whole)

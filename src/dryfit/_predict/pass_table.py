@@ -47,7 +47,8 @@ class PassTable:
 
     def __init__(self, summaries: SharedSummaries, base: Workload, passes: Sequence[Pass]) -> None:
         self.passes, self.failures = sorted(passes), dict[int, str]()
-        self.batch, self.checkpointing, self.tensor, self.is_pure_16_bits = np.array(self.passes, float).T
+        columns = np.array(self.passes, float).T
+        self.batch, self.checkpointing, self.tensor, self.gathers_in_16_bits, self.chunked_loss = columns
         self.is_traced, self.is_sampled = np.zeros(len(passes), bool), np.zeros(len(passes), bool)
         self.known = PassFigures(*np.zeros((len(PassFigures._fields), len(passes))))
         self._summaries, self._base, self._gpu = summaries, base, summaries.predictor.session.gpu(base)
@@ -56,7 +57,7 @@ class PassTable:
 
     def any_with_weights_of(self, wanted: Pass) -> PassSummary:
         """Return the summary of some pass that has this one's tensor degree and precision, and so its weights."""
-        alike = [one for one in self.passes if one.weights == wanted.weights][:_TRIES]
+        alike = [one for one in self.passes if one.weights == wanted.weights and not one.chunked_loss][:_TRIES]
         found = [self._summaries.any_gpus_pass(alike[0], self._base)]
         if isinstance(found[0], str):
             found += (self._summaries.any_gpus_pass(one, self._base) for one in alike[1:])
@@ -66,7 +67,9 @@ class PassTable:
 
     def _sample(self) -> None:
         """Start from the plainest pass at its two smallest batches."""
-        plainest = min(self.passes, key=lambda one: (one.tensor, one.checkpointing, not one.is_pure_16_bits))
+        plainest = min(
+            self.passes, key=lambda one: (one.tensor, one.checkpointing, one.chunked_loss, not one.gathers_in_16_bits)
+        )
         rows = [row for row, one in enumerate(self.passes) if one == plainest._replace(batch=one.batch)]
         found: list[tuple[int, PassSummary]] = []
         for row in rows[:_TRIES]:
@@ -123,7 +126,7 @@ class PassTable:
             is_equal: Mask = column[:, None] == column[traced]
             return is_equal
 
-        is_alike = equal(self.tensor) & equal(self.is_pure_16_bits) & untraced[:, None]
+        is_alike = equal(self.tensor) & equal(self.gathers_in_16_bits) & equal(self.chunked_loss) & untraced[:, None]
         is_smaller = is_alike & equal(self.checkpointing) & (self.batch[:, None] > self.batch[traced])
         for column in (least.kept_bytes, least.block_kept_bytes):
             np.maximum(column, np.where(is_smaller, column[traced], 0).max(axis=1, initial=0), out=column)

@@ -30,7 +30,7 @@ SPARE_MEMORY = 0.05  # the share of a GPU that a search leaves unused
 SEARCHED_COUNTS = ("gpus", "accumulate")  # always spelled out in flags, since a saved trace brings its own
 
 # A fold that is exact for one value of these is so for the others, if its two middle blocks still match.
-_VARIED_FIELDS = ("batch", "seq", "precision", "checkpointing")
+_VARIED_FIELDS = ("batch", "seq", "precision", "checkpointing", "chunked_loss")
 _SPEED, _VERDICT = TypeAdapter(Speed), TypeAdapter(bool)
 _FOOTPRINT = TypeAdapter(tuple[Footprint | None, int])  # with the count of ops that were replayed
 
@@ -137,7 +137,7 @@ class Predictor:
         if key not in self._exact_folds:
             # The check is made as the model was asked for, so that every search finds it in the cache.
             as_asked = self.session.workload.model_dump(include={"gpu", *_VARIED_FIELDS})
-            plain = workload.without({"gpus", "gpus_per_node", "parallel", "accumulate", *PIPELINE_OPTIONS})
+            plain = workload.without({"gpus", "gpus_per_node", "network", "parallel", "accumulate", *PIPELINE_OPTIONS})
             self._exact_folds[key] = self._unfolds_to_the_whole(plain.replace(**as_asked))
         return self._exact_folds[key]
 

@@ -72,7 +72,7 @@ def pass_key(trace: Trace) -> Hashable:
 
 def program_key(trace: Trace) -> Hashable:
     """Return a value that is equal for traces whose ranks run the same program, whatever GPU they run it on."""
-    return id(trace.ops), trace.warnings, trace.workload.replace(gpu=None, gpus_per_node=8)
+    return id(trace.ops), trace.warnings, trace.workload.replace(gpu=None, gpus_per_node=8, network=None)
 
 
 def _labelled(rewritten: Trace, trace: Trace) -> Trace:

@@ -13,6 +13,7 @@ class Strategy(NamedTuple):
     checkpointing: bool
     batch: int
     microbatches: int
+    chunked_loss: bool = False  # whether the search adds it; one that was asked for stays in any case
 
     @property
     def samples(self) -> int:
@@ -26,6 +27,7 @@ class Strategy(NamedTuple):
             "parallel": self.mesh.spelled(),
             "batch": self.batch,
             "checkpointing": self.checkpointing,
+            "chunked_loss": self.chunked_loss or base.chunked_loss,
             "accumulate" if base.mode == "train" else "microbatches": self.microbatches,
         }
         return resolved(base.replace(**choices))
@@ -37,19 +39,22 @@ class Pass(NamedTuple):
     batch: int
     checkpointing: bool
     tensor: int
-    is_pure_16_bits: bool  # FSDP's mixed precision, which runs no autocast
+    gathers_in_16_bits: bool  # FSDP's mixed precision
+    chunked_loss: bool
 
     @classmethod
     def of(cls, strategy: Strategy, base: Workload) -> "Pass":
-        is_pure = base.dtypes.autocasts and strategy.mesh.policy.parameters.is_sharded
-        return cls(strategy.batch, strategy.checkpointing, strategy.mesh.tensor, is_pure)
+        gathers = base.dtypes.autocasts and strategy.mesh.policy.parameters.is_sharded
+        return cls(strategy.batch, strategy.checkpointing, strategy.mesh.tensor, gathers, strategy.chunked_loss)
 
     @property
     def weights(self) -> tuple[int, bool]:
         """A value that is equal for passes whose ranks have the same weights."""
-        return self.tensor, self.is_pure_16_bits
+        return self.tensor, self.gathers_in_16_bits
 
     def simplest_workload(self, base: Workload) -> Workload:
         """Return the workload on the fewest GPUs that runs this pass."""
-        mesh = Mesh(tensor=self.tensor, shard=2, sharding="fsdp") if self.is_pure_16_bits else Mesh(tensor=self.tensor)
-        return Strategy(mesh, self.checkpointing, self.batch, 1).applied_to(base)
+        mesh = (
+            Mesh(tensor=self.tensor, shard=2, sharding="fsdp") if self.gathers_in_16_bits else Mesh(tensor=self.tensor)
+        )
+        return Strategy(mesh, self.checkpointing, self.batch, 1, self.chunked_loss).applied_to(base)

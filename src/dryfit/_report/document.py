@@ -31,10 +31,12 @@ class Document:
     tables: list[Table] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     assumptions: list[str] = field(default_factory=list)
+    closing: list[tuple[str, str]] = field(default_factory=list)  # what to do next, which a terminal shows last
     records: list[dict[str, Any]] = field(default_factory=list)  # the rows of a CSV file, as plain numbers
     chart: Callable[["Axes"], None] | None = None
     sections: list["Document"] = field(default_factory=list)
     brief_tables: list[Table] | None = None  # for a terminal, where `tables` would be too long
+    summaries: Sequence["Document"] = ()  # ever shorter; a terminal shows the first that fits one screen instead
     text_chart: Callable[[int], list[str]] | None = None  # the chart in characters, given the terminal's width
 
     def with_sections(self) -> list["Document"]:

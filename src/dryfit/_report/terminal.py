@@ -1,5 +1,7 @@
 """Renders a document for the terminal."""
 
+import math
+
 from rich import box
 from rich.console import Console
 from rich.table import Table as RichTable
@@ -10,6 +12,7 @@ from dryfit._report.document import Document, Table
 
 _PIPED_WIDTH = 140
 _MAX_ROWS = 1000
+_SCREEN_LINES = 32
 
 
 def plain(text: str, style: str = "") -> Text:
@@ -18,10 +21,19 @@ def plain(text: str, style: str = "") -> Text:
 
 
 def to_terminal(document: Document) -> str:
-    """Render a document with standard output's width and colours."""
+    """Render a document, or its longest summary that fits one screen, with standard output's width and colours."""
     console = Console(highlight=False)
     if not console.is_terminal:
         console.width = _PIPED_WIDTH
+    for summary in document.summaries[:-1]:
+        text = _rendered(console, summary)
+        widths = (Text.from_ansi(line).cell_len for line in text.splitlines())
+        if sum(max(math.ceil(width / console.width), 1) for width in widths) <= _SCREEN_LINES:
+            return text
+    return _rendered(console, document.summaries[-1] if document.summaries else document)
+
+
+def _rendered(console: Console, document: Document) -> str:
     with console.capture() as captured:
         for part in document.with_sections():
             _lay_out(console, part)
@@ -48,6 +60,11 @@ def _lay_out(console: Console, document: Document) -> None:
     if notes:
         console.print()
         _print_pairs(console, notes)
+    if document.closing:
+        console.print()
+        width = max(len(label) for label, _ in document.closing)
+        for label, value in document.closing:  # a command is not broken, so that it can be copied
+            console.print(plain(label.ljust(width + 1), "bold"), plain(value), soft_wrap=True)
 
 
 def _print_pairs(console: Console, pairs: list[tuple[Text, Text]]) -> None:

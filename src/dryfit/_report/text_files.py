@@ -21,7 +21,7 @@ def to_markdown(document: Document) -> str:
 
 def _section(document: Document) -> str:
     blocks = [f"# {_escaped(document.title)}", _escaped(document.subtitle)]
-    blocks.append("\n".join(_list_item(label, value) for label, value in document.headline))
+    blocks.append("\n".join(_list_item(label, value) for label, value in document.headline + document.closing))
     for table in document.tables:
         rule = [":--" if index in table.text_columns else "--:" for index in range(len(table.columns))]
         rows = [map(_escaped, table.columns), rule, *(map(_escaped, row) for row in table.rows)]

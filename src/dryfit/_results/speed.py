@@ -2,6 +2,8 @@
 
 from typing import Literal
 
+from pydantic import Field
+
 from dryfit._results.base import Result
 
 Bound = Literal["compute", "memory", "host", "communication"]
@@ -26,6 +28,7 @@ class Speed(Result):
     joules_per_sample: float
     fits: bool | None = None
     bubble: float | None = None  # of a pipeline: the share of its GPUs' time that they wait for each other
+    measured_on: list[str] = Field(default_factory=list)  # the GPUs with measured runs of this kind behind the model
     seconds_by_phase: dict[str, float]
     seconds_by_kind: dict[str, float]
     seconds_by_bound: dict[Bound, float]

@@ -7,7 +7,7 @@ from dryfit._transform.editing import Edit, ceil_div
 from dryfit._workload.workload import Workload
 
 
-class _Rule(NamedTuple):
+class _OptimizerCosts(NamedTuple):
     states: int  # tensors as large as the parameter
     has_temporary: bool  # foreach Adam takes the root of every second moment at once
     passes: int  # times that memory as large as the parameters is read or written
@@ -16,12 +16,12 @@ class _Rule(NamedTuple):
 
 _RULES = {
     # decay 2, first moment 3, second moment 2 + 3, root 2, bias correction 2, epsilon 2, update 4
-    "adamw": _Rule(2, True, 20, 8),
-    "adam": _Rule(2, True, 18, 7),
-    "adamw-fused": _Rule(2, False, 7, 1),
-    "adamw-8bit": _Rule(2, False, 5, 1),
-    "sgd-momentum": _Rule(1, False, 8, 3),
-    "sgd": _Rule(0, False, 3, 1),
+    "adamw": _OptimizerCosts(2, True, 20, 8),
+    "adam": _OptimizerCosts(2, True, 18, 7),
+    "adamw-fused": _OptimizerCosts(2, False, 7, 1),
+    "adamw-8bit": _OptimizerCosts(2, False, 5, 1),
+    "sgd-momentum": _OptimizerCosts(1, False, 8, 3),
+    "sgd": _OptimizerCosts(0, False, 3, 1),
 }
 _MIN_8BIT_ELEMENTS = 4096
 _8BIT_BLOCK = 256
@@ -50,7 +50,7 @@ def optimizer_ops(edit: Edit, trained: list[TensorSpec], workload: Workload) -> 
     return [Op(LIFETIME, "optimizer", allocates=state)], every_step
 
 
-def _state_sizes(spec: TensorSpec, optimizer: str, rule: _Rule) -> list[int]:
+def _state_sizes(spec: TensorSpec, optimizer: str, rule: _OptimizerCosts) -> list[int]:
     if optimizer == "adamw-8bit":
         is_small = spec.numel < _MIN_8BIT_ELEMENTS
         return [4 * spec.numel] * 2 if is_small else [spec.numel, 4 * ceil_div(spec.numel, _8BIT_BLOCK)] * 2

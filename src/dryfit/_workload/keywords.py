@@ -21,6 +21,7 @@ class WorkloadOptions(TypedDict, total=False):
     hardware: str | os.PathLike[str] | None
     gpus: int | None
     gpus_per_node: int | None
+    network: float | None
     parallel: str | None
     microbatches: int | None
     schedule: Literal["gpipe", "1f1b", "interleaved"] | None

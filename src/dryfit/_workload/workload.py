@@ -161,6 +161,17 @@ class Workload(BaseModel):
     gpus_per_node: Annotated[
         int, Field(ge=1, le=MAX_GPUS), WorkloadOption("GPUs in one machine.", group="cluster", stage="estimate")
     ] = 8
+    network: Annotated[
+        float | None,
+        Field(gt=0, le=1e6),
+        WorkloadOption(
+            "Gigabits a second from each machine to the others.",
+            default="what such a cluster usually has",
+            metavar="GBITS",
+            group="cluster",
+            stage="estimate",
+        ),
+    ] = None
     parallel: Annotated[
         str | None,
         WorkloadOption(
@@ -367,4 +378,6 @@ def flag_words(name: str, value: Any) -> list[str]:
         return [flag(name)] if value else []
     if declared.option.repeats:
         return [word for item in value for word in (flag(name), item)]
+    if isinstance(value, float):
+        return [flag(name), str(value).removesuffix(".0")]
     return [flag(name), ",".join(value) if isinstance(value, tuple) else str(value)]

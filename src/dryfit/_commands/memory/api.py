@@ -27,7 +27,7 @@ from dryfit._workload.keywords import WorkloadOptions
 from dryfit._workload.option import Option
 from dryfit._workload.workload import MAX_BATCH, MAX_SEQ, Workload
 
-_MEMORY = Consumer("memory", honours=FIRST_RELEASE_OPTIONS)
+_MEMORY = Consumer("memory", honours=FIRST_RELEASE_OPTIONS | {"network"})
 
 
 @command(_MEMORY)

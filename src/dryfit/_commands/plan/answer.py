@@ -1,92 +1,125 @@
 """Builds the result of `plan` from the predictions that a search has made."""
 
+from collections.abc import Iterator
+
 from dryfit._commands.plan import reasons
-from dryfit._commands.plan.candidates import COST, ENERGY, TIME
+from dryfit._commands.plan.billing import COST, ENERGY
+from dryfit._commands.plan.job import tokens_per_sample
+from dryfit._commands.plan.machines import UNKNOWN_NETWORK_GBITS, Machine
 from dryfit._commands.plan.queries import Queries
 from dryfit._commands.plan.result import Plan, RuledOut, SetUp
 from dryfit._commands.plan.search import Search
-from dryfit._commands.plan.space import Machine
-from dryfit._predict.predictor import SEARCHED_COUNTS, SPARE_MEMORY
+from dryfit._hardware.prices import age_warning
+from dryfit._predict.predictor import SEARCHED_COUNTS
 from dryfit._results.base import basis_of
-from dryfit._workload.workload import Workload
 
-_NOT_INCLUDED = ["data loading", "evaluation", "saving checkpoints", "restarts", "start-up and idle time", "storage"]
+_NOT_INCLUDED = ["data loading", "evaluation", "saving checkpoints", "crashes", "waiting for capacity", "storage"]
+_CHOICES = {"gpu", "gpus", "parallel", "precision", "batch", "accumulate", "microbatches"}
 
 
 def set_up_of(search: Search, row: int) -> SetUp:
     """Return a row that was predicted in full, with the job's totals."""
-    machine, speed, samples = search.candidates.machines[row], search.speeds[row], search.job.samples
-    workload, offer = search.candidates.workload(row), machine.offer
-    usd, seconds, joules = (float(search.scores[score, row]) for score in (COST, TIME, ENERGY))
-    spread, tokens = speed.step_seconds_high / speed.step_seconds, workload.new_tokens or workload.seq
+    candidates, speed, footprint = search.candidates, search.speeds[row], search.footprints[row]
+    machine, workload, billing = candidates.machines[row], candidates.workload(row), candidates.billing
+    offer, step_samples, tokens = machine.offer, float(billing.step_samples[row]), tokens_per_sample(workload)
+    totals = billing.totals(row, speed.step_seconds)
+    startup_seconds, slowdown = float(billing.startup_seconds[row]), float(billing.spot_slowdown[row])
     figures: dict[str, float | None] = {}
-    for suffix, factor in (("", 1), ("_low", 1 / spread), ("_high", spread)):
-        figures[f"samples_per_second{suffix}"] = factor / seconds
-        figures[f"hours{suffix}"] = samples and samples * seconds * factor / 3600
-        figures[f"usd{suffix}"] = samples * usd * factor if offer and samples else None
+    ends = {"": speed.step_seconds, "_low": speed.step_seconds_low, "_high": speed.step_seconds_high}
+    for suffix, step_seconds in ends.items():
+        hours = totals and (startup_seconds + float(totals.steps) * step_seconds * slowdown) / 3600
+        figures[f"hours{suffix}"] = hours
+        figures[f"usd{suffix}"] = hours and machine.usd_per_hour and hours * machine.usd_per_hour
+    samples = search.job.samples or (totals and float(totals.steps) * step_samples)
+    usd_per_sample = machine.usd_per_hour and machine.usd_per_hour / 3600 * speed.step_seconds * slowdown / step_samples
     return SetUp(
-        **workload.model_dump(include={"gpu", "gpus", "parallel", "precision", "batch", "accumulate", "checkpointing"}),
+        **workload.model_dump(include={*_CHOICES, "checkpointing", "chunked_loss"}),
         **figures,  # type: ignore[arg-type]
-        peak_reserved_bytes=search.footprints[row].peak_reserved_bytes,
-        kwh=samples and samples * joules / 3.6e6,
-        joules_per_sample=joules,
-        usd_per_million_samples=offer and 1e6 * usd,
-        usd_per_million_tokens=offer and tokens and 1e6 * usd / tokens,
+        samples_per_second=step_samples / speed.step_seconds,
+        samples_per_second_low=step_samples / speed.step_seconds_high,
+        samples_per_second_high=step_samples / speed.step_seconds_low,
+        peak_reserved_bytes=footprint.peak_reserved_bytes,
+        capacity_bytes=footprint.capacity_bytes,
+        steps=totals and int(totals.steps),
+        samples=samples,
+        tokens=samples and tokens and samples * tokens,
+        startup_hours=startup_seconds / 3600,
+        kwh=samples and samples * float(search.scores[ENERGY, row]) / 3.6e6,
+        joules_per_sample=speed.joules_per_sample,
+        usd_per_million_samples=usd_per_sample and 1e6 * usd_per_sample,
+        usd_per_million_tokens=usd_per_sample and tokens and 1e6 * usd_per_sample / tokens,
         usd_per_hour=machine.usd_per_hour,
         provider=offer and offer.provider,
         instance=offer.instance if offer and machine.is_rented_whole else None,
-        instances=-(-machine.gpus // (offer.gpus if offer and machine.is_rented_whole else machine.gpus_per_node)),
+        instances=machine.instances,
+        network_gbits=machine.network_gbits if machine.instances > 1 else None,
         price_source=offer and offer.source,
+        price_date=offer and offer.dated,
+        is_spot=offer is not None and offer.is_spot,
         retraced=True,
+        is_measured=search.is_measured(row),
         flags=workload.flags(SEARCHED_COUNTS),
-        warnings=[*speed.warnings, *_price_warnings(machine)],
+        warnings=[*_rental_warnings(machine), *speed.warnings],
     )
 
 
-def _price_warnings(machine: Machine) -> list[str]:
-    if machine.offer is None or machine.is_rented_whole:
-        return []
-    nearest = f"{machine.offer.provider}'s instance of {machine.offer.gpus}"
-    return [f"No instance has {machine.gpus} of these, so the price is by the GPU of {nearest}; renting may cost more"]
+def _rental_warnings(machine: Machine) -> Iterator[str]:
+    offer = machine.offer
+    if offer is None:
+        return
+    if warning := age_warning(offer):
+        yield warning
+    if not machine.is_rented_whole:
+        nearest = f"{offer.provider}'s instance of {offer.gpus}"
+        yield f"No instance has {machine.gpus} of these, so the price is by the GPU of {nearest}; renting may cost more"
+    if machine.instances > 1 and not offer.network_gbits and machine.network_gbits == UNKNOWN_NETWORK_GBITS:
+        yield f"The offer names no network, so {UNKNOWN_NETWORK_GBITS:g} Gb/s is assumed; --network gives the real one"
 
 
-def plan_of(
-    search: Search, queries: Queries, assumptions: list[str], warnings: list[str]
-) -> tuple[Plan, Workload | None]:
-    """Return the plan, and the whole workload of its best set-up."""
-    job, winner = search.job, search.best(queries.winner)
+def plan_of(search: Search, queries: Queries, assumptions: list[str], warnings: list[str]) -> tuple[Plan, int | None]:
+    """Return the plan, and the row that it recommends."""
+    job, best, lead = search.job, search.best(queries.winner), queries.simplest(search.best)
     by_card = {card: search.best(query) for card, query in queries.cards.items()}
+    if lead is not None:
+        by_card[search.candidates.machines[lead].gpu.id] = lead
     found = (row for row in by_card.values() if row is not None)
-    rows = sorted(found, key=lambda row: (row != winner, search.scores[queries.winner.score, row]))
+    rows = sorted(found, key=lambda row: (row != lead, *search.scores[[queries.winner.score, COST], row]))
 
     def shown(row: int) -> SetUp:
-        is_near = winner is not None and queries.is_within_error(row, winner)
+        is_near = best is not None and queries.is_within_error(row, best)
         return set_up_of(search, row).model_copy(update={"within_error": is_near})
 
-    front, simplest = list(map(shown, queries.front(search.best))), queries.simplest(search.best)
-    why_not = {card: reasons.why_not(search, queries.cards[card]) for card, row in by_card.items() if row is None}
+    plans, front = list(map(shown, rows)), list(map(shown, queries.front(search.best)))
+    measured = queries.best_measured(search.best)
+    why_not = {card: reasons.why_not(search, card, queries.cards[card]) for card, row in by_card.items() if row is None}
+    samples, tokens = job.samples or (plans[0].samples if plans else None), tokens_per_sample(job.workload)
     plan = Plan(
         workload=job.workload,
-        assumptions=[
-            f"Each plan leaves {SPARE_MEMORY:.0%} of the card spare",
-            *assumptions,
-            *reasons.unproved(search, queries),
-        ],
-        warnings=warnings,
         basis=basis_of(predicted=("peak_reserved_bytes", "samples_per_second", "hours", "usd", "kwh")),
-        **{name: getattr(job, name) for name in ("by", "samples", "global_batch", "budget_usd", "deadline_hours")},
+        **{name: getattr(job, name) for name in ("by", "global_batch", "budget_usd", "deadline_hours")},
+        samples=samples,
+        tokens=samples and tokens and samples * tokens,
+        is_sized_by_budget=bool(job.budget_usd and not job.samples),
+        is_on_own_machine=job.is_on_own_machine,
         set_ups_searched=len(search.candidates.strategies),
-        optimality_gap=None if winner is None else search.gap(queries.winner),
+        optimality_gap=None if best is None else search.gap(queries.winner),
         explanation=[],
-        plans=list(map(shown, rows)),
+        plans=plans,
+        best=None if best is None else shown(best),
+        best_measured=None if measured is None else shown(measured),
         cheapest=front[-1] if front else None,
         fastest=front[0] if front else None,
-        simplest=None if simplest is None else shown(simplest),
+        simplest=plans[0] if plans else None,
         front=front,
         ruled_out=[RuledOut(gpu=card, reason=why) for card, why in (search.candidates.refusals | why_not).items()],
         changes=[],
         not_included=_NOT_INCLUDED,
     )
-    explanation = reasons.why_none(plan, search) if winner is None else reasons.why_it_won(plan, search.speeds[winner])
-    plan = plan.model_copy(update={"explanation": explanation, "warnings": warnings + reasons.risks(plan)})
-    return plan, None if winner is None else search.candidates.workload(winner)
+    texts = {
+        "explanation": reasons.why_none(plan, search)
+        if lead is None
+        else reasons.why_it_leads(plan, search.speeds[lead]),
+        "warnings": [*warnings, *reasons.risks(plan)],
+        "assumptions": [*reasons.allowances(plan, job), *assumptions, *reasons.unproved(search, queries)],
+    }
+    return plan.model_copy(update=texts), lead

@@ -1,27 +1,33 @@
 """The function behind `dryfit plan`."""
 
 import math
+import os
 from collections.abc import Iterator, Mapping, Sequence
+from functools import cache, partial
 from pathlib import Path
-from typing import Annotated, Any, Unpack
+from typing import Annotated, Any, NamedTuple, Unpack
 
-from pydantic import Field
+from pydantic import BeforeValidator, Field
 
 from dryfit._base.collector import collector_paused
-from dryfit._base.errors import WorkloadError, suggest
+from dryfit._base.errors import WorkloadError
 from dryfit._commands.memory.breakdown import memory_of
 from dryfit._commands.memory.view import memory_document
 from dryfit._commands.plan.answer import plan_of
 from dryfit._commands.plan.candidates import Candidates
 from dryfit._commands.plan.changes import changes_that_fit
-from dryfit._commands.plan.durations import Hours
+from dryfit._commands.plan.durations import Hours, HoursOrZero
+from dryfit._commands.plan.emit.chunked_loss import supports_chunked_loss
 from dryfit._commands.plan.emit.options import Bucket, Checkpoint, Data, Emit, Tokenizer
 from dryfit._commands.plan.emit.request import emit_request
+from dryfit._commands.plan.emit.sizes import download_bytes, host_bytes
 from dryfit._commands.plan.emit.write import emit_job
+from dryfit._commands.plan.job import MAX_GPUS, Job, global_batch_of, samples_in_job
+from dryfit._commands.plan.machines import Vendor, offers_by_card
+from dryfit._commands.plan.next_command import next_command
 from dryfit._commands.plan.queries import Queries, budget_seconds
 from dryfit._commands.plan.result import Goal, Plan
 from dryfit._commands.plan.search import Search
-from dryfit._commands.plan.space import MAX_GPUS, Job
 from dryfit._commands.plan.view import plan_document, with_details
 from dryfit._commands.profile.counts import profile_of
 from dryfit._commands.profile.view import profile_document
@@ -39,15 +45,22 @@ from dryfit._report.progress import progress
 from dryfit._workload.consumer import FIRST_RELEASE_OPTIONS, Consumer
 from dryfit._workload.keywords import WorkloadOptions
 from dryfit._workload.mesh import mesh_of
-from dryfit._workload.option import Option, flag
+from dryfit._workload.option import Option
 from dryfit._workload.quantities import Dollars, Quantity
 from dryfit._workload.request import names_gpu_count
 from dryfit._workload.workload import MAX_BATCH, Workload
 
-_GLOBAL_BATCH_TOKENS = 2**19
-_GLOBAL_BATCH_SAMPLES = 256
+_PLAN = Consumer("plan", honours=FIRST_RELEASE_OPTIONS | {"network"}, chooses_gpus=True)
 
-_PLAN = Consumer("plan", honours=FIRST_RELEASE_OPTIONS, chooses_gpus=True)
+
+_JOB_OPTIONS = (
+    *("tokens", "samples", "epochs", "global_batch", "budget", "deadline", "startup", "max_gpus"),
+    *("provider", "vendor", "spot", "by", "exact", "prices", "live_prices"),
+)
+
+
+def _lowered(value: object) -> object:
+    return value.lower() if isinstance(value, str) else value
 
 
 @command(_PLAN)
@@ -70,13 +83,23 @@ def plan(
     global_batch: Annotated[
         int | None,
         Field(ge=1, le=MAX_BATCH),
-        Option("Samples in an optimizer step.", default="about 2^19 tokens, else 256"),
+        Option(
+            "Samples in an optimizer step.", default="about 2^19 tokens, else 256; less if that leaves under 500 steps"
+        ),
     ] = None,
     budget: Annotated[
-        float | None, Field(gt=0, le=1e12), Dollars, Option("The most that it may cost.", metavar="USD")
+        float | None,
+        Field(gt=0, le=1e12),
+        Dollars,
+        Option("The most that it may cost. Alone, it sizes the job.", metavar="USD"),
     ] = None,
     deadline: Annotated[
         float | str | None, Hours, Option("Hours, or a time such as 90m, 36h or 3d.", metavar="TIME")
+    ] = None,
+    startup: Annotated[
+        float | str | None,
+        HoursOrZero,
+        Option("Paid time before the first step, such as 15m.", default="10m or more, by the download", metavar="TIME"),
     ] = None,
     max_gpus: Annotated[
         int | None, Field(ge=1, le=MAX_GPUS), Option("The most GPUs to use.", default=str(MAX_GPUS))
@@ -84,6 +107,10 @@ def plan(
     provider: Annotated[
         str | Sequence[str] | None, Option("Rent only from these, named with commas.", metavar="NAMES")
     ] = None,
+    vendor: Annotated[Vendor | None, BeforeValidator(_lowered), Option("Use only this maker's GPUs.")] = None,
+    spot: Annotated[
+        bool, Option("Use the spot prices of --prices or --live-prices, and allow for interruptions.")
+    ] = False,
     by: Annotated[Goal | None, Option("What to minimize.", default="cost")] = None,
     exact: Annotated[bool, Option("Prove each card's row the best, however long it takes.")] = False,
     prices: Prices = None,
@@ -96,57 +123,100 @@ def plan(
     output: Output = None,
     **workload: Unpack[WorkloadOptions],
 ) -> Plan:
-    """Finds each card's best set-up that fits, the best first. Any workload option that is given is kept."""
-    _check_job_size(tokens, samples, epochs=epochs, budget=budget, deadline=deadline)
+    """Find what to rent for a job, and how to run it. Any workload option that is given is kept.
+
+    With a `budget` and no size, it finds the most tokens or samples that the budget buys.
+    """
+    given = {name: value for name, value in locals().items() if name in _JOB_OPTIONS}
+    _check_job_size(tokens, samples, epochs, budget, deadline)
     check_destinations(output, inputs=[model, prices, workload.get("hardware")])
     session = ModelSession(model, args, kwargs, loss, workload, _PLAN)
     _check_gpu_limit(session, max_gpus)
     _check_global_batch_is_reachable(session, global_batch)
     request = emit_request(session, emit, data=data, checkpoint=checkpoint, tokenizer=tokenizer, bucket=bucket)
-    price_list = known_prices(prices, live_prices, session.gpus)
-    offers = _offers_by_card(session, price_list.offers, provider, budget)
+    price_list = known_prices(prices, live_prices, session.gpus, spot=spot)
+    card = session.workload.gpu if "gpu" in session.pinned else None
+    offers = offers_by_card(price_list.offers, session.gpus, card, provider, vendor)
+    if budget and not any(offers.values()):
+        raise WorkloadError(f"{card} has no known price. Give one with --prices FILE, or drop --budget.")
+
     with collector_paused():
-        reference = session.reference_trace(folded=True)
+        with progress("Tracing the model"):
+            reference = session.reference_trace(folded=True)
+        asked, spec = reference.workload, request.spec if request else session.spec
+        size, is_training = samples_in_job(tokens, samples, epochs or 1, asked), asked.mode == "train"
+        may_choose_loss = is_training and "chunked_loss" not in session.pinned and spec.kind == "config" and not loss
         job = Job(
-            reference.workload,
+            asked,
             session.pinned,
-            _global_batch(global_batch, reference.workload, session.pinned),
-            _samples(tokens, samples, epochs or 1, reference.workload),
+            global_batch_of(global_batch, asked, session.pinned, size),
+            size,
             by=by or "cost",
-            budget_usd=budget,
+            budget_usd=None if budget is None else float(budget),
             deadline_hours=None if deadline is None else float(deadline),
             max_gpus=max_gpus or MAX_GPUS,
-            data_parallel_only=emit is not None,
+            data_parallel_only=request is not None,
+            may_chunk_loss=may_choose_loss and supports_chunked_loss(reference),
+            startup_hours=None if startup is None else float(startup),
+            download_bytes=download_bytes(reference, spec),
+            host_bytes=cache(partial(host_bytes, reference)) if is_training else None,
         )
-        notes = [*reference.assumptions, *_assumptions(job, offers, prices is None and not live_prices)]
-        effort_budget = math.inf if exact else budget_seconds(reference)
-        with progress("Searching", None if exact else effort_budget) as advance:
-            predictor = Predictor(session, Effort(advance))
-            search = Search(Candidates(job, predictor, offers), predictor)
-            queries = Queries(search)
-            queries.pursue(effort_budget)
-        result, best = plan_of(search, queries, notes, [*reference.warnings, *price_list.warnings])
-        if not result.front:
-            changes, warnings = changes_that_fit(predictor, job, offers, effort_budget)
-            result = result.model_copy(update={"changes": changes, "warnings": result.warnings + warnings})
-    result = session.with_warnings(result)
-    if emit is not None and best is None:
-        result = result.model_copy(update={"warnings": [*result.warnings, "With no plan, --emit wrote nothing"]})
-    if request is not None and best is not None and (row := search.best(queries.winner)) is not None:
-        emitted = emit_job(request, result, best, reference, search.candidates.machines[row].offer)
-        result = result.model_copy(update={"emitted": emitted})
+        notes = [*_assumptions(job, offers, global_batch), *reference.assumptions]
+        warnings = [*session.warnings, *reference.warnings, *price_list.warnings]
+        result, lead = _searched(
+            session, job, offers, math.inf if exact else budget_seconds(reference), notes, warnings
+        )
+
+    if request is not None and lead is not None:
+        result = result.model_copy(update={"emitted": emit_job(request, result, lead.workload, reference, lead.offer)})
+    elif request is not None:
+        result = result.model_copy(update={"warnings": ["With no plan, --emit wrote nothing", *result.warnings]})
+    elif lead is not None and isinstance(model, str | os.PathLike):
+        result = result.model_copy(update={"next_command": next_command(session, given, lead.workload)})
     has_page = output is not None and Path(output).suffix.lower() == ".html"
-    write_output(output, result, lambda _: _page(session, result, best) if has_page and best else plan_document(result))
+    write_output(
+        output, result, lambda _: _page(session, result, lead.workload) if has_page and lead else plan_document(result)
+    )
     return result
 
 
-def _check_job_size(tokens: float | None, samples: float | None, **needing_it: object) -> None:
+class _Lead(NamedTuple):
+    """The recommended set-up. `offer` is None unless it can be rented as it is."""
+
+    workload: Workload
+    offer: Offer | None
+
+
+def _searched(
+    session: ModelSession,
+    job: Job,
+    offers: Mapping[str, list[Offer]],
+    effort_budget: float,
+    notes: list[str],
+    warnings: list[str],
+) -> tuple[Plan, _Lead | None]:
+    with progress("Searching", None if math.isinf(effort_budget) else effort_budget) as advance:
+        predictor = Predictor(session, Effort(advance))
+        search = Search(Candidates(job, predictor, offers), predictor)
+        queries = Queries(search)
+        queries.pursue(effort_budget)
+        result, row = plan_of(search, queries, notes, warnings)
+        if not result.front and not search.is_budget_too_small:
+            changes, more_warnings = changes_that_fit(predictor, job, offers, effort_budget)
+            result = result.model_copy(update={"changes": changes, "warnings": result.warnings + more_warnings})
+    if row is None:
+        return result, None
+    machine = search.candidates.machines[row]
+    return result, _Lead(search.candidates.workload(row), machine.offer if machine.is_rented_whole else None)
+
+
+def _check_job_size(tokens: object, samples: object, epochs: object, budget: object, deadline: object) -> None:
     if tokens and samples:
         raise WorkloadError("--tokens and --samples both give the job's size. Keep one.")
-    for name, value in needing_it.items():
-        if value and not (tokens or samples):
-            needed = "the size of one epoch" if name == "epochs" else "the job's size"
-            raise WorkloadError(f"{flag(name)} needs {needed}. Add --samples or --tokens.")
+    if epochs and not (tokens or samples):
+        raise WorkloadError("--epochs needs the size of one epoch. Add --samples or --tokens.")
+    if deadline and not (tokens or samples or budget):
+        raise WorkloadError("--deadline needs the job's size. Add --samples, --tokens or --budget.")
 
 
 def _check_gpu_limit(session: ModelSession, max_gpus: int | None) -> None:
@@ -167,29 +237,11 @@ def _check_global_batch_is_reachable(session: ModelSession, global_batch: int | 
         )
 
 
-def _offers_by_card(
-    session: ModelSession, offers: list[Offer], provider: str | Sequence[str] | None, budget: float | None
-) -> dict[str, list[Offer]]:
-    """A card that was named and has no price is one's own."""
-    names = [name.strip().lower() for name in (provider.split(",") if isinstance(provider, str) else provider or ())]
-    known = sorted({offer.provider.lower() for offer in offers})
-    if unknown := next((name for name in names if name not in known), None):
-        raise WorkloadError(f"There are no prices from {unknown!r}.{suggest(unknown, known)} Use {', '.join(known)}.")
-    wanted = session.workload.gpu if "gpu" in session.pinned else None
-    by_card: dict[str, list[Offer]] = {wanted: []} if wanted else {}
-    for offer in offers:
-        if wanted in (None, offer.gpu) and (offer.provider.lower() in names or not names):
-            by_card.setdefault(offer.gpu, []).append(offer)
-    if wanted and not by_card[wanted] and (budget or names):
-        raise WorkloadError(f"{wanted} has no known price{' there' if names else ''}. Give one with --prices FILE.")
-    return by_card
-
-
-def _assumptions(job: Job, offers: Mapping[str, list[Offer]], is_built_in: bool) -> Iterator[str]:
+def _assumptions(job: Job, offers: Mapping[str, list[Offer]], given_global_batch: int | None) -> Iterator[str]:
     if not any(offers.values()):
         yield "The card has no known price, so the best is the fastest (--prices gives one)"
-    elif is_built_in:
-        yield "Prices are on demand; the built-in ones are undated and only indicative (--prices gives yours)"
+    if job.global_batch and not given_global_batch:
+        yield f"The global batch of {job.global_batch} is a usual one for this job; --global-batch sets yours"
     if job.data_parallel_only and "parallel" not in job.pinned:
         yield "For --emit, only what transformers' Trainer runs was searched: DDP and FSDP"
 
@@ -198,33 +250,3 @@ def _page(session: ModelSession, result: Plan, workload: Workload) -> Document:
     trace, gpu = session.trace(workload), session.gpu(workload)
     memory = memory_document(memory_of(predict(trace, gpu).fullest_program, gpu))
     return with_details(plan_document(result), memory, profile_document(profile_of(trace), "module", None))
-
-
-def _samples(tokens: float | None, samples: float | None, epochs: float, workload: Workload) -> float | None:
-    if tokens is None:
-        return samples and samples * epochs
-    tokens_per_sample = workload.new_tokens or workload.seq
-    if tokens_per_sample is None:
-        raise WorkloadError(f"{workload.model} takes no tokens. Give the job's size with --samples and --epochs.")
-    return tokens / tokens_per_sample * epochs
-
-
-def _global_batch(given: int | None, workload: Workload, pinned: frozenset[str]) -> int | None:
-    """By default a power of two times whatever was pinned, so that it can be shared among GPUs."""
-    if workload.mode != "train":
-        if given:
-            raise WorkloadError("--global-batch applies to training only. Use --batch.")
-        return None
-    replicas = mesh_of(workload).replicas
-    unit = (workload.micro_batch if "batch" in pinned else 1) * workload.accumulate * replicas
-    if given:
-        if given % unit:
-            raise WorkloadError(
-                f"--global-batch {given} is no multiple of {unit}, which --batch, --accumulate and --gpus "
-                "make together. Change one of them."
-            )
-        return given
-    if {"batch", "accumulate"} <= pinned:
-        return unit
-    usual = _GLOBAL_BATCH_TOKENS / workload.seq if workload.seq else _GLOBAL_BATCH_SAMPLES
-    return int(unit * 2 ** max(round(math.log2(usual / unit)), 0))

@@ -9,7 +9,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dryfit._base.errors import DryfitError
-from dryfit._commands.plan.space import Job, Machine, machines_of, strategies_of
+from dryfit._commands.plan.billing import Billing
+from dryfit._commands.plan.job import Job
+from dryfit._commands.plan.machines import Machine, machines_of
+from dryfit._commands.plan.space import strategies_of
 from dryfit._estimate.memory import Footprint
 from dryfit._estimate.scratch import context_bytes
 from dryfit._hardware.gpus import Gpu
@@ -21,13 +24,11 @@ from dryfit._predict.strategy import Strategy
 from dryfit._predict.strategy_table import StrategyTable
 from dryfit._workload.workload import Workload
 
-COST, TIME, ENERGY = range(3)  # the rows of a table of scores: dollars, seconds and joules for one sample
-SCORE_OF_GOAL = {"cost": COST, "time": TIME, "energy": ENERGY}
 _FULLNESS_OF_NO_CUTS = 1.15  # stands in for a pipeline that no cuts would make fit
 
 
-class _Group(NamedTuple):
-    """The rows of one kind of GPU in nodes of one size."""
+class _CardRows(NamedTuple):
+    """The rows of one kind of GPU in nodes of one size, on one network."""
 
     rows: slice
     base: Workload
@@ -38,12 +39,12 @@ class Candidates:
     """`least` holds lower bounds on each row's scores, and `guessed` what the search orders the rows by."""
 
     def __init__(self, job: Job, predictor: Predictor, offers: Mapping[str, Sequence[Offer]]) -> None:
-        self.job = job
+        self.job, self.offers = job, offers
         self.machines: list[Machine] = []
         self.strategies: list[Strategy] = []
         self.rows_of_card: dict[str, range] = {}
         self.refusals: dict[str, str] = {}  # why a card has no rows
-        self._groups: list[_Group] = []
+        self._groups: list[_CardRows] = []
         self._summaries, self._strategies_of = SharedSummaries(predictor), cache(partial(strategies_of, job))
         for name, own_offers in offers.items():
             try:
@@ -54,10 +55,8 @@ class Candidates:
         count = len(self.strategies)
         self.gpus = np.array([machine.gpus for machine in self.machines], float)
         self.has_price = np.array([machine.offer is not None for machine in self.machines], bool)
-        # One's own machine has no price, so its cost goes by its GPUs' time.
-        self._usd_per_second = np.array([machine.usd_per_hour or machine.gpus for machine in self.machines]) / 3600
+        self.billing = Billing(job, self.machines, [strategy.samples for strategy in self.strategies])
         self.is_pipeline = np.array([strategy.mesh.pipeline > 1 for strategy in self.strategies], bool)
-        self._samples = np.array([strategy.samples for strategy in self.strategies], float)
         self.limit_bytes = np.concatenate([np.zeros(0), *map(self._limits_of, self._groups)])
         self.least, self.guessed = np.zeros((3, count)), np.zeros((3, count))
         self.least_fullness, self.guessed_fullness = np.zeros(count), np.zeros(count)
@@ -73,43 +72,40 @@ class Candidates:
         gpu.check_supports(base)
         machines = machines_of(self.job, gpu, offers)
         if not machines:
-            raise DryfitError("No instance with that many of them has a price")
-        by_node_size: defaultdict[int, list[tuple[Machine, Strategy]]] = defaultdict(list)
+            raise DryfitError("No listed instance has that many, nor do machines that join")
+        by_nodes: defaultdict[tuple[int, float | None], list[tuple[Machine, Strategy]]] = defaultdict(list)
         for machine in machines:
             for strategy in self._strategies_of(machine.gpus, machine.gpus_per_node):
-                by_node_size[machine.gpus_per_node].append((machine, strategy))
-        if not by_node_size:
+                by_nodes[machine.gpus_per_node, machine.network_gbits].append((machine, strategy))
+        if not by_nodes:
             raise DryfitError(f"A global batch of {self.job.global_batch} cannot be shared that way")
-        for gpus_per_node, rows in by_node_size.items():
-            in_nodes, strategies = base.replace(gpus_per_node=gpus_per_node), [strategy for _, strategy in rows]
+        for (gpus_per_node, network), rows in by_nodes.items():
+            in_nodes, strategies = (
+                base.replace(gpus_per_node=gpus_per_node, network=network),
+                [strategy for _, strategy in rows],
+            )
             span = slice(len(self.strategies), len(self.strategies) + len(rows))
-            self._groups.append(_Group(span, in_nodes, StrategyTable(self._summaries, in_nodes, strategies)))
+            self._groups.append(_CardRows(span, in_nodes, StrategyTable(self._summaries, in_nodes, strategies)))
             self.machines += (machine for machine, _ in rows)
             self.strategies += strategies
         self.rows_of_card[gpu.id] = range(first_row, len(self.strategies))
 
-    def _limits_of(self, group: _Group) -> Floats:
+    def _limits_of(self, group: _CardRows) -> Floats:
         gpu, is_training = self.machines[group.rows.start].gpu, group.base.mode == "train"
         context_of = cache(lambda mesh: context_bytes(gpu, mesh, is_training))
         contexts = np.array([context_of(strategy.mesh) for strategy in self.strategies[group.rows]])
         limits: Floats = np.maximum((1 - SPARE_MEMORY) * gpu.usable_bytes - contexts, 1)
         return limits
 
-    def _read_bounds(self, group: _Group) -> None:
+    def _read_bounds(self, group: _CardRows) -> None:
         rows, table = group.rows, group.table
-        self.least[:, rows] = self.scores(rows, table.least.seconds, table.least.joules)
-        self.guessed[:, rows] = self.scores(rows, table.guessed.seconds, table.guessed.joules)
+        self.least[:, rows] = self.billing.scores(rows, table.least.seconds, table.least.joules)
+        self.guessed[:, rows] = self.billing.scores(rows, table.guessed.seconds, table.guessed.joules)
         self.least_fullness[rows] = table.least.nbytes / self.limit_bytes[rows]
         self.guessed_fullness[rows] = table.guessed.nbytes * self._memory_corrections[rows] / self.limit_bytes[rows]
         self.is_traced[rows], self.can_run[rows] = table.is_traced, table.can_run
 
-    def scores(self, rows: slice | int, step_seconds: Floats | float, step_joules: Floats | float) -> Floats:
-        """Return the dollars, seconds and joules for one sample."""
-        per_step = np.array([self._usd_per_second[rows] * step_seconds, step_seconds, step_joules])
-        scores: Floats = per_step / self._samples[rows]
-        return scores
-
-    def _group_of(self, row: int) -> _Group:
+    def _group_of(self, row: int) -> _CardRows:
         return next(group for group in self._groups if row < group.rows.stop)
 
     def workload(self, row: int) -> Workload:

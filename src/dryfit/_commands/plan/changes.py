@@ -6,9 +6,9 @@ from typing import Any
 from dryfit._commands.memory.remedies import SUGGESTED_LORA_RANK
 from dryfit._commands.plan.answer import set_up_of
 from dryfit._commands.plan.candidates import Candidates
+from dryfit._commands.plan.job import Job
 from dryfit._commands.plan.result import Change
 from dryfit._commands.plan.search import FIRST_FIT, Search
-from dryfit._commands.plan.space import Job
 from dryfit._hardware.prices import Offer
 from dryfit._predict.predictor import Predictor
 from dryfit._report.progress import progress

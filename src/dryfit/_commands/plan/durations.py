@@ -20,5 +20,6 @@ def _in_hours(value: object) -> object:
     return sum(float(number) * _HOURS_IN[unit] for number, unit in parts)
 
 
-# In an option's annotation, this turns a number or a text into hours.
+# In an option's annotation, these turn a number or a text into hours.
 Hours = ValidateAs(Annotated[float, Field(gt=0, le=1e9), BeforeValidator(_in_hours)], float)  # type: ignore[arg-type]
+HoursOrZero = ValidateAs(Annotated[float, Field(ge=0, le=1e3), BeforeValidator(_in_hours)], float)  # type: ignore[arg-type]

@@ -1,17 +1,18 @@
 """What a plan asks of its search, and how the search's budget is shared among those questions."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from functools import cached_property, partial
 
 import numpy as np
 
-from dryfit._commands.plan.candidates import COST, TIME
-from dryfit._commands.plan.search import CLOSE, FIRST_FIT, LIKELY, PROOF, ROUGH, TIE, VERY_ROUGH, Query, Search
-from dryfit._commands.plan.space import Machine
+from dryfit._commands.plan.billing import COST, TIME
+from dryfit._commands.plan.machines import Machine
+from dryfit._commands.plan.search import CLOSE, FIRST_FIT, LIKELY, PROOF, ROUGH, TIE, VERY_ROUGH, Query, Rows, Search
 from dryfit._ir.folding import whole_op_count
 from dryfit._ir.trace import Trace
 from dryfit._predict.effort import seconds_for
+from dryfit._predict.pass_table import Mask
 from dryfit._predict.strategy import Strategy
 
 Answer = Callable[[Query], int | None]
@@ -52,16 +53,17 @@ class Queries:
             answer(ROUGH, 1)(self._fastest)
         answer(CLOSE, 0.6)(self.winner)
         answer(LIKELY, 0.5)(self.winner)
-        self._each_card(answer(ROUGH, 0.7), within=_NEAR_RIVAL)
-        self.simplest(answer(FIRST_FIT, 0.75))
-        answer(VERY_ROUGH, 0.8)(self._fastest)
+        self.simplest(answer(CLOSE, 0.7))
+        self.best_measured(answer(CLOSE, 0.75))
+        self._each_card(answer(ROUGH, 0.8), within=_NEAR_RIVAL)
+        answer(VERY_ROUGH, 0.85)(self._fastest)
         self._each_card(answer(ROUGH, 0.9))
         answer(LIKELY, 0.95)(self.winner)
         self.front(answer(VERY_ROUGH, 1))
         for tolerance in (CLOSE, LIKELY):
+            self.simplest(answer(tolerance, 1))
             self._each_card(answer(tolerance, 1))
             self.front(answer(tolerance, 1))
-            self.simplest(answer(tolerance, 1))
 
         def prove(query: Query) -> int | None:
             seconds_needed = _SECONDS_TO_RULE_OUT_A_PASS * search.candidates.count_passes(search.open_rows(query))
@@ -87,33 +89,45 @@ class Queries:
             if guesses[card] <= within * min(guesses.values()):
                 answer(self.cards[card])
 
-    def spread(self, row: int) -> float:
-        """Return the factor from a row's time to either end of its range."""
-        speed = self._search.speeds[row]
-        return speed.step_seconds_high / speed.step_seconds
-
-    def is_within_error(self, row: int, winner: int) -> bool:
-        """Return whether two rows lie within each other's range."""
-        spread, scores = min(self.spread(row), self.spread(winner)), self._search.scores[self.winner.score]
-        return bool(1 / spread <= scores[row] / scores[winner] <= spread)
+    def is_within_error(self, row: int, other: int) -> bool:
+        """Return whether each of two rows lies in the other's range."""
+        score, scores = self.winner.score, self._search.scores[self.winner.score]
+        (low, high), (other_low, other_high) = (self._search.score_range(each, score) for each in (row, other))
+        return bool(low <= scores[other] <= high and other_low <= scores[row] <= other_high)
 
     @cached_property
-    def _complexities(self) -> np.ndarray:
+    def _complexities(self) -> Rows:
         candidates = self._search.candidates
         return np.array(list(map(_complexity, candidates.machines, candidates.strategies)))
 
+    def _on_cards(self, cards: Collection[str]) -> Mask:
+        is_listed = np.zeros(len(self.winner.rows), bool)
+        for card in self.cards.keys() & cards:
+            is_listed[self.cards[card].rows] = True
+        return is_listed
+
     def simplest(self, answer: Answer) -> int | None:
-        """Return the simplest row within the best one's error."""
-        winner = self._search.best(self.winner)
-        if winner is None:
+        """Return the simplest row within the best one's error. A measured card never gives way to one that is not."""
+        search, best = self._search, self._search.best(self.winner)
+        if best is None:
             return None
-        most_score = self._search.scores[self.winner.score, winner] * self.spread(winner)
-        for complexity in range(self._complexities[winner]):
-            rows = np.flatnonzero(self._complexities == complexity)
+        measured_cards = [*search.speeds[best].measured_on, search.candidates.machines[best].gpu.id]
+        is_trusted = self._on_cards(measured_cards if search.is_measured(best) else self.cards)
+        _, most_score = search.score_range(best, self.winner.score)
+        for complexity in range(self._complexities[best]):
+            rows = np.flatnonzero((self._complexities == complexity) & is_trusted)
             found = answer(self.winner._replace(rows=rows, most_score=most_score))
-            if found is not None and self.is_within_error(found, winner):
+            if found is not None and self.is_within_error(found, best):
                 return found
-        return winner
+        return best
+
+    def best_measured(self, answer: Answer) -> int | None:
+        """Return the best row on a card with measured runs of this kind."""
+        best = self._search.best(self.winner)
+        if best is None or self._search.is_measured(best):
+            return best
+        rows = np.flatnonzero(self._on_cards(self._search.speeds[best].measured_on))
+        return answer(self.winner._replace(rows=rows))
 
     def front(self, answer: Answer) -> list[int]:
         """Return the cheapest rows within ever shorter times, whatever the job's limits, from the fastest on."""
@@ -135,12 +149,8 @@ class Queries:
 
 
 def _complexity(machine: Machine, strategy: Strategy) -> int:
-    """Rank one GPU, replicas, shards, a model cut one way, then several ways; each in one node before several."""
+    """Rank one GPU, then replicas, then shards; all those on several machines; and last a model that is cut."""
     mesh = strategy.mesh
-    if cuts := sum(degree > 1 for degree in (mesh.tensor, mesh.pipeline)):
-        level = 3 + cuts if mesh.shard > 1 else 2 + cuts
-    elif mesh.shard > 1:
-        level = 2
-    else:
-        level = 1 if mesh.gpus > 1 else 0
-    return 2 * level + 1 if machine.gpus > machine.gpus_per_node else 2 * level
+    cuts = sum(degree > 1 for degree in (mesh.tensor, mesh.pipeline))
+    data_parallelism = 2 if mesh.shard > 1 else min(mesh.replicate - 1, 1)
+    return 6 * cuts + (3 if machine.instances > 1 else 0) + data_parallelism

@@ -11,8 +11,9 @@ Goal = Literal["cost", "time", "energy"]
 class SetUp(Record):
     """One way to run the job. Totals are None without the job's size, and dollars are None without a price.
 
-    `flags` give these very figures in `memory` and `speed`. `retraced` says so, and is False only in some stored plans
-    of the first release. `within_error` says that this and the best plan lie within each other's range.
+    `flags` give the same memory and `samples_per_second` in `memory` and `speed`. `retraced` says so, and is False
+    only in some stored plans of the first release. `hours` and `usd` cover start-up, whole steps and spot
+    interruptions; the prices for a million samples or tokens are those of the steady run.
     """
 
     gpu: str
@@ -42,7 +43,18 @@ class SetUp(Record):
     instances: int
     price_source: str | None
     retraced: bool
-    within_error: bool = False
+    within_error: bool = False  # this and the plan's `best` lie in each other's range
+    is_measured: bool | None = None  # the time model has measured runs of this kind on this GPU
+    microbatches: int | None = None  # of a pipeline
+    chunked_loss: bool = False
+    capacity_bytes: int | None = None
+    steps: int | None = None
+    samples: float | None = None  # in the whole job, which may be what the budget buys
+    tokens: float | None = None
+    startup_hours: float | None = None
+    is_spot: bool = False
+    price_date: str | None = None  # YYYY-MM-DD, or what is known of it in words
+    network_gbits: float | None = None  # between its machines, if it has several
     flags: list[str]
     warnings: list[str]
 
@@ -52,7 +64,8 @@ class SetUp(Record):
 
     @property
     def method(self) -> str:
-        return " ".join(filter(None, (self.precision, self.parallel, "ckpt" if self.checkpointing else None)))
+        savings = (("checkpointing", self.checkpointing), ("chunked-loss", self.chunked_loss))
+        return " ".join(filter(None, (self.precision, self.parallel, *(name for name, is_on in savings if is_on))))
 
 
 class RuledOut(Record):
@@ -79,10 +92,11 @@ class Emitted(Record):
 
 
 class Plan(Result):
-    """The answer of `plan`. `plans` has the best set-up that was found for each card, the best first.
+    """The answer of `plan`. `plans[0]` is the one to run: the simplest set-up within the error of `best`.
 
-    `front` runs from `fastest` to `cheapest`, whatever the budget and the deadline. `optimality_gap` is how much better
-    than `plans[0]` some set-up might be: 0 when that is proved best. `changes` are tried only when nothing fits.
+    The rest of `plans` is each other card's best, in order. `front` runs from `fastest` to `cheapest`, whatever the
+    budget and the deadline. `optimality_gap` is how much better than `best` some set-up might be, and 0 when there is
+    none. `changes` are tried only when nothing fits.
     """
 
     format: Literal["dryfit-plan"] = "dryfit-plan"
@@ -103,3 +117,9 @@ class Plan(Result):
     changes: list[Change]
     not_included: list[str]
     emitted: Emitted | None = None
+    best: SetUp | None = None  # by the goal, within the limits
+    best_measured: SetUp | None = None  # among the GPUs that have measured runs of this kind
+    tokens: float | None = None
+    is_sized_by_budget: bool = False  # `samples` and `tokens` are then what `plans[0]` buys
+    is_on_own_machine: bool = False
+    next_command: str | None = None

@@ -11,10 +11,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dryfit._base.errors import DryfitError
-from dryfit._commands.plan.candidates import COST, SCORE_OF_GOAL, TIME, Candidates
+from dryfit._commands.plan.billing import COST, SCORE_OF_GOAL, TIME
+from dryfit._commands.plan.candidates import Candidates
+from dryfit._commands.plan.machines import lacks_host_memory
 from dryfit._estimate.memory import Footprint
 from dryfit._predict.pass_table import Floats, Mask
 from dryfit._predict.predictor import SPARE_MEMORY, Predictor
+from dryfit._report import units
 from dryfit._results.speed import Speed
 from dryfit._workload.workload import Workload
 
@@ -55,6 +58,11 @@ class Search:
         # Of equal ones, such as replicas that only multiply, the search takes the fewest GPUs first.
         self._tie_break = 1 + TIE * np.log2(candidates.gpus) / 20
 
+    @property
+    def is_budget_too_small(self) -> bool:
+        """Whether the job is sized by a budget that buys no step on any machine, even by the bounds."""
+        return len(self.fits) > 0 and not np.isfinite(self.least(np.arange(len(self.fits)))[COST]).any()
+
     def within_limits(self, rows: Rows | None = None) -> Query:
         """Return the job's own query: its goal, within its budget and deadline."""
         job, everything = self.job, np.arange(len(self.fits))
@@ -68,8 +76,9 @@ class Search:
         rows = rows[self._allows(query, rows, self.scores[:, rows])]
 
         def rank(row: int) -> tuple[float, ...]:
+            strategy = self.candidates.strategies[row]
             figures = (float(f"{self.scores[score, row]:.9g}") for score in (query.score, COST))
-            return *figures, self.candidates.gpus[row], self.candidates.strategies[row].checkpointing
+            return *figures, self.candidates.gpus[row], strategy.checkpointing, strategy.chunked_loss
 
         if not len(rows):
             return None
@@ -81,6 +90,10 @@ class Search:
         while self.effort.seconds < until_seconds and (row := self._next_row(query, tolerance)) is not None:
             self._look_closer(row)
         return self.best(query)
+
+    def looks_promising(self, query: Query) -> bool:
+        """Return whether a query with no answer yet still has rows that look as if they would give one."""
+        return self._next_row(query, FIRST_FIT) is not None
 
     def open_rows(self, query: Query) -> Rows:
         """Return the rows that were not fully predicted, and whose bounds leave them a chance to be the best."""
@@ -109,12 +122,27 @@ class Search:
         gap = 1 - float(bounds.min(initial=math.inf) / self.scores[query.score, best])
         return gap if gap > TIE else 0.0
 
+    def score_range(self, row: int, score: int) -> tuple[float, float]:
+        """Return a predicted row's score at the fast and at the slow end of its time's range."""
+        speed, billing = self.speeds[row], self.candidates.billing
+        watts = speed.joules_per_sample * billing.step_samples[row] / speed.step_seconds
+        ends = (speed.step_seconds_low, speed.step_seconds_high)
+        low, high = (float(billing.scores(row, seconds, watts * seconds)[score]) for seconds in ends)
+        return low, high
+
+    def is_measured(self, row: int) -> bool:
+        """Return whether the time model has measured runs of this kind on a predicted row's GPU."""
+        gpu = self.candidates.machines[row].gpu
+        return gpu.id in self.speeds[row].measured_on or gpu.calibration is not None
+
     def failure(self, row: int) -> str | None:
         """Return why a row cannot run, if that is known."""
         return self._failures.get(row) or self.candidates.failure(row)
 
     def _allows(self, query: Query, rows: Rows, scores: Floats) -> Mask:
-        is_affordable = (scores[COST] <= query.most_usd) | ~self.candidates.has_price[rows]
+        is_affordable = np.isfinite(scores[COST]) & (
+            (scores[COST] <= query.most_usd) | ~self.candidates.has_price[rows]
+        )
         allowed: Mask = is_affordable & (scores[TIME] <= query.most_seconds) & (scores[query.score] <= query.most_score)
         return allowed
 
@@ -142,6 +170,11 @@ class Search:
         return int(rows[(least[query.score] * self._tie_break[rows]).argmin()]) if tolerance == PROOF else None
 
     def _look_closer(self, row: int) -> None:
+        offer, host_bytes = self.candidates.machines[row].offer, self.job.host_bytes_of(self.candidates.workload(row))
+        if offer and lacks_host_memory(offer, host_bytes):
+            need = f"The job needs {units.size(host_bytes)} of host memory"
+            self._rule_out([row], f"{need}, and {offer.provider}'s {offer.instance} has {offer.host_gib:g} GiB")
+            return
         if not self.candidates.is_traced[row]:
             self.candidates.tighten(row)
             return
@@ -153,15 +186,18 @@ class Search:
             if row not in self.speeds and (self.fits[row] or not self._is_settled[row]):
                 self._predict_time(rows, workload)
         except DryfitError as error:  # a model may have fewer places to cut than there are stages
-            self._failures |= dict.fromkeys(rows, str(error))
-            self._is_settled[rows], self.fits[rows] = True, False
+            self._rule_out(rows, str(error))
+
+    def _rule_out(self, rows: list[int], reason: str) -> None:
+        self._failures |= dict.fromkeys(rows, reason)
+        self._is_settled[rows], self.fits[rows] = True, False
 
     def _predict_time(self, rows: list[int], workload: Workload) -> None:
         speed = self._predictor.speed(workload)
         for row in rows:
             self.speeds[row] = speed
             step_joules = speed.joules_per_sample * self.candidates.strategies[row].samples
-            self.scores[:, row] = self.candidates.scores(row, speed.step_seconds, step_joules)
+            self.scores[:, row] = self.candidates.billing.scores(row, speed.step_seconds, step_joules)
 
     def _predict_memory(self, rows: list[int], workload: Workload) -> None:
         footprint = self._predictor.footprint(workload, SPARE_MEMORY)

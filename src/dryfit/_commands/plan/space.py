@@ -1,90 +1,20 @@
-"""The search space of a job: the machines that can be had, and the strategies for each."""
+"""The strategies that a search may try for a job on so many GPUs."""
 
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from functools import cache
-from typing import NamedTuple
+from itertools import product
 
 from dryfit._base.errors import WorkloadError
-from dryfit._commands.plan.result import Goal
-from dryfit._hardware.gpus import Gpu
-from dryfit._hardware.prices import Offer
+from dryfit._commands.plan.job import Job
 from dryfit._predict.strategy import Strategy
 from dryfit._workload.mesh import Mesh, mesh_of
-from dryfit._workload.workload import MAX_MICROBATCHES, Workload
+from dryfit._workload.workload import MAX_MICROBATCHES
 
-MAX_GPUS = 1024
-_NODE_GPUS = 8  # smaller instances are not joined into clusters
 _MAX_STAGES = 32
 _MAX_INFERENCE_BATCH = 2**16
 _LEAST_STEPS = 10  # of an inference job, so that a last step that is partly empty matters little
 _ROUNDS_IN_FLIGHT = {"infer": 4, "generate": 1}  # a pipeline's micro-batches, for each stage
-
-
-class Job(NamedTuple):
-    """What is to be planned. `workload` is as asked, with what the model decides filled in.
-
-    `pinned` names the options that were given.
-    """
-
-    workload: Workload
-    pinned: frozenset[str]
-    global_batch: int | None
-    samples: float | None
-    by: Goal = "cost"
-    budget_usd: float | None = None
-    deadline_hours: float | None = None
-    max_gpus: int = MAX_GPUS
-    data_parallel_only: bool = False
-
-
-class Machine(NamedTuple):
-    """So many GPUs of one kind. `offer` is None for one's own machine, which has no price."""
-
-    gpu: Gpu
-    gpus: int
-    gpus_per_node: int
-    offer: Offer | None
-
-    @property
-    def is_rented_whole(self) -> bool:
-        return self.offer is not None and (
-            self.gpus == self.offer.gpus or (self.gpus % self.offer.gpus == 0 and self.offer.gpus >= _NODE_GPUS)
-        )
-
-    @property
-    def usd_per_hour(self) -> float | None:
-        return self.offer.usd_per_hour * self.gpus / self.offer.gpus if self.offer else None
-
-
-def machines_of(job: Job, gpu: Gpu, offers: Sequence[Offer]) -> list[Machine]:
-    """Return the cheapest instance of each size, and then 2, 4, 8... whole nodes."""
-    asked = job.workload
-    by_size = {offer.gpus: offer for offer in sorted(offers, key=lambda offer: -offer.usd_per_hour)}
-    largest = by_size.get(max(by_size, default=0))
-    options = [(size, by_size[size]) for size in sorted(by_size)]
-    if "gpus" in job.pinned or "=" in (asked.parallel or "") or largest is None:
-        count = mesh_of(asked).gpus
-        exact = [offer for size, offer in options if size == count or (count % size == 0 and size >= _NODE_GPUS)]
-        if not exact and "gpu" not in job.pinned:
-            return []
-        # A machine that one has already is priced by the GPU, as the nearest instance would be.
-        nearest = min(offers, key=lambda offer: (abs(offer.gpus - count), offer.usd_per_hour), default=None)
-        per_node = (
-            max(exact[-1].gpus, asked.gpus_per_node)
-            if exact and "gpus_per_node" not in job.pinned
-            else asked.gpus_per_node
-        )
-        return [Machine(gpu, count, per_node, exact[-1] if exact else nearest)]
-    if largest.gpus >= _NODE_GPUS:
-        options += [(largest.gpus * 2**power, largest) for power in range(1, MAX_GPUS.bit_length())]
-    return [
-        Machine(
-            gpu, count, asked.gpus_per_node if "gpus_per_node" in job.pinned else max(offer.gpus, _NODE_GPUS), offer
-        )
-        for count, offer in options
-        if count <= job.max_gpus and (count > 1 or "parallel" not in job.pinned)
-    ]
 
 
 @cache
@@ -119,10 +49,13 @@ def strategies_of(job: Job, gpus: int, per_node: int) -> list[Strategy]:
     may_choose = asked.mode == "train" and "checkpointing" not in job.pinned
     checkpointings = (False, True) if may_choose else (asked.checkpointing,)
     for mesh in _meshes(job, gpus, per_node):
+        # Only the emitted job has a chunked loss, and it runs no model that is cut.
+        chunkings = (False, True) if job.may_chunk_loss and mesh.tensor * mesh.pipeline == 1 else (False,)
         for batch, microbatches in _batchings(job, mesh):
             fills_pipeline = microbatches >= mesh.pipeline or "parallel" in job.pinned
             if mesh.pipeline == 1 or (fills_pipeline and microbatches <= MAX_MICROBATCHES):
-                strategies += (Strategy(mesh, checkpointing, batch, microbatches) for checkpointing in checkpointings)
+                for checkpointing, chunked_loss in product(checkpointings, chunkings):
+                    strategies.append(Strategy(mesh, checkpointing, batch, microbatches, chunked_loss))
     return strategies
 
 

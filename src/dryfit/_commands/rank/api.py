@@ -35,7 +35,7 @@ from dryfit._workload.workload import MAX_GPUS
 
 _COUNTS = (1, 2, 4, 8)
 _FIGURES = ("throughput", "per_dollar", "per_watt")
-_RANK = Consumer("rank", honours=FIRST_RELEASE_OPTIONS, chooses_gpus=True)
+_RANK = Consumer("rank", honours=FIRST_RELEASE_OPTIONS | {"network"}, chooses_gpus=True)
 _Underscored = BeforeValidator(lambda value: value.replace("-", "_") if isinstance(value, str) else value)
 
 

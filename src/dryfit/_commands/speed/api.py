@@ -19,7 +19,7 @@ from dryfit._workload.consumer import FIRST_RELEASE_OPTIONS, Consumer
 from dryfit._workload.keywords import WorkloadOptions
 from dryfit._workload.option import Option
 
-_SPEED = Consumer("speed", honours=FIRST_RELEASE_OPTIONS)
+_SPEED = Consumer("speed", honours=FIRST_RELEASE_OPTIONS | {"network"})
 
 
 @command(_SPEED)

@@ -42,7 +42,7 @@ from dryfit._workload.workload import Workload
 MAX_PARTS = 1024
 _MOST_CUTS_BY_MEMORY = 2000  # its bounds prune less than the others', so the search grows as the square
 _INFO_OPTIONS = ("seq", "at", "microbatches", "no_cache")
-_SPLIT = Consumer("split", honours=FIRST_RELEASE_OPTIONS, default_mode="infer")
+_SPLIT = Consumer("split", honours=FIRST_RELEASE_OPTIONS | {"network"}, default_mode="infer")
 _EXPORT = Consumer(
     "--export",
     honours=FIRST_RELEASE_OPTIONS - {"lora", "lora_targets", "quant"},

@@ -11,7 +11,7 @@ from dryfit._report.output import Destination, check_destinations
 from dryfit._workload.consumer import FIRST_RELEASE_OPTIONS, Consumer
 from dryfit._workload.keywords import WorkloadOptions
 
-_TRACE = Consumer("trace", honours=FIRST_RELEASE_OPTIONS)
+_TRACE = Consumer("trace", honours=FIRST_RELEASE_OPTIONS | {"network"})
 
 
 @command(_TRACE)

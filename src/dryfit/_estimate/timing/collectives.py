@@ -2,11 +2,12 @@
 
 import math
 from collections.abc import Mapping
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from dryfit._hardware.gpus import Gpu
 from dryfit._ir.collectives import COLLECTIVE_NAMES, group_of
 from dryfit._ir.trace import Kernel
+from dryfit._workload.workload import Workload
 
 LinkKind = Literal["nvlink", "pcie", "network"]
 
@@ -15,11 +16,23 @@ _NETWORK_LATENCY_SECONDS = 20e-6
 _NETWORK_EFFICIENCY = 0.8
 
 
-def network_gbs_per_node(gpu: Gpu, gpus_per_node: int) -> float:
-    """Return what rented clusters usually have: InfiniBand for each NVLink GPU, or else one 100 Gb/s port a node."""
-    if gpu.link_gbs is None or (gpu.capability or 90) < 80:
-        return 12.5
-    return gpus_per_node * (25 if gpu.capability == 80 else 50)
+class Nodes(NamedTuple):
+    """The machines of a cluster: the GPUs in each, and the speed from each to the others if that is known."""
+
+    gpus: int
+    network_gbits: float | None = None
+
+    @classmethod
+    def of(cls, workload: Workload) -> "Nodes":
+        return cls(workload.gpus_per_node, workload.network)
+
+    def network_gbs(self, gpu: Gpu) -> float:
+        """Return the stated speed, or else the usual: InfiniBand for each NVLink GPU, or one 100 Gb/s port a node."""
+        if self.network_gbits:
+            return self.network_gbits / 8
+        if gpu.link_gbs is None or (gpu.capability or 90) < 80:
+            return 12.5
+        return self.gpus * (25 if gpu.capability == 80 else 50)
 
 
 def link_kind_of(kernel: Kernel, gpu: Gpu, gpus_per_node: int) -> LinkKind:
@@ -30,7 +43,7 @@ def link_kind_of(kernel: Kernel, gpu: Gpu, gpus_per_node: int) -> LinkKind:
     return "nvlink" if gpu.link_gbs else "pcie"
 
 
-def collective_seconds(kernel: Kernel, gpu: Gpu, gpus_per_node: int, constants: Mapping[str, float]) -> float:
+def collective_seconds(kernel: Kernel, gpu: Gpu, nodes: Nodes, constants: Mapping[str, float]) -> float:
     """Return the time of one collective that has its links to itself."""
     name = kernel.name.removeprefix("dryfit.")
     if name not in COLLECTIVE_NAMES:
@@ -38,21 +51,21 @@ def collective_seconds(kernel: Kernel, gpu: Gpu, gpus_per_node: int, constants: 
     (_, ranks, stride), nbytes = group_of(kernel), kernel.arguments["bytes"]
     rounds = 2 if name == "all_reduce" else 1
     sent_bytes = nbytes if name in ("broadcast", "reduce") else rounds * nbytes * (ranks - 1) / ranks
-    ranks_in_node = min(ranks, max(gpus_per_node // stride, 1))
+    ranks_in_node = min(ranks, max(nodes.gpus // stride, 1))
     latency = constants["latency_seconds"] + rounds * ranks_in_node * constants["hop_seconds"]
     node_gbs = _gbs_within_node(gpu, ranks_in_node, stride, constants)
     seconds: float = sent_bytes / (node_gbs * 1e9)
 
-    if link_kind_of(kernel, gpu, gpus_per_node) == "network":
-        ports_gbs = network_gbs_per_node(gpu, gpus_per_node) * ranks_in_node / gpus_per_node * _NETWORK_EFFICIENCY
+    if link_kind_of(kernel, gpu, nodes.gpus) == "network":
+        ports_gbs = nodes.network_gbs(gpu) * ranks_in_node / nodes.gpus * _NETWORK_EFFICIENCY
         if name == "all_to_all":  # every rank sends its own data to the other nodes, where a ring sends it once
             within_node_bytes = nbytes * (ranks_in_node - 1) / ranks
             leaving_node_bytes = ranks_in_node * nbytes * (ranks - ranks_in_node) / ranks
         else:
             within_node_bytes, leaving_node_bytes = sent_bytes if ranks_in_node > 1 else 0, sent_bytes
         seconds = max(within_node_bytes / (node_gbs * 1e9), leaving_node_bytes / (ports_gbs * 1e9))
-        nodes = math.ceil(ranks / ranks_in_node)  # an all-reduce may take a tree; the others visit every node
-        latency += _NETWORK_LATENCY_SECONDS * (2 * math.log2(nodes) if name == "all_reduce" else nodes / 2)
+        visited = math.ceil(ranks / ranks_in_node)  # an all-reduce may take a tree; the others visit every node
+        latency += _NETWORK_LATENCY_SECONDS * (2 * math.log2(visited) if name == "all_reduce" else visited / 2)
     return latency + seconds + math.sqrt(seconds * constants["ramp_seconds"])  # small messages leave links idle
 
 

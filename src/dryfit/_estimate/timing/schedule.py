@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 from dryfit._estimate.timing import calibrated
-from dryfit._estimate.timing.collectives import collective_seconds
+from dryfit._estimate.timing.collectives import Nodes, collective_seconds
 from dryfit._estimate.timing.device import Device
 from dryfit._estimate.timing.host import AUTOGRAD_COST, host_units
 from dryfit._estimate.timing.kernel_time import Constants, KernelTime, time_kernels
@@ -73,7 +73,7 @@ def costs_of_kernels(
         blocks |= gpu.device == "cpu"  # which is its own host
         on_link = 0.0
         if time.work.kind == "communication":
-            on_link = collective_seconds(kernel, gpu, workload.gpus_per_node, constants["collectives"])
+            on_link = collective_seconds(kernel, gpu, Nodes.of(workload), constants["collectives"])
         costs[kernel] = KernelCost(time, unit_seconds * host_units(kernel, time, device), blocks, on_link)
     return costs
 

@@ -16,7 +16,7 @@ _LAUNCHABLE_KINDS = {"ddp", "fsdp", "zero1", "zero2"}
 
 EMIT = Consumer(
     "--emit",
-    honours=FIRST_RELEASE_OPTIONS - {"keep_grads", "channels_last", *PIPELINE_OPTIONS},
+    honours=FIRST_RELEASE_OPTIONS - {"keep_grads", "channels_last", *PIPELINE_OPTIONS} | {"network"},
     only_values={
         "optimizer": tuple(TRAINER_OPTIMIZERS),
         "precision": ("fp32", "tf32", "amp-fp16", "amp-bf16", "fp16", "bf16"),

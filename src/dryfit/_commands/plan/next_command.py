@@ -1,0 +1,56 @@
+"""Spells out the command that a user would run after a plan."""
+
+import os
+import shlex
+from collections.abc import Iterator, Mapping
+
+from dryfit._base.errors import WorkloadError
+from dryfit._commands.plan.emit.launchable import check_launchable
+from dryfit._predict.predictor import SEARCHED_COUNTS
+from dryfit._predict.session import ModelSession
+from dryfit._workload.mesh import mesh_of
+from dryfit._workload.option import flag
+from dryfit._workload.workload import Workload
+
+_IN_HOURS = ("deadline", "startup")
+
+
+def next_command(session: ModelSession, own_options: Mapping[str, object], lead: Workload) -> str:
+    """Return the same plan with --emit if that can run `lead`, or else the command that shows `lead` in detail."""
+    model = session.workload.model
+    if session.spec.kind == "config" and _is_launchable(lead):
+        given = session.workload.flags(session.pinned & session.workload.model_dump(exclude_none=True).keys())
+        return shlex.join(["dryfit", "plan", model, *given, *_flags(own_options), "--emit", "job"])
+    command = "split" if mesh_of(lead).pipeline > 1 else "memory"
+    mode = ["--mode", "train"] if command == "split" and lead.mode == "train" else []
+    return shlex.join(["dryfit", command, model, *mode, *lead.flags(SEARCHED_COUNTS)])
+
+
+def _is_launchable(workload: Workload) -> bool:
+    try:
+        check_launchable(workload)
+    except WorkloadError:
+        return False
+    return True
+
+
+def _flags(options: Mapping[str, object]) -> Iterator[str]:
+    for name, value in options.items():
+        if value is True:
+            yield flag(name)
+        elif isinstance(value, list | tuple):
+            items = list(map(os.fspath, value))
+            for item in items if name == "prices" else [",".join(items)]:
+                yield from (flag(name), item)
+        elif isinstance(value, float):
+            yield from (flag(name), _short(value) + ("h" if name in _IN_HOURS else ""))
+        elif value is not None and value is not False:
+            yield from (flag(name), str(value))
+
+
+def _short(value: float) -> str:
+    """Spell a number as people type it, such as 500M."""
+    for suffix, scale in (("T", 1e12), ("B", 1e9), ("M", 1e6)):
+        if value >= scale and value % (scale / 10) == 0:
+            return f"{value / scale:.12g}{suffix}"
+    return f"{value:.12g}"
