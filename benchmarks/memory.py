@@ -55,6 +55,14 @@ def holding_outputs(loss: Callable) -> Callable:
     return keep
 
 
+def without_autocast(forward: Callable) -> Callable:
+    def run(*args):
+        with torch.autocast("cuda", enabled=False):
+            return forward(*args)
+
+    return run
+
+
 def memtracker_peak(build: Callable, example: torch.Tensor, loss: Callable, optimizer: Callable | None) -> int:
     """Return MemTracker's peak in the second step. It runs on the meta device, as it must without a GPU."""
     with torch.device("meta"):
@@ -79,7 +87,7 @@ def peak_rows(measurements: Path) -> Iterator[Row]:
             yield Row(name, None, measured, None, note="holds only for transformers 4.42, whose model differs")
             continue
         if name.startswith("resnet") and "MixedPrecision" in row["parallel_options"]:
-            yield Row(name, None, measured, None, note="FSDP1 keeps batch norm in fp32; dryfit models FSDP2")
+            yield Row(name, None, measured, None, note="FSDP1 casts batch norm's inputs to fp32; FSDP2 does not")
             continue
         options = {
             "precision": "amp-fp16" if row["autocast"] != "none" else PRECISIONS[row["param_dtype"]],
@@ -95,6 +103,8 @@ def peak_rows(measurements: Path) -> Iterator[Row]:
         build, example, loss = workload_of(row)
         with torch.device("meta"):
             model = build()
+        if row["autocast"] == "none" and options["precision"] == "amp-fp16":  # FSDP's 16-bit weights, and no more
+            model.forward = without_autocast(model.forward)
         kept = "outputs still referenced" in row["loop"] or "logits kept" in row["loop"]
         result = dryfit.memory(model, args=(example,), loss=holding_outputs(loss) if kept else loss, **options)
         is_allocated = row["metric"] == "max_memory_allocated"
