@@ -7,7 +7,6 @@ from small_models import LLAMA, meta_blocks
 
 import dryfit
 
-
 NO_LARGER = "It does not fit on 1, and no larger instance is listed, nor machines that join"
 
 

@@ -38,3 +38,5 @@ def check_launchable(workload: Workload) -> None:
     if kinds - _LAUNCHABLE_KINDS or (kinds & {"zero1", "zero2"} and "ddp" in kinds):
         raise WorkloadError("--emit covers ddp, fsdp, zero1 and zero2. A pipeline runs with dryfit.pipeline_schedule.")
     EMIT.check(workload)
+    if "fsdp" in kinds and workload.quant in ("int8", "fp8"):
+        raise WorkloadError(f"FSDP cannot shard {workload.quant} weights. Use --quant nf4, or --parallel ddp.")

@@ -1,17 +1,27 @@
 """Checks what --emit is asked for, before the search."""
 
 import os
-from dataclasses import replace
+import re
+from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
 from dryfit._base.errors import WorkloadError
 from dryfit._base.folders import check_new_folder
 from dryfit._base.text_file import FilePath
+from dryfit._commands.plan.emit.chunked_loss import supports_chunked_loss
+from dryfit._commands.plan.emit.data import DataSet, find_data
 from dryfit._commands.plan.emit.launchable import EMIT, check_launchable
+from dryfit._commands.plan.emit.traced_model import predicts_next_token
+from dryfit._commands.plan.emit.weights import find_tokenizer, with_checkpoint
+from dryfit._hardware.gpus import Gpu
+from dryfit._ir.trace import Trace
 from dryfit._models.model_spec import ModelSpec
 from dryfit._predict.session import ModelSession
 from dryfit._workload.option import flag
+from dryfit._workload.workload import Workload
+
+_BUCKET = re.compile(r"((s3|gs)://[a-z0-9][a-z0-9._-]{2,}|hf://buckets(/\w[\w.-]*){2})(/\w[\w.=-]*)*", re.ASCII)
 
 
 class EmitRequest(NamedTuple):
@@ -19,6 +29,10 @@ class EmitRequest(NamedTuple):
 
     folder: Path
     spec: ModelSpec
+    gpu_of: Callable[[Workload], Gpu]
+    data: DataSet | None = None
+    tokenizer: str | None = None
+    bucket: str | None = None  # a URL, or a folder of the user's own machines
 
 
 def emit_request(
@@ -31,15 +45,80 @@ def emit_request(
     bucket: str | None,
 ) -> EmitRequest | None:
     """Return the request, or None without --emit. Warnings of ignored options are added to the session's."""
+    options = {"data": data, "checkpoint": checkpoint, "tokenizer": tokenizer, "bucket": bucket}
+    given = [name for name, value in options.items() if value is not None]
     if folder is None:
-        given = {"data": data, "checkpoint": checkpoint, "tokenizer": tokenizer, "bucket": bucket}
-        if name := next((name for name, value in given.items() if value is not None), None):
-            raise WorkloadError(f"{flag(name)} is for the job that --emit writes. Add --emit DIR, or drop it.")
+        if given:
+            raise WorkloadError(f"{flag(given[0])} is for the job that --emit writes. Add --emit DIR, or drop it.")
         return None
     check_new_folder(folder, "--emit")
     check_launchable(session.workload)
     session.warnings += EMIT.warnings(session.workload)
-    spec = session.spec
-    if checkpoint is not None:
-        spec = replace(spec, checkpoint=None if checkpoint == "none" else os.fspath(checkpoint))
-    return EmitRequest(Path(folder), spec)
+    for name in given:
+        if name != "bucket" and session.spec.kind != "config":
+            raise WorkloadError(f"{flag(name)} needs a transformers model. Drop it, and edit the emitted train.py.")
+        if name == "tokenizer" and data is None:
+            raise WorkloadError("--tokenizer is for the data. Add --data, or drop it.")
+    request = EmitRequest(
+        Path(folder),
+        with_checkpoint(session.spec, checkpoint),
+        session.gpu,
+        None if data is None else find_data(data),
+        bucket=None if bucket is None else _checked_bucket(bucket),
+    )
+    if found := request.data:
+        request = request._replace(
+            tokenizer=find_tokenizer(tokenizer, request.spec.checkpoint, session.spec.checkpoint)
+        )
+        if request.tokenizer is None and not found.is_tokenized:
+            raise WorkloadError(f"{session.spec.name} comes with no tokenizer for the data. Name one with --tokenizer.")
+    if session.spec.kind == "config":
+        _check_weights(request, session.workload)
+        _check_loss(request, session)
+    return request
+
+
+def _checked_bucket(bucket: str) -> str:
+    if _BUCKET.fullmatch(bucket.rstrip("/")):
+        return bucket.rstrip("/")
+    if bucket.startswith(("/", "~", ".")) and "::" not in bucket:  # fsspec reads :: as a chain of URLs
+        return os.path.abspath(os.path.expanduser(bucket))  # noqa: PTH100, PTH111  (it need not exist here)
+    raise WorkloadError(
+        f"--bucket cannot be {bucket!r}. Use s3://NAME, gs://NAME, hf://buckets/OWNER/NAME, or a path like /mnt/runs."
+    )
+
+
+def _check_weights(request: EmitRequest, workload: Workload) -> None:
+    spec = request.spec
+    if spec.checkpoint is None and workload.quant:
+        raise WorkloadError(f"--quant needs weights to quantize, and {spec.name} has none. Add --checkpoint.")
+    if spec.checkpoint is None and workload.lora and request.data:
+        raise WorkloadError(f"--lora adapts trained weights, and {spec.name} has none. Add --checkpoint.")
+    if spec.content.get("quantization_config") and (workload.quant or not workload.lora):
+        raise WorkloadError(
+            f"{spec.name} is quantized already, so Trainer runs it only with --lora and without --quant. "
+            "Use those, or plan for the unquantized model."
+        )
+
+
+def _check_loss(request: EmitRequest, session: ModelSession) -> None:
+    if not (request.data or session.workload.chunked_loss):
+        return
+    trace, name = _plain_trace(session), session.spec.name
+    if request.data and not predicts_next_token(trace):
+        raise WorkloadError(
+            f"--data is packed for predicting the next token, which {name} does not do. "
+            "Drop it, and put your data in the emitted train.py."
+        )
+    if session.workload.chunked_loss and not supports_chunked_loss(trace):
+        raise WorkloadError(
+            f"--emit cannot honour --chunked-loss: the loss of {name} is more than next-token cross-entropy on its "
+            "head's output, as when logits are capped or scaled. Drop the flag."
+        )
+
+
+def _plain_trace(session: ModelSession) -> Trace:
+    trace = session.reference_trace(folded=True)
+    if not trace.workload.chunked_loss:
+        return trace
+    return session.trace(trace.workload.replace(chunked_loss=False, gpu=None, gpus=1, parallel=None), folded=True)

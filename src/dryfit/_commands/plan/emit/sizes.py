@@ -1,26 +1,21 @@
 """The bytes that a training job downloads, saves, and holds in host memory."""
 
-from dryfit._ir.folding import module_multiples
+from dryfit._commands.plan.emit.traced_model import parameter_counts
 from dryfit._ir.trace import ITEM_BYTES, Trace
 from dryfit._models.model_spec import ModelSpec
 from dryfit._workload.mesh import mesh_of
 from dryfit._workload.workload import Workload
 
-_GIB = 2**30
-_PROCESS_BYTES = 3 * _GIB  # an allowance for Python, torch, CUDA's libraries and NCCL
+CHECKPOINTS_KEPT = 2  # Trainer removes the oldest before the newest is known to be complete
+
+_PROCESS_BYTES = 3 * 2**30  # an allowance for Python, torch, CUDA's libraries and NCCL
+_LARGEST_FILE_BYTES = 50 * 10**9  # of save_pretrained, which has a whole file in host memory
+_SYSTEM_BYTES = 80 * 10**9  # an allowance for the machine's image, and for torch in an environment and in uv's cache
 _OPTIMIZER_STATES = {"sgd": 0, "none": 0, "sgd-momentum": 1}  # Adam's kinds keep two
 
 
-def parameter_counts(trace: Trace) -> tuple[int, int]:
-    """Return how many parameters the whole model has, and how many of them are trained. `trace` may be folded."""
-    multiples = module_multiples(trace)
-    copies = {number: multiples[index] for index, module in enumerate(trace.modules) for number in module.parameters}
-    counts = [(own.spec.numel * copies.get(n, 1), own.spec.requires_grad) for n, own in enumerate(trace.parameters)]
-    return sum(count for count, _ in counts), sum(count for count, is_trained in counts if is_trained)
-
-
 def download_bytes(trace: Trace, spec: ModelSpec) -> int:
-    """Return the size of the weights that each machine fetches: 0 if the job starts from random weights."""
+    """Return the size of the weights that a machine fetches: 0 if the job starts from random weights."""
     if spec.kind != "config" or spec.checkpoint is None:
         return 0
     stored = spec.content.get("dtype") or spec.content.get("torch_dtype")
@@ -35,16 +30,33 @@ def model_bytes(trace: Trace, workload: Workload) -> int:
 
 def checkpoint_bytes(trace: Trace, workload: Workload) -> int:
     """Return the size of one checkpoint: the trained weights and the optimizer's state, of all GPUs together."""
-    weights = model_bytes(trace, workload)
-    if workload.optimizer == "adamw-8bit":
-        return weights + 2 * parameter_counts(trace)[1]
-    return weights * (1 + _OPTIMIZER_STATES.get(workload.optimizer, 2))
+    copies = 3 if mesh_of(workload).policy.gather == "after_update" else 1  # DeepSpeed adds its own and the master's
+    return copies * model_bytes(trace, workload) + _optimizer_bytes(trace, workload)
+
+
+def disk_bytes(trace: Trace, workload: Workload, spec: ModelSpec, data_bytes: int) -> int:
+    """Return the disk that one machine needs. After a resume it holds a whole checkpoint, and not only its part."""
+    saved = (CHECKPOINTS_KEPT + 1) * checkpoint_bytes(trace, workload) + model_bytes(trace, workload)
+    return _SYSTEM_BYTES + download_bytes(trace, spec) + data_bytes + saved
 
 
 def host_bytes(trace: Trace, workload: Workload) -> int:
-    """Return about how much host memory the job needs on its fullest machine."""
-    processes = min(workload.gpus, workload.gpus_per_node)
-    if not mesh_of(workload).sharding:  # weights go straight to the GPU, and come back one file at a time
-        return processes * _PROCESS_BYTES + min(model_bytes(trace, workload), 5 * _GIB)
-    whole_model = parameter_counts(trace)[0] * ITEM_BYTES[workload.dtypes.master]
-    return processes * _PROCESS_BYTES + whole_model
+    """Return about how much host memory the job needs on its first machine, which is the fullest."""
+    processes, mesh = min(workload.gpus, workload.gpus_per_node), mesh_of(workload)
+    parameters, state = parameter_counts(trace)[0], _optimizer_bytes(trace, workload)
+    whole_model = parameters * ITEM_BYTES[workload.dtypes.master]
+    if mesh.policy.parameters.is_sharded:
+        # The first process loads the whole model, and gathers it at the end. Each process loads a quantized one.
+        loading = processes * parameters if workload.quant else whole_model
+        held = max(loading, state * processes // mesh.shard)  # the shards of a checkpoint pass through the host
+    elif mesh.sharding:  # each of DeepSpeed's processes reads the weights and its own state when it resumes
+        held = processes * (whole_model + (state + model_bytes(trace, workload)) // mesh.shard)
+    else:  # weights load straight onto the GPU; on one GPU, Trainer reads the optimizer's state through the host
+        held = max(min(model_bytes(trace, workload), _LARGEST_FILE_BYTES), state if workload.gpus == 1 else 0)
+    return processes * _PROCESS_BYTES + held
+
+
+def _optimizer_bytes(trace: Trace, workload: Workload) -> int:
+    if workload.optimizer == "adamw-8bit":
+        return 2 * parameter_counts(trace)[1]
+    return _OPTIMIZER_STATES.get(workload.optimizer, 2) * model_bytes(trace, workload)

@@ -1,14 +1,30 @@
 """Writes the job's folder."""
 
+import json
+import secrets
 import shlex
+from importlib.resources import files
+from typing import Any
 
+import yaml
+
+from dryfit._base.errors import WorkloadError
 from dryfit._base.folders import staged_folder
-from dryfit._commands.plan.emit.launch_files import launch_files
+from dryfit._commands.plan.emit.cautions import cautions
+from dryfit._commands.plan.emit.deepspeed import deepspeed_of
+from dryfit._commands.plan.emit.job import EmittedJob
+from dryfit._commands.plan.emit.launchable import check_launchable
+from dryfit._commands.plan.emit.rental import rental_of
 from dryfit._commands.plan.emit.request import EmitRequest
+from dryfit._commands.plan.emit.scripts import launch_script, requirements, setup_script
+from dryfit._commands.plan.emit.sky_task import sky_command, sky_yaml
+from dryfit._commands.plan.emit.trainer import accelerate_config, job_description, trainer_arguments
 from dryfit._commands.plan.result import Emitted, Plan
 from dryfit._hardware.prices import Offer
 from dryfit._ir.trace import Trace
 from dryfit._workload.workload import Workload
+
+_PROGRAM = ("train.py", "packing.py", "checkpoints.py", "chunked_loss.py", "measuring.py")
 
 
 def emit_job(request: EmitRequest, plan: Plan, workload: Workload, trace: Trace, offer: Offer | None) -> Emitted:
@@ -16,11 +32,44 @@ def emit_job(request: EmitRequest, plan: Plan, workload: Workload, trace: Trace,
 
     `trace` is the search's reference trace. `offer` is None for the user's own machine.
     """
-    written = launch_files(plan, workload, request.spec)
+    job = EmittedJob(f"dryfit-{secrets.token_hex(6)}", request, plan, workload, trace, offer)
+    _check(job)
+    rental, deepspeed = rental_of(job), deepspeed_of(job) if job.uses_deepspeed else None
+    written = {
+        "sky.yaml": sky_yaml(job, rental),
+        "setup.sh": setup_script(job),
+        "launch.sh": launch_script(job),
+        "requirements.txt": requirements(job, rental),
+        "job.json": _json(job_description(job)),
+        "trainer_args.json": _json(trainer_arguments(job, deepspeed.config if deepspeed else None)),
+        "accelerate.yaml": yaml.safe_dump(accelerate_config(job), sort_keys=False),
+        **({"deepspeed.json": _json(deepspeed.config)} if deepspeed else {}),
+        **{name: (files(__package__) / "templates" / name).read_text(encoding="utf-8") for name in _PROGRAM},
+        ".skyignore": "/.venv\n/output\n__pycache__\n",
+    }
     with staged_folder(request.folder) as folder:
         for name, text in written.items():
-            (folder / name).write_text(text, encoding="utf-8")
-        (folder / "launch.sh").chmod(0o755)
-    launch = "sh launch.sh" if offer is None else "sky launch sky.yaml"
-    command = f"cd {shlex.quote(str(request.folder))} && {launch}"
-    return Emitted(folder=str(request.folder), files=list(written), command=command, warnings=[])
+            (folder / name).write_text(text, encoding="utf-8", newline="\n")
+            if name.endswith(".sh"):
+                (folder / name).chmod(0o755)
+    launch = sky_command(job, rental) if rental.cloud and not job.is_on_own_machine else "sh setup.sh && sh launch.sh"
+    place = str(request.folder)
+    return Emitted(
+        folder=place,
+        files=list(written),
+        command=f"cd {shlex.quote(f'./{place}' if place.startswith('-') else place)} && {launch}",
+        warnings=[*cautions(job, rental), *([deepspeed.warning] if deepspeed else [])],
+    )
+
+
+def _check(job: EmittedJob) -> None:
+    """Refuse what shows only once the search has chosen."""
+    check_launchable(job.workload)
+    if job.workload.gpus % job.nodes:
+        raise WorkloadError(f"{job.workload.gpus} GPUs do not divide evenly among {job.nodes} machines. Change --gpus.")
+    if job.steps is None and job.request.data and job.request.data.suffix is None:
+        raise WorkloadError("A data set on the Hub is streamed, so the job needs a size. Add --tokens or --samples.")
+
+
+def _json(content: dict[str, Any]) -> str:
+    return json.dumps(content, indent=2) + "\n"
