@@ -13,6 +13,7 @@ from importlib.resources import files
 from pathlib import Path
 from types import SimpleNamespace
 
+import datasets
 import peft
 import psutil
 import pytest
@@ -24,10 +25,17 @@ from small_models import TINY_LLAMA, from_config
 
 import dryfit
 from dryfit._commands.plan.emit.chunked_loss import supports_chunked_loss
+from dryfit._commands.plan.emit.data import find_data
 
 WORDS = [f"w{number}" for number in range(40)]
 STEPS = 24
 JOB = {"seq": 8, "global_batch": 8, "batch": 2, "gpu": "rtx-3070", "gpus": 2, "precision": "fp32"}
+
+
+@pytest.fixture(autouse=True)
+def offline_datasets(tmp_path, monkeypatch):
+    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
+    monkeypatch.setattr(datasets.config, "HF_HUB_OFFLINE", True)
 
 
 def template(name):
@@ -86,10 +94,14 @@ def finish(folder, process):
     return log
 
 
-def start_nodes(folders, *arguments):
+def free_port():
     with socket.socket() as free:
         free.bind(("127.0.0.1", 0))
-        place = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free.getsockname()[1])}
+        return str(free.getsockname()[1])
+
+
+def start_nodes(folders, *arguments):
+    place = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
     return [start(folder, *arguments, NODE_RANK=str(rank), **place) for rank, folder in enumerate(folders)]
 
 
@@ -153,10 +165,7 @@ def test_fsdp_on_two_machines_that_are_lost_ends_with_the_weights_of_an_unbroken
 def test_a_lora_job_with_no_data_is_a_smoke_run_whose_adapters_load(inputs, tmp_path):
     options = JOB | {"parallel": "fsdp", "precision": "amp-bf16", "lora": 4, "chunked_loss": True}
     plan = dryfit.plan(inputs.model, **options, samples=8000, emit=tmp_path / "job").plans[0]
-    with socket.socket() as free:
-        free.bind(("127.0.0.1", 0))
-        port = str(free.getsockname()[1])
-    log = finish(tmp_path / "job", start(tmp_path / "job", MASTER_PORT=port))
+    log = finish(tmp_path / "job", start(tmp_path / "job", MASTER_PORT=free_port()))
     output = tmp_path / "job/output/smoke"
     assert json.loads((output / "trainer_state.json").read_text())["global_step"] == 20  # of 1,000
     figures = json.loads((output / "measured.json").read_text())
@@ -204,13 +213,7 @@ def test_the_chunked_loss_is_offered_just_where_it_equals_the_plain_one(
 
 
 @pytest.mark.parametrize("suffix", [".jsonl", ".json", ".jsonl.gz", ".csv", ".parquet", ".txt"])
-def test_each_format_is_packed_with_every_record_once_in_a_pass(tmp_path, monkeypatch, suffix):
-    import datasets
-
-    from dryfit._commands.plan.emit.data import find_data
-
-    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
-    monkeypatch.setattr(datasets.config, "HF_UPDATE_DOWNLOAD_COUNTS", False)
+def test_each_format_is_packed_with_every_record_once_in_a_pass(tmp_path, suffix):
     texts, path = [" ".join(WORDS[n : n + 2]) for n in range(0, 36, 2)], tmp_path / f"data{suffix}"
     table = datasets.Dataset.from_dict({"text": texts}).to_pandas()
     {
@@ -230,11 +233,7 @@ def test_each_format_is_packed_with_every_record_once_in_a_pass(tmp_path, monkey
     assert sorted(seen) == [[3 + n, 4 + n, 2] for n in range(0, 36, 2)]
 
 
-def test_chats_go_through_the_tokenizers_template(tmp_path, monkeypatch):
-    import datasets
-
-    monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "cache")
-    monkeypatch.setattr(datasets.config, "HF_UPDATE_DOWNLOAD_COUNTS", False)
+def test_chats_go_through_the_tokenizers_template(tmp_path):
     chat = [{"role": "user", "content": "w1"}, {"role": "assistant", "content": "w2"}]
     (tmp_path / "chat.jsonl").write_text(json.dumps({"messages": chat}))
     arguments, own = SimpleNamespace(process_index=0, world_size=1, seed=0, data_seed=None), word_tokenizer()
@@ -242,3 +241,18 @@ def test_chats_go_through_the_tokenizers_template(tmp_path, monkeypatch):
     for tokenizer, expected in ((own, [12, 4, 12, 5, 12]), (word_tokenizer(), [0, 4, 0, 5, 2])):
         rows = template("packing").PackedRows(str(tmp_path / "chat.jsonl"), ".jsonl", tokenizer, 64, 5, arguments)
         assert next(iter(rows))["input_ids"].tolist() == expected
+
+
+@pytest.mark.parametrize("file_count", [1, 8])
+def test_a_stream_is_shared_among_processes_by_records_or_by_files(tmp_path, file_count):
+    """`datasets` streams a folder as it does a repository."""
+    (folder := tmp_path / "repository").mkdir()
+    for number in range(file_count):
+        lines = (json.dumps({"input_ids": [token]}) + "\n" for token in range(number, 32, file_count))
+        (folder / f"train-{number}.jsonl").write_text("".join(lines))
+    seen = []
+    for rank in (0, 1):
+        arguments = SimpleNamespace(process_index=rank, world_size=2, seed=0, data_seed=None)
+        rows = template("packing").PackedRows(str(folder), None, None, 64, 16, arguments)
+        seen += next(iter(rows))["input_ids"].tolist()
+    assert sorted(seen) == list(range(32)) != seen
