@@ -281,6 +281,14 @@ def test_a_lone_config_means_random_weights_until_a_checkpoint_is_named(config_f
     assert json.loads((tmp_path / "named/job.json").read_text())["checkpoint"] == str(inputs.model)
 
 
+def test_a_job_whose_data_the_user_must_write_is_no_smoke_run_and_keeps_its_machine(config_file, tmp_path):
+    classifier = TINY_LLAMA | {"architectures": ["LlamaForSequenceClassification"]}
+    emitted = dryfit.plan(config_file(classifier), **OWN, emit=tmp_path / "job").emitted
+    assert "write dataset()" in emitted.warnings[0] and "smoke" not in str(emitted.warnings)
+    task = yaml.safe_load((tmp_path / "job/sky.yaml").read_text())
+    assert task["run"] == "sh launch.sh" and "autostop" not in task["resources"]
+
+
 def test_a_model_on_the_hub_gets_the_token_as_a_secret_and_its_traced_lora_targets(tmp_path):
     dryfit.plan("gpt2", **OWN, lora=4, emit=tmp_path / "job")
     assert yaml.safe_load((tmp_path / "job/sky.yaml").read_text())["secrets"] == {"HF_TOKEN": None}

@@ -6,7 +6,6 @@ from dryfit._commands.plan.emit.job import EmittedJob
 from dryfit._commands.plan.emit.rental import Rental
 from dryfit._commands.plan.emit.scripts import stored_quantization
 from dryfit._commands.plan.emit.sky_task import cluster_name, disk_gb
-from dryfit._commands.plan.emit.traced_model import takes_tokens_as_labels
 from dryfit._commands.plan.emit.trainer import learning_rate, smoke_steps
 from dryfit._report import units
 
@@ -20,10 +19,10 @@ def cautions(job: EmittedJob, rental: Rental) -> list[str]:
 def _of_the_model(job: EmittedJob) -> Iterator[str]:
     spec = job.request.spec
     if spec.kind != "config":
-        yield "The job cannot run yet: write model() and dataset() in train.py, and launch it with --no-smoke"
+        yield "The job cannot run yet: write model() and dataset() in train.py"
         return
-    if job.is_smoke_run and not takes_tokens_as_labels(job.trace):
-        yield "The job cannot run yet: write dataset() in train.py, and launch it with --no-smoke"
+    if job.needs_users_code:
+        yield "The job cannot run yet: write dataset() in train.py"
     if spec.checkpoint is None:
         yield "Training starts from RANDOM WEIGHTS. To fine-tune, name the weights with --checkpoint"
     if job.workload.precision == "fp16" and not job.workload.lora:
@@ -57,8 +56,9 @@ def _of_the_machines(job: EmittedJob, rental: Rental) -> Iterator[str]:
 
 def _of_the_data(job: EmittedJob) -> Iterator[str]:
     data = job.request.data
-    if data is None:
+    if job.is_smoke_run:
         yield f"With no --data, it is a smoke run: {units.plural(smoke_steps(job), 'step')} on random tokens"
+    if data is None:
         return
     yield from data.warnings
     if job.steps is None:

@@ -4,6 +4,7 @@ import math
 from typing import NamedTuple
 
 from dryfit._commands.plan.emit.request import EmitRequest
+from dryfit._commands.plan.emit.traced_model import takes_tokens_as_labels
 from dryfit._commands.plan.result import Plan, SetUp
 from dryfit._hardware.prices import Offer
 from dryfit._ir.trace import Trace
@@ -64,5 +65,10 @@ class EmittedJob(NamedTuple):
         return self.offer is None or (self.plan.is_on_own_machine and self.nodes == 1 and not self.offer.is_spot)
 
     @property
+    def needs_users_code(self) -> bool:
+        """Whether train.py cannot build the model or its inputs until the user has edited it."""
+        return self.request.spec.kind != "config" or not (self.request.data or takes_tokens_as_labels(self.trace))
+
+    @property
     def is_smoke_run(self) -> bool:
-        return self.request.data is None
+        return self.request.data is None and not self.needs_users_code

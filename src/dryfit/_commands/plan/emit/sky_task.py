@@ -121,7 +121,7 @@ def _remarks(job: EmittedJob, rental: Rental) -> Iterator[str]:
     if rental.cloud is None:
         yield "This task names no cloud, so SkyPilot picks the machines, and their price is not the plan's."
     if job.is_smoke_run:
-        yield "It is a smoke run, which keeps nothing. To train, plan again with --data."
+        yield "It is a smoke run, and keeps nothing even if you edit `run`. To train, plan again with --data."
     elif rental.bucket == "made":
         yield f"SkyPilot makes the bucket {job.id} for checkpoints and the model. `sky storage delete` removes it."
     elif rental.bucket:

@@ -123,6 +123,7 @@ def job_description(job: EmittedJob) -> dict[str, Any]:
         "lora_targets": lora_targets(job.trace),
         "model_class": job.trace.modules[0].kind,
         "trained_parameters": parameter_counts(job.trace)[1],
+        "smoke": job.is_smoke_run,
         "smoke_steps": smoke_steps(job),
         "predicted": {
             "steps": job.steps,

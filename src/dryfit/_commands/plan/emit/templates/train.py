@@ -97,7 +97,7 @@ def model(arguments: Any) -> Any:
 
 def dataset(arguments: Any, is_smoke_run: bool) -> Any:
     """Return this process's rows. A data set that has a length is instead shared among the processes by Trainer."""
-    if not JOB["seq"] or not (JOB["data"] or is_smoke_run):
+    if not (JOB["data"] or (is_smoke_run and JOB["smoke"])):
         sys.exit("There is no data. Plan again with --data, or put yours in train.py's dataset().")
     vocabulary = model_config().get_text_config().vocab_size
     if not JOB["data"]:
@@ -145,7 +145,7 @@ class Trainer(transformers.Trainer):
 
 def parse_arguments() -> tuple[Any, argparse.Namespace]:
     own = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
-    own.add_argument("--smoke", action=argparse.BooleanOptionalAction, default=JOB["data"] is None)
+    own.add_argument("--smoke", action=argparse.BooleanOptionalAction, default=JOB["smoke"])
     own.add_argument("--check", action="store_true")
     flags, others = own.parse_known_args()
     defaults = json.loads(Path("trainer_args.json").read_text(encoding="utf-8"))
