@@ -1,6 +1,7 @@
 """The planner against trying everything with `memory` and `speed`."""
 
 import json
+import math
 from itertools import product
 
 import pytest
@@ -116,7 +117,7 @@ def test_ones_own_machine_needs_no_price(config_file):
     result = dryfit.plan(config_file(LLAMA), gpu="rtx-3070", gpus=3, global_batch=12, samples=1e5)
     (plan,) = result.plans
     assert (plan.gpus, plan.usd, plan.provider) == (3, None, None)
-    assert plan.hours == pytest.approx(1e5 / plan.samples_per_second / 3600)
+    assert plan.hours == pytest.approx(12 * math.ceil(1e5 / 12) / plan.samples_per_second / 3600)
 
 
 def every_row(result):

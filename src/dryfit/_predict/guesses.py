@@ -17,7 +17,7 @@ from dryfit._workload.workload import Workload
 
 _BATCH_EXPONENT = 0.96  # of time, since a larger batch is a little more efficient
 _HOPED_MFU = 0.17  # of the samples that a larger batch adds, at the least
-_AUTOCAST_SLOWDOWN, _AUTOCAST_GROWTH = 1.1, 1.15  # against a model that is wholly in 16 bits
+_CASTING_SLOWDOWN, _CASTING_GROWTH = 1.04, 1.03  # of casting fp32 weights, which FSDP gathers in 16 bits
 _UNSPLIT_TIME, _UNSPLIT_BYTES = 0.13, 0.2  # the shares of a pass that tensor parallelism does not divide
 _KEPT_BY_CHECKPOINTING = 0.05  # of the activations, in a model with no blocks to go by
 _CHUNKING_SLOWDOWN, _LOGITS_AT_PEAK = 1.05, 2.8
@@ -52,7 +52,7 @@ def guessed_passes(base: Workload, table: PassTable, blocks: float) -> PassFigur
     nearest = sampled[distance.argmin(axis=1)]
     known = table.known.rows(nearest)
     batches, ranks = table.batch / table.batch[nearest], table.tensor / table.tensor[nearest]
-    autocasts = table.gathers_in_16_bits[nearest] - table.gathers_in_16_bits
+    casts = table.gathers_in_16_bits[nearest] - table.gathers_in_16_bits
     recomputes = table.checkpointing - table.checkpointing[nearest]
 
     growth = batches**_BATCH_EXPONENT
@@ -62,8 +62,8 @@ def guessed_passes(base: Workload, table: PassTable, blocks: float) -> PassFigur
         added_seconds = (table.batch - table.batch[nearest]) * table.least_seconds_per_sample / table.tensor[nearest]
         hoped = 1 + added_seconds / _HOPED_MFU / np.maximum(known.forward_seconds + known.backward_seconds, 1e-12)
         growth = np.where(batches > 1, np.minimum(growth, hoped), growth)
-    time = growth * _AUTOCAST_SLOWDOWN**autocasts * (_UNSPLIT_TIME + (1 - _UNSPLIT_TIME) / ranks)
-    unsplit_size = batches * _AUTOCAST_GROWTH**autocasts
+    time = growth * _CASTING_SLOWDOWN**casts * (_UNSPLIT_TIME + (1 - _UNSPLIT_TIME) / ranks)
+    unsplit_size = batches * _CASTING_GROWTH**casts
     size = unsplit_size * (_UNSPLIT_BYTES + (1 - _UNSPLIT_BYTES) / ranks)
     # The loss holds the largest storage, which is the logits, for backward, and makes two more like it.
     chunks = table.chunked_loss > table.chunked_loss[nearest]

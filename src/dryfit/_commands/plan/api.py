@@ -32,7 +32,7 @@ from dryfit._commands.plan.view import plan_document, with_details
 from dryfit._commands.profile.counts import profile_of
 from dryfit._commands.profile.view import profile_document
 from dryfit._console.command import command
-from dryfit._console.shared_options import LivePrices, Output, Prices
+from dryfit._console.shared_options import OUTPUT, LivePrices, Output, Prices
 from dryfit._hardware.price_file import known_prices
 from dryfit._hardware.prices import Offer
 from dryfit._predict.effort import Effort
@@ -120,6 +120,7 @@ def plan(
     checkpoint: Checkpoint = None,
     tokenizer: Tokenizer = None,
     bucket: Bucket = None,
+    verbose: Annotated[bool, Option("Print every card and assumption, and not one screen.", group=OUTPUT)] = False,
     output: Output = None,
     **workload: Unpack[WorkloadOptions],
 ) -> Plan:
@@ -173,6 +174,7 @@ def plan(
         result = result.model_copy(update={"warnings": ["With no plan, --emit wrote nothing", *result.warnings]})
     elif lead is not None and isinstance(model, str | os.PathLike):
         result = result.model_copy(update={"next_command": next_command(session, given, lead.workload)})
+    result = result.model_copy(update={"verbose": verbose})
     has_page = output is not None and Path(output).suffix.lower() == ".html"
     write_output(
         output, result, lambda _: _page(session, result, lead.workload) if has_page and lead else plan_document(result)

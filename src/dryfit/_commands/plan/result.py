@@ -123,3 +123,4 @@ class Plan(Result):
     is_sized_by_budget: bool = False  # `samples` and `tokens` are then what `plans[0]` buys
     is_on_own_machine: bool = False
     next_command: str | None = None
+    verbose: bool = False  # a terminal shows all of it, and not one screen

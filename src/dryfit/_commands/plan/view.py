@@ -22,13 +22,14 @@ _SUMMARY_SIZES = ((6, 2, 4, 2), (5, 2, 3, 1), (4, 2, 3, 0), (3, 2, 2, 0), (3, 1,
 
 @view_of(Plan)
 def plan_document(plan: Plan) -> Document:
-    """Return the whole report, which a terminal shows as a summary."""
-    document = verbose_document(plan)
+    """Return the whole report. A terminal shows a summary of it, unless the plan is verbose."""
+    document = _whole(plan)
+    if plan.verbose:
+        return document
     return replace(document, summaries=[_summary(plan, document, *sizes) for sizes in _SUMMARY_SIZES])
 
 
-def verbose_document(plan: Plan) -> Document:
-    """Return the whole report."""
+def _whole(plan: Plan) -> Document:
     document = document_for(plan, "plan")
     document.subtitle = _job(plan)
     document.headline = [*_answer(plan), *_labelled("Why" if plan.plans else "No plan", plan.explanation)]
