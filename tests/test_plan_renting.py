@@ -123,6 +123,7 @@ def test_the_simplest_within_the_error_leads(plan):
     lead, best = result.plans[0], result.best
     assert best.parallel == "fsdp" and best.usd < lead.usd <= best.usd_high
     assert lead.gpus == 1 and "simplest" in result.explanation[0]
+    assert plan(gpu="h100-sxm", tokens="100B", deadline=lead.hours * 1.01).plans[0].gpus == 8  # one might be late
 
 
 def test_an_instance_with_too_little_host_memory_is_passed_over(tmp_path, files):
@@ -153,3 +154,4 @@ def test_the_answer_fits_one_screen_and_its_next_command_runs(files, cli, tmp_pa
     assert max(len(brief.splitlines()), len(emitted.splitlines())) <= 32
     assert "Each card's best" in whole and "Each card's best" not in brief
     assert all(file.name in emitted for file in (tmp_path / "job").iterdir())
+    assert "random weights" in " ".join(emitted.lower().split())

@@ -33,6 +33,8 @@ def traced(runs: list[Run], folder: Path) -> Iterator[tuple[Run, Trace]]:
         is_image = str(model).startswith(("timm:", "torchvision:"))
         if is_image:
             options = options | {"batch": _PRIME_BATCH, "gpu": None, "compile": False}
+        if run.table == "llm_train":  # MPT's layer norms stay in 16 bits, which GPT-2's would not under autocast
+            options = options | {"precision": "bf16"}
         path = folder / f"{_digest([run.model, options])}.json"
         if path not in loaded:
             if not path.exists():
@@ -48,6 +50,8 @@ def traced(runs: list[Run], folder: Path) -> Iterator[tuple[Run, Trace]]:
             continue
         if is_image:
             trace = replace(_with_batch(trace, run.options["batch"]), workload=trace.workload.replace(**run.options))
+        if run.table == "llm_train":
+            trace = replace(trace, workload=trace.workload.replace(precision=run.options["precision"]))
         yield run, trace
 
 

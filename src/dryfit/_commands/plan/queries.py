@@ -114,9 +114,15 @@ class Queries:
         measured_cards = [*search.speeds[best].measured_on, search.candidates.machines[best].gpu.id]
         is_trusted = self._on_cards(measured_cards if search.is_measured(best) else self.cards)
         _, most_score = search.score_range(best, self.winner.score)
+        query = self.winner._replace(most_score=most_score)
+        # Where the best stays within a limit even at the slow end of its range, a simpler one must too.
+        slow_usd, slow_seconds = (search.score_range(best, score)[1] for score in (COST, TIME))
+        if slow_usd <= query.most_usd:
+            query = query._replace(most_usd=query.most_usd * search.scores[COST, best] / slow_usd)
+        if slow_seconds <= query.most_seconds:
+            query = query._replace(most_seconds=query.most_seconds * search.scores[TIME, best] / slow_seconds)
         for complexity in range(self._complexities[best]):
-            rows = np.flatnonzero((self._complexities == complexity) & is_trusted)
-            found = answer(self.winner._replace(rows=rows, most_score=most_score))
+            found = answer(query._replace(rows=np.flatnonzero((self._complexities == complexity) & is_trusted)))
             if found is not None and self.is_within_error(found, best):
                 return found
         return best
