@@ -42,7 +42,7 @@ def test_the_wheel_has_every_file_and_plans_without_extras(config_file, tmp_path
         [sys.executable, "-c", script, *job, "--no-cache"], cwd=tmp_path, env=settings, capture_output=True, text=True
     )
     assert run.returncode == 0, run.stderr
-    assert str(tmp_path / "site") in run.stdout and "Cheapest" in (tmp_path / "p.html").read_text()
+    assert str(tmp_path / "site") in run.stdout and "Memory of the plan" in (tmp_path / "p.html").read_text()
 
 
 @pytest.mark.parametrize(

@@ -48,7 +48,7 @@ def test_the_plans_page_is_one_small_offline_file_with_everything(plan_page):
     text = plan_page[1].read_text()
     assert len(text.encode()) < 1e6 and "<img" not in text
     assert not re.search(r"""(src|href)=["'](?!#)|url\((?!#)|@import""", text)
-    for part in ("Cheapest", "US dollars", "Memory of the best plan", "reserved", "embed_tokens", "Assumptions"):
+    for part in ("Flags", "US dollars", "Memory of the plan", "reserved", "embed_tokens", "Assumptions"):
         assert part in text
 
 

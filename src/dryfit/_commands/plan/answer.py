@@ -13,7 +13,14 @@ from dryfit._hardware.prices import age_warning
 from dryfit._predict.predictor import SEARCHED_COUNTS
 from dryfit._results.base import basis_of
 
-_NOT_INCLUDED = ["data loading", "evaluation", "saving checkpoints", "crashes", "waiting for capacity", "storage"]
+_NOT_INCLUDED = [
+    "data loading",
+    "evaluation",
+    "saving checkpoints (up to 5% of the time, or 10% on spot)",
+    "crashes",
+    "waiting for capacity",
+    "storage",
+]
 _CHOICES = {"gpu", "gpus", "parallel", "precision", "batch", "accumulate", "microbatches"}
 
 

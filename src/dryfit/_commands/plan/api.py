@@ -20,7 +20,7 @@ from dryfit._commands.plan.durations import Hours, HoursOrZero
 from dryfit._commands.plan.emit.chunked_loss import supports_chunked_loss
 from dryfit._commands.plan.emit.options import Bucket, Checkpoint, Data, Emit, Tokenizer
 from dryfit._commands.plan.emit.request import emit_request
-from dryfit._commands.plan.emit.sizes import download_bytes, host_bytes
+from dryfit._commands.plan.emit.sizes import checkpoint_bytes, download_bytes, host_bytes
 from dryfit._commands.plan.emit.write import emit_job
 from dryfit._commands.plan.job import MAX_GPUS, Job, global_batch_of, samples_in_job
 from dryfit._commands.plan.machines import Vendor, offers_by_card
@@ -160,6 +160,7 @@ def plan(
             may_chunk_loss=may_choose_loss and supports_chunked_loss(reference),
             startup_hours=None if startup is None else float(startup),
             download_bytes=download_bytes(reference, spec),
+            checkpoint_bytes=checkpoint_bytes(reference, asked) if is_training else 0,
             host_bytes=cache(partial(host_bytes, reference)) if is_training else None,
         )
         notes = [*_assumptions(job, offers, global_batch), *reference.assumptions]

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from dryfit._commands.plan.emit.sizes import seconds_between_checkpoints
 from dryfit._commands.plan.job import Job
 from dryfit._commands.plan.machines import Machine
 from dryfit._predict.pass_table import Floats
@@ -18,7 +19,6 @@ _PROVISIONING_SECONDS, _CLUSTER_PROVISIONING_SECONDS = 5 * 60, 10 * 60
 _INSTALLING_SECONDS = 5 * 60
 _DOWNLOAD_BYTES_PER_SECOND = 100e6  # to each machine, until the weights are loaded
 SPOT_HOURS_BETWEEN_INTERRUPTIONS = 24  # of one machine
-_SECONDS_BETWEEN_CHECKPOINTS = 1800
 
 _ROUNDING = 1e-9  # a job that is so little over a whole number of steps takes no further one
 
@@ -80,8 +80,8 @@ def _terms_of(job: Job, machine: Machine) -> tuple[float, float, float]:
     if machine.offer and machine.offer.is_spot:
         # The loss of any machine stops them all. The job starts up again, and repeats the work since its checkpoint.
         per_second = machine.instances / (3600 * SPOT_HOURS_BETWEEN_INTERRUPTIONS)
-        exposure = per_second * _SECONDS_BETWEEN_CHECKPOINTS
-        slowdown = math.exp(min(per_second * startup_seconds, 50)) * math.expm1(exposure) / exposure
+        exposure = per_second * seconds_between_checkpoints(job.checkpoint_bytes, machine.instances, is_spot=True)
+        slowdown = math.exp(min(per_second * startup_seconds, 50)) * math.expm1(min(exposure, 50)) / exposure
     # One's own machine has no price, so its cost goes by its GPUs' time.
     return (machine.usd_per_hour or machine.gpus) / 3600, startup_seconds, slowdown
 

@@ -33,6 +33,7 @@ class Job(NamedTuple):
     may_chunk_loss: bool = False
     startup_hours: float | None = None  # None takes the allowance
     download_bytes: int = 0
+    checkpoint_bytes: int = 0
     host_bytes: Callable[[Workload], int] | None = None  # that a workload needs on each machine, where that is known
 
     @property

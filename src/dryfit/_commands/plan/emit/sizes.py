@@ -12,6 +12,9 @@ _PROCESS_BYTES = 3 * 2**30  # an allowance for Python, torch, CUDA's libraries a
 _LARGEST_FILE_BYTES = 50 * 10**9  # of save_pretrained, which has a whole file in host memory
 _SYSTEM_BYTES = 80 * 10**9  # an allowance for the machine's image, and for torch in an environment and in uv's cache
 _OPTIMIZER_STATES = {"sgd": 0, "none": 0, "sgd-momentum": 1}  # Adam's kinds keep two
+_LEAST_CHECKPOINT_SECONDS = 1800
+_DISK_BYTES_PER_SECOND = 250e6  # an allowance for a cloud's network disk
+_SAVING_SHARE, _SPOT_SAVING_SHARE = 0.05, 0.1  # of the time, at most; a machine that is likely to be lost saves more
 
 
 def download_bytes(trace: Trace, spec: ModelSpec) -> int:
@@ -38,6 +41,12 @@ def disk_bytes(trace: Trace, workload: Workload, spec: ModelSpec, data_bytes: in
     """Return the disk that one machine needs. After a resume it holds a whole checkpoint, and not only its part."""
     saved = (CHECKPOINTS_KEPT + 1) * checkpoint_bytes(trace, workload) + model_bytes(trace, workload)
     return _SYSTEM_BYTES + download_bytes(trace, spec) + data_bytes + saved
+
+
+def seconds_between_checkpoints(nbytes: int, writers: int, *, is_spot: bool) -> float:
+    """Return how often the job saves a checkpoint of this size, which so many machines write in parts."""
+    saving_seconds = nbytes / writers / _DISK_BYTES_PER_SECOND
+    return max(_LEAST_CHECKPOINT_SECONDS, saving_seconds / (_SPOT_SAVING_SHARE if is_spot else _SAVING_SHARE))
 
 
 def host_bytes(trace: Trace, workload: Workload) -> int:

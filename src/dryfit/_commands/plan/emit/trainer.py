@@ -5,14 +5,11 @@ from typing import Any
 
 from dryfit._commands.plan.emit.job import EmittedJob
 from dryfit._commands.plan.emit.launchable import TRAINER_OPTIMIZERS
-from dryfit._commands.plan.emit.sizes import CHECKPOINTS_KEPT, checkpoint_bytes
+from dryfit._commands.plan.emit.sizes import CHECKPOINTS_KEPT, checkpoint_bytes, seconds_between_checkpoints
 from dryfit._commands.plan.emit.traced_model import has_unused_parameters, lora_targets, parameter_counts
 from dryfit._workload.precision import uniform_precision
 
 _SMOKE_STEPS, _LEAST_SMOKE_STEPS, _SMOKE_SECONDS = 20, 3, 600
-_CHECKPOINT_SECONDS = 1800
-_DISK_BYTES_PER_SECOND = 250e6  # an allowance for a cloud's network disk
-_SAVING_SHARE = 0.05  # of the time, at most
 _LOG_SECONDS = 30
 _WAIT_SECONDS = 7200  # the other processes wait while the first downloads the weights or saves
 
@@ -37,10 +34,9 @@ def _mixed_precision(job: EmittedJob) -> str:
 
 def _save_steps(job: EmittedJob) -> int:
     writers = job.nodes if job.mesh.sharding else 1
-    saving_seconds = checkpoint_bytes(job.trace, job.workload) / writers / _DISK_BYTES_PER_SECOND
-    # A spot machine is likely to be lost, so it accepts more time spent on saving.
-    share = 2 * _SAVING_SHARE if job.offer and job.offer.is_spot else _SAVING_SHARE
-    return math.ceil(max(_CHECKPOINT_SECONDS, saving_seconds / share) / job.step_seconds)
+    is_spot = job.offer is not None and job.offer.is_spot
+    seconds = seconds_between_checkpoints(checkpoint_bytes(job.trace, job.workload), writers, is_spot=is_spot)
+    return math.ceil(seconds / job.step_seconds)
 
 
 def trainer_arguments(job: EmittedJob, deepspeed: dict[str, Any] | None) -> dict[str, Any]:
