@@ -1,5 +1,7 @@
 import datetime
+import gc
 import json
+import os
 
 import pytest
 from hypothesis import settings
@@ -10,6 +12,11 @@ from dryfit._cli.app import app
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=40, database=None)
 settings.load_profile("seeded")
+os.environ.setdefault("OMP_NUM_THREADS", "1")  # the tests' own processes already fill the cores
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or every collection would walk all of torch's and transformers' objects
 
 
 @pytest.fixture(autouse=True, scope="session")

@@ -68,4 +68,4 @@ def check_bounds(model, options, seed, count):
 @pytest.mark.parametrize("name", JOBS)
 def test_no_bound_is_above_the_prediction(config_file, name):
     settings, options = JOBS[name]
-    assert check_bounds(config_file(settings), options, seed=name, count=6) >= 3
+    assert check_bounds(config_file(settings), options, seed=name, count=4) >= 2

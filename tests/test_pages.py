@@ -17,7 +17,7 @@ CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser") or shuti
 # A frame gives the page a phone's width, which a headless window cannot have.
 PROBE = """<iframe id=frame style="width: 375px; border: 0" srcdoc="{page}"></iframe><pre id=out></pre><script>
 frame.onload = () => {{
-  const page = frame.contentDocument, table = page.querySelector("table");
+  const page = frame.contentDocument, table = page.querySelectorAll("table")[1];
   const body = frame.contentWindow.getComputedStyle(page.body);
   const column = [...table.tHead.rows[0].cells].findIndex(cell => cell.textContent == "Memory");
   const cells = () => [...table.tBodies[0].rows].map(row => row.cells[0].textContent), orders = [cells()];

@@ -12,6 +12,7 @@ from dryfit._commands.plan import api
 from dryfit._hardware.gpus import GIB
 from dryfit._predict.predict import predict
 from dryfit._predict.session import ModelSession
+from dryfit._predict.shared_work import SharedWork
 
 PRICES = {("linked", 1): 2.0, ("linked", 2): 3.6, ("linked", 4): 8.0, ("plain", 2): 1.0, ("plain", 4): 2.1}
 USABLE_GIB = {"linked": 6, "plain": 4.5}
@@ -40,7 +41,7 @@ def world(tmp_path_factory):
 def everything(world):
     """(card, dollars, hours, joules for a sample) of every set-up that fits."""
     session, rows = ModelSession(world[0], None, None, None, world[1] | {"precision": "amp-bf16"}), []
-    kinds = ("ddp", "zero1", "zero2", "fsdp", "hybrid")
+    shared, kinds = SharedWork(), ("ddp", "zero1", "zero2", "fsdp", "hybrid")
     for ((card, gpus), usd), stages, tensor, kind in product(PRICES.items(), (1, 2, 4), (1, 2, 4), kinds):
         replicas, remainder = divmod(gpus, stages * tensor)
         if remainder or (replicas == 1 and kind != "ddp") or (kind == "hybrid" and replicas < 4):
@@ -52,7 +53,7 @@ def everything(world):
             workload = session.workload.replace(
                 gpu=card, parallel=parallel, batch=batch, accumulate=accumulate, checkpointing=checkpointing
             )
-            step = predict(session.trace(workload), session.gpu(workload))
+            step = predict(session.trace(workload), session.gpu(workload), shared)
             footprint = step.footprint()
             if footprint.capacity_bytes - footprint.peak_reserved_bytes >= 0.05 * USABLE_GIB[card] * GIB:
                 speed = step.speed()

@@ -5,13 +5,18 @@ from importlib.metadata import distribution
 
 import pytest
 import transformers
+from small_models import TINY_LLAMA, from_config
 
 from dryfit import weights
 from dryfit._commands.weights.chat_config import chat_config_of
 from dryfit._commands.weights.find_source import find_source
 from dryfit._transform.cache_schemes import find_scheme
 
-SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+CHATML = (
+    "{% if messages[0]['role'] != 'system' %}{{ '<|im_start|>system\\nYou answer briefly<|im_end|>\\n' }}{% endif %}"
+    "{% for turn in messages %}{{ '<|im_start|>' + turn['role'] + '\\n' + turn['content'] + '<|im_end|>\\n' }}"
+    "{% endfor %}{% if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}"
+)
 
 
 def test_gpt2_has_the_md5s_of_mlcs_own_converter(tmp_path):
@@ -37,8 +42,13 @@ def test_the_default_method_keeps_gpt2_usable():
     assert result.caches[0].kl < 0.2  # MLC's own arithmetic gives about 3
 
 
-def test_the_conversation_template_builds_the_tokenizers_prompt():
-    source = find_source(SMOL, keep_names=False)
+def test_the_conversation_template_builds_the_tokenizers_prompt(tmp_path):
+    special = {"bos_token": "<|im_start|>", "eos_token": "<|im_end|>"}
+    made = transformers.AutoTokenizer.from_pretrained("openai-community/gpt2", chat_template=CHATML, **special)
+    made.save_pretrained(tmp_path)
+    ids = {"bos_token_id": made.bos_token_id, "eos_token_id": made.eos_token_id, "vocab_size": len(made)}
+    from_config(TINY_LLAMA | ids | {"rope_theta": 100000}).save_pretrained(tmp_path)
+    source = find_source(tmp_path, keep_names=False)
     chat, warnings = chat_config_of(source.folder, source.architecture, find_scheme("q4f16_1"), None)
     template, tokenizer = chat["conv_template"], transformers.AutoTokenizer.from_pretrained(source.folder)
     messages = [{"role": role, "content": role * 2} for role in ("user", "assistant", "user")]

@@ -2,6 +2,8 @@
 
 from typing import TYPE_CHECKING
 
+import numpy as np
+
 from dryfit._commands.plan.result import Plan, SetUp
 from dryfit._report.charts import INK, PALETTE
 from dryfit._report.scatter import finish_scatter
@@ -24,15 +26,14 @@ def draw_plan(axes: "Axes", plan: Plan) -> None:
         ".-",
         color=PALETTE[2],
         linewidth=1,
-        label="cheapest for each time",
+        label="trade-off",
     )
     for index, set_up in reversed(list(enumerate(plan.plans))):
         (hours, usd), color = _place(plan, set_up), PALETTE[-1] if index == 0 else PALETTE[0]
         spread = set_up.samples_per_second_high / set_up.samples_per_second
-        axes.plot([hours] * 2, [usd / spread, usd * spread], color=color, alpha=0.35, linewidth=1)
-        axes.plot(
-            hours, usd, "o", color=color, markersize=5, label=("recommended", "each card's best", None)[min(index, 2)]
-        )
+        ends = (set_up.usd_low, set_up.usd_high) if usd == set_up.usd else (usd / spread, usd * spread)
+        axes.plot([hours] * 2, np.array(ends, float), color=color, alpha=0.35, linewidth=1)
+        axes.plot(hours, usd, "o", color=color, markersize=5, label=("plan", "other cards", None)[min(index, 2)])
     for limit, draw in ((plan.budget_usd, axes.axhline), (plan.deadline_hours, axes.axvline)):
         if limit and not plan.is_sized_by_budget:
             draw(limit, color=INK, linestyle="--", linewidth=0.8)
