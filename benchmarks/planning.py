@@ -65,7 +65,8 @@ def speed(*large_configs):
 def bounds():
     """Yield random strategies' predictions over their bounds. A bound holds if its ratio is 1 or more."""
     from dryfit._base.errors import DryfitError
-    from dryfit._commands.plan.space import Job, strategies_of
+    from dryfit._commands.plan.job import Job
+    from dryfit._commands.plan.space import strategies_of
     from dryfit._predict.predictor import Predictor, suited_precision
     from dryfit._predict.session import ModelSession
     from dryfit._predict.shared_summaries import SharedSummaries
@@ -97,13 +98,17 @@ def bounds():
                 }
 
 
+def each_cards_best(plan):
+    return [plan.best, *(row for row in plan.plans if row.gpu != plan.best.gpu)]
+
+
 def quality():
     """Yield how much more the default search's rows cost than those that --exact proves best."""
     import dryfit
 
     for model, options, global_batch in JOBS[:-1]:
         job = options | {"global_batch": global_batch, "max_gpus": 8, "provider": "lambda,nebius"}
-        found, proved = (dryfit.plan(model, exact=exact, **job).plans for exact in (False, True))
+        found, proved = (each_cards_best(dryfit.plan(model, exact=exact, **job)) for exact in (False, True))
         least = {row.gpu: row.usd_per_million_samples for row in proved}
         excess = [row.usd_per_million_samples / least[row.gpu] - 1 for row in found]
         yield {

@@ -170,7 +170,8 @@ def plan(
         )
 
     if request is not None and lead is not None:
-        result = result.model_copy(update={"emitted": emit_job(request, result, lead.workload, reference, lead.offer)})
+        emitted = emit_job(request, result, lead.workload, reference, lead.offer)
+        result = result.model_copy(update={"emitted": emitted, "warnings": [*emitted.warnings, *result.warnings]})
     elif request is not None:
         result = result.model_copy(update={"warnings": ["With no plan, --emit wrote nothing", *result.warnings]})
     elif lead is not None and isinstance(model, str | os.PathLike):

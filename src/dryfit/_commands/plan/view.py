@@ -88,7 +88,6 @@ def _summary(plan: Plan, whole: Document, rows: int, reasons: int, warnings: int
 
 def _warnings(plan: Plan) -> Iterator[str]:
     """Yield the warnings, the weightiest first, since a summary may show only some."""
-    yield from plan.emitted.warnings if plan.emitted else ()
     yield from (warning for warning in plan.warnings if not warning.startswith(BUDGET_ENDED))
     yield from plan.plans[0].warnings if plan.plans else ()
     yield from plan.warnings
