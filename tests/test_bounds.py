@@ -6,7 +6,8 @@ import pytest
 from small_models import GPT2, LLAMA, MIXTRAL
 
 from dryfit._base.errors import DryfitError
-from dryfit._commands.plan.space import Job, strategies_of
+from dryfit._commands.plan.job import Job
+from dryfit._commands.plan.space import strategies_of
 from dryfit._predict.predict import predict
 from dryfit._predict.predictor import Predictor, suited_precision
 from dryfit._predict.session import ModelSession
