@@ -123,7 +123,7 @@ def quality():
 
 
 if __name__ == "__main__":
-    with (RESULTS / f"planning_{sys.argv[1]}.csv").open("w") as file:
+    with (RESULTS / f"planning_{sys.argv[1]}.csv").open("w", buffering=1) as file:
         writer = None
         for row in {"speed": speed, "bounds": bounds, "quality": quality}[sys.argv[1]](*sys.argv[2:]):
             if writer is None:

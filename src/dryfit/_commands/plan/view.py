@@ -205,9 +205,6 @@ def _cells(plan: Plan, label: str, set_up: SetUp, is_brief: bool) -> dict[str, s
         "Batch": f"{set_up.batch}×{count}" if count > 1 else str(set_up.batch),
         "Memory": units.size(set_up.peak_reserved_bytes),
     }
-    if not is_brief:
-        cells["$/h"] = f"{set_up.usd_per_hour:,.2f}" if set_up.usd_per_hour else ""
-        cells["Priced"] = (set_up.price_date or "undated") if set_up.usd_per_hour else ""
     cells |= (
         {"Hours": units.digits(set_up.hours)}
         if set_up.hours
@@ -226,6 +223,9 @@ def _cells(plan: Plan, label: str, set_up: SetUp, is_brief: bool) -> dict[str, s
         cells |= (
             {"kWh": units.digits(set_up.kwh)} if set_up.kwh else {"J/sample": units.digits(set_up.joules_per_sample)}
         )
+    if not is_brief:
+        cells["$/h"] = f"{set_up.usd_per_hour:,.2f}" if set_up.usd_per_hour else ""
+        cells["Priced"] = (set_up.price_date or "undated") if set_up.usd_per_hour else ""
     return cells
 
 
