@@ -155,3 +155,25 @@ def test_the_answer_fits_one_screen_and_its_next_command_runs(files, cli, tmp_pa
     assert "Each card's best" in whole and "Each card's best" not in brief
     assert all(file.name in emitted for file in (tmp_path / "job").iterdir())
     assert "random weights" in " ".join(emitted.lower().split())
+
+
+def test_an_instance_is_never_divided_into_smaller_machines(plan):
+    result = plan("pods,fabric", gpu="h100-sxm", gpus_per_node=2, tokens="100B", by="time")
+    assert {(row.gpus, row.instance) for row in result.plans + result.front} == {(1, "p1")}
+
+
+def test_a_budget_for_a_cluster_with_no_price_is_refused_and_without_one_it_warns(plan):
+    with pytest.raises(dryfit.DryfitError, match="16 of h100-sxm together have no known price"):
+        plan(gpu="h100-sxm", gpus=16, tokens="1B", budget=100)
+    assert "No listed offer joins 16" in plan(gpu="h100-sxm", gpus=16, tokens="1B").plans[0].warnings[0]
+
+
+def test_ones_own_card_has_no_start_up_to_fit_into_the_deadline(files):
+    job = PINNED | {"gpu": "rtx-4090", "gpus": 1, "tokens": "1M", "deadline": "5m"}
+    own, rented = dryfit.plan(files[0], **job), dryfit.plan(files[0], provider="runpod", **job)
+    assert own.plans and not rented.plans
+    assert not any("deadline" in warning for warning in own.warnings)
+
+
+def test_the_fastest_use_of_a_budget_counts_the_start_up(plan):
+    assert plan("pods,fabric", gpu="h100-sxm", budget=30, by="time").best.gpus == 8

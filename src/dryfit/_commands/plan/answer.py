@@ -73,12 +73,16 @@ def set_up_of(search: Search, row: int) -> SetUp:
 def _rental_warnings(machine: Machine) -> Iterator[str]:
     offer = machine.offer
     if offer is None:
+        if machine.instances > 1:
+            yield f"No listed offer joins {machine.gpus} of these, so they have no price and are planned as your own"
         return
     if warning := age_warning(offer):
         yield warning
     if not machine.is_rented_whole:
         nearest = f"{offer.provider}'s instance of {offer.gpus}"
         yield f"No instance has {machine.gpus} of these, so the price is by the GPU of {nearest}; renting may cost more"
+    if machine.instances > 1 and offer.network_gbits and (machine.network_gbits or 0) > offer.network_gbits:
+        yield f"--network is faster than the {offer.network_gbits:g} Gb/s that a task gets at {offer.provider}"
     if machine.instances > 1 and not offer.network_gbits and machine.network_gbits == UNKNOWN_NETWORK_GBITS:
         yield f"The offer names no network, so {UNKNOWN_NETWORK_GBITS:g} Gb/s is assumed; --network gives the real one"
 

@@ -157,6 +157,7 @@ def plan(
             deadline_hours=None if deadline is None else float(deadline),
             max_gpus=max_gpus or MAX_GPUS,
             data_parallel_only=request is not None,
+            is_on_own_machine={"gpu", "gpus"} <= session.pinned and not (budget or provider or spot or startup),
             may_chunk_loss=may_choose_loss and supports_chunked_loss(reference),
             startup_hours=None if startup is None else float(startup),
             download_bytes=download_bytes(reference, spec),
@@ -175,7 +176,9 @@ def plan(
     elif request is not None:
         result = result.model_copy(update={"warnings": ["With no plan, --emit wrote nothing", *result.warnings]})
     elif lead is not None and isinstance(model, str | os.PathLike):
-        result = result.model_copy(update={"next_command": next_command(session, given, lead.workload)})
+        result = result.model_copy(
+            update={"next_command": next_command(session, os.fspath(model), given, lead.workload)}
+        )
     result = result.model_copy(update={"verbose": verbose})
     has_page = output is not None and Path(output).suffix.lower() == ".html"
     write_output(
@@ -202,6 +205,10 @@ def _searched(
     with progress("Searching", None if math.isinf(effort_budget) else effort_budget) as advance:
         predictor = Predictor(session, Effort(advance))
         search = Search(Candidates(job, predictor, offers), predictor)
+        if job.budget_usd and len(search.fits) and not search.candidates.has_price.any():
+            machine = search.candidates.machines[0]
+            what = f"{machine.gpus} of {machine.gpu.id} together have no known price"
+            raise WorkloadError(f"{what}. Give one with --prices FILE, or drop --budget.")
         queries = Queries(search)
         queries.pursue(effort_budget)
         result, row = plan_of(search, queries, notes, warnings)
@@ -244,7 +251,7 @@ def _check_global_batch_is_reachable(session: ModelSession, global_batch: int | 
 def _assumptions(job: Job, offers: Mapping[str, list[Offer]], given_global_batch: int | None) -> Iterator[str]:
     if not any(offers.values()):
         yield "The card has no known price, so the best is the fastest (--prices gives one)"
-    if job.global_batch and not given_global_batch:
+    if job.global_batch and not given_global_batch and not {"batch", "accumulate"} <= job.pinned:
         yield f"The global batch of {job.global_batch} is a usual one for this job; --global-batch sets yours"
     if job.data_parallel_only and "parallel" not in job.pinned:
         yield "For --emit, only what transformers' Trainer runs was searched: DDP and FSDP"

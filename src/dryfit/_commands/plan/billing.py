@@ -64,8 +64,9 @@ class Billing:
         samples = totals.steps * step_samples
         if job.samples:
             return np.array([totals.usd, totals.seconds, joules * samples]) / job.samples
-        usd = np.where(samples > 0, (job.budget_usd or 0) / np.maximum(samples, 1), math.inf)
-        return np.array([usd, seconds, joules])
+        per_sample = np.where(samples > 0, 1 / np.maximum(samples, 1), math.inf)
+        paid_seconds = self.startup_seconds[rows] + self._seconds_bought(rows) + _ROUNDING
+        return np.array([(job.budget_usd or 0) * per_sample, paid_seconds * per_sample, joules])
 
     def _seconds_bought(self, rows: slice | int) -> Floats:
         paid_seconds = (self._job.budget_usd or 0) / self._usd_per_second[rows]

@@ -30,16 +30,12 @@ class Job(NamedTuple):
     deadline_hours: float | None = None
     max_gpus: int = MAX_GPUS
     data_parallel_only: bool = False
+    is_on_own_machine: bool = False  # probably: the card and the count are named, and nothing speaks of renting
     may_chunk_loss: bool = False
     startup_hours: float | None = None  # None takes the allowance
     download_bytes: int = 0
     checkpoint_bytes: int = 0
     host_bytes: Callable[[Workload], int] | None = None  # that a workload needs on each machine, where that is known
-
-    @property
-    def is_on_own_machine(self) -> bool:
-        """Whether the user has named both the card and the count, as those do who have the machine."""
-        return {"gpu", "gpus"} <= self.pinned
 
     def host_bytes_of(self, workload: Workload) -> int:
         return self.host_bytes(workload) if self.host_bytes else 0

@@ -68,6 +68,9 @@ def offers_by_card(
 
 def machines_of(job: Job, gpu: Gpu, offers: Sequence[Offer]) -> list[Machine]:
     """Return the cheapest instance of each size, and clusters of 2, 4, 8... machines from the offers that join."""
+    if "gpus_per_node" in job.pinned:  # an instance is never divided, and only those of that size are joined
+        size = job.workload.gpus_per_node
+        offers = [o if o.gpus == size else o.model_copy(update={"joins": False}) for o in offers if o.gpus <= size]
     if "gpus" in job.pinned or names_gpu_count(job.workload.parallel) or not offers:
         return _machines_of_one_count(job, gpu, offers, mesh_of(job.workload).gpus)
     options = [
@@ -81,10 +84,10 @@ def machines_of(job: Job, gpu: Gpu, offers: Sequence[Offer]) -> list[Machine]:
 
 def why_no_more(offers: Sequence[Offer], gpus: int, max_gpus: int) -> str:
     """Return why no more than so many of a card were tried."""
-    if 2 * gpus > max_gpus or gpus >= _MOST_MACHINES:
+    if 2 * gpus > max_gpus:
         return "the most that were tried"
-    if any(offer.gpus > gpus for offer in offers):
-        return "and the larger instances do not suit the job"
+    if any(offer.gpus > gpus or offer.joins for offer in offers):
+        return "and more do not suit the job's batch or flags"
     return "and no larger instance is listed, nor machines that join"
 
 
@@ -123,7 +126,7 @@ def _rented(job: Job, gpu: Gpu, count: int, offer: Offer) -> Machine:
     asked, is_cluster = job.workload, count > offer.gpus
     per_node = offer.gpus if is_cluster else max(offer.gpus, _USUAL_NODE_GPUS)
     if "gpus_per_node" in job.pinned:
-        per_node = min(asked.gpus_per_node, offer.gpus) if is_cluster else asked.gpus_per_node
+        per_node = asked.gpus_per_node
     return Machine(gpu, count, per_node, offer, asked.network or (_network_gbits(offer) if is_cluster else None))
 
 
@@ -138,7 +141,4 @@ def _machines_of_one_count(job: Job, gpu: Gpu, offers: Sequence[Offer], count: i
     nearest = min(offers, key=lambda offer: (abs(offer.gpus - count), offer.usd_per_hour), default=None)
     if count > asked.gpus_per_node:
         nearest = None
-    if nearest is None and job.budget_usd:
-        what = f"{count} of {gpu.id} that join have" if offers else f"{gpu.id} has"
-        raise WorkloadError(f"{what} no known price. Give one with --prices FILE, or drop --budget.")
     return [Machine(gpu, count, asked.gpus_per_node, nearest, asked.network)]

@@ -15,9 +15,8 @@ from dryfit._workload.workload import Workload
 _IN_HOURS = ("deadline", "startup")
 
 
-def next_command(session: ModelSession, own_options: Mapping[str, object], lead: Workload) -> str:
+def next_command(session: ModelSession, model: str, own_options: Mapping[str, object], lead: Workload) -> str:
     """Return the same plan with --emit if that can run `lead`, or else the command that shows `lead` in detail."""
-    model = session.workload.model
     if session.spec.kind == "config" and _is_launchable(lead):
         given = session.workload.flags(session.pinned & session.workload.model_dump(exclude_none=True).keys())
         return shlex.join(["dryfit", "plan", model, *given, *_flags(own_options), "--emit", "job"])

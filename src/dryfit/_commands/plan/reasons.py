@@ -56,10 +56,13 @@ def why_it_leads(plan: Plan, speed: Speed) -> list[str]:
     found = " that the search found" if gap >= _LEAST_NOTED_GAP else ""
     proof = f"; none can be over {gap:.0%} better" if _LEAST_NOTED_GAP <= gap <= _LARGEST_NOTED_GAP else ""
     if lead.flags == best.flags:
-        lines = [f"Of {plan.set_ups_searched:,} set-ups it is the {superlative(plan)}{found}{limits}{proof}"]
+        lines = [
+            f"Of {units.plural(plan.set_ups_searched, 'set-up')} it is the {superlative(plan)}{found}{limits}{proof}"
+        ]
     else:
         saving = _compared(plan, best, lead)
-        lines = [f"It is the simplest within the error of the {superlative(plan)}, {best.machine}, which {saving}"]
+        name = f"{best.machine} with {best.method}" if best.machine == lead.machine else best.machine
+        lines = [f"It is the simplest within the error of the {superlative(plan)}, {name}, which {saving}"]
     if not lead.is_measured and measured:
         lines.append(
             f"Its time is extrapolated: no run like this was measured on {lead.gpu}. "
@@ -93,8 +96,9 @@ def why_none(plan: Plan, search: Search) -> list[str]:
     if plan.cheapest and plan.fastest and plan.samples:
         in_time = [s for s in plan.front if (s.hours or 0) <= (plan.deadline_hours or math.inf)]
         nearest, limit = (in_time[-1], "budget") if in_time else (plan.fastest, "deadline")
+        hours = (nearest.hours or 0) - ((nearest.startup_hours or 0) if plan.is_on_own_machine else 0)
         cost = f" and costs ${nearest.usd:,.2f}" if nearest.usd else ""
-        return [f"Nothing meets the {limit}. The nearest, {nearest.machine}, takes {nearest.hours:,.3g} hours{cost}"]
+        return [f"Nothing meets the {limit}. The nearest, {nearest.machine}, takes {hours:,.3g} hours{cost}"]
     candidates, everything = search.candidates, np.arange(len(search.fits))
     fullness = {
         row: footprint.peak_reserved_bytes / candidates.limit_bytes[row] for row, footprint in search.footprints.items()
@@ -144,6 +148,8 @@ def allowances(plan: Plan, job: Job) -> Iterator[str]:
     if lead and lead.hours and lead.startup_hours:
         source = "provisioning, installing and downloading (--startup)" if job.startup_hours is None else "start-up"
         yield f"Each machine is paid {units.duration(3600 * lead.startup_hours)} for {source}"
+    if lead and lead.usd_high and plan.is_sized_by_budget:
+        yield f"At the slow end of its range, finishing all of these steps would cost {units.dollars(lead.usd_high)}"
     if lead and lead.is_spot:
         yield f"A spot machine is lost once in {SPOT_HOURS_BETWEEN_INTERRUPTIONS} h, and the job then resumes"
     yield f"Each plan leaves {SPARE_MEMORY:.0%} of the card spare"
@@ -159,10 +165,21 @@ def unproved(search: Search, queries: Queries) -> list[str]:
 def risks(plan: Plan) -> Iterator[str]:
     """Yield warnings of limits that the plan may pass, a job smaller than a step, and cards not reached."""
     for lead in plan.plans[:1]:
+        if (
+            lead.steps == 1
+            and plan.samples
+            and plan.samples < lead.batch * (lead.microbatches or 1)
+            and not plan.global_batch
+        ):
+            yield "The job is less than one step, which is charged whole. Check its size, or lower --batch"
+        if plan.is_sized_by_budget:  # the range is then in the work that it buys
+            break
+        unpaid_hours = (lead.startup_hours or 0) if plan.is_on_own_machine else 0
+        slow_hours = (lead.hours_high or 0) - unpaid_hours
         if plan.budget_usd and (lead.usd_high or 0) > plan.budget_usd:
             yield f"The slow end of its range costs ${lead.usd_high:,.2f}, which is over the budget"
-        if plan.deadline_hours and (lead.hours_high or 0) > plan.deadline_hours:
-            yield f"The slow end of its range takes {lead.hours_high:,.3g} hours, which is past the deadline"
+        if plan.deadline_hours and slow_hours > plan.deadline_hours:
+            yield f"The slow end of its range takes {slow_hours:,.3g} hours, which is past the deadline"
     if plan.samples and plan.global_batch and plan.samples < plan.global_batch:
         yield (
             f"The job's {plan.samples:,.3g} samples are less than one step of {plan.global_batch:,}, which is charged "

@@ -68,6 +68,8 @@ class Search:
         job, everything = self.job, np.arange(len(self.fits))
         most_usd = job.budget_usd / job.samples if job.budget_usd and job.samples else math.inf
         most_seconds = 3600 * job.deadline_hours / job.samples if job.deadline_hours and job.samples else math.inf
+        if job.is_on_own_machine and job.samples:  # only the price of renting it instead has a start-up
+            most_seconds += self.candidates.billing.startup_seconds.max(initial=0) / job.samples
         return Query(SCORE_OF_GOAL[job.by], everything if rows is None else rows, most_usd, most_seconds)
 
     def best(self, query: Query) -> int | None:

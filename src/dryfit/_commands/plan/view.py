@@ -17,7 +17,7 @@ _LAYER_ROWS = 60
 _MUCH_FASTER = 1.5
 _TEXT_COLUMNS = ("", "GPU", "At", "Set-up")
 # How many rows, reasons, warnings and assumptions each summary shows, from the longest to the shortest.
-_SUMMARY_SIZES = ((6, 2, 4, 2), (5, 2, 3, 1), (4, 2, 3, 0), (3, 2, 2, 0), (3, 1, 1, 0), (0, 1, 1, 0), (0, 0, 1, 0))
+_SUMMARY_SIZES = ((6, 2, 4, 2), (4, 2, 4, 0), (3, 2, 3, 0), (0, 2, 4, 0), (0, 2, 3, 0), (0, 2, 2, 0), (0, 1, 1, 0))
 
 
 @view_of(Plan)
@@ -66,10 +66,10 @@ def _summary(plan: Plan, whole: Document, rows: int, reasons: int, warnings: int
         alternatives = _alternatives(plan, others=rows)[:rows]
         tables = [_table("", plan, alternatives, is_brief=True)] if len(alternatives) > 1 else []
     else:
-        ends = [("fastest", plan.fastest), ("cheapest", plan.cheapest)]
+        ends = [("fastest", plan.fastest), ("cheapest", None if plan.cheapest == plan.fastest else plan.cheapest)]
         nearest = [(label, set_up) for label, set_up in ends if set_up]
         tables = [_table("", plan, nearest, is_brief=True)] if nearest else _changes(plan)
-        tables += [replace(table, rows=table.rows[:rows]) for table in _ruled_out(plan) if rows > 3]
+        tables += [replace(table, rows=table.rows[:rows]) for table in _ruled_out(plan) if rows]
     unshown = len(whole.warnings[warnings:])
     more = f"{units.plural(unshown, 'more warning')}, " if unshown else ""
     return Document(
