@@ -176,4 +176,4 @@ def test_ones_own_card_has_no_start_up_to_fit_into_the_deadline(files):
 
 
 def test_the_fastest_use_of_a_budget_counts_the_start_up(plan):
-    assert plan("pods,fabric", gpu="h100-sxm", budget=30, by="time").best.gpus == 8
+    assert plan("pods,fabric", gpu="h100-sxm", budget=15, by="time").best.gpus == 8
