@@ -289,6 +289,13 @@ def test_a_job_whose_data_the_user_must_write_is_no_smoke_run_and_keeps_its_mach
     assert task["run"] == "sh launch.sh" and "autostop" not in task["resources"]
 
 
+@pytest.mark.parametrize(("task", "warns"), [("ForSequenceClassification", True), ("ForCausalLM", False)])
+def test_fsdp_warns_for_a_model_that_is_no_language_model(config_file, tmp_path, task, warns):
+    model = config_file(TINY_LLAMA | {"architectures": [f"Llama{task}"]})
+    plan = dryfit.plan(model, **OWN | {"gpus": 2, "parallel": "fsdp"}, emit=tmp_path / "job")
+    assert any("--parallel ddp is the safe way" in warning for warning in plan.warnings) == warns
+
+
 def test_a_model_on_the_hub_gets_the_token_as_a_secret_and_its_traced_lora_targets(tmp_path):
     dryfit.plan("gpt2", **OWN, lora=4, emit=tmp_path / "job")
     assert yaml.safe_load((tmp_path / "job/sky.yaml").read_text())["secrets"] == {"HF_TOKEN": None}

@@ -6,6 +6,7 @@ from dryfit._commands.plan.emit.job import EmittedJob
 from dryfit._commands.plan.emit.rental import Rental
 from dryfit._commands.plan.emit.scripts import stored_quantization
 from dryfit._commands.plan.emit.sky_task import cluster_name, disk_gb
+from dryfit._commands.plan.emit.traced_model import predicts_next_token
 from dryfit._commands.plan.emit.trainer import learning_rate, smoke_steps
 from dryfit._report import units
 
@@ -25,6 +26,8 @@ def _of_the_model(job: EmittedJob) -> Iterator[str]:
         yield "The job cannot run yet: write dataset() in train.py"
     if spec.checkpoint is None:
         yield "Training starts from RANDOM WEIGHTS. To fine-tune, name the weights with --checkpoint"
+    if job.mesh.policy.parameters.is_sharded and not predicts_next_token(job.trace):
+        yield "accelerate's FSDP fails on some models that are not decoders, such as T5; --parallel ddp is the safe way"
     if job.workload.precision == "fp16" and not job.workload.lora:
         yield "Training wholly in fp16 usually diverges; --precision amp-fp16 is the stable way"
     if (method := stored_quantization(job)) not in (None, "bitsandbytes", "fp8"):
