@@ -58,12 +58,13 @@ class PassTable:
     def any_with_weights_of(self, wanted: Pass) -> PassSummary:
         """Return the summary of some pass that has this one's tensor degree and precision, and so its weights."""
         alike = [one for one in self.passes if one.weights == wanted.weights and not one.chunked_loss][:_TRIES]
-        found = [self._summaries.any_gpus_pass(alike[0], self._base)]
-        if isinstance(found[0], str):
-            found += (self._summaries.any_gpus_pass(one, self._base) for one in alike[1:])
-        if summary := next((summary for summary in found if isinstance(summary, PassSummary)), None):
-            return summary
-        raise DryfitError(str(found[0]))
+        reasons = []
+        for one in alike:
+            found = self._summaries.any_gpus_pass(one, self._base)
+            if isinstance(found, PassSummary):
+                return found
+            reasons.append(found)
+        raise DryfitError(reasons[0])
 
     def _sample(self) -> None:
         """Start from the plainest pass at its two smallest batches."""

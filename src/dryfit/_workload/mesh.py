@@ -5,6 +5,7 @@ from functools import lru_cache
 from typing import Literal, NamedTuple, get_args
 
 from dryfit._base.errors import WorkloadError, suggest
+from dryfit._workload.consumer import PIPELINE_OPTIONS
 from dryfit._workload.option import flag
 from dryfit._workload.precision import Dtypes
 from dryfit._workload.sharding_policy import SHARDING_POLICIES, UNSHARDED, ShardingPolicy
@@ -21,7 +22,6 @@ _AXIS_OF_KIND: dict[str, Axis] = {
     "tensor": "tensor",
     "pipeline": "pipeline",
 }
-_PIPELINE_FIELDS = ("microbatches", "schedule", "chunks", "at")
 
 
 class Group(NamedTuple):
@@ -124,7 +124,7 @@ def _parse_mesh(text: str, gpus: int | None) -> Mesh:
 
 
 def check_pipeline_options(workload: Workload) -> None:
-    given = [name for name in _PIPELINE_FIELDS if getattr(workload, name)]
+    given = [name for name in PIPELINE_OPTIONS if getattr(workload, name)]
     if given and "pipeline" not in (workload.parallel or "").lower():
         raise WorkloadError(f"{flag(given[0])} applies to pipelines. Add --parallel pipeline, or drop it.")
     if workload.chunks and workload.schedule != "interleaved":

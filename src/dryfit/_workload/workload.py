@@ -31,8 +31,6 @@ MAX_SEQ = 2**24
 MAX_GPUS = 2**16
 MAX_MICROBATCHES = 4096
 
-AUTOCAST_DTYPES = {precision: dtypes.compute for precision, dtypes in DTYPES.items() if dtypes.autocasts}
-
 
 @dataclass(frozen=True)
 class WorkloadOption(Option):

@@ -80,10 +80,8 @@ class Candidates:
         if not by_nodes:
             raise DryfitError(f"A global batch of {self.job.global_batch} cannot be shared that way")
         for (gpus_per_node, network), rows in by_nodes.items():
-            in_nodes, strategies = (
-                base.replace(gpus_per_node=gpus_per_node, network=network),
-                [strategy for _, strategy in rows],
-            )
+            in_nodes = base.replace(gpus_per_node=gpus_per_node, network=network)
+            strategies = [strategy for _, strategy in rows]
             span = slice(len(self.strategies), len(self.strategies) + len(rows))
             self._groups.append(_CardRows(span, in_nodes, StrategyTable(self._summaries, in_nodes, strategies)))
             self.machines += (machine for machine, _ in rows)

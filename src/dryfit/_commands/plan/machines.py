@@ -95,8 +95,8 @@ def _makes_up(offer: Offer, gpus: int) -> bool:
     return gpus == offer.gpus or (offer.joins and gpus % offer.gpus == 0)
 
 
-def lacks_host_memory(offer: Offer | None, needed_bytes: int) -> bool:
-    return offer is not None and offer.host_gib is not None and offer.host_gib * GIB < needed_bytes
+def lacks_host_memory(offer: Offer, needed_bytes: int) -> bool:
+    return offer.host_gib is not None and offer.host_gib * GIB < needed_bytes
 
 
 def _worth_renting(job: Job, offers: Sequence[Offer], gpus: int) -> list[Offer]:

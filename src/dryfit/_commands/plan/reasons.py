@@ -96,7 +96,7 @@ def why_none(plan: Plan, search: Search) -> list[str]:
     if plan.cheapest and plan.fastest and plan.samples:
         in_time = [s for s in plan.front if (s.hours or 0) <= (plan.deadline_hours or math.inf)]
         nearest, limit = (in_time[-1], "budget") if in_time else (plan.fastest, "deadline")
-        hours = (nearest.hours or 0) - ((nearest.startup_hours or 0) if plan.is_on_own_machine else 0)
+        hours = (nearest.hours or 0) - plan.skipped_hours(nearest)
         cost = f" and costs ${nearest.usd:,.2f}" if nearest.usd else ""
         return [f"Nothing meets the {limit}. The nearest, {nearest.machine}, takes {hours:,.3g} hours{cost}"]
     candidates, everything = search.candidates, np.arange(len(search.fits))
@@ -164,18 +164,12 @@ def unproved(search: Search, queries: Queries) -> list[str]:
 
 def risks(plan: Plan) -> Iterator[str]:
     """Yield warnings of limits that the plan may pass, a job smaller than a step, and cards not reached."""
-    for lead in plan.plans[:1]:
-        if (
-            lead.steps == 1
-            and plan.samples
-            and plan.samples < lead.batch * (lead.microbatches or 1)
-            and not plan.global_batch
-        ):
-            yield "The job is less than one step, which is charged whole. Check its size, or lower --batch"
-        if plan.is_sized_by_budget:  # the range is then in the work that it buys
-            break
-        unpaid_hours = (lead.startup_hours or 0) if plan.is_on_own_machine else 0
-        slow_hours = (lead.hours_high or 0) - unpaid_hours
+    lead = plan.plans[0] if plan.plans else None
+    is_one_inference_step = lead is not None and lead.steps == 1 and not plan.global_batch
+    if lead and is_one_inference_step and plan.samples and plan.samples < lead.batch * (lead.microbatches or 1):
+        yield "The job is less than one step, which is charged whole. Check its size, or lower --batch"
+    if lead and not plan.is_sized_by_budget:  # with no size, the range is in the work that the budget buys
+        slow_hours = (lead.hours_high or 0) - plan.skipped_hours(lead)
         if plan.budget_usd and (lead.usd_high or 0) > plan.budget_usd:
             yield f"The slow end of its range costs ${lead.usd_high:,.2f}, which is over the budget"
         if plan.deadline_hours and slow_hours > plan.deadline_hours:

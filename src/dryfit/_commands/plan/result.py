@@ -124,3 +124,7 @@ class Plan(Result):
     is_on_own_machine: bool = False
     next_command: str | None = None
     verbose: bool = False  # a terminal shows all of it, and not one screen
+
+    def skipped_hours(self, set_up: SetUp) -> float:
+        """Return the start-up in a set-up's hours that someone who has the machine does not wait for."""
+        return (set_up.startup_hours or 0) if self.is_on_own_machine else 0

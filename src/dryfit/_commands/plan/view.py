@@ -128,7 +128,7 @@ def _answer(plan: Plan) -> list[tuple[str, str]]:
         return [("Plan", _outcome(lead)), flags]
     room = f" of {units.size(lead.capacity_bytes)}" if lead.capacity_bytes else ""
     lines = [
-        ("Time", _time(lead, less_hours=lead.startup_hours or 0)),
+        ("Time", _time(lead, less_hours=plan.skipped_hours(lead))),
         ("Fits", f"{units.size(lead.peak_reserved_bytes)}{room} on {lead.machine}"),
     ]
     return [*lines, *([("To rent", _outcome(lead))] if lead.usd_per_hour else []), flags]
