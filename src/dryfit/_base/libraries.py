@@ -2,7 +2,7 @@
 
 import sys
 
-LIBRARIES = ("torch", "transformers", "timm", "torchvision", "peft")
+LIBRARIES = ("torch", "transformers", "timm", "torchvision", "peft", "diffusers")
 
 
 def imported_versions() -> dict[str, str]:

@@ -5,9 +5,8 @@ import re
 import tomllib
 from collections.abc import Mapping
 from dataclasses import replace
-from functools import cache, partial
+from functools import cache
 from importlib.resources import files
-from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -17,17 +16,13 @@ from dryfit._base.text_file import read_text
 from dryfit._ir import trace_file
 from dryfit._ir.trace import Trace
 from dryfit._ir.trace_file import parse_trace
-from dryfit._models.hub import fetch_config
 from dryfit._models.info_file import looks_like_parts_info, parse_parts_info
 from dryfit._models.model_spec import ModelSpec
+from dryfit._models.repository import Repository, parse_settings
 from dryfit._results.result_file import saved_format
-from dryfit._tables.json_file import json_in
 
-# transformers makes an object for each of these, even on the meta device.
-_CONFIG_LIMITS = {
-    re.compile(r"(n|num)_(\w+_)?(layers?|experts)|(en|de)coder_layers|depth"): 10_000,
-    re.compile(r"num_labels"): 1_000_000,
-}
+# Files beside a config.json that change what transformers builds or runs.
+_SIDE_FILES = ("generation_config.json",)
 _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
 _FILE_SUFFIXES = (".json", ".trace", ".py", ".pt", ".pth", ".bin", ".safetensors", ".onnx", ".gguf")
 
@@ -69,10 +64,9 @@ def _classified(model: object, revision: str | None) -> ModelSpec:
         )
     path = Path(os.path.expanduser(name))  # noqa: PTH111  (Path.expanduser raises for an unknown user)
     if name and os.path.exists(path):  # noqa: PTH110  (Path.exists raises for a very long name)
-        folder = path if path.is_dir() else path.parent
-        has_weights = (path.is_dir() or path.name == "config.json") and any(folder.glob("*.safetensors"))
-        spec = _from_file(name_of(name), path / "config.json" if path.is_dir() else path)
-        return replace(spec, checkpoint=str(folder.resolve()) if has_weights else None)
+        if path.is_dir() or path.name == "config.json":
+            return _from_repository(name_of(name), Repository(path if path.is_dir() else path.parent))
+        return _from_file(name_of(name), path)
     library, _, rest = name.partition(":")
     if library == "timm":
         return ModelSpec(name, "timm", rest)
@@ -81,9 +75,31 @@ def _classified(model: object, revision: str | None) -> ModelSpec:
     if rest:
         return ModelSpec(name, "factory", name)
     if isinstance(model, str) and _HUB_ID.fullmatch(name) and not name.endswith(_FILE_SUFFIXES):
-        config, commit = fetch_config(name, revision, builtin_models())
-        return replace(_from_file(name, config), checkpoint=name, commit=commit)
+        return _from_repository(name, Repository(name, revision, builtin_models()))
     raise ModelError(f"There is no file or folder {name!r}. Check the path, or see `dryfit models` for other forms.")
+
+
+def _from_repository(name: str, repository: Repository) -> ModelSpec:
+    """Return the model in a folder or on the Hub, with every file that was read to recognise it."""
+    spec, place = _recognised(name, repository), repository.place
+    if isinstance(place, Path):
+        checkpoint = str(place.resolve()) if any(place.glob("*.safetensors")) else None
+    else:
+        checkpoint = place
+    return replace(
+        spec, checkpoint=spec.checkpoint or checkpoint, commit=repository.commit, side_files=repository.parsed
+    )
+
+
+def _recognised(name: str, repository: Repository) -> ModelSpec:
+    """Tell the kind of model by the files that the repository has."""
+    if (config := repository.path("config.json")) is not None:
+        spec = _from_file(name, config)
+        if spec.kind == "config":
+            for side_file in _SIDE_FILES:
+                repository.settings(side_file)
+        return spec
+    raise ModelError(f"{name} has no config.json. Check the name, or build the model in file.py:factory.")
 
 
 def _from_file(name: str, path: Path) -> ModelSpec:
@@ -94,7 +110,7 @@ def _from_file(name: str, path: Path) -> ModelSpec:
         return ModelSpec(name, "trace", parse_trace(path, text))
     if looks_like_parts_info(text):
         return ModelSpec(name, "parts", parse_parts_info(path, text))
-    content = json_in(path, text, as_config=partial(_settings, path)) if "{" in text else None
+    content = parse_settings(path, text) if "{" in text else None
     if not isinstance(content, dict):
         raise ModelError(f"{path} holds no JSON object. Pass a config.json, a saved trace or file.py:factory.")
     if str(content.get("format")).startswith("dryfit-"):
@@ -102,12 +118,3 @@ def _from_file(name: str, path: Path) -> ModelSpec:
     if "model_type" not in content and "pretrained_cfg" in content and "architecture" in content:
         return ModelSpec(name, "timm", content["architecture"])
     return ModelSpec(name, "config", content)
-
-
-def _settings(path: Path, fields: dict[str, Any]) -> Any:
-    """Check the sizes in one JSON object of a config, and decode transformers' {"__float__": "Infinity"}."""
-    for (name, value), (setting, limit) in product(fields.items(), _CONFIG_LIMITS.items()):
-        least = 0 if name in ("num_hidden_layers", "n_layer") else -limit  # elsewhere -1 may mean all, or none
-        if isinstance(value, int) and not least <= value <= limit and setting.fullmatch(name):
-            raise ModelError(f"{path}: {name} is {value}, outside the limits of 0 to {limit:,}. Correct it.")
-    return float(str(fields["__float__"])) if fields.keys() == {"__float__"} else fields

@@ -2,6 +2,7 @@
 
 import errno
 from collections.abc import Iterable
+from contextlib import suppress
 from http import HTTPStatus
 from pathlib import Path
 
@@ -10,22 +11,27 @@ from dryfit._base.errors import DryfitError, ModelError, suggest, summarize
 _UNWRITABLE = (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOSPC)
 
 
-def fetch_config(repository: str, revision: str | None, builtin_names: Iterable[str]) -> tuple[Path, str]:
-    """Return a repository's config.json, and the commit that it is from."""
+def fetch_file(repository: str, name: str, revision: str | None, similar_names: Iterable[str] = ()) -> Path | None:
+    """Return a file of a repository from the client's cache, after fetching it, or None if the repository lacks it."""
     import huggingface_hub as hub
 
     try:
-        # With no network, a download would retry for half a minute and log each try. This fails at once.
-        if not isinstance(hub.try_to_load_from_cache(repository, "config.json", revision=revision), str):
-            hub.get_hf_file_metadata(hub.hf_hub_url(repository, "config.json", revision=revision))
-        path = Path(hub.hf_hub_download(repository, "config.json", revision=revision))
-    except hub.errors.RemoteEntryNotFoundError as error:
-        raise ModelError(f"{repository} has no config.json. Build the model in file.py:factory.") from error
+        cached = hub.try_to_load_from_cache(repository, name, revision=revision)
+        if cached is None:
+            # With no network, a download would retry for half a minute and log each try. This fails at once.
+            with suppress(hub.errors.RemoteEntryNotFoundError):  # the download notes that in the cache
+                hub.get_hf_file_metadata(hub.hf_hub_url(repository, name, revision=revision))
+        elif not isinstance(cached, str):  # known to be absent
+            return None
+        return Path(hub.hf_hub_download(repository, name, revision=revision))
+    except hub.errors.RemoteEntryNotFoundError:
+        return None
     except Exception as error:  # the client's own network errors have no common base
-        nearest = suggest(repository.rpartition("/")[2], builtin_names)
+        if type(error) is hub.errors.HfHubHTTPError and error.response.status_code == HTTPStatus.NOT_FOUND:
+            return None  # a mirror does not say what is missing
+        nearest = suggest(repository.rpartition("/")[2], similar_names)
         others = f"{nearest} `dryfit models` lists the models that work offline."
         raise _explained(error, repository, revision, "pass its config.json", others) from error
-    return path, path.parent.name  # the cache keeps a file in snapshots/COMMIT/
 
 
 def fetch_weights(repository: str, revision: str | None = None) -> Path:
