@@ -119,8 +119,12 @@ def test_lora_trains_only_fp32_adapters(config_file):
     [
         ({"quant": "nf4"}, None, 4.5),
         ({"quant": "int8"}, None, 8.1),
-        ({"quant": "fp8", "gpu": "h100"}, None, 8.1),
-        ({}, {"quant_method": "gptq", "bits": 4, "group_size": 128}, 4 + 20 / 128),
+        ({"gpu": "h100"}, {"quant_method": "fp8"}, 8),
+        (
+            {},
+            {"quant_method": "gptq", "bits": 4, "group_size": 64},
+            4 + 20 / 64 + 32 * (6 * 256 + 704) * 3 / LLAMA_LINEAR_PARAMS,
+        ),
         ({}, {"quant_method": "bitsandbytes", "load_in_4bit": True, "bnb_4bit_use_double_quant": True}, 4.127),
         ({}, {"quant_method": "a method of next year"}, 16),
     ],

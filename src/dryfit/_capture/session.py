@@ -21,6 +21,7 @@ from dryfit._capture.log import Log
 from dryfit._capture.module_calls import CallTracker, ModelTree
 from dryfit._capture.nested import plain_tensors
 from dryfit._capture.python_calls import PythonCalls
+from dryfit._capture.quantization import quantization_facts
 from dryfit._capture.recorder import Recorder
 from dryfit._capture.traced_gpu import TRACED_GPU, TracedGpu
 from dryfit._hardware.gpus import Gpu
@@ -128,7 +129,7 @@ class RecordingSession:
             warnings=tuple(warnings),
             versions=imported_versions(),
         )
-        return replace(trace, facts={**trace.facts, **unit_facts(self._tree, trace)})
+        return replace(trace, facts={**trace.facts, **unit_facts(self._tree, trace), **quantization_facts(self._tree)})
 
     def _own_assumptions(self) -> Iterator[str]:
         yield from transformers_support.optional_kernel_notes(self._tree.instances)

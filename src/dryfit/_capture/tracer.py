@@ -10,6 +10,7 @@ import torch
 from dryfit._base.errors import DryfitError, WorkloadError
 from dryfit._capture import steps
 from dryfit._capture.adapt import adapt
+from dryfit._capture.bitsandbytes_layers import answer_in_input_dtype
 from dryfit._capture.examples import parse_input
 from dryfit._capture.failures import ForwardError, preparation_failure, run_failure
 from dryfit._capture.fsdp import cast_as_gathered
@@ -25,6 +26,7 @@ from dryfit._capture.transformers_support import is_transformers_model
 from dryfit._capture.unused_options import unused_input_options, unused_model_options
 from dryfit._hardware.gpus import Gpu
 from dryfit._ir.folding import REPEATS_FACT, Repeat
+from dryfit._ir.quantization_facts import WIDE_OUTPUTS_FACT
 from dryfit._ir.sharding_units import GATHERED_DTYPE_FACT
 from dryfit._ir.trace import Trace
 from dryfit._models.model_spec import ModelSpec
@@ -119,6 +121,8 @@ def _trace(source: Source, workload: Workload, gpu: Gpu) -> Trace:
         if gathers_in_16_bits(workload):
             cast_as_gathered(model, getattr(torch, workload.compute_dtype))
             facts[GATHERED_DTYPE_FACT] = workload.compute_dtype
+        if answer_in_input_dtype(model, workload):
+            facts[WIDE_OUTPUTS_FACT] = True
         example.replace_tensors(twins)
         with RecordingSession(gpu, fused_attention=workload.attention != "eager") as session:
             session.track(model)

@@ -70,14 +70,12 @@ def _with_few_chunks(weighted_sum: Callable[..., Tensor], gpu: TracedGpu) -> Cal
 
 def facts_of(model: Any) -> dict[str, Any]:
     config = model.config.get_text_config()
-    quantization = getattr(model.config, "quantization_config", None)
     facts = {
         "attention_heads": setting(config, "num_attention_heads"),
         "key_value_heads": setting(config, "num_key_value_heads"),
         "context_length": context_length(model),
-        "quantization": quantization.to_dict() if hasattr(quantization, "to_dict") else quantization,  # type: ignore[union-attr]
     }
-    return {name: value for name, value in facts.items() if isinstance(value, int | dict)}
+    return {name: value for name, value in facts.items() if isinstance(value, int)}
 
 
 def optional_kernel_notes(modules: Iterable[nn.Module]) -> list[str]:

@@ -69,7 +69,7 @@ class Replay:
             if observe:
                 self._count_roles(op.allocates, +1)
             for storage in op.allocates:
-                nbytes, _, stream, device = storages[storage]
+                nbytes, _, stream, device, _ = storages[storage]
                 if nbytes and device == "gpu":
                     replaced, live[storage] = live.pop(storage, None), allocate(nbytes, stream)
                     if replaced is not None:

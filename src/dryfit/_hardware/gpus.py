@@ -66,6 +66,16 @@ class Gpu(BaseModel):
         capability = max(self.capability or 80, 60)
         return [family for family, first in KERNEL_FAMILIES.items() if first <= capability][-1]
 
+    @property
+    def lacking_formats(self) -> tuple[str, ...]:
+        """The formats of checkpoints that transformers has no kernels for on this GPU."""
+        has_kernels = {
+            "fp8": bool(self.fp8_tflops),
+            "fbgemm_fp8": bool(self.fp8_tflops) and (self.capability or 90) >= 90,
+            "mxfp4": (self.capability or 90) >= 75,
+        }
+        return tuple(name for name, is_supported in has_kernels.items() if not is_supported)
+
     def check_supports(self, workload: Workload) -> None:
         if self.device != "cuda" and (workload.dtypes != DTYPES["fp32"] or workload.quant or workload.compile):
             raise WorkloadError(f"The {self.name} is calibrated for plain eager fp32 only. Use --precision fp32 alone.")

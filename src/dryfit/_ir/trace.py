@@ -156,6 +156,7 @@ class Storage(NamedTuple):
     role: Role
     stream: int = 0  # the allocator keeps free blocks apart by stream
     device: MemoryDevice = "gpu"
+    unsharded_bytes: int = 0  # the part of a quantized weight that is no parameter, which FSDP leaves on every rank
 
     @property
     def gpu_bytes(self) -> int:

@@ -6,6 +6,7 @@ from dryfit._ir.collectives import group_of
 from dryfit._ir.flops import factor_positions
 from dryfit._ir.kinds import kind_of
 from dryfit._ir.program import Program
+from dryfit._ir.quantization_facts import checkpoint_method
 from dryfit._ir.trace import GRADIENT_READY, HOST, NO_CALL, Kernel, Op, TensorSpec, Trace
 from dryfit._workload.mesh import AXES, Mesh, mesh_of
 
@@ -135,8 +136,9 @@ def _least_bytes(trace: Trace, spec: TensorSpec, storage: int) -> int:
     if not spec.numel:
         return 0
     elements = 1 + sum((size - 1) * stride for size, stride in zip(spec.shape, spec.strides, strict=True))
-    is_quantized = trace.workload.quant or "quantization" in trace.facts
-    return elements // 8 if is_quantized and trace.storages[storage].role == "weight" else elements * spec.item_bytes
+    if trace.storages[storage].role == "weight" and (trace.workload.quant or checkpoint_method(trace)):
+        return elements // 8 - trace.storages[storage].unsharded_bytes
+    return elements * spec.item_bytes
 
 
 def _lifetime_faults(

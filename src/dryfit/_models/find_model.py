@@ -18,6 +18,7 @@ from dryfit._ir.trace import Trace
 from dryfit._ir.trace_file import parse_trace
 from dryfit._models.info_file import looks_like_parts_info, parse_parts_info
 from dryfit._models.model_spec import ModelSpec
+from dryfit._models.quantization_files import with_side_quantization
 from dryfit._models.repository import Repository, parse_settings
 from dryfit._results.result_file import saved_format
 
@@ -98,6 +99,7 @@ def _recognised(name: str, repository: Repository) -> ModelSpec:
         if spec.kind == "config":
             for side_file in _SIDE_FILES:
                 repository.settings(side_file)
+            spec = replace(spec, content=with_side_quantization(spec.content, repository))
         return spec
     raise ModelError(f"{name} has no config.json. Check the name, or build the model in file.py:factory.")
 

@@ -78,7 +78,9 @@ def outline_of(trace: Trace) -> Trace:
     for (unit, dtype, is_trained, _), members in groups.items():
         spec = TensorSpec.dense((sum(p.spec.numel * multiple for p, multiple in members),), dtype, is_trained)
         weight, gradient = len(storages), len(storages) + 1
-        storages.append(Storage(sum(trace.storages[p.storage].nbytes * multiple for p, multiple in members), "weight"))
+        nbytes = sum(trace.storages[p.storage].nbytes * multiple for p, multiple in members)
+        unsharded_bytes = sum(trace.storages[p.storage].unsharded_bytes * multiple for p, multiple in members)
+        storages.append(Storage(nbytes, "weight", unsharded_bytes=unsharded_bytes))
         numbers_by_unit[unit] += (len(parameters),)
         parameters.append(Parameter(members[0][0].name, spec, weight))
         if is_trained:

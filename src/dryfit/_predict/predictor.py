@@ -14,6 +14,7 @@ from dryfit._hardware.gpus import Gpu
 from dryfit._ir.equivalence import first_difference
 from dryfit._ir.flops import USER_RULES
 from dryfit._ir.folding import NotFoldable, folds_of, repeats_of, unfolded, whole_op_count
+from dryfit._ir.quantization_facts import with_lacking_formats
 from dryfit._ir.trace import Trace
 from dryfit._predict.effort import Effort
 from dryfit._predict.pass_summary import PassSummary, summary_of_pass
@@ -148,7 +149,9 @@ class Predictor:
 
         def compare() -> bool:
             with suppress(NotFoldable):
-                return first_difference(unfolded(as_stored(folded)), as_stored(self.session.trace(workload))) is None
+                # Settings may quantize some blocks and not others, which shows only on a GPU that keeps them packed.
+                short, whole = (as_stored(with_lacking_formats(t, ())) for t in (folded, self.session.trace(workload)))
+                return first_difference(unfolded(short), whole) is None
             return False
 
         self.effort.spend("trace", whole_op_count(folded), once_for=workload)

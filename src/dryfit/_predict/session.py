@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 from dryfit._base.errors import WorkloadError
 from dryfit._hardware.gpus import DEFAULT_GPU, Gpu, find_gpu
 from dryfit._hardware.hardware_file import known_gpus
+from dryfit._ir.quantization_facts import with_lacking_formats
 from dryfit._ir.sharding_units import GATHERED_DTYPE_FACT
 from dryfit._ir.trace import Trace
 from dryfit._models.find_model import find_model
@@ -99,7 +100,8 @@ class ModelSession:
         if workload.gpu is not None:
             gpu.check_supports(workload)
         warnings = (*trace.warnings, gpu.caveat) if gpu.caveat else trace.warnings
-        return replace(trace, workload=workload, warnings=warnings)
+        trace = replace(trace, workload=workload, warnings=warnings)
+        return with_lacking_formats(trace, gpu.lacking_formats if workload.gpu else ())
 
     def reference_trace(self, *, folded: bool = False) -> Trace:
         """Return the trace that a search starts from. What the search chooses is not taken from a saved trace."""

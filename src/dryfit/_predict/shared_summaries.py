@@ -1,8 +1,10 @@
 """The summaries behind the bounds that do not depend on the GPU, made once for all the GPUs of a search."""
 
 from collections.abc import Hashable
+from functools import cached_property
 
 from dryfit._base.errors import DryfitError
+from dryfit._ir.quantization_facts import checkpoint_method
 from dryfit._ir.trace import Kernel, Trace
 from dryfit._predict.loop_summary import LoopSummary, outline_of, summary_of_loop
 from dryfit._predict.pass_summary import PassSummary
@@ -24,13 +26,18 @@ class SharedSummaries:
 
     def any_gpus_pass(self, one: Pass, base: Workload) -> PassSummary | str:
         """Return a pass's summary as it was traced for this GPU or another, or else why it cannot run."""
-        key = (one, base.precision)
+        key = (one, base.precision, self._is_quantized and self.predictor.session.gpu(base).lacking_formats)
         if key not in self._passes:
             try:
                 self._passes[key] = self.predictor.summary(one.simplest_workload(base))
             except DryfitError as error:
                 self._passes[key] = str(error)
         return self._passes[key]
+
+    @cached_property
+    def _is_quantized(self) -> bool:
+        """Whether the checkpoint is, in which case its weights take more room on some GPUs than on others."""
+        return checkpoint_method(self.predictor.session.reference_trace(folded=True)) is not None
 
     def loop(self, summary: PassSummary, base: Workload, mesh: Mesh, *, accumulates: bool) -> LoopSummary:
         """Return the summary of the loop that a mesh runs around a pass, were the model not cut into stages."""

@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 from dryfit._hardware.gpus import Gpu
 from dryfit._ir.folding import unfolded
 from dryfit._ir.program import Program
+from dryfit._ir.quantization_facts import lacking_formats
 from dryfit._ir.trace import Trace
 from dryfit._pipeline.chain import Chain
 from dryfit._transform.program import as_stored, loop_of
@@ -67,12 +68,13 @@ def pass_key(trace: Trace) -> Hashable:
     """Return a value that is equal for traces whose ranks run the same pass, whatever loop is around it."""
     workload, mesh = trace.workload, mesh_of(trace.workload)
     quantization = workload.quant and (workload.quant, mesh.sharding)  # some formats cannot be sharded
-    return id(trace.ops), trace.warnings, workload.precision, quantization, mesh.tensor
+    return id(trace.ops), trace.warnings, workload.precision, quantization, lacking_formats(trace), mesh.tensor
 
 
 def program_key(trace: Trace) -> Hashable:
     """Return a value that is equal for traces whose ranks run the same program, whatever GPU they run it on."""
-    return id(trace.ops), trace.warnings, trace.workload.replace(gpu=None, gpus_per_node=8, network=None)
+    on_any_gpu = trace.workload.replace(gpu=None, gpus_per_node=8, network=None)
+    return id(trace.ops), trace.warnings, lacking_formats(trace), on_any_gpu
 
 
 def _labelled(rewritten: Trace, trace: Trace) -> Trace:

@@ -72,4 +72,5 @@ def _choices(cache: Cache, key: tuple[Any, ...]) -> list[KernelChoice]:
 
 
 def _key(workload: Workload, folded: bool) -> tuple[Any, ...]:
-    return (*(getattr(workload, name) for name in CAPTURE_FIELDS), gathers_in_16_bits(workload), folded)
+    changes_dtypes = (gathers_in_16_bits(workload), workload.uses_bitsandbytes and workload.dtypes.autocasts)
+    return (*(getattr(workload, name) for name in CAPTURE_FIELDS), *changes_dtypes, folded)

@@ -22,8 +22,8 @@ class Edit:
         self.storages.append(Storage(nbytes, role, stream, device))
         return len(self.storages) - 1
 
-    def resize(self, storage: int, nbytes: int) -> None:
-        self.storages[storage] = self.storages[storage]._replace(nbytes=nbytes)
+    def resize(self, storage: int, nbytes: int, unsharded_bytes: int = 0) -> None:
+        self.storages[storage] = self.storages[storage]._replace(nbytes=nbytes, unsharded_bytes=unsharded_bytes)
 
     def spliced(self, ops: Iterable[Op]) -> list[Op]:
         """Return `ops`, which has one op for each of the trace's, with the added ops among them."""

@@ -91,7 +91,7 @@ def _accumulating(edit: Edit, ready: dict[int, tuple[int, int]]) -> list[Op]:
     fresh = {}
     additions: dict[int, Kernel] = {}
     for gradient, index in last_ready.items():
-        nbytes, _, stream, device = edit.storages[gradient]
+        nbytes, _, stream, device, _ = edit.storages[gradient]
         fresh[gradient] = edit.new_storage(nbytes, "temporary", stream, device)
         flat = TensorSpec.flat(nbytes)
         add = additions.setdefault(

@@ -58,6 +58,8 @@ def _assumptions(trace: Trace, units: Units, held: dict[int, list[Parameter]]) -
     yield f"FSDP has a unit for each of {len(blocks)} blocks{ends} and one for the rest, and prefetches one unit"
     if units.batch_norms:
         yield "Each batch norm is sharded as its own unit in fp32, since it raises with 16-bit weights under FSDP"
+    if any(storage.unsharded_bytes for storage in trace.storages):
+        yield "FSDP shards only parameters: each GPU keeps all of bitsandbytes' scales, and of GPTQ's and AWQ's buffers"
     dtypes = dtypes_of(trace.workload)
     if dtypes.has_master_copy and trace.workload.mode == "train":
         yield (
@@ -112,11 +114,13 @@ def shard_numel(spec: TensorSpec, ranks: int) -> int:
 
 
 def _shard_of(edit: Edit, parameter: Parameter, ranks: int, has_master: bool) -> Parameter:
-    spec, stored_bytes = parameter.spec, edit.storages[parameter.storage].nbytes
-    is_packed = stored_bytes < spec.nbytes
+    spec, stored = parameter.spec, edit.storages[parameter.storage]
+    is_packed, gathered_bytes = stored.nbytes < spec.nbytes, stored.nbytes - stored.unsharded_bytes
     dtype = "float32" if has_master and spec.is_float else spec.dtype
     flat = TensorSpec.dense((shard_numel(spec, ranks),), dtype, spec.requires_grad)
-    storage = edit.new_storage(ceil_div(stored_bytes, ranks) if is_packed else flat.nbytes, "weight")
+    packed_bytes = ceil_div(gathered_bytes, ranks) + stored.unsharded_bytes
+    storage = edit.new_storage(packed_bytes if is_packed else flat.nbytes, "weight")
+    edit.resize(parameter.storage, gathered_bytes, stored.unsharded_bytes)
     return Parameter(parameter.name, flat, storage)
 
 

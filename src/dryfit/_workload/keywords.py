@@ -34,7 +34,7 @@ class WorkloadOptions(TypedDict, total=False):
     compile: bool | None
     lora: int | None
     lora_targets: str | Sequence[str] | None
-    quant: Literal["nf4", "int8", "fp8", "q0f16", "q0f32", "q3f16_0", "q3f16_1", "q4f16_0", "q4f16_1", "q4f32_1"] | None
+    quant: Literal["nf4", "int8", "fp8", "gptq", "awq", "q0f16", "q0f32", "q3f16_0", "q3f16_1", "q4f16_0", "q4f16_1", "q4f32_1"] | None  # fmt: skip  # noqa: E501
     chunked_loss: bool | None
     keep_grads: bool | None
     no_cache: bool | None

@@ -71,7 +71,10 @@ ATTENTIONS = Synonyms(
 )
 QUANTS = Synonyms(
     {"nf4": "4bit bnb-4bit load_in_4bit", "int8": "8bit bnb-8bit load_in_8bit"},
-    near={"int4 fp4 gptq awq": "its scales and buffers differ. The nearest is nf4"},
+    near={
+        "int4": "that could be gptq or awq, whose buffers differ",
+        "fp4": "that could be one of several formats. bitsandbytes' takes as much room as nf4",
+    },
 )
 LORA_TARGETS = Synonyms({"all-linear": "all_linear"})
 PARALLEL_KINDS = Synonyms(

@@ -20,7 +20,9 @@ Mode = Literal["train", "infer", "generate"]
 Optimizer = Literal["adamw", "adamw-fused", "adamw-8bit", "adam", "sgd", "sgd-momentum", "none"]
 Attention = Literal["eager", "sdpa"]
 ScheduleName = Literal["gpipe", "1f1b", "interleaved"]
-Quant = Literal["nf4", "int8", "fp8", "q0f16", "q0f32", "q3f16_0", "q3f16_1", "q4f16_0", "q4f16_1", "q4f32_1"]
+Quant = Literal[
+    "nf4", "int8", "fp8", "gptq", "awq", "q0f16", "q0f32", "q3f16_0", "q3f16_1", "q4f16_0", "q4f16_1", "q4f32_1"
+]
 
 OptionGroup = Literal["inputs", "precision", "recomputation", "optimizer", "parallelism", "cluster"]
 # The first stage that reads an option. One that capture reads is part of a trace's key, and a saved trace fixes it.
@@ -339,6 +341,10 @@ class Workload(BaseModel):
     def dtypes(self) -> Dtypes:
         """The dtypes of the precision, before any sharding. They are fp32's until the model has decided it."""
         return DTYPES[self.precision or "fp32"]
+
+    @property
+    def uses_bitsandbytes(self) -> bool:
+        return self.quant in ("nf4", "int8")
 
     @property
     def compute_dtype(self) -> str:

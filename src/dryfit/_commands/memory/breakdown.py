@@ -158,7 +158,7 @@ class _TimelineObserver:
         parameters = {parameter.storage: parameter for parameter in trace.parameters}
         tensors = []
         for storage in heapq.nlargest(_LARGEST_TENSORS, self.replay.live, lambda s: trace.storages[s].nbytes):
-            nbytes, role, _, _ = trace.storages[storage]
+            nbytes, role, *_ = trace.storages[storage]
             module, name, spec = "", None, None
             if parameter := parameters.get(storage):
                 module, spec = parameter.name, parameter.spec

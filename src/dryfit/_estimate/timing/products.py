@@ -108,8 +108,11 @@ def matmul_launches(kernel: Kernel, work: Work, device: Device) -> list[Launch]:
     left, right = (kernel.inputs[position] for position in factors)
     product, dtype, nbytes = product_of(kernel), multiplied_dtype(kernel, left.dtype), float(work.bytes_moved)
     if bits := kernel.arguments.get("weight_bits"):
-        weight_bytes = min(right.nbytes, product.count * product.k * product.n * right.item_bytes)
-        nbytes -= weight_bytes * (1 - bits / 8 / right.item_bytes)
+        weight, outputs = (
+            (left, product.m) if kernel.arguments.get("weight_position") == factors[0] else (right, product.n)
+        )
+        weight_bytes = min(weight.nbytes, product.count * product.k * outputs * weight.item_bytes)
+        nbytes -= weight_bytes * (1 - bits / 8 / weight.item_bytes)
     rows = (_row_length(left), _row_length(right), product.n)
     traits = (
         *map(max, *(_misalignment(size, left.item_bytes) for size in rows)),

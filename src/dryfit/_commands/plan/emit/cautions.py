@@ -4,10 +4,10 @@ from collections.abc import Iterator
 
 from dryfit._commands.plan.emit.job import EmittedJob
 from dryfit._commands.plan.emit.rental import Rental
-from dryfit._commands.plan.emit.scripts import stored_quantization
 from dryfit._commands.plan.emit.sky_task import cluster_name, disk_gb
 from dryfit._commands.plan.emit.traced_model import predicts_next_token
 from dryfit._commands.plan.emit.trainer import learning_rate, smoke_steps
+from dryfit._ir.quantization_facts import checkpoint_method
 from dryfit._report import units
 
 _PASSES_WORTH_SAYING = 2  # the count of tokens is rough, so a nearer miss says nothing
@@ -30,7 +30,7 @@ def _of_the_model(job: EmittedJob) -> Iterator[str]:
         yield "accelerate's FSDP fails on some models that are not decoders, such as T5; --parallel ddp is the safe way"
     if job.workload.precision == "fp16" and not job.workload.lora:
         yield "Training wholly in fp16 usually diverges; --precision amp-fp16 is the stable way"
-    if (method := stored_quantization(job)) not in (None, "bitsandbytes", "fp8"):
+    if (method := checkpoint_method(job.trace)) not in (None, "bitsandbytes", "fp8", "mxfp4"):
         yield f"The checkpoint is quantized with {method}. Add its library to requirements.txt"
 
 

@@ -37,6 +37,11 @@ def check_launchable(workload: Workload) -> None:
         raise WorkloadError("--emit writes a training job. Drop it, or use --mode train.")
     if kinds - _LAUNCHABLE_KINDS or (kinds & {"zero1", "zero2"} and "ddp" in kinds):
         raise WorkloadError("--emit covers ddp, fsdp, zero1 and zero2. A pipeline runs with dryfit.pipeline_schedule.")
+    if workload.quant in ("gptq", "awq"):
+        raise WorkloadError(
+            f"--emit cannot quantize with {workload.quant}, which needs calibration. "
+            "Pass a checkpoint that is quantized so as MODEL, or use --quant nf4."
+        )
     EMIT.check(workload)
     if "fsdp" in kinds and workload.quant in ("int8", "fp8"):
         raise WorkloadError(f"FSDP cannot shard {workload.quant} weights. Use --quant nf4, or --parallel ddp.")

@@ -17,6 +17,7 @@ from dryfit._commands.plan.emit.weights import find_tokenizer, with_checkpoint
 from dryfit._hardware.gpus import Gpu
 from dryfit._ir.trace import Trace
 from dryfit._models.model_spec import ModelSpec
+from dryfit._models.quantization_files import STATED_IN, stated_quantization
 from dryfit._predict.session import ModelSession
 from dryfit._workload.option import flag
 from dryfit._workload.workload import Workload
@@ -94,7 +95,15 @@ def _check_weights(request: EmitRequest, workload: Workload) -> None:
         raise WorkloadError(f"--quant needs weights to quantize, and {spec.name} has none. Add --checkpoint.")
     if spec.checkpoint is None and workload.lora and request.data:
         raise WorkloadError(f"--lora adapts trained weights, and {spec.name} has none. Add --checkpoint.")
-    if spec.content.get("quantization_config") and (workload.quant or not workload.lora):
+    stated = stated_quantization(spec.content)
+    if isinstance(stated, dict) and (
+        STATED_IN in stated or re.match("modelopt|fbgemm", str(stated.get("quant_method")))
+    ):
+        raise WorkloadError(
+            f"transformers cannot train {spec.name}, whose {stated.get(STATED_IN, 'config')} says that it is "
+            f"quantized with {stated.get('quant_method')}. Plan for the unquantized model."
+        )
+    if stated and (workload.quant or not workload.lora):
         raise WorkloadError(
             f"{spec.name} is quantized already, so Trainer runs it only with --lora and without --quant. "
             "Use those, or plan for the unquantized model."

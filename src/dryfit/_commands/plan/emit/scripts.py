@@ -4,6 +4,7 @@ import re
 
 from dryfit._commands.plan.emit.job import EmittedJob
 from dryfit._commands.plan.emit.rental import Rental
+from dryfit._ir.quantization_facts import checkpoint_method
 
 # What train.py was written for. The version that made the trace takes the place of the first three.
 _VERSIONS = {
@@ -57,15 +58,9 @@ def _runs_cuda_13(job: EmittedJob) -> bool:
     return (job.request.gpu_of(job.workload).capability or 0) >= _FIRST_CUDA_13_CAPABILITY
 
 
-def stored_quantization(job: EmittedJob) -> str | None:
-    """Return the method by which the checkpoint itself is quantized, if it is."""
-    stated = job.trace.facts.get("quantization")
-    return str(stated.get("quant_method", "bitsandbytes")) if isinstance(stated, dict) else None
-
-
 def requirements(job: EmittedJob, rental: Rental) -> str:
     workload, bucket = job.workload, job.request.bucket if rental.bucket == "direct" else None
-    methods = {workload.quant, stored_quantization(job)}
+    methods = {workload.quant, checkpoint_method(job.trace)}
     is_needed = {
         "peft": workload.lora,
         "s3fs": bucket and bucket.startswith("s3:"),

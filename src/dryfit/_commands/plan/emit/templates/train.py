@@ -43,7 +43,7 @@ def model_config() -> Any:
     return transformers.AutoConfig.for_model(**JOB["config"])
 
 
-def quantization(compute_dtype: torch.dtype) -> dict[str, Any]:
+def quantization(stored_as: str | None, compute_dtype: torch.dtype) -> dict[str, Any]:
     if JOB["quant"] == "nf4":
         config = transformers.BitsAndBytesConfig(
             load_in_4bit=True,
@@ -55,6 +55,10 @@ def quantization(compute_dtype: torch.dtype) -> dict[str, Any]:
         config = transformers.BitsAndBytesConfig(load_in_8bit=True)
     elif JOB["quant"] == "fp8":
         config = transformers.FineGrainedFP8Config()
+    elif stored_as == "mxfp4":  # neither this nor the next can be trained through while it is packed
+        config = transformers.Mxfp4Config(dequantize=True)
+    elif stored_as == "compressed-tensors":
+        config = transformers.CompressedTensorsConfig(dequantize=True)
     else:
         return {}
     return {"quantization_config": config}
@@ -62,7 +66,10 @@ def quantization(compute_dtype: torch.dtype) -> dict[str, Any]:
 
 def base_model(arguments: Any) -> Any:
     config, model_class = model_config(), getattr(transformers, JOB["model_class"])
-    is_quantized = bool(JOB["quant"] or getattr(config, "quantization_config", None))
+    stored = getattr(config, "quantization_config", None) or getattr(
+        config.get_text_config(), "quantization_config", {}
+    )
+    is_quantized = bool(JOB["quant"] or stored)
     compute_dtype = DTYPES.get(JOB["precision"].removeprefix("amp-"), torch.float32)
     # FSDP casts weights to the compute dtype as it gathers them, which would scramble packed ones of another dtype.
     dtype = compute_dtype if USES_FSDP and is_quantized else DTYPES.get(JOB["precision"], torch.float32)
@@ -77,7 +84,8 @@ def base_model(arguments: Any) -> Any:
         with device:
             return model_class._from_config(config, **options)
     options |= {"revision": JOB["revision"], "use_safetensors": True, "device_map": {"": device}}
-    return model_class.from_pretrained(source("checkpoint"), **options, **quantization(compute_dtype))
+    options |= quantization(stored and stored.get("quant_method"), compute_dtype)
+    return model_class.from_pretrained(source("checkpoint"), **options)
 
 
 def model(arguments: Any) -> Any:
