@@ -279,9 +279,9 @@ def hub(monkeypatch, tmp_path):
     server.shutdown()
 
 
-def test_a_hub_id_fetches_only_the_config(hub):
+def test_a_hub_id_asks_only_for_settings_and_headers(hub):
     assert dryfit.profile("team/small", seq=4).params == LLAMA_PARAMS
-    assert all(path.endswith(".json") for path in hub if path.startswith("/team"))
+    assert all(path.endswith((".json", "/model.safetensors")) for path in hub if path.startswith("/team"))
 
 
 def test_without_a_network_a_fetched_config_serves_and_another_is_refused_at_once(hub, monkeypatch, tmp_path):

@@ -8,9 +8,9 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
-from dryfit._base.errors import WorkloadError, suggest, summarize
+from dryfit._base.errors import WorkloadError
+from dryfit._capture.lora import add_lora
 from dryfit._capture.module_calls import ModelTree
-from dryfit._capture.source import import_extra
 from dryfit._capture.transformers_support import is_transformers_model
 from dryfit._ir.module_tree import repeated_blocks
 from dryfit._workload.workload import Workload
@@ -29,7 +29,7 @@ def adapt(model: Any, workload: Workload, dtype: torch.dtype | None, device: tor
     if workload.attention:
         _set_attention(model, workload)
     if workload.lora:
-        assumptions.append(_add_lora(model, workload, device))
+        assumptions += add_lora(model, workload, device)
     if workload.checkpointing:
         _checkpoint_blocks(model, workload)
     return assumptions
@@ -45,27 +45,11 @@ def _set_attention(model: Any, workload: Workload) -> None:
             module.set_attn_implementation(workload.attention)
 
 
-def _add_lora(model: Any, workload: Workload, device: torch.device) -> str:
-    peft = import_extra("peft", "lora")
-    model_type = getattr(getattr(model, "config", None), "model_type", None)
-    targets: Any = list(workload.lora_targets) or (
-        peft.utils.TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING.get(model_type, ["all-linear"])
-    )
-    names = [name for name, _ in model.named_modules()]
-    for target in workload.lora_targets:
-        if target != "all-linear" and not any(f".{name}".endswith(f".{target}") for name in names):
-            nearest = suggest(target, {name.rpartition(".")[2] for name in names})
-            raise WorkloadError(f"--lora-targets: the model has no module {target!r}.{nearest}")
-    config = peft.LoraConfig(r=workload.lora, target_modules="all-linear" if "all-linear" in targets else targets)
-    try:
-        with device:
-            peft.get_peft_model(model, config)  # it edits the model in place; its wrapper would only rename modules
-    except ValueError as error:
-        raise WorkloadError(f"peft cannot add LoRA here ({summarize(error)}). Try other --lora-targets.") from error
-    return f"LoRA adapts {', '.join(sorted(targets))}, with fp32 adapters and no dropout, as peft does by default"
-
-
 def _checkpoint_blocks(model: Any, workload: Workload) -> None:
+    if getattr(getattr(model, "active_peft_config", None), "peft_type", None) in ("PREFIX_TUNING", "CARTRIDGE"):
+        raise WorkloadError(
+            "peft cannot checkpoint under prefix tuning, whose prefix is a cache. Drop --checkpointing."
+        )
     if getattr(model, "supports_gradient_checkpointing", False):
         model.activation_checkpointing_enable({"use_reentrant": False})
         return

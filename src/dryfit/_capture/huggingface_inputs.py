@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from dryfit._base.errors import ModelError, WorkloadError
 from dryfit._capture.examples import DEFAULT_IMAGE_SIDE, filled, from_input_flags, unknown
+from dryfit._capture.generation_settings import stated_new_tokens
 from dryfit._capture.source import Example
 from dryfit._workload.workload import Workload
 
@@ -49,7 +50,7 @@ def example_for(model: Any, workload: Workload, *, with_labels: bool) -> Example
     main = model.main_input_name if model.main_input_name in accepted else next(iter(accepted))
     example = Example()
     if workload.mode == "generate":
-        example.resolved["new_tokens"] = workload.new_tokens or DEFAULT_NEW_TOKENS
+        example.resolved["new_tokens"] = workload.new_tokens or stated_new_tokens(model) or DEFAULT_NEW_TOKENS
         if (context := context_length(model)) and example.resolved["new_tokens"] >= context:
             example.warnings.append(f"The new tokens alone fill the model's context of {context}")
     if workload.input:

@@ -1,12 +1,13 @@
 """A loaded model, with the means to make its example inputs."""
 
 import importlib
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from types import ModuleType
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from dryfit._base.errors import ModelError, install_line
@@ -46,6 +47,10 @@ class Source:
     example: Callable[[Workload], Example]
     loss: Callable[[Any], Tensor] | None = None
     assumptions: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+    facts: dict[str, Any] = field(default_factory=dict)
+    # The ids of the tensors that stay in fp32 when the model is loaded in a 16-bit dtype.
+    kept_in_fp32: Callable[[torch.dtype], Container[int]] = lambda _: ()
 
 
 def import_extra(package: str, extra: str) -> ModuleType:

@@ -1,10 +1,10 @@
 """Temporarily replaces a model's tensors with meta tensors, and restores them afterwards."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -15,6 +15,7 @@ from dryfit._capture.assumptions import Assumed
 from dryfit._capture.boxes import Box
 from dryfit._capture.nested import PLAIN_TYPES, copy_with_tensors
 from dryfit._capture.shape_rules import channels_last_format
+from dryfit._capture.source import Source
 from dryfit._capture.values import PieceMemo, View, define, define_constant, is_inexact, view_of
 from dryfit._workload.precision import DTYPES, Precision
 
@@ -49,15 +50,31 @@ def parameter_like(original: nn.Parameter, content: Tensor) -> nn.Parameter:
     return parameter
 
 
+class Cast(NamedTuple):
+    """The dtype that floating-point tensors are given, if any, and the ids of those that are in fp32 instead."""
+
+    dtype: torch.dtype | None = None
+    kept_in_fp32: Container[int] = ()
+
+    @classmethod
+    def of(cls, source: Source, dtype: torch.dtype | None) -> "Cast":
+        return cls(dtype, source.kept_in_fp32(dtype) if dtype and dtype.itemsize == 2 else ())
+
+    def dtype_of(self, tensor: Tensor) -> torch.dtype:
+        if self.dtype is None or not tensor.is_floating_point():
+            return tensor.dtype
+        return torch.float32 if id(tensor) in self.kept_in_fp32 else self.dtype
+
+
 class MetaTwins:
     """A callable that makes a tensor's meta counterpart, in the workload's dtype and layout."""
 
-    def __init__(self, dtype: torch.dtype | None, channels_last: bool) -> None:
-        self._dtype = dtype
+    def __init__(self, cast: Cast, channels_last: bool) -> None:
+        self._cast = cast
         self._channels_last = channels_last
 
     def __call__(self, tensor: Tensor) -> Tensor:
-        dtype = self._dtype if self._dtype and tensor.is_floating_point() else tensor.dtype
+        dtype = self._cast.dtype_of(tensor)
         shape = tuple(tensor.shape)
         if self._channels_last and tensor.dim() in (4, 5):
             twin = torch.empty(shape, dtype=dtype, device="meta", memory_format=channels_last_format(tensor))

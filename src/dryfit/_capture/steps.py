@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,9 +10,11 @@ from torch import Tensor, nn
 
 from dryfit._base.errors import WorkloadError
 from dryfit._capture import torch_private
+from dryfit._capture.generation_settings import generation_notes, generation_options, has_fixed_cache
 from dryfit._capture.log import Log
 from dryfit._capture.losses import forward_to_loss
 from dryfit._capture.source import Example, Source
+from dryfit._capture.transformers_support import without_peft
 from dryfit._ir.trace import LIFETIME, Op, Phase
 from dryfit._workload.mesh import dtypes_of
 from dryfit._workload.workload import Workload
@@ -20,11 +23,6 @@ from dryfit._workload.workload import Workload
 def autocast_for(workload: Workload, device_type: str = "cuda") -> AbstractContextManager[Any]:
     dtypes = dtypes_of(workload)
     return torch.autocast(device_type, getattr(torch, dtypes.compute)) if dtypes.autocasts else nullcontext()
-
-
-def greedy_options(new_tokens: int) -> dict[str, Any]:
-    """Return the `generate` options for greedy decoding of exactly this many tokens."""
-    return {"min_new_tokens": new_tokens, "max_new_tokens": new_tokens, "do_sample": False, "num_beams": 1}
 
 
 def run_step(source: Source, example: Example, workload: Workload, log: Log) -> None:
@@ -59,23 +57,47 @@ def generate(model: Any, example: Example, workload: Workload, log: Log) -> None
     """Trace the prefill, the first decode step and the last, through the model's own `generate`."""
     if not (hasattr(model, "can_generate") and model.can_generate()):
         raise WorkloadError(f"{workload.model} is not a transformers model that can generate. Use --mode infer.")
-    from transformers import GenerationMixin
+    from transformers import GenerationMixin, LogitsProcessorList, StoppingCriteriaList
 
-    new_tokens = workload.new_tokens or 1
+    new_tokens, config = workload.new_tokens or 1, model.generation_config
+    assumptions, warnings = generation_notes(config)
+    example.assumptions += assumptions
+    example.warnings += warnings
+    # The mixin's loop and not a subclass's, which may decide by the tokens when to stop or to start over.
+    loop = partial(GenerationMixin.generate, model) if isinstance(model, GenerationMixin) else model.generate
     phases: list[Phase] = []
     starts: list[int] = []
+    kept_scores: list[Tensor] = []
+    begins_step = True  # a prefill in chunks is one step of several calls
 
     def next_phase(*_: Any) -> None:
-        starts.append(len(log.ops))
-        log.phase = phases.pop(0) if phases else log.phase
+        nonlocal begins_step
+        if begins_step:
+            starts.append(len(log.ops))
+            log.phase = phases.pop(0) if phases else log.phase
+        begins_step = False
 
-    def run(inputs: dict[str, Any], *upcoming: Phase) -> None:
+    def end_step(skipped_tokens: int, _: Tensor, scores: Tensor) -> Tensor:
+        nonlocal begins_step
+        begins_step = True
+        copies = bool(config.output_scores) + bool(config.output_logits) if config.return_dict_in_generate else 0
+        if copies and skipped_tokens and not kept_scores:
+            kept_scores.append(scores.new_empty(copies * skipped_tokens, *scores.shape))
+        return scores
+
+    def stop(tokens: Tensor, *_: Any, **__: Any) -> Tensor:
+        return tokens.new_full(tokens.shape[:1], not phases, dtype=torch.bool)
+
+    def run(inputs: dict[str, Any], *upcoming: Phase, skipped_tokens: int = 0) -> None:
         phases[:] = upcoming
+        options = generation_options(config, len(upcoming))
+        if has_fixed_cache(config):  # it is sized for all the tokens from the start
+            options = generation_options(config, new_tokens - skipped_tokens)
+            options["stopping_criteria"] = StoppingCriteriaList([stop])
         with torch.no_grad(), autocast_for(workload):
-            # The mixin's loop and not a subclass's, which may decide by the tokens when to stop or to start over.
-            GenerationMixin.generate(model, **inputs, **greedy_options(len(upcoming)))
+            loop(**inputs, **options, logits_processor=LogitsProcessorList([partial(end_step, skipped_tokens)]))
 
-    model.register_forward_pre_hook(next_phase, prepend=True)
+    without_peft(model).register_forward_pre_hook(next_phase, prepend=True)
     log.phase = "prefill"
     inputs = dict(zip([model.main_input_name], example.args, strict=False)) | example.kwargs
     if new_tokens <= 3:
@@ -87,7 +109,9 @@ def generate(model: Any, example: Example, workload: Workload, log: Log) -> None
     # A longer prompt fills the cache as the skipped tokens would. One decode step then trims any sliding window.
     skipped_from = len(log.ops)
     log.append(LIFETIME, ())
-    run(_with_more_tokens(model, inputs, new_tokens - 3), "last_decode", "last_decode", "last_decode")
+    longer = _with_more_tokens(model, inputs, new_tokens - 3)
+    run(longer, "last_decode", "last_decode", "last_decode", skipped_tokens=new_tokens - 3)
+    del longer
     skipped = log.ops[skipped_from : starts[-1]]
     born = [storage for op in skipped for storage in op.allocates]
     died = {storage for op in skipped for storage in op.frees}

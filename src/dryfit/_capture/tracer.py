@@ -21,7 +21,7 @@ from dryfit._capture.repeated_blocks import find_repeats, shortened
 from dryfit._capture.session import RecordingSession
 from dryfit._capture.source import Example, Source
 from dryfit._capture.sources.load import load_source
-from dryfit._capture.stand_in import MetaTwins, standing_in, weight_dtypes
+from dryfit._capture.stand_in import Cast, MetaTwins, standing_in, weight_dtypes
 from dryfit._capture.transformers_support import is_transformers_model
 from dryfit._capture.unused_options import unused_input_options, unused_model_options
 from dryfit._hardware.gpus import Gpu
@@ -30,6 +30,7 @@ from dryfit._ir.quantization_facts import WIDE_OUTPUTS_FACT
 from dryfit._ir.sharding_units import GATHERED_DTYPE_FACT
 from dryfit._ir.trace import Trace
 from dryfit._models.model_spec import ModelSpec
+from dryfit._workload.lora_targets import may_single_out_blocks
 from dryfit._workload.mesh import gathers_in_16_bits
 from dryfit._workload.precision import uniform_precision
 from dryfit._workload.workload import Workload
@@ -61,7 +62,7 @@ class Tracer:
     def _folded(self, source: Source, workload: Workload, gpu: Gpu) -> Trace | None:
         if self._repeats is None:
             self._repeats = find_repeats(source.model)
-        if self._repeats:
+        if self._repeats and not may_single_out_blocks(workload.lora_targets):
             with shortened(source.model, self._repeats), suppress(Exception):  # the model may count on its depth
                 trace = _trace(source, workload, gpu)
                 return replace(trace, facts={**trace.facts, REPEATS_FACT: [list(repeat) for repeat in self._repeats]})
@@ -107,7 +108,7 @@ def _trace(source: Source, workload: Workload, gpu: Gpu) -> Trace:
     """Record one step of the built-in driver on a stand-in of the model."""
     model = source.model
     dtype, new_dtype = weight_dtypes(model, workload.precision)
-    twins = MetaTwins(new_dtype, workload.channels_last)
+    twins = MetaTwins(Cast.of(source, new_dtype), workload.channels_last)
     example = source.example(workload)
     _check_length_is_used(workload, example)
     _check_token_count(example)
@@ -117,7 +118,7 @@ def _trace(source: Source, workload: Workload, gpu: Gpu) -> Trace:
 
     with standing_in(model, twins):
         assumptions = [*source.assumptions, *adapt(model, workload, new_dtype, torch.device("meta"))]
-        facts: dict[str, Any] = {}
+        facts: dict[str, Any] = dict(source.facts)
         if gathers_in_16_bits(workload):
             cast_as_gathered(model, getattr(torch, workload.compute_dtype))
             facts[GATHERED_DTYPE_FACT] = workload.compute_dtype
@@ -136,7 +137,7 @@ def _trace(source: Source, workload: Workload, gpu: Gpu) -> Trace:
         if dtype == torch.float64:
             example.warnings.append(_FLOAT64_WARNING)
         unused += unused_model_options(workload, model, example, session.called_sdpa)
-        trace = session.finish(workload, assumptions + example.assumptions, example.warnings)
+        trace = session.finish(workload, assumptions + example.assumptions, source.warnings + example.warnings)
     if unused:
         facts["unused_options"] = unused
     return replace(trace, facts={**trace.facts, **facts})

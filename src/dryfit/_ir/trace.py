@@ -32,6 +32,9 @@ Stream = Literal["compute", "communication"]
 FORWARD_PHASES = ("forward", "prefill", "first_decode", "last_decode")
 BACKWARD_PHASES = ("recompute", "backward")
 
+ADAPTER_FACT = "adapter"  # the peft type of a MODEL that is a saved adapter
+UNTIED_FACT = "untied"  # the weights that the config class ties, and the checkpoint holds apart
+
 HOST = -1  # stands for any small tensor in host memory whose size is not tracked, such as a scalar
 NO_CALL = -1  # work outside the model: the loss, the optimizer
 NO_NODE = -1
@@ -231,6 +234,11 @@ class Trace:
             return 1
         decode_steps = (self.workload.new_tokens or 1) - 1
         return decode_steps if decode_steps == 1 else decode_steps / 2
+
+    @property
+    def has_adapters(self) -> bool:
+        """Whether peft added adapters, for --lora or as MODEL saved them."""
+        return bool(self.workload.lora) or ADAPTER_FACT in self.facts
 
     def assuming(self, *assumptions: str) -> "Trace":
         return replace(self, assumptions=self.assumptions + assumptions)

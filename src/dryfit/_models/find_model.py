@@ -10,14 +10,16 @@ from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
-from dryfit._base.errors import ModelError
+from dryfit._base.errors import DryfitError, ModelError
 from dryfit._base.files import name_of
 from dryfit._base.text_file import read_text
 from dryfit._ir import trace_file
 from dryfit._ir.trace import Trace
 from dryfit._ir.trace_file import parse_trace
+from dryfit._models.adapter_base import ADAPTER_CONFIG, find_base
+from dryfit._models.headers import WEIGHTS_FILE, read_headers
 from dryfit._models.info_file import looks_like_parts_info, parse_parts_info
-from dryfit._models.model_spec import ModelSpec
+from dryfit._models.model_spec import Adapter, ModelSpec
 from dryfit._models.quantization_files import with_side_quantization
 from dryfit._models.repository import Repository, parse_settings
 from dryfit._results.result_file import saved_format
@@ -36,7 +38,7 @@ def builtin_models() -> Mapping[str, Mapping[str, Any]]:
 def find_model(model: object, revision: str | None = None) -> ModelSpec:
     """Return what MODEL stands for. Only a Hugging Face id, or a trace that was made of one, can have a revision."""
     spec = _classified(model, revision)
-    if revision is not None and spec.commit is None and spec.kind != "trace":
+    if revision is not None and not (spec.adapter.headers if spec.adapter else spec).commit and spec.kind != "trace":
         raise misplaced_revision(spec.name)
     return spec
 
@@ -65,8 +67,10 @@ def _classified(model: object, revision: str | None) -> ModelSpec:
         )
     path = Path(os.path.expanduser(name))  # noqa: PTH111  (Path.expanduser raises for an unknown user)
     if name and os.path.exists(path):  # noqa: PTH110  (Path.exists raises for a very long name)
-        if path.is_dir() or path.name == "config.json":
-            return _from_repository(name_of(name), Repository(path if path.is_dir() else path.parent))
+        if path.is_dir() or path.name == ADAPTER_CONFIG:
+            return _with_any_adapter(name_of(name), Repository(path if path.is_dir() else path.parent))
+        if path.name == "config.json":
+            return _from_repository(name_of(name), Repository(path.parent))
         return _from_file(name_of(name), path)
     library, _, rest = name.partition(":")
     if library == "timm":
@@ -76,8 +80,36 @@ def _classified(model: object, revision: str | None) -> ModelSpec:
     if rest:
         return ModelSpec(name, "factory", name)
     if isinstance(model, str) and _HUB_ID.fullmatch(name) and not name.endswith(_FILE_SUFFIXES):
-        return _from_repository(name, Repository(name, revision, builtin_models()))
+        return _with_any_adapter(name, Repository(name, revision, builtin_models()))
     raise ModelError(f"There is no file or folder {name!r}. Check the path, or see `dryfit models` for other forms.")
+
+
+def _with_any_adapter(name: str, repository: Repository) -> ModelSpec:
+    """Return the repository's model, or its adapter's base with that adapter."""
+    repository.path("config.json")  # the likeliest file fixes the commit, after which a failed request is no error
+    settings = repository.settings(ADAPTER_CONFIG)
+    if settings is None:
+        return _from_repository(name, repository)
+    base = find_base(repository, _base_model)
+    adapter = Adapter(repository.label(ADAPTER_CONFIG), settings, read_headers(repository, "adapter_model.safetensors"))
+    return replace(base, name=name, adapter=adapter, warnings=(*base.warnings, *repository.warnings()))
+
+
+def _base_model(place: str | Path, revision: str | None) -> ModelSpec:
+    """Return an adapter's base. A built-in model stands in for its source when the Hub does not serve that."""
+    if isinstance(place, Path):
+        return _from_repository(str(place), Repository(place))
+    if not _HUB_ID.fullmatch(place):
+        raise ModelError("There is no such folder with a config.json. Correct the path, or give a Hugging Face id.")
+    try:
+        return _from_repository(place, Repository(place, revision))
+    except DryfitError:
+        for name, entry in builtin_models().items():
+            source = entry.get("source", "").lower()
+            if "config" in entry and place.lower() in (source, source.rpartition("/")[2]):
+                note = f"Revision {revision} of {place} could not be had, so the built-in {name} stands in for it"
+                return replace(_classified(name, None), warnings=() if revision in (None, "main") else (note,))
+        raise
 
 
 def _from_repository(name: str, repository: Repository) -> ModelSpec:
@@ -88,7 +120,11 @@ def _from_repository(name: str, repository: Repository) -> ModelSpec:
     else:
         checkpoint = place
     return replace(
-        spec, checkpoint=spec.checkpoint or checkpoint, commit=repository.commit, side_files=repository.parsed
+        spec,
+        checkpoint=spec.checkpoint or checkpoint,
+        commit=repository.commit,
+        side_files=repository.parsed,
+        warnings=(*spec.warnings, *repository.warnings()),
     )
 
 
@@ -100,6 +136,8 @@ def _recognised(name: str, repository: Repository) -> ModelSpec:
             for side_file in _SIDE_FILES:
                 repository.settings(side_file)
             spec = replace(spec, content=with_side_quantization(spec.content, repository))
+            named = spec.content.get("transformers_weights")
+            spec = replace(spec, headers=read_headers(repository, named if isinstance(named, str) else WEIGHTS_FILE))
         return spec
     raise ModelError(f"{name} has no config.json. Check the name, or build the model in file.py:factory.")
 

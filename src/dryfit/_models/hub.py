@@ -9,6 +9,7 @@ from pathlib import Path
 from dryfit._base.errors import DryfitError, ModelError, suggest, summarize
 
 _UNWRITABLE = (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOSPC)
+_RANGE_SECONDS = 20
 
 
 def fetch_file(repository: str, name: str, revision: str | None, similar_names: Iterable[str] = ()) -> Path | None:
@@ -32,6 +33,33 @@ def fetch_file(repository: str, name: str, revision: str | None, similar_names: 
         nearest = suggest(repository.rpartition("/")[2], similar_names)
         others = f"{nearest} `dryfit models` lists the models that work offline."
         raise _explained(error, repository, revision, "pass its config.json", others) from error
+
+
+def fetch_range(repository: str, name: str, commit: str | None, offset: int, count: int) -> bytes:
+    """Return up to `count` bytes of a file, and never more, even from a server that ignores the range."""
+    import huggingface_hub as hub
+    from huggingface_hub.utils import build_hf_headers  # type: ignore[attr-defined]
+
+    if isinstance(cached := hub.try_to_load_from_cache(repository, name, revision=commit), str):
+        with Path(cached).open("rb") as file:
+            file.seek(offset)
+            return file.read(count)
+    url, content = hub.hf_hub_url(repository, name, revision=commit), bytearray()
+    headers = build_hf_headers() | {"Range": f"bytes={offset}-{offset + count - 1}"}
+    try:
+        with hub.get_session().stream("GET", url, headers=headers, timeout=_RANGE_SECONDS) as response:
+            status = response.status_code
+            if status == HTTPStatus.PARTIAL_CONTENT or (status == HTTPStatus.OK and offset == 0):
+                for chunk in response.iter_bytes():
+                    content += chunk
+                    if len(content) >= count:
+                        break
+                return bytes(content[:count])
+    except Exception as error:  # the client's own network errors have no common base
+        raise DryfitError(f"{repository}/{name} could not be read ({summarize(error)}).") from error
+    if status == HTTPStatus.NOT_FOUND:
+        raise FileNotFoundError(name)
+    raise DryfitError(f"{repository}/{name} could not be read (HTTP {status}).")
 
 
 def fetch_weights(repository: str, revision: str | None = None) -> Path:

@@ -4,6 +4,17 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from dryfit._models.headers import Headers
+
+
+@dataclass(frozen=True)
+class Adapter:
+    """A saved peft adapter: what messages call its config, the config's settings, and its weights' headers."""
+
+    label: str
+    settings: Mapping[str, Any]
+    headers: Headers
+
 
 @dataclass(frozen=True)
 class ModelSpec:
@@ -12,7 +23,7 @@ class ModelSpec:
     `content` depends on `kind`: a config's settings, a name within a library, a factory's location, a module, a trace
     or an info.json's data. `checkpoint` is the repository or folder that should have the weights. For a Hugging Face
     id, `commit` is the one that the config came from. `side_files` has every other parsed file that shapes the model,
-    by its path within the folder or repository.
+    by its path within the folder or repository. With an `adapter`, all else describes its base.
     """
 
     name: str
@@ -24,3 +35,11 @@ class ModelSpec:
     loss: Callable[[Any], Any] | None = None
     commit: str | None = None
     side_files: Mapping[str, Any] = field(default_factory=dict)
+    headers: Headers = field(default_factory=Headers)
+    adapter: Adapter | None = None
+    warnings: tuple[str, ...] = ()
+
+    def description(self) -> object:
+        """Return all that shapes the model, as a cache's key."""
+        adapter = self.adapter and (self.adapter.settings, self.adapter.headers.stamp)
+        return self.kind, self.content, self.side_files, self.headers.stamp, adapter, self.warnings

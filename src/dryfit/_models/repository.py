@@ -8,6 +8,7 @@ from itertools import product
 from pathlib import Path, PurePosixPath
 from typing import Any
 
+from dryfit._base.cache import Cache
 from dryfit._base.errors import DryfitError, ModelError
 from dryfit._base.text_file import read_text
 from dryfit._models.hub import fetch_file
@@ -38,27 +39,46 @@ class Repository:
         """Return what a message calls the file."""
         return str(self.place / name) if isinstance(self.place, Path) else f"{self.place}/{name}"
 
+    def inside(self, name: str) -> str:
+        """Return a relative path in its plain form, after checking that it does not leave the repository."""
+        path = PurePosixPath(name)
+        if ".." in path.parts or path.is_absolute() or "\0" in name:
+            raise ModelError(f"{self.place} names the file {name!r}, which lies outside it. Correct the name.")
+        return str(path)
+
+    def cache(self) -> Cache | None:
+        """Return where to keep what is learned of a commit, which never changes. A folder has none."""
+        return Cache((self.place, self.commit)) if self.commit else None
+
     def path(self, name: str) -> Path | None:
         """Return where the file lies, after fetching it if need be, or None if there is no such file."""
-        parts = PurePosixPath(name).parts
-        if ".." in parts or PurePosixPath(name).is_absolute() or "\0" in name:
-            raise ModelError(f"{self.place} names the file {name!r}, which lies outside it. Correct the name.")
+        name, cache = self.inside(name), self.cache()
         if isinstance(self.place, Path):
             return self.place / name if os.path.lexists(self.place / name) else None
+        if cache and cache.get(("absent", name)):
+            return None
         try:
-            path = fetch_file(self.place, "/".join(parts), self.commit or self._revision, self._similar_names)
+            path = fetch_file(self.place, name, self.commit or self._revision, self._similar_names)
         except DryfitError:
             if self.commit is None:
                 raise
             self.unreached.append(name)
             return None
         if path is not None:
-            self.commit = path.parents[len(parts) - 1].name  # the cache keeps a file under snapshots/COMMIT/
+            self.commit = path.parents[name.count("/")].name  # the client keeps a file under snapshots/COMMIT/
+        elif cache:  # the client notes an absence too, but not one that a mirror reports
+            cache.put(("absent", name), "absent")
         return path
+
+    def warnings(self) -> list[str]:
+        names = ", ".join(dict.fromkeys(self.unreached))
+        return [f"Hugging Face could not be asked for {names} of {self.place}, so none was read"] if names else []
 
     def json(self, name: str) -> Any:
         """Return the parsed file, or None if there is none."""
         if name not in self.parsed and (path := self.path(name)) is not None:
+            if not path.is_file():  # a pipe would never open
+                raise ModelError(f"{self.label(name)} is not a file, or is a link to none. Fetch it again.")
             try:
                 self.parsed[name] = parse_settings(self.label(name), read_text(path))
             except DryfitError as error:

@@ -169,9 +169,9 @@ class Predictor:
         return figures
 
 
-def suited_precision(workload: Workload, gpu: Gpu) -> str:
+def suited_precision(workload: Workload, gpu: Gpu, *, is_adapter: bool = False) -> str:
     """Return the GPU's fast 16-bit format. Weights that are trained stay in fp32; frozen ones need not."""
     if not gpu.fp16_tflops:
         return "fp32"
     half = "bf16" if gpu.bf16_tflops else "fp16"
-    return f"amp-{half}" if workload.mode == "train" and not workload.lora else half
+    return f"amp-{half}" if workload.mode == "train" and not (workload.lora or is_adapter) else half

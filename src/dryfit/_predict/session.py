@@ -9,7 +9,7 @@ from dryfit._hardware.gpus import DEFAULT_GPU, Gpu, find_gpu
 from dryfit._hardware.hardware_file import known_gpus
 from dryfit._ir.quantization_facts import with_lacking_formats
 from dryfit._ir.sharding_units import GATHERED_DTYPE_FACT
-from dryfit._ir.trace import Trace
+from dryfit._ir.trace import ADAPTER_FACT, Trace
 from dryfit._models.find_model import find_model
 from dryfit._predict.traces import Traces, holds_for
 from dryfit._results.base import Answer
@@ -65,6 +65,7 @@ class ModelSession:
 
         base = self.saved.workload if self.saved else Workload(model=self.spec.name, mode=consumer.default_mode)
         self.workload, self.pinned, self.warnings = request_of(consumer, base, given)
+        self._check_one_adapter(self.workload)
         if self.saved is not None:
             self.pinned |= set(CAPTURE_FIELDS)
             if gathers_in_16_bits(self.saved.workload):
@@ -73,6 +74,17 @@ class ModelSession:
                 self.gpus = known_gpus(self.workload.hardware, (self.workload.gpu, *other_gpus))
         if self.workload.gpu is not None:  # before the model is built
             self.gpu(self.workload).check_supports(self.workload)
+
+    @property
+    def is_adapter(self) -> bool:
+        return self.spec.adapter is not None or (self.saved is not None and ADAPTER_FACT in self.saved.facts)
+
+    def _check_one_adapter(self, workload: Workload) -> None:
+        if workload.lora and self.spec.adapter:
+            raise WorkloadError(
+                f"{self.spec.name} is an adapter already, and its config says what is trained. "
+                "Drop --lora, or pass its base model."
+            )
 
     def with_warnings(self, result: AnswerT) -> AnswerT:
         """Return the result with this session's warnings first.
@@ -88,6 +100,7 @@ class ModelSession:
     def trace(self, workload: Workload, *, folded: bool = False) -> Trace:
         """Return the captured run, carrying the whole of `workload` with what the model decides filled in."""
         gpu, workload = self.gpu(workload), resolved(workload)
+        self._check_one_adapter(workload)
         if self.saved is None:
             trace = self._traces.get(_as_captured(workload).replace(model=self.spec.name), gpu, folded=folded)
         else:

@@ -28,7 +28,7 @@ class Traces:
     def __init__(self, spec: ModelSpec, *, uses_cache: bool) -> None:
         # A module, a factory, inputs and a loss are code or data that no key can describe.
         is_described = spec.kind in _NAMED_KINDS and spec.args is None and spec.kwargs is None and spec.loss is None
-        self.cache = Cache((spec.kind, spec.content, spec.side_files)) if uses_cache and is_described else None
+        self.cache = Cache(spec.description()) if uses_cache and is_described else None
         self._spec = spec
         self._made: dict[tuple[Any, ...], list[Trace]] = {}
         self._tracer: Any = None

@@ -8,9 +8,10 @@ import torch
 from torch import Tensor, nn
 
 from dryfit._capture import torch_private
+from dryfit._capture.generation_settings import generation_options
 from dryfit._capture.losses import forward_to_loss
 from dryfit._capture.source import Example
-from dryfit._capture.steps import autocast_for, greedy_options
+from dryfit._capture.steps import autocast_for
 from dryfit._runtime.devices import matmul_precision
 from dryfit._workload.workload import Workload
 
@@ -91,7 +92,8 @@ class Passes:
         args, kwargs = self.example.args, self.example.kwargs
         with self.autocast():
             if self.workload.mode == "generate":
-                return self.model.generate(*args, **kwargs, **greedy_options(self.workload.new_tokens or 1))
+                options = generation_options(self.model.generation_config, self.workload.new_tokens or 1)
+                return self.model.generate(*args, **kwargs, **options)
             return self.model(*args, **kwargs)
 
     def loss(self) -> Tensor:

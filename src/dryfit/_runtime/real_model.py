@@ -12,7 +12,7 @@ from dryfit._base.errors import ModelError
 from dryfit._capture.adapt import adapt
 from dryfit._capture.shape_rules import channels_last_format
 from dryfit._capture.source import Example, Source
-from dryfit._capture.stand_in import parameter_like, standing_in, weight_dtypes
+from dryfit._capture.stand_in import Cast, parameter_like, standing_in, weight_dtypes
 from dryfit._capture.values import is_inexact, view_of
 from dryfit._workload.workload import Workload
 
@@ -26,13 +26,13 @@ class _RealTwins:
 
     device: torch.device
     weight_device: torch.device
-    dtype: torch.dtype | None
+    cast: Cast
     channels_last: bool
     copies_weights: bool  # because the run will update them. Buffers and inputs are always copied
     shared: SharedWeights
 
     def __call__(self, tensor: Tensor) -> Tensor:
-        dtype = self.dtype if self.dtype and tensor.is_floating_point() else tensor.dtype
+        dtype = self.cast.dtype_of(tensor)
         is_reordered = self.channels_last and tensor.dim() in (4, 5)
         layout = channels_last_format(tensor) if is_reordered else torch.preserve_format
         if not isinstance(tensor, nn.Parameter):
@@ -76,7 +76,8 @@ def materialized(
     """Put `source.model` on the device, adapted to the workload, and yield example inputs for it."""
     _, new_dtype = weight_dtypes(source.model, workload.precision)
     shared = SharedWeights() if shared is None else shared
-    twins = _RealTwins(device, weight_device or device, new_dtype, workload.channels_last, copies_weights, shared)
+    cast = Cast.of(source, new_dtype)
+    twins = _RealTwins(device, weight_device or device, cast, workload.channels_last, copies_weights, shared)
     example = source.example(workload)
     with standing_in(source.model, twins):
         example.assumptions += adapt(source.model, workload, new_dtype, twins.weight_device)

@@ -27,7 +27,7 @@ def quantize(trace: Trace) -> Trace:
         return trace
     sizes = [(parameter.spec.numel, parameter.spec.requires_grad) for parameter in trace.parameters]
     has_adapters = 2 * sum(numel for numel, is_trained in sizes if is_trained) < sum(numel for numel, _ in sizes)
-    if workload.mode != "train" or has_adapters or workload.lora:
+    if workload.mode != "train" or has_adapters or trace.has_adapters:
         return _quantized(trace)
     if workload.quant:
         raise WorkloadError(f"Weights in {workload.quant} cannot be trained. Add --lora RANK, or use --mode infer.")

@@ -115,7 +115,13 @@ class Workload(BaseModel):
         int | None,
         Field(ge=1, le=2**20),
         Length,
-        WorkloadOption("Tokens to generate.", default="128", group="inputs", stage="capture", modes=("generate",)),
+        WorkloadOption(
+            "Tokens to generate.",
+            default="the model's max_new_tokens, or 128",
+            group="inputs",
+            stage="capture",
+            modes=("generate",),
+        ),
     ] = None
     precision: Annotated[
         Precision | None,
@@ -260,7 +266,7 @@ class Workload(BaseModel):
         tuple[str, ...],
         BeforeValidator(_comma_separated),
         WorkloadOption(
-            "The modules that get adapters, named with commas, or all-linear.",
+            "The modules that get adapters, named with commas; all-linear; or a regular expression.",
             default="peft's",
             metavar="NAMES",
             synonyms=synonyms.LORA_TARGETS,

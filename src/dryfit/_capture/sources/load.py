@@ -44,7 +44,7 @@ def _load(spec: ModelSpec, image: int | None, weights: Weights) -> Source:
         case "config":
             from dryfit._capture.sources.huggingface import load_huggingface
 
-            return load_huggingface(spec.name, spec.content, building, spec.checkpoint if weights == "own" else None)
+            return load_huggingface(spec, building, reads_weights=weights == "own")
         case "timm":
             return load_timm(spec.content, image, building)
         case "torchvision":

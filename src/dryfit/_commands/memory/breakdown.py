@@ -75,7 +75,7 @@ def _margin_warnings(
     program: Program, gpu: Gpu, settled: Replay, fits: bool, steps: int, expandable: bool
 ) -> list[str]:
     workload, capacity = program.trace.workload, capacity_of(program, gpu)
-    is_plain = program.mesh.gpus == 1 and not (workload.quant or workload.lora)
+    is_plain = program.mesh.gpus == 1 and not (workload.quant or program.trace.has_adapters)
     error = _ERROR_ON_ONE_GPU if is_plain else _ERROR_OTHERWISE
     other_capacity = capacity * (1 - error if fits else 1 + error)
     warnings = []

@@ -109,7 +109,9 @@ def _candidate_changes(memory: Memory, gpu: Gpu) -> Iterator[_OptionChange]:
         if not workload.lora:
             yield setting(True, lora=SUGGESTED_LORA_RANK)
     if not workload.quant:
-        yield setting(True, quant="nf4", **{"lora": SUGGESTED_LORA_RANK} if is_training and not workload.lora else {})
+        yield setting(True, quant="nf4")  # which applies in training only if there are adapters
+        if is_training and not workload.lora:
+            yield setting(True, quant="nf4", lora=SUGGESTED_LORA_RANK)
     if workload.seq and workload.seq > 1:
         yield setting(True, seq=workload.seq // 2)
     mesh = mesh_of(workload)

@@ -45,6 +45,7 @@ class Candidates:
         self.rows_of_card: dict[str, range] = {}
         self.refusals: dict[str, str] = {}  # why a card has no rows
         self._groups: list[_CardRows] = []
+        self._is_adapter = predictor.session.is_adapter
         self._summaries, self._strategies_of = SharedSummaries(predictor), cache(partial(strategies_of, job))
         for name, own_offers in offers.items():
             try:
@@ -67,7 +68,8 @@ class Candidates:
 
     def _add_card(self, gpu: Gpu, offers: Sequence[Offer]) -> None:
         asked, first_row = self.job.workload, len(self.strategies)
-        precision = asked.precision if "precision" in self.job.pinned else suited_precision(asked, gpu)
+        suited = suited_precision(asked, gpu, is_adapter=self._is_adapter)
+        precision = asked.precision if "precision" in self.job.pinned else suited
         base = asked.replace(gpu=gpu.id, precision=precision)
         gpu.check_supports(base)
         machines = machines_of(self.job, gpu, offers)

@@ -22,7 +22,10 @@ def changes_that_fit(
 ) -> tuple[list[Change], list[str]]:
     """Return the changes that help, each with the first plan that fits, and a warning if some were not tried."""
     asked, effort = job.workload, predictor.effort
-    to_try, end_seconds = list(_changes_to_try(asked)), effort.seconds + _SHARE_FOR_ALL * budget_seconds
+    to_try, end_seconds = (
+        list(_changes_to_try(asked, predictor.session.is_adapter)),
+        effort.seconds + _SHARE_FOR_ALL * budget_seconds,
+    )
     changes, helped = list[Change](), set[str]()
     with progress("Trying what would make it fit", len(to_try)) as advance:
         for fields in to_try:
@@ -44,9 +47,9 @@ def changes_that_fit(
     return changes, []
 
 
-def _changes_to_try(asked: Workload) -> Iterator[dict[str, Any]]:
+def _changes_to_try(asked: Workload, is_adapter: bool) -> Iterator[dict[str, Any]]:
     """Yield changes to what is learned, which the search itself never makes."""
-    trains_all = asked.mode == "train" and not asked.lora
+    trains_all = asked.mode == "train" and not (asked.lora or is_adapter)
     if trains_all and asked.optimizer.startswith("adam"):
         yield {"optimizer": "adamw-8bit"}
     if asked.mode == "train" and asked.seq and not asked.chunked_loss:

@@ -66,7 +66,7 @@ def _best_speed(model: RankedModel, gpu: Gpu, count: int) -> Speed | str:
     asked, pinned, predictor = model
     workload = asked.replace(gpu=gpu.id, gpus=count)
     if "precision" not in pinned:
-        workload = workload.replace(precision=suited_precision(workload, gpu))
+        workload = workload.replace(precision=suited_precision(workload, gpu, is_adapter=predictor.session.is_adapter))
     limit = _MAX_BATCH if workload.mode == "generate" else min(_MAX_BATCH, _MAX_TOKENS // (workload.seq or 1))
     batches = [workload.batch] if "batch" in pinned else [2**power for power in range(max(limit, 1).bit_length())]
     kinds = [None] if count == 1 else ["ddp", "fsdp" if workload.mode == "train" else "tensor"]

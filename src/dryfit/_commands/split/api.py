@@ -23,6 +23,7 @@ from dryfit._commands.split.result import Split
 from dryfit._console.command import command
 from dryfit._console.shared_options import OUTPUT, Output
 from dryfit._hardware.gpus import find_gpu
+from dryfit._models.adapter_base import unmerged_adapter
 from dryfit._models.find_model import find_model
 from dryfit._models.hub import fetch_weights
 from dryfit._pipeline.balance import BalanceMetric
@@ -160,6 +161,8 @@ def _check_export(session: ModelSession, folder: str | os.PathLike[str]) -> None
 def _export(session: ModelSession, pipeline: Pipeline, folder: str | os.PathLike[str]) -> list[str]:
     from dryfit._commands.split.export import export_parts
 
+    if session.is_adapter:
+        raise unmerged_adapter(session.spec.name, "--export")
     asked = session.workload
     stored = asked.precision if asked.precision == uniform_precision(asked.dtypes.parameter) else None
     plain = asked.model_dump(include={"model", "batch", "seq", "image", "input", "attention", "channels_last"})

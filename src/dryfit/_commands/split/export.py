@@ -34,7 +34,7 @@ def export_parts(spec: ModelSpec, workload: Workload, cuts: Sequence[str], flops
             warnings.append(
                 f"{spec.name} comes without weights, so the parts hold random ones. Load yours in a factory"
             )
-        warnings += [note for note in source.assumptions if "random" in note]
+        warnings += [note for note in (*source.assumptions, *source.warnings) if "random" in note]
         with materialized(source, workload, torch.device("cpu"), copies_weights=False) as example, torch.no_grad():
             flat = FlatModel(source.model, example.args, example.kwargs)
             try:

@@ -69,6 +69,8 @@ def chat_config_of(
         "quantization": scheme.name,
         "model_config": _model_settings(architecture) | sizes | _RUNTIME_SETTINGS,
         "vocab_size": architecture.vocab_size,
+        # MLC never samples the rows beyond it, which only pad the embedding.
+        "active_vocab_size": min(tokenizer.length or architecture.vocab_size, architecture.vocab_size),
         **sizes,
         "sliding_window_size": -1,
         "attention_sink_size": -1,

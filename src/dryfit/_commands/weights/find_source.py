@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from dryfit._base.errors import ModelError
+from dryfit._models.adapter_base import unmerged_adapter
 from dryfit._models.find_model import builtin_models, find_model, misplaced_revision
 from dryfit._models.hub import fetch_weights
 
@@ -25,6 +26,8 @@ def find_config(model: Place, revision: str | None = None) -> Mapping[str, Any]:
         raise ModelError(
             f"{spec.name} is no transformers model. Give a Hugging Face id, or a folder with a config.json in it."
         )
+    if spec.adapter:
+        raise unmerged_adapter(spec.name, "a weight cache")
     return spec.content  # type: ignore[no-any-return]
 
 

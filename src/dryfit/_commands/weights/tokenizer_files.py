@@ -18,14 +18,27 @@ class _AddedToken(BaseModel):
     content: str
 
 
+class _Vocabulary(BaseModel):
+    vocab: dict[str, Any] | list[Any] = []  # a Unigram model has a list of pieces with their scores
+
+
 class Tokenizer(BaseModel):
     """The fields of tokenizer.json that dryfit reads."""
 
     added_tokens: list[_AddedToken] = []
+    model: _Vocabulary | None = None
     normalizer: dict[str, Any] | None = None
     pre_tokenizer: dict[str, Any] | None = None
     post_processor: dict[str, Any] | None = None
     decoder: dict[str, Any] | None = None
+
+    @property
+    def length(self) -> int:
+        """The number of distinct tokens, with the added ones, or 0 if the vocabulary is not known."""
+        if self.model is None or not self.model.vocab:
+            return 0
+        pieces = {str(piece[0] if isinstance(piece, list) and piece else piece) for piece in self.model.vocab}
+        return len(pieces | {token.content for token in self.added_tokens})
 
     @property
     def adds_special_tokens(self) -> bool:

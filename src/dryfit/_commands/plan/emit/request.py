@@ -52,6 +52,11 @@ def emit_request(
         if given:
             raise WorkloadError(f"{flag(given[0])} is for the job that --emit writes. Add --emit DIR, or drop it.")
         return None
+    if session.is_adapter:
+        raise WorkloadError(
+            f"--emit writes no job that goes on from a saved adapter, and {session.spec.name} is one. "
+            "Plan for its base model with --lora, or drop --emit."
+        )
     check_new_folder(folder, "--emit")
     check_launchable(session.workload)
     session.warnings += EMIT.warnings(session.workload)

@@ -2,6 +2,7 @@
 
 from dryfit._ir.folding import module_multiples
 from dryfit._ir.trace import EXIT, GRADIENT_READY, Module, Trace
+from dryfit._workload.lora_targets import ALL_LINEAR, target_modules
 
 LABEL_SHIFT = "aten.constant_pad_nd"  # transformers pads the labels and drops the first, to predict the next token
 
@@ -42,11 +43,12 @@ def has_unused_parameters(trace: Trace) -> bool:
     return any(parameter.spec.requires_grad and parameter.storage not in used for parameter in trace.parameters)
 
 
-def lora_targets(trace: Trace) -> list[str]:
+def lora_targets(trace: Trace) -> str | list[str]:
     """Return the targets that give peft the adapters that were traced."""
     if trace.workload.lora_targets or not trace.workload.lora:
-        return list(trace.workload.lora_targets)
+        targets = target_modules(trace.workload.lora_targets)
+        return [targets] if targets == ALL_LINEAR else targets
     adapted = [trace.modules[module.parent] for module in trace.modules if module.name.endswith(".lora_A")]
     if any(module.kind == "ParamWrapper" for module in adapted):  # fused experts, which no module's name selects
-        return ["all-linear"]
+        return [ALL_LINEAR]
     return sorted({module.name.rpartition(".")[2] for module in adapted})

@@ -7,6 +7,7 @@ from dryfit._commands.plan.emit.job import EmittedJob
 from dryfit._commands.plan.emit.launchable import TRAINER_OPTIMIZERS
 from dryfit._commands.plan.emit.sizes import CHECKPOINTS_KEPT, checkpoint_bytes, seconds_between_checkpoints
 from dryfit._commands.plan.emit.traced_model import has_unused_parameters, lora_targets, parameter_counts
+from dryfit._ir.trace import UNTIED_FACT
 from dryfit._workload.precision import uniform_precision
 
 _SMOKE_STEPS, _LEAST_SMOKE_STEPS, _SMOKE_SECONDS = 20, 3, 600
@@ -117,6 +118,7 @@ def job_description(job: EmittedJob) -> dict[str, Any]:
         "bucket": request.bucket,
         **job.workload.model_dump(mode="json", include=carried),
         "lora_targets": lora_targets(job.trace),
+        "untied": job.trace.facts.get(UNTIED_FACT, []),
         "model_class": job.trace.modules[0].kind,
         "trained_parameters": parameter_counts(job.trace)[1],
         "smoke": job.is_smoke_run,

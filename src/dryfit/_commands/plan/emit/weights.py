@@ -27,7 +27,7 @@ def with_checkpoint(spec: ModelSpec, given: FilePath | None) -> ModelSpec:
     if given == "none":
         return replace(spec, checkpoint=None, commit=None)
     other = find_model(given)
-    if other.kind != "config" or other.checkpoint is None:
+    if other.kind != "config" or other.checkpoint is None or other.adapter:
         raise ModelError(f"--checkpoint needs a config.json and safetensors, and {given} lacks them. Name another.")
     for name, value in spec.content.items():
         if _SIZE_SETTING.fullmatch(name) and value is not None and other.content.get(name) not in (None, value):

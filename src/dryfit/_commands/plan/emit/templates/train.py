@@ -8,6 +8,7 @@ import argparse
 import json
 import math
 import os
+import re
 import sys
 from pathlib import Path
 from typing import Any
@@ -64,6 +65,19 @@ def quantization(stored_as: str | None, compute_dtype: torch.dtype) -> dict[str,
     return {"quantization_config": config}
 
 
+def as_if_loaded(built: Any, dtype: torch.dtype) -> Any:
+    """Give a model that was built from its config the ties and the fp32 modules that from_pretrained would."""
+    for name in JOB["untied"]:
+        owner, _, attribute = name.rpartition(".")
+        setattr(built.get_submodule(owner), attribute, torch.nn.Parameter(built.get_parameter(name).detach().clone()))
+    for name, tensor in built.state_dict(keep_vars=True).items():
+        if tensor.is_floating_point() and any(
+            re.search(p.replace("*", ".*"), name) for p in built._get_dtype_plan(dtype)
+        ):
+            tensor.data = tensor.data.float()
+    return built
+
+
 def base_model(arguments: Any) -> Any:
     config, model_class = model_config(), getattr(transformers, JOB["model_class"])
     stored = getattr(config, "quantization_config", None) or getattr(
@@ -79,10 +93,10 @@ def base_model(arguments: Any) -> Any:
         with accelerate.init_empty_weights(include_buffers=False):
             empty = model_class._from_config(config, **options)
         empty.tie_weights()
-        return empty
+        return as_if_loaded(empty, dtype)
     if not JOB["checkpoint"]:
         with device:
-            return model_class._from_config(config, **options)
+            return as_if_loaded(model_class._from_config(config, **options), dtype)
     options |= {"revision": JOB["revision"], "use_safetensors": True, "device_map": {"": device}}
     options |= quantization(stored and stored.get("quant_method"), compute_dtype)
     return model_class.from_pretrained(source("checkpoint"), **options)

@@ -1,0 +1,48 @@
+"""Adds the LoRA adapters of --lora to a model, through peft."""
+
+from typing import Any
+
+import torch
+
+from dryfit._base.errors import WorkloadError, suggest, summarize
+from dryfit._capture.peft_support import import_peft, time_limited_patterns
+from dryfit._workload.lora_targets import ALL_LINEAR, target_modules
+from dryfit._workload.workload import Workload
+
+# The names that an expert's layers have where each expert is a module, and that people go on giving.
+_EXPERT_LAYERS = ("gate_proj", "up_proj", "down_proj", "gate_up_proj", "w1", "w2", "w3")
+
+
+def add_lora(model: Any, workload: Workload, device: torch.device) -> list[str]:
+    """Edit the model in place, and return the assumptions made."""
+    peft = import_peft()
+    model_type = getattr(getattr(model, "config", None), "model_type", None)
+    default = peft.utils.TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING.get(model_type, [ALL_LINEAR])
+    targets = target_modules(workload.lora_targets or default)
+    unmatched = _unmatched(model, targets) if workload.lora_targets and isinstance(targets, list) else []
+    config = peft.LoraConfig(r=workload.lora, target_modules=targets)
+    try:
+        with device, time_limited_patterns():
+            peft.get_peft_model(model, config)  # it edits the model in place; its wrapper would only rename modules
+    except Exception as error:  # a faulty pattern raises other errors than a faulty name
+        raise WorkloadError(f"peft cannot add LoRA here ({summarize(error)}). Try other --lora-targets.") from error
+    idle = [target for target in unmatched if target in config.target_modules]  # peft takes out those that it maps
+    adapted = targets if isinstance(targets, str) else ", ".join(sorted(set(targets) - set(idle)))
+    notes = [f"LoRA adapts {adapted}, with fp32 adapters and no dropout, as peft does by default"]
+    if config.target_parameters:
+        notes.append("peft adapts stacked experts by adding to a copy of their weights in each call")
+    if idle:
+        notes.append(f"peft adapts nothing for {', '.join(idle)}: it does not map them onto this model's experts")
+    return notes
+
+
+def _unmatched(model: Any, targets: list[str]) -> list[str]:
+    """Return the targets that name no module but may mean stacked experts. Refuse others, which peft would skip."""
+    names = [name for name, _ in model.named_modules()]
+    has_stacked_experts = any("expert" in name and weight.dim() == 3 for name, weight in model.named_parameters())
+    unmatched = [target for target in targets if not any(f".{name}".endswith(f".{target}") for name in names)]
+    for target in unmatched:
+        if not (has_stacked_experts and target.rpartition(".")[2] in _EXPERT_LAYERS):
+            nearest = suggest(target, {name.rpartition(".")[2] for name in names})
+            raise WorkloadError(f"--lora-targets: the model has no module {target!r}.{nearest}")
+    return unmatched

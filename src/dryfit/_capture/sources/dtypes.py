@@ -1,0 +1,54 @@
+"""Gives a model's tensors the dtypes that `from_pretrained` would."""
+
+import re
+from collections.abc import Iterator, Mapping
+from itertools import chain
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from dryfit._models.headers import Headers
+
+_STORED_DTYPES = {"F16": torch.float16, "BF16": torch.bfloat16, "F32": torch.float32, "F64": torch.float64}
+
+
+def loaded_dtype(config: Any, settings: Mapping[str, Any], headers: Headers) -> Any:
+    """Return the config's dtype, or else that of the first stored weight, as `dtype="auto"` does.
+
+    With no weights to look at, a nested config tells how they were saved. The result is None if nothing does.
+    """
+    stored = (_STORED_DTYPES[tensor.dtype] for tensor in headers.tensors.values() if tensor.dtype in _STORED_DTYPES)
+    return config.dtype or next(stored, None) or _nested_dtype(settings)
+
+
+def _nested_dtype(settings: Mapping[str, Any]) -> torch.dtype | None:
+    """Return the text model's dtype, or else the widest of the other parts'."""
+    stated = getattr(torch, str(settings.get("dtype") or settings.get("torch_dtype")), None)
+    if stated in _STORED_DTYPES.values():
+        return stated
+    parts = {name: part for name, part in settings.items() if isinstance(part, dict) and "quant" not in name}
+    dtypes = {name: dtype for name, part in parts.items() if (dtype := _nested_dtype(part))}
+    return dtypes.get("text_config") or max(dtypes.values(), key=lambda dtype: dtype.itemsize, default=None)
+
+
+def keep_in_fp32(model: Any, dtype: torch.dtype) -> None:
+    """Widen the modules that the model's class keeps in fp32 under this dtype. `_from_config` leaves them narrow."""
+    plan = model._get_dtype_plan(dtype)
+    if not plan:
+        return
+    pattern = re.compile("|".join(glob.replace("*", ".*") for glob in plan))
+    for name, tensor in model.state_dict(keep_vars=True).items():
+        if pattern.search(name) and tensor.is_floating_point():
+            tensor.data = tensor.data.float()
+
+
+def named_tensors(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
+    """Yield the parameters, the buffers and the tensors that are plain attributes, under each of their names."""
+    plain = (
+        (f"{owner}.{name}", value)
+        for owner, module in model.named_modules()
+        for name, value in vars(module).items()
+        if isinstance(value, Tensor)
+    )
+    return chain(model.named_parameters(remove_duplicate=False), model.named_buffers(remove_duplicate=False), plain)
