@@ -20,6 +20,32 @@ MIXTRAL = LLAMA | {
     "num_local_experts": 8,
     "num_experts_per_tok": 2,
 }
+MINI_LLAMA = LLAMA | {
+    "hidden_size": 16,
+    "intermediate_size": 32,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 2,
+    "vocab_size": 64,
+}
+MINI_MOE = MINI_LLAMA | {
+    "model_type": "qwen3_moe",
+    "architectures": ["Qwen3MoeForCausalLM"],
+    "num_experts": 4,
+    "num_experts_per_tok": 2,
+    "moe_intermediate_size": 8,
+}
+MINI_T5 = {
+    "model_type": "t5",
+    "architectures": ["T5ForConditionalGeneration"],
+    "d_model": 16,
+    "d_ff": 32,
+    "d_kv": 8,
+    "num_heads": 2,
+    "num_layers": 1,
+    "vocab_size": 64,
+    "decoder_start_token_id": 0,
+}
 LLAMA_LINEAR_PARAMS = 3 * (2 * 256 * 256 + 2 * 256 * 128 + 3 * 256 * 704)
 LLAMA_NORM_PARAMS = 7 * 256
 LLAMA_PARAMS = LLAMA_LINEAR_PARAMS + 2 * 1024 * 256 + LLAMA_NORM_PARAMS
@@ -36,6 +62,22 @@ class Net(nn.Module):
 
     def forward(self, *args, **kwargs):
         return self.function(self, *args, **kwargs)
+
+
+def real_model(settings):
+    import transformers
+
+    config = transformers.AutoConfig.for_model(**settings)
+    return getattr(transformers, settings["architectures"][0])._from_config(config)
+
+
+def use_hub(monkeypatch, port, cache):
+    from huggingface_hub import constants
+
+    template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, f"http://127.0.0.1:{port}")
+    monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
+    monkeypatch.setattr(constants, "ENDPOINT", f"http://127.0.0.1:{port}")
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(cache))
 
 
 def linear(inward, outward):

@@ -11,7 +11,7 @@ import timm
 import torch
 import torchvision
 import transformers
-from small_models import LLAMA, LLAMA_PARAMS, linear
+from small_models import LLAMA, LLAMA_PARAMS, linear, use_hub
 from torch import nn
 
 import dryfit
@@ -230,15 +230,6 @@ def test_modules_that_cannot_be_used():
         dryfit.memory(linear(2, 3), args=(torch.ones(1, 2),), loss=lambda output: output)
     with pytest.raises(dryfit.DryfitError, match="Did you mean batch"):
         dryfit.profile("gpt2", batch_size=2)
-
-
-def use_hub(monkeypatch, port, cache):
-    from huggingface_hub import constants
-
-    template = constants.HUGGINGFACE_CO_URL_TEMPLATE.replace(constants.ENDPOINT, f"http://127.0.0.1:{port}")
-    monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", template)
-    monkeypatch.setattr(constants, "ENDPOINT", f"http://127.0.0.1:{port}")
-    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(cache))
 
 
 @pytest.fixture

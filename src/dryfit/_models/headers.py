@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 
 from dryfit._base.errors import DryfitError, ModelError
-from dryfit._models.repository import Repository
+from dryfit._models.repository import Repository, commit_cache
 from dryfit._models.weight_file import STORED_TENSORS, StoredTensor, WeightFile
 
 WEIGHTS_FILE = "model.safetensors"
@@ -56,13 +56,19 @@ class Headers:
         def read(tensor: StoredTensor, start: int, count: int) -> bytes:
             return WeightFile(self.place, self.commit, tensor.file).read(tensor.offset + start, count)
 
-        return all(read(pair[0], *span) == read(pair[1], *span) for span in spans)
+        cache = commit_cache(self.place, self.commit)
+        if cache and (known := cache.get(("equal", pair))):
+            return known == "True"
+        are_equal = all(read(pair[0], *span) == read(pair[1], *span) for span in spans)
+        if cache:
+            cache.put(("equal", pair), str(are_equal))
+        return are_equal
 
 
 def read_headers(repository: Repository, name: str = WEIGHTS_FILE) -> Headers:
     """Read the file of this name, or else the shards that its index lists. With neither, there are no tensors."""
     place = repository.place.resolve() if isinstance(repository.place, Path) else repository.place
-    cache, problems = repository.cache(), list[str]()
+    cache, problems = commit_cache(place, repository.commit), list[str]()
     if cache and (kept := cache.get(("headers", name))):
         tensors = STORED_TENSORS.validate_json(kept)
     else:

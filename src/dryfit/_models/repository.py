@@ -46,13 +46,9 @@ class Repository:
             raise ModelError(f"{self.place} names the file {name!r}, which lies outside it. Correct the name.")
         return str(path)
 
-    def cache(self) -> Cache | None:
-        """Return where to keep what is learned of a commit, which never changes. A folder has none."""
-        return Cache((self.place, self.commit)) if self.commit else None
-
     def path(self, name: str) -> Path | None:
         """Return where the file lies, after fetching it if need be, or None if there is no such file."""
-        name, cache = self.inside(name), self.cache()
+        name, cache = self.inside(name), commit_cache(self.place, self.commit)
         if isinstance(self.place, Path):
             return self.place / name if os.path.lexists(self.place / name) else None
         if cache and cache.get(("absent", name)):
@@ -91,6 +87,11 @@ class Repository:
         if name in self.parsed and not isinstance(content, dict):
             raise ModelError(f"{self.label(name)} holds no JSON object. Correct it, or fetch it again.")
         return content  # type: ignore[no-any-return]
+
+
+def commit_cache(place: Path | str, commit: str | None) -> Cache | None:
+    """Return where to keep what is learned of a commit, which never changes. A folder has none."""
+    return Cache((place, commit)) if commit else None
 
 
 def parse_settings(path: object, text: str) -> Any:

@@ -124,7 +124,11 @@ def _kept_in_fp32(
 def _config(name: str, settings: Mapping[str, Any]) -> Any:
     model_type = settings.get("model_type")
     if not isinstance(model_type, str):
-        advice = "Name it adapter_config.json, or pass its base with --lora RANK" if "peft_type" in settings else "Use file.py:factory"
+        advice = (
+            "Name it adapter_config.json, or pass its base with --lora RANK"
+            if "peft_type" in settings
+            else "Use file.py:factory"
+        )
         raise ModelError(f"The config of {name} has no model_type, so it is not a transformers model. {advice}.")
     if model_type not in transformers.CONFIG_MAPPING:
         if "auto_map" in settings:

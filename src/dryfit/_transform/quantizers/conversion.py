@@ -113,7 +113,7 @@ def _converted(trace: Trace, quantizer: Quantizer, loading: Loading) -> Conversi
     choices = list(quantizer.choices(loading))
     owners = Counter(layer.parameter for layer in loading.layers)
     owners.subtract(layer.parameter for layer, _ in choices)  # a weight stays whole if any module needs it so
-    keeps_trainable = trace.workload.lora or loading.is_training
+    keeps_trainable = trace.has_adapters or loading.is_training
     chosen = {
         layer.parameter: (layer, scheme)
         for layer, scheme in choices
