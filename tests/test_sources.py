@@ -105,7 +105,7 @@ def test_text_image_audio_and_encoder_decoder_models_compute_their_own_loss(conf
     assert profile.backward_flops > profile.forward_flops > 0
     assert not profile.uncounted_ops
     assert not any("sum of the model's outputs" in note for note in profile.assumptions)
-    assert any("plain PyTorch path" in note for note in profile.assumptions) == ("Mamba" in task)
+    assert any("fused kernels" in note for note in profile.assumptions) == ("Mamba" in task)
 
 
 def test_a_folder_and_a_config_with_a_byte_order_mark(tmp_path):

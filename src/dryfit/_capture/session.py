@@ -23,6 +23,7 @@ from dryfit._capture.nested import plain_tensors
 from dryfit._capture.python_calls import PythonCalls
 from dryfit._capture.quantization import quantization_facts
 from dryfit._capture.recorder import Recorder
+from dryfit._capture.scans.seams import ScanKernels
 from dryfit._capture.traced_gpu import TRACED_GPU, TracedGpu
 from dryfit._hardware.gpus import Gpu
 from dryfit._ir.trace import EXIT, NO_CALL, Trace
@@ -48,6 +49,7 @@ class RecordingSession:
     def __init__(self, gpu: Gpu, *, fused_attention: bool = True) -> None:
         self.log = Log()
         self._gpu = TracedGpu(gpu, self.log, fused_attention=fused_attention)
+        self._scans = ScanKernels(is_fused=fused_attention)
         self._tree = ModelTree()
         self._calls = CallTracker(self._tree, self.log)
         self._undo = ExitStack()
@@ -89,6 +91,7 @@ class RecordingSession:
                 self.log.storage_of(buffer, "buffer")
         self._calls.hook_new_modules()
         self._undo.enter_context(transformers_autocast_on_meta(model))
+        self._undo.enter_context(self._scans.standing_in(model))
 
     def mark_inputs(self, tensors: Iterable[Tensor]) -> None:
         """Count these tensors' memory as inputs."""
@@ -126,13 +129,14 @@ class RecordingSession:
             kernel_choice=self._gpu.kernel_choice(),
             facts={} if described is None else transformers_support.facts_of(described),
             assumptions=tuple(dict.fromkeys([*assumptions, *self._own_assumptions()])),
-            warnings=tuple(warnings),
+            warnings=(*warnings, *self._scans.warnings()),
             versions=imported_versions(),
         )
-        return replace(trace, facts={**trace.facts, **unit_facts(self._tree, trace), **quantization_facts(self._tree)})
+        facts = self._scans.facts() | unit_facts(self._tree, trace) | quantization_facts(self._tree)
+        return replace(trace, facts={**trace.facts, **facts})
 
     def _own_assumptions(self) -> Iterator[str]:
-        yield from transformers_support.optional_kernel_notes(self._tree.instances)
+        yield from self._scans.assumptions()
         for assumed, call in self.log.assumed.items():
             place = self._calls.module_name(call)
             yield f"{assumed.value} (first in {place})" if place else assumed.value

@@ -76,12 +76,3 @@ def facts_of(model: Any) -> dict[str, Any]:
         "context_length": context_length(model),
     }
     return {name: value for name, value in facts.items() if isinstance(value, int)}
-
-
-def optional_kernel_notes(modules: Iterable[nn.Module]) -> list[str]:
-    if model_files_with("use_kernel_func_from_hub_with_fallback", modules):
-        return [
-            "The model can use optional kernels (such as mamba_ssm, causal_conv1d or fla). Its plain PyTorch path was "
-            "traced, which is slower and needs more memory"
-        ]
-    return []

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from dryfit._base.errors import DryfitError, summarize
+from dryfit._ir.scans import SCAN_FLOPS
 from dryfit._ir.trace import Kernel, TensorSpec
 
 CONVENTION = (
@@ -125,6 +126,7 @@ _RULES: dict[str, FlopRule] = {
     "aten.linalg_solve_triangular": _solve_triangular,
     "aten._cudnn_rnn": _rnn,
     "aten._cudnn_rnn_backward": _rnn_backward,
+    **{f"dryfit.{name}": rule for name, rule in SCAN_FLOPS.items()},
 }
 for _backend in ("flash", "efficient", "cudnn"):
     _RULES[f"aten._scaled_dot_product_{_backend}_attention"] = lambda kernel: _attention(kernel, 1, 1)

@@ -5,6 +5,7 @@ from functools import cache
 from typing import Literal
 
 from dryfit._ir.collectives import COLLECTIVE_NAMES
+from dryfit._ir.scans import SCAN_FLOPS
 from dryfit._ir.trace import Kernel
 
 Kind = Literal[
@@ -12,6 +13,7 @@ Kind = Literal[
     "convolution",
     "attention",
     "rnn",
+    "scan",
     "norm",
     "softmax",
     "pooling",
@@ -39,6 +41,7 @@ _PATTERNS: dict[Kind, str] = {
     "convolution": r"_?convolution(_backward)?|conv_tbc|_?deform_conv2d(_backward)?",
     "attention": r"_scaled_dot_product_(flash|efficient|cudnn)_attention(_backward)?",
     "rnn": r"_cudnn_rnn(_backward)?",
+    "scan": "|".join(SCAN_FLOPS),
     "norm": r"\w*(batch|layer|group|rms|weight)_norm\w*",
     "softmax": r"_(log_|safe_|masked_)?softmax(_backward(_data)?)?|_ctc_loss(_backward)?",
     "pooling": r"\w*(pool[123]d|upsample_|grid_sampler_|roi_align|roi_pool|im2col|col2im|unfold_backward)\w*",

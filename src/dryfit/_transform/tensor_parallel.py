@@ -21,8 +21,12 @@ from dryfit._transform.weight_products import WeightUses, weight_uses
 from dryfit._workload.mesh import Mesh
 
 # Among the sources of a tensor, which are otherwise the indices of linear layers' ops.
-_BLOCK_INPUT, _ATTENTION = -1, -2
+_BLOCK_INPUT, _ATTENTION, _SCAN = -1, -2, -3
 _VOCABULARY_TOLERANCE = 0.1  # padding makes one model's tables of tokens differ a little in length
+_WHOLE_SCANS = (
+    "Each GPU holds the state-space and linear-attention layers whole, with their states. An engine that splits them "
+    "by heads needs less"
+)
 
 
 class _Heads(NamedTuple):
@@ -42,9 +46,10 @@ class _Sublayer(NamedTuple):
 
 def tensor_parallel(trace: Trace, mesh: Mesh) -> Trace:
     """Return the trace of one rank of the mesh's tensor axis."""
-    return distribute(trace, weight_placements(trace, mesh.tensor), mesh.group("tensor")).assuming(
+    local = distribute(trace, weight_placements(trace, mesh.tensor), mesh.group("tensor")).assuming(
         "Tensor parallelism splits attention, MLPs, embeddings and the loss; the hidden state between them is whole"
     )
+    return local.assuming(_WHOLE_SCANS) if any(map(_scans, {op.kernel for op in trace.ops})) else local
 
 
 def weight_placements(trace: Trace, degree: int) -> dict[int, Placement]:
@@ -113,9 +118,10 @@ def _sublayers(trace: Trace, uses: WeightUses, span: range) -> Iterator[_Sublaye
 
     columns: set[int] = set()
     rows: set[int] = set()
+    whole = low_rank | _layers_around_scans(sources)
     for row in reversed(sources):
-        feeders = sources[row] - {_ATTENTION}
-        if row in columns or row in low_rank or not feeders or _BLOCK_INPUT in feeders or not rows.isdisjoint(feeders):
+        feeders = sources[row] - {_ATTENTION, _SCAN}
+        if row in columns or row in whole or not feeders or _BLOCK_INPUT in feeders or not rows.isdisjoint(feeders):
             continue
         # A layer that another one widens again makes a small latent, which every rank needs whole.
         latents = {source for feeder in filter(widens, feeders) for source in sources[feeder]}
@@ -123,6 +129,15 @@ def _sublayers(trace: Trace, uses: WeightUses, span: range) -> Iterator[_Sublaye
             rows.add(row)
             columns.update(own)
             yield _Sublayer(own, row, _ATTENTION in sources[row])
+
+
+def _layers_around_scans(sources: dict[int, frozenset[int]]) -> set[int]:
+    """Return the linear layers that read a scan, and those before it that read other linear layers.
+
+    None of them ends a sublayer, so the scan and its state are whole on every rank, as in transformers' own plans.
+    """
+    found = {row for row in sources if _SCAN in sources[row] and _ATTENTION not in sources[row]}
+    return found | {feeder for row in found for feeder in sources[row]}
 
 
 def _sources_of_linear_layers(
@@ -146,7 +161,7 @@ def _sources_of_linear_layers(
                 low_rank.add(index)
             found, is_unchanged = frozenset({index}), True
         else:
-            found = frozenset({_ATTENTION} if _attends(op.kernel) else ())
+            found = frozenset({_ATTENTION} if _attends(op.kernel) else {_SCAN} if _scans(op.kernel) else ())
             for storage, spec in zip(op.reads, op.kernel.inputs, strict=True):
                 if storage in of_storage and (spec.is_float or "complex" in spec.dtype):
                     found |= of_storage[storage]
@@ -155,6 +170,10 @@ def _sources_of_linear_layers(
             of_storage[storage] = found
             (unchanged_outputs.add if is_unchanged else unchanged_outputs.discard)(storage)
     return sources, low_rank
+
+
+def _scans(kernel: Kernel) -> bool:
+    return kind_of(kernel) == "scan"
 
 
 def _attends(kernel: Kernel) -> bool:

@@ -2,6 +2,7 @@
 
 from dryfit._estimate.timing.device import Device
 from dryfit._estimate.timing.kernel_time import KernelTime
+from dryfit._estimate.timing.scans import scan_host_units
 from dryfit._ir.trace import ENTER, Kernel
 
 _VIEW_COST = 0.25
@@ -19,6 +20,8 @@ def host_units(kernel: Kernel, time: KernelTime, device: Device) -> float:
     if time.work.kind == "free":
         eager = _MODULE_COST if kernel is ENTER else 0 if kernel.trait == "marker" else _VIEW_COST
         return 0 if device.is_compiled else eager
+    if time.work.kind == "scan":
+        return scan_host_units(kernel)
     if "sweeps" in kernel.arguments:
         return float(kernel.arguments["sweeps"] * (2 + _FOREACH_COST * kernel.arguments["tensors"]))
     if kernel.name in ("dryfit.dequantize", "dryfit.quantize") or kernel.arguments.get("method") == "expand":

@@ -12,6 +12,7 @@ import numpy as np
 from dryfit._estimate.timing import products
 from dryfit._estimate.timing.device import Device
 from dryfit._estimate.timing.launch import Family, Launch
+from dryfit._estimate.timing.scans import scan_launches
 from dryfit._estimate.timing.streaming import streaming_launches
 from dryfit._ir.trace import Kernel
 from dryfit._ir.work import Work, work_of
@@ -46,6 +47,8 @@ def launches_of(kernel: Kernel, work: Work, device: Device) -> list[Launch]:
             return products.attention_launches(kernel, work, device)
         case "rnn":
             return products.rnn_launches(kernel, device)
+        case "scan":
+            return scan_launches(kernel, work, device)
     return streaming_launches(kernel, work, device)
 
 

@@ -22,6 +22,7 @@ _UNCERTAINTIES = {
     "network": (0.45, "The step waits for the network, which differs from cluster to cluster"),
     "nvlink": (0.25, ""),
     "kernels": (0.5, "Much of the time is in kinds of kernel that no measurement covers"),
+    "scans": (0.9, "Much of the time is in scan kernels, whose times are judged from their source and not measured"),
 }
 _WARNED_WIDTH = 0.08
 _COMPILED_TRAINING_WIDTH = 0.2
@@ -69,7 +70,8 @@ def _widths(
     for kernel, seconds in timeline.by_kernel.items():
         kind = costs[kernel].time.work.kind
         is_covered = is_probed(kernel, gpu) if gpu.calibration else not _is_unmeasured(kernel, kind)
-        uncertain_seconds["kernels"] += 0.0 if is_covered else seconds
+        if kind == "scan" or not is_covered:
+            uncertain_seconds["scans" if kind == "scan" else "kernels"] += seconds
     on_links = sum(timeline.link_seconds.values())
     for kernel, seconds in timeline.link_seconds.items():
         # A collective that is hidden here would show on a slower link.

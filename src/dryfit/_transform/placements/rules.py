@@ -229,6 +229,11 @@ def _convolution(kernel: Kernel) -> Rule:
     return Rule(inputs, gradients)
 
 
+def _causal_convolution(kernel: Kernel) -> Rule:
+    by_rank: dict[int, Labels] = {1: ("channel",), 2: ("channel", None), 3: ("batch", "channel", None)}
+    return _labelled(kernel, lambda spec: by_rank.get(len(spec.shape)))
+
+
 def _embedding(kernel: Kernel) -> Rule:
     """A rank looks up the rows that it has and gives zeros for the others, so the vocabulary is summed over."""
     tokens = _from_the_right(kernel.inputs[1])
@@ -287,6 +292,7 @@ _RULES_BY_NAME: dict[str, _MakeRule] = {
     r"(native_layer|_fused_rms)_norm(_backward)?": _layer_norm,
     r"(native|cudnn)_batch_norm(_backward)?": _batch_norm,
     r"convolution(_backward)?": _convolution,
+    r"dryfit\.causal_conv(_backward|_step)?": _causal_convolution,
     r"embedding": _embedding,
     r"embedding_dense_backward": _embedding_backward,
     r"nll_loss_(forward|backward)": _nll_loss,

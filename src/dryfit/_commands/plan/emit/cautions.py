@@ -4,10 +4,12 @@ from collections.abc import Iterator
 
 from dryfit._commands.plan.emit.job import EmittedJob
 from dryfit._commands.plan.emit.rental import Rental
+from dryfit._commands.plan.emit.scripts import SCAN_PACKAGES, compiled_packages
 from dryfit._commands.plan.emit.sky_task import cluster_name, disk_gb
 from dryfit._commands.plan.emit.traced_model import predicts_next_token
 from dryfit._commands.plan.emit.trainer import learning_rate, smoke_steps
 from dryfit._ir.quantization_facts import checkpoint_method
+from dryfit._ir.scans import kernel_packages
 from dryfit._report import units
 
 _PASSES_WORTH_SAYING = 2  # the count of tokens is rough, so a nearer miss says nothing
@@ -32,6 +34,10 @@ def _of_the_model(job: EmittedJob) -> Iterator[str]:
         yield "Training wholly in fp16 usually diverges; --precision amp-fp16 is the stable way"
     if (method := checkpoint_method(job.trace)) not in (None, "bitsandbytes", "fp8", "mxfp4"):
         yield f"The checkpoint is quantized with {method}. Add its library to requirements.txt"
+    if packages := " ".join(by_hand for by_hand in kernel_packages(job.trace.facts) if by_hand not in SCAN_PACKAGES):
+        yield f"The plan assumes kernels that the job does not install. Add to requirements.txt: {packages}"
+    if compiled := compiled_packages(job):
+        yield f"setup.sh may have to compile {' and '.join(compiled)}, which needs nvcc and can take an hour"
 
 
 def _of_the_machines(job: EmittedJob, rental: Rental) -> Iterator[str]:

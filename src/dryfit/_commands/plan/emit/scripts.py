@@ -5,6 +5,7 @@ import re
 from dryfit._commands.plan.emit.job import EmittedJob
 from dryfit._commands.plan.emit.rental import Rental
 from dryfit._ir.quantization_facts import checkpoint_method
+from dryfit._ir.scans import kernel_packages
 
 # What train.py was written for. The version that made the trace takes the place of the first three.
 _VERSIONS = {
@@ -19,7 +20,11 @@ _VERSIONS = {
     "bitsandbytes": "0.51.0",
     "kernels": "0.19.3",
     "deepspeed": "0.20.4",
+    "flash-linear-attention": "0.6.2",
 }
+# These build against the installed torch, so setup.sh installs them after requirements.txt.
+_COMPILED_VERSIONS = {"causal-conv1d": "1.7.0", "mamba-ssm": "2.3.2.post1"}
+SCAN_PACKAGES = ("flash-linear-attention", *_COMPILED_VERSIONS)
 _FIRST_CUDA_13_CAPABILITY = 75
 _FIRST_BLACKWELL_CAPABILITY = 100  # which CUDA 12.6 does not know
 _BUILD_BY_DRIVER = """\
@@ -41,7 +46,7 @@ else
 fi
 uv pip install --python .venv torch=={torch} --index-url "https://download.pytorch.org/whl/${{TORCH_BUILD:-$build}}"
 uv pip install --python .venv -r requirements.txt
-# A build that cannot run on this GPU fails here, before the weights are downloaded.
+{install_compiled}# A build that cannot run on this GPU fails here, before the weights are downloaded.
 .venv/bin/python -c 'import torch; print(torch.__version__, torch.cuda.get_device_name(), torch.ones(2).cuda().sum())'
 """
 
@@ -68,8 +73,23 @@ def requirements(job: EmittedJob, rental: Rental) -> str:
         "bitsandbytes": methods & {"nf4", "int8", "bitsandbytes"} or workload.optimizer == "adamw-8bit",
         "kernels": "fp8" in methods,
         "deepspeed": job.uses_deepspeed,
+        "flash-linear-attention": "flash-linear-attention" in kernel_packages(job.trace.facts),
     }
     return "".join(f"{name}=={_version(job, name)}\n" for name in _VERSIONS if is_needed.get(name, True))
+
+
+def compiled_packages(job: EmittedJob) -> list[str]:
+    return [name for name in _COMPILED_VERSIONS if name in kernel_packages(job.trace.facts)]
+
+
+def _install_compiled(job: EmittedJob) -> str:
+    pins = " ".join(f"{name}=={_COMPILED_VERSIONS[name]}" for name in compiled_packages(job))
+    lines = [
+        "# Without these kernels transformers takes a path that needs far more memory than the plan's.",
+        "uv pip install --python .venv setuptools wheel packaging ninja",
+        f"uv pip install --python .venv --no-build-isolation {pins}",
+    ]
+    return "".join(f"{line}\n" for line in lines) if pins else ""
 
 
 def setup_script(job: EmittedJob) -> str:
@@ -81,7 +101,8 @@ def setup_script(job: EmittedJob) -> str:
         choose_build = "build=cu126  # CUDA 13 dropped this GPU"
     else:
         choose_build = "build=cu130" if capability >= _FIRST_BLACKWELL_CAPABILITY else _BUILD_BY_DRIVER
-    return _SETUP.format(choose_build=choose_build, torch=_version(job, "torch"))
+    torch = _version(job, "torch")
+    return _SETUP.format(choose_build=choose_build, torch=torch, install_compiled=_install_compiled(job))
 
 
 def launch_script(job: EmittedJob) -> str:
