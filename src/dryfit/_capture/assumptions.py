@@ -21,7 +21,11 @@ class Assumed(Enum):
     RANDOM = "Random draws come from a fixed seed"
     KEEP_LAYERS = "A single random draw comes out high, so LayerDrop keeps every layer"
     LOOP = "A loop that the weights end stops after 100 rounds"
-    NOT_CUDA = "The model asks whether a tensor is on CUDA; the path traced is the one for other devices"
+    UNFUSED_FLEX = (
+        "flex_attention is called without torch.compile, so it holds all of its scores, in fp32. "
+        "torch.compile(flex_attention) does not"
+    )
+    UNREAD_BLOCK_MASK = "A block mask is too large to evaluate, so flex_attention is timed as if it skipped no block"
     RNN_RESERVE = "cuDNN does not publish what an RNN keeps for backward; it is taken as every gate at every step"
     OUTSIDE_WEIGHTS = "Parameters that the model does not own, such as the loss's, are trained along with it"
     DENSE_GRADIENT = "A sparse embedding's gradient is counted as dense, which is an upper bound"

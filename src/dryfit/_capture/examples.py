@@ -2,17 +2,17 @@
 
 import re
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from dryfit._base.errors import ModelError, WorkloadError
-from dryfit._capture import boxes
-from dryfit._capture.boxes import Box
-from dryfit._capture.nested import as_arguments, copy_with_tensors, tensors_outside_caches
+from dryfit._capture.batch_axes import Reading, batch_of, with_batch
+from dryfit._capture.nested import as_arguments, tensors_outside_caches
 from dryfit._capture.source import Example
-from dryfit._capture.values import PieceMemo, View, define, define_constant, is_inexact, view_of
+from dryfit._capture.values import define_constant, is_inexact
 from dryfit._workload.option import flag
 from dryfit._workload.workload import Workload
 
@@ -75,16 +75,20 @@ def from_flags(model: nn.Module, float_dtype: torch.dtype) -> Callable[[Workload
     return example
 
 
-def given(args: Any, kwargs: dict[str, Any] | None) -> Callable[[Workload], Example]:
-    """Return a function that makes inputs from the caller's own, resized along the batch axis if needed."""
-    call = (as_arguments(args), dict(kwargs or {}))
-    tensors = tensors_outside_caches(call)
-    own_batch = next((len(tensor) for tensor in tensors if tensor.dim()), 1) or 1
+@dataclass(frozen=True)
+class GivenInputs:
+    """A function that makes inputs from the caller's own, resized along the batch axis if needed."""
 
-    def example(workload: Workload) -> Example:
+    args: Any
+    kwargs: dict[str, Any] | None
+    reading: Reading = "first axis"
+
+    def __call__(self, workload: Workload) -> Example:
         for name in ("input", "image"):
             if getattr(workload, name):
                 raise WorkloadError(f"The model came with its inputs, so {flag(name)} cannot apply. Drop one of them.")
+        call = (as_arguments(self.args), dict(self.kwargs or {}))
+        tensors, own_batch = tensors_outside_caches(call), batch_of(call)
         batch = workload.batch or own_batch
         is_text = bool(tensors) and tensors[0].dim() == 2 and tensors[0].dtype in (torch.int64, torch.int32)
         resolved = {"batch": batch, "seq": tensors[0].shape[1] if is_text else workload.seq}
@@ -92,28 +96,5 @@ def given(args: Any, kwargs: dict[str, Any] | None) -> Callable[[Workload], Exam
             raise WorkloadError(f"The model came with inputs of {resolved['seq']} tokens. Drop --seq, or change them.")
         if batch == own_batch:
             return Example(*call, resolved=resolved)
-        resized = copy_with_tensors(call, lambda tensor: _with_batch(tensor, own_batch, batch))
-        note = f"The inputs' first axis, of size {own_batch}, is taken as the batch and resized to {batch}"
-        return Example(resized[0], resized[1], resolved=resolved, assumptions=[note])
-
-    return example
-
-
-def _with_batch(tensor: Tensor, own_batch: int, batch: int) -> Tensor:
-    if not tensor.dim() or len(tensor) != own_batch:
-        return tensor
-    resized = torch.empty(batch, *tensor.shape[1:], dtype=tensor.dtype, device="meta")
-
-    def samples(rows: range) -> Tensor:
-        """Map resized rows to the original ones. Each sample repeats in place, so sorted lengths stay sorted."""
-        return torch.arange(rows.start, rows.stop, device="cpu") * own_batch // batch
-
-    def piece(box: Box, operands: Sequence[View], memo: PieceMemo) -> Tensor:
-        rows = samples(box[0])
-        first, last = int(rows[0]), int(rows[-1])
-        source = operands[0].piece(boxes.with_axis(box, 0, range(first, last + 1)), memo)
-        return source if first == last else source[rows - first]
-
-    if view := view_of(tensor, snapshot=False):
-        define(resized, lambda operands: operands[0][samples(range(batch))], [view], piece_rule=piece)
-    return resized.requires_grad_(tensor.requires_grad)
+        (args, kwargs), assumptions, warnings = with_batch(call, batch, self.reading)
+        return Example(args, kwargs, resolved=resolved, assumptions=assumptions, warnings=warnings)

@@ -1,15 +1,13 @@
 """Turns an exception from the model's own code into an error message for the user."""
 
 import re
-import sysconfig
 import traceback
 from pathlib import Path
 
 from dryfit._base.errors import ModelError, summarize
+from dryfit._capture.askers import is_users_file
 from dryfit._capture.operators import dtype_name
 from dryfit._capture.source import Example
-
-_LIBRARY_FOLDERS = (Path(sysconfig.get_path("stdlib")), Path(sysconfig.get_path("purelib")), Path(__file__).parents[1])
 
 
 class ForwardError(ModelError):
@@ -19,7 +17,7 @@ class ForwardError(ModelError):
 def _users_line(error: BaseException) -> str:
     for frame in reversed(traceback.extract_tb(error.__traceback__)):
         path = Path(frame.filename)
-        if path.is_file() and not any(path.is_relative_to(folder) for folder in _LIBRARY_FOLDERS):
+        if path.is_file() and is_users_file(frame.filename):
             return f" ({path.name}, line {frame.lineno})"
     return ""
 

@@ -64,7 +64,7 @@ def example_for(model: Any, workload: Workload, *, with_labels: bool) -> Example
     if has_decoder and workload.mode != "generate":
         example.kwargs["decoder_input_ids"] = _tokens(model, workload, example)
     if with_labels and workload.mode == "train":
-        example.kwargs |= _labels(model, accepted, example, workload.micro_batch)
+        example.kwargs |= labels_for(model, accepted, example, workload.micro_batch)
     if workload.seq and "seq" not in example.resolved and not workload.input:
         raise WorkloadError(f"{workload.model} takes no tokens, so --seq does not apply. Use --image or --input.")
     if workload.image and "image" not in example.resolved:
@@ -149,7 +149,7 @@ def _pixels(config: Any, workload: Workload, example: Example) -> Tensor:
     return unknown(workload.micro_batch, *([frames] if frames else []), channels, height, width)
 
 
-def _labels(model: Any, accepted: Mapping[str, Any], example: Example, batch: int) -> dict[str, Tensor]:
+def labels_for(model: Any, accepted: Mapping[str, Any], example: Example, batch: int) -> dict[str, Tensor]:
     """Return the labels that make the model compute its own loss, or {} if their shape is not fixed."""
     task, config = type(model).__name__, model.config
     tokens = example.kwargs.get("decoder_input_ids", example.kwargs.get("input_ids"))

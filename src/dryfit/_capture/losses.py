@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Mapping
 from functools import reduce
+from itertools import chain
 from typing import Any
 
 import torch
@@ -13,6 +14,7 @@ from torch.utils.checkpoint import checkpoint
 from dryfit._base.errors import ModelError, WorkloadError, summarize
 from dryfit._capture.assumptions import Assumed
 from dryfit._capture.nested import tensors_outside_caches
+from dryfit._capture.own_losses import losses_among
 from dryfit._capture.source import Example
 from dryfit._workload.workload import Workload
 
@@ -54,8 +56,13 @@ def loss_of(output: Any, example: Example, custom: Callable[[Any], Tensor] | Non
     classes = example.classes
     if classes is not None and all(scores.dim() > 1 and len(scores) == len(classes) for scores in outputs):
         return reduce(torch.add, (cross_entropy(scores, _per_position(classes, scores)) for scores in outputs))
-    example.assumptions.append(SUMMED_OUTPUTS)
-    return reduce(torch.add, (tensor.sum() for tensor in outputs))
+    losses, others = losses_among(output, outputs)
+    if others or not losses:
+        example.assumptions.append(SUMMED_OUTPUTS)
+    elif len(outputs) > 1:
+        example.assumptions.append("The model returns its own loss among its outputs, and is trained on that")
+    terms = [loss.mean() if loss.numel() > 1 else loss for loss in losses]
+    return reduce(torch.add, chain(terms, (tensor.sum() for tensor in others)))
 
 
 def _per_position(classes: Tensor, scores: Tensor) -> Tensor:

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence
 from torch.overrides import TorchFunctionMode
 
 PLAIN_TYPES = frozenset({type(None), bool, int, float, str, bytes, torch.dtype, torch.device, torch.Size, FunctionType})
@@ -26,7 +27,7 @@ def tensors_outside_caches(value: Any) -> list[Tensor]:
 
 def as_arguments(args: Any) -> tuple[Any, ...]:
     """Normalize `args` to a tuple. It may be None or a single input."""
-    if isinstance(args, tuple | list):
+    if isinstance(args, tuple | list) and not isinstance(args, PackedSequence):
         return tuple(args)
     return () if args is None else (args,)
 
@@ -62,6 +63,14 @@ def plain_tensors(value: Any) -> list[Tensor]:
     return [tensor for item in items for tensor in plain_tensors(item)]
 
 
+def packed_sequences(value: Any) -> list[PackedSequence]:
+    """Return the PackedSequences in nested tuples, lists and dicts."""
+    if isinstance(value, PackedSequence):
+        return [value]
+    items = value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else ()
+    return [packed for item in items for packed in packed_sequences(item)]
+
+
 class _ReplaceOnCopy(TorchFunctionMode):
     def __init__(self, replace: Callable[[Tensor], Tensor]) -> None:
         super().__init__()
@@ -80,6 +89,9 @@ def copy_with_tensors(value: Any, replace: Callable[[Tensor], Tensor], memo: dic
         return memo[id(value)]
     if isinstance(value, Tensor):
         memo[id(value)] = replace(value)
+    elif kind is PackedSequence:  # its batch sizes stay on the host, wherever its data is
+        rows, order, inverse = copy_with_tensors((value.data, *value[2:]), replace, memo)
+        return PackedSequence(rows, value.batch_sizes, order, inverse)
     elif kind is tuple:
         return tuple(copy_with_tensors(item, replace, memo) for item in value)
     elif kind is list:

@@ -9,12 +9,21 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from dryfit._capture.askers import PRETENCE
 from dryfit._capture.assumptions import Assumed
+from dryfit._capture.cuda_api import FIRST_GPU
 from dryfit._capture.log import Log
 from dryfit._capture.torch_private import run_backward, tree_map_only, unrecorded
 from dryfit._capture.values import is_unknown, meta_like
 
 _META = torch.device("meta")
+# What a tensor on the GPU says of itself.
+_ON_THE_GPU: dict[Any, Any] = {
+    Tensor.device.__get__: FIRST_GPU,  # type: ignore[attr-defined]
+    Tensor.is_cuda.__get__: True,  # type: ignore[attr-defined]
+    Tensor.is_meta.__get__: False,  # type: ignore[attr-defined]
+    Tensor.get_device: 0,
+}
 _Handler = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]
 
 
@@ -45,8 +54,9 @@ class PythonCalls(TorchFunctionMode):
             Tensor.cpu: lambda _, args, kwargs: self._move(Tensor.to, (args[0], "cpu"), {}),
             Tensor.cuda: lambda _, args, kwargs: args[0].to(_META),
             Tensor.type: self._type,
+            Tensor.record_stream: lambda *_: None,
             Tensor.backward: self._backward,
-            Tensor.is_cuda.__get__: self._is_cuda,  # type: ignore[attr-defined]
+            **dict.fromkeys(() if is_building else _ON_THE_GPU, self._where),
         }
 
     def __torch_function__(
@@ -142,10 +152,11 @@ class PythonCalls(TorchFunctionMode):
             return args[0].to(wanted.dtype)  # type: ignore[attr-defined]
         return func(*args, **kwargs)
 
-    def _is_cuda(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        asker = sys._getframe(2).f_globals.get("__name__", "")
-        if args[0].is_meta and self._log.open_calls and not asker.startswith("torch."):
-            self._log.assume(Assumed.NOT_CUDA)
+    def _where(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Answer a question about a tensor's device."""
+        pretence = PRETENCE.get()
+        if pretence and args[0].is_meta and pretence.convinces(sys._getframe(1)):
+            return _ON_THE_GPU[func]
         return func(*args)
 
 

@@ -13,7 +13,10 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 
 from dryfit._base.libraries import imported_versions
 from dryfit._capture import cuda_kernels, torch_private, transformers_support  # noqa: F401  (it registers kernels)
+from dryfit._capture.askers import Pretence
 from dryfit._capture.autocast import cuda_autocast_on_meta, transformers_autocast_on_meta
+from dryfit._capture.block_attention import block_attention_on_meta
+from dryfit._capture.cuda_api import pretending
 from dryfit._capture.finish import drop_unused_outside_parameters, restore_in_place_ops, storages_of
 from dryfit._capture.fsdp import unit_facts
 from dryfit._capture.isolation import PROCESS_LOCK, isolated
@@ -46,10 +49,13 @@ class RecordingSession:
     `Tensor.backward` and `Optimizer.step` label their own ops. A driver sets any other phase on `log`.
     """
 
-    def __init__(self, gpu: Gpu, *, fused_attention: bool = True) -> None:
+    def __init__(
+        self, gpu: Gpu, *, fused_attention: bool = True, is_compiled: bool = False, pretence: Pretence | None = None
+    ) -> None:
         self.log = Log()
-        self._gpu = TracedGpu(gpu, self.log, fused_attention=fused_attention)
         self._scans = ScanKernels(is_fused=fused_attention)
+        self._gpu = TracedGpu(gpu, self.log, fused_attention=fused_attention, is_compiled=is_compiled)
+        self._pretence = pretence
         self._tree = ModelTree()
         self._calls = CallTracker(self._tree, self.log)
         self._undo = ExitStack()
@@ -59,6 +65,8 @@ class RecordingSession:
             stack.enter_context(isolated())
             stack.enter_context(torch.inference_mode(False))
             stack.enter_context(cuda_autocast_on_meta())
+            stack.enter_context(pretending(self._pretence))
+            stack.enter_context(block_attention_on_meta())
             stack.enter_context(transformers_support.experts_as_on_cuda(self._gpu))
             stack.enter_context(torch_private.foreach_optimizers_on_meta())
             if "torch._dynamo" in sys.modules:  # parts under torch.compile are traced as eager code
@@ -112,6 +120,8 @@ class RecordingSession:
     def finish(self, workload: Workload, assumptions: Iterable[str] = (), warnings: Iterable[str] = ()) -> Trace:
         """Turn the record into a Trace. Call it once, after the session has ended."""
         log = self.log
+        if self._pretence and self._pretence.was_asked_which:
+            self._gpu.hold_for_this_gpu_only()
         drop_unused_outside_parameters(log)
         restore_in_place_ops(log)
         parameters = log.parameters + log.outside_parameters

@@ -51,6 +51,7 @@ class Source:
     facts: dict[str, Any] = field(default_factory=dict)
     # The ids of the tensors that stay in fp32 when the model is loaded in a 16-bit dtype.
     kept_in_fp32: Callable[[torch.dtype], Container[int]] = lambda _: ()
+    is_compiled: bool = False  # whether the caller has put the model under torch.compile
 
 
 def import_extra(package: str, extra: str) -> ModuleType:

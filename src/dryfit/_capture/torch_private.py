@@ -1,8 +1,10 @@
 """Every private torch API that dryfit uses, so that a new torch release can break only this file."""
 
+import importlib
 import sys
+import traceback
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from functools import cache, partial
 from typing import Any
 from unittest.mock import patch
@@ -144,6 +146,44 @@ def foreach_optimizers_on_meta() -> AbstractContextManager[Any]:
     """Make optimizers update all meta tensors at once by default, as they do CUDA's."""
     devices = [*_get_foreach_kernels_supported_devices(), "meta"]
     return patch.multiple(sys.modules["torch.optim.optimizer"], _get_foreach_kernels_supported_devices=lambda: devices)
+
+
+def is_under_compile() -> bool:
+    """Return whether the caller was reached through a function or module that torch.compile wraps."""
+    frames = traceback.walk_stack(sys._getframe())
+    return any(frame.f_code.co_name == "compile_wrapper" for frame, _ in frames)
+
+
+def is_compiled(model: torch.nn.Module) -> bool:
+    """Return whether `compile()` was called on the model or on any of its modules."""
+    return any(module._compiled_call_impl is not None for module in model.modules())
+
+
+@contextmanager
+def replacing_block_attention(flex: Callable[..., Any], varlen: Callable[..., Any]) -> Iterator[None]:
+    """Replace the operators behind `flex_attention` and `varlen_attn`, if those have been imported."""
+    with ExitStack() as stack:
+        if module := sys.modules.get("torch.nn.attention.flex_attention"):
+            # Masks index through an autograd function, which vmap cannot take through dryfit's dispatch layers.
+            indexing = importlib.import_module("torch._dynamo._trace_wrapped_higher_order_op")
+            stack.enter_context(patch.object(indexing, "mod_index", torch.ops.aten.index))
+
+            replaced = {
+                "flex_attention_hop": partial(flex, vars(module)["flex_attention_hop"]),
+                "_validate_device": lambda *_: None,
+                "_FLEX_ATTENTION_DISABLE_COMPILE_DEBUG": True,
+            }
+            stack.enter_context(patch.dict(vars(module), replaced))
+        if "torch.nn.attention.varlen" in sys.modules:
+            operators = torch.ops.torch_attn
+            stack.enter_context(patch.object(operators, "_varlen_attn", partial(varlen, operators._varlen_attn)))
+        yield
+
+
+def unfused_flex_attention(*args: Any) -> Any:
+    from torch._higher_order_ops.flex_attention import math_attention
+
+    return math_attention(*args)
 
 
 def own_tables(module: torch.nn.Module) -> tuple[dict[str, Any], dict[str, Any], dict[str, Any]]:

@@ -12,9 +12,10 @@ Answer = TypeVar("Answer", bound=Hashable)
 
 
 class TracedGpu:
-    def __init__(self, gpu: Gpu, log: Log, *, fused_attention: bool = True) -> None:
+    def __init__(self, gpu: Gpu, log: Log, *, fused_attention: bool = True, is_compiled: bool = False) -> None:
         self.log = log
         self.fused_attention = fused_attention
+        self.is_compiled = is_compiled  # whether the real run has all of its code under torch.compile
         self.called_sdpa = False
         self._gpu = gpu
         self._same_on = self._alike_on = tuple(KERNEL_FAMILIES)
@@ -37,6 +38,11 @@ class TracedGpu:
         """Return the memory bandwidth, and note that the trace now depends on it."""
         self._bandwidth_gbs = self._gpu.bandwidth_gbs
         return self._bandwidth_gbs
+
+    def hold_for_this_gpu_only(self) -> None:
+        """Note that the model's own code asked which GPU it has, so that any other may run other ops."""
+        self.choose(lambda capability: capability)
+        self.bandwidth_gbs()
 
     def kernel_choice(self) -> KernelChoice:
         return KernelChoice(self._gpu.kernel_family, self._same_on, self._alike_on, self._bandwidth_gbs)

@@ -1,5 +1,6 @@
 """Traces one model under any number of workloads, building it only once."""
 
+import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
@@ -7,11 +8,13 @@ from typing import Any
 
 import torch
 
-from dryfit._base.errors import DryfitError, WorkloadError
+from dryfit._base.errors import DryfitError, ModelError, WorkloadError, summarize
 from dryfit._capture import steps
 from dryfit._capture.adapt import adapt
+from dryfit._capture.askers import Pretence, forget_users_modules
 from dryfit._capture.bitsandbytes_layers import answer_in_input_dtype
-from dryfit._capture.examples import parse_input
+from dryfit._capture.cuda_api import pretending
+from dryfit._capture.examples import GivenInputs, parse_input
 from dryfit._capture.failures import ForwardError, preparation_failure, run_failure
 from dryfit._capture.fsdp import cast_as_gathered
 from dryfit._capture.isolation import isolated
@@ -44,12 +47,13 @@ class Tracer:
         self._spec = spec
         self._source: Source | None = None
         self._repeats: list[Repeat] | None = None
+        self._building: Pretence | None = None  # what the model's code heard while it was built
 
     def __call__(self, workload: Workload, gpu: Gpu, *, folded: bool = False) -> Trace:
         """Trace the workload. With `folded`, leave out most of any identical blocks, and list them in the facts."""
         try:
             with isolated(), torch.inference_mode(False):
-                source = self._load(workload)
+                source = self._load(workload, gpu)
                 trace = self._folded(source, workload, gpu) if folded else None
                 return trace or self._whole(source, workload, gpu)
         except TooManyOps as error:
@@ -64,36 +68,74 @@ class Tracer:
             self._repeats = find_repeats(source.model)
         if self._repeats and not may_single_out_blocks(workload.lora_targets):
             with shortened(source.model, self._repeats), suppress(Exception):  # the model may count on its depth
-                trace = _trace(source, workload, gpu)
+                trace = _trace(source, workload, gpu, self._pretence(gpu))
                 return replace(trace, facts={**trace.facts, REPEATS_FACT: [list(repeat) for repeat in self._repeats]})
         return None
 
     def _whole(self, source: Source, workload: Workload, gpu: Gpu) -> Trace:
+        pretence = self._pretence(gpu)
         try:
-            return _trace(source, workload, gpu)
-        except ForwardError:
-            for other_source, other_workload, note in _other_readings(source, workload):
+            return _trace(source, workload, gpu, pretence)
+        except ForwardError as error:
+            for other_source, other_workload, notes in _other_readings(source, workload):
                 with suppress(ForwardError):
-                    return _trace(other_source, other_workload, gpu).assuming(note)
+                    return _trace(other_source, other_workload, gpu, self._pretence(gpu)).assuming(*notes)
+            if pretence and pretence.was_asked:
+                with suppress(ModelError):
+                    trace = _trace(self._built(workload, None), workload, gpu, None)
+                    return replace(trace, warnings=(*trace.warnings, _off_gpu_warning(error)))
             raise
         except DryfitError:
             raise
         except Exception as error:
             raise preparation_failure(self._spec.name, error) from error
 
-    def _load(self, workload: Workload) -> Source:
-        if self._source is None:
-            self._source = load_source(self._spec, workload.image)
+    def _pretence(self, gpu: Gpu) -> Pretence | None:
+        """Return what the caller's own code is told while it runs, which follows on from its building."""
+        return self._building and replace(self._building, gpu=gpu)
+
+    def _load(self, workload: Workload, gpu: Gpu) -> Source:
+        is_for_other_gpu = self._building and self._building.was_asked_which and self._building.gpu != gpu
+        if self._source is None or is_for_other_gpu:
+            self._building = Pretence(gpu) if self._spec.kind in ("factory", "module") else None
+            self._repeats = None
+            try:
+                self._source = self._built(workload, self._building)
+            except ModelError as error:
+                if not (self._building and self._building.was_asked):
+                    raise
+                self._source, self._building = self._built(workload, None), Pretence(gpu)
+                self._source.assumptions.append(_off_gpu_warning(error))
         return self._source
 
+    def _built(self, workload: Workload, pretence: Pretence | None) -> Source:
+        known_modules = set(sys.modules)
+        try:
+            with pretending(pretence):
+                return load_source(self._spec, workload.image)
+        finally:
+            if pretence and pretence.was_asked:
+                forget_users_modules(known_modules)
 
-def _other_readings(source: Source, workload: Workload) -> Iterator[tuple[Source, Workload, str]]:
+
+def _off_gpu_warning(error: ModelError) -> str:
+    cause = summarize(error.__cause__ or error)
+    return (
+        f"The model asks whether it has CUDA, and its CUDA path cannot run here ({cause}). "
+        "Its path for other devices was traced, and may differ in memory and time"
+    )
+
+
+def _other_readings(source: Source, workload: Workload) -> Iterator[tuple[Source, Workload, list[str]]]:
     """What else the user may have meant, to try before reporting that the model raised."""
     shapes = [parse_input(text) for text in workload.input]
     batches = {shape[0] if len(shape) > 1 else None for shape, _ in shapes}
     if len(batches) == 1 and None not in batches and workload.batch in (None, *batches):
         samples = tuple("x".join(map(str, shape[1:])) + (f":{dtype_name(t)}" if t else "") for shape, t in shapes)
-        yield source, workload.replace(batch=batches.pop(), input=samples), "The first axis of --input is the batch"
+        yield source, workload.replace(batch=batches.pop(), input=samples), ["The first axis of --input is the batch"]
+    if isinstance(source.example, GivenInputs) and workload.batch:
+        yield replace(source, example=replace(source.example, reading="every axis")), workload, []
+        yield replace(source, example=replace(source.example, reading="not squares")), workload, []
     if is_transformers_model(source.model) and workload.mode != "generate":
 
         def without_cache(workload: Workload) -> Example:
@@ -101,10 +143,10 @@ def _other_readings(source: Source, workload: Workload) -> Iterator[tuple[Source
             return replace(example, kwargs=example.kwargs | {"use_cache": False})
 
         note = "The model raises with its key-value cache on, so it runs with use_cache=False"
-        yield replace(source, example=without_cache), workload, note
+        yield replace(source, example=without_cache), workload, [note]
 
 
-def _trace(source: Source, workload: Workload, gpu: Gpu) -> Trace:
+def _trace(source: Source, workload: Workload, gpu: Gpu, pretence: Pretence | None) -> Trace:
     """Record one step of the built-in driver on a stand-in of the model."""
     model = source.model
     dtype, new_dtype = weight_dtypes(model, workload.precision)
@@ -125,7 +167,8 @@ def _trace(source: Source, workload: Workload, gpu: Gpu) -> Trace:
         if answer_in_input_dtype(model, workload):
             facts[WIDE_OUTPUTS_FACT] = True
         example.replace_tensors(twins)
-        with RecordingSession(gpu, fused_attention=workload.attention != "eager") as session:
+        is_fused, is_compiled = workload.attention != "eager", source.is_compiled or workload.compile
+        with RecordingSession(gpu, fused_attention=is_fused, is_compiled=is_compiled, pretence=pretence) as session:
             session.track(model)
             session.mark_inputs(example.tensors())
             try:

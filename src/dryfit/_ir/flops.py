@@ -81,7 +81,8 @@ def _convolution_backward(kernel: Kernel) -> int:
 
 def _attention(kernel: Kernel, score_products: int, value_products: int) -> int:
     query, key, value = (kernel.tensor(name).shape for name in ("query", "key", "value"))
-    return 2 * math.prod(query[:-1]) * key[-2] * (score_products * query[-1] + value_products * value[-1])
+    pairs: int = kernel.arguments.get("pairs", query[-2] * key[-2])  # packed sequences attend only within themselves
+    return 2 * math.prod(query[:-2]) * pairs * (score_products * query[-1] + value_products * value[-1])
 
 
 def rnn_matrices(kernel: Kernel) -> list[TensorSpec]:
@@ -128,10 +129,10 @@ _RULES: dict[str, FlopRule] = {
     "aten._cudnn_rnn_backward": _rnn_backward,
     **{f"dryfit.{name}": rule for name, rule in SCAN_FLOPS.items()},
 }
-for _backend in ("flash", "efficient", "cudnn"):
-    _RULES[f"aten._scaled_dot_product_{_backend}_attention"] = lambda kernel: _attention(kernel, 1, 1)
+for _name in ("dryfit.block", *(f"aten._scaled_dot_product_{backend}" for backend in ("flash", "efficient", "cudnn"))):
+    _RULES[f"{_name}_attention"] = lambda kernel: _attention(kernel, 1, 1)
     # Fused attention keeps no scores, so backward computes them again before its four products.
-    _RULES[f"aten._scaled_dot_product_{_backend}_attention_backward"] = lambda kernel: _attention(kernel, 3, 2)
+    _RULES[f"{_name}_attention_backward"] = lambda kernel: _attention(kernel, 3, 2)
 
 USER_RULES: dict[str, FlopRule] = {}
 

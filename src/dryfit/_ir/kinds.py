@@ -39,7 +39,7 @@ _PATTERNS: dict[Kind, str] = {
     "matmul": r"(add|b|baddb|addb)?mm|(add)?mv|addr|v?dot|_addmm_activation|_(scaled|int|grouped|scaled_grouped)_mm"
     r"|_trilinear|_euclidean_dist|linalg_solve_triangular",
     "convolution": r"_?convolution(_backward)?|conv_tbc|_?deform_conv2d(_backward)?",
-    "attention": r"_scaled_dot_product_(flash|efficient|cudnn)_attention(_backward)?",
+    "attention": r"(_scaled_dot_product_(flash|efficient|cudnn)|block)_attention(_backward)?",
     "rnn": r"_cudnn_rnn(_backward)?",
     "scan": "|".join(SCAN_FLOPS),
     "norm": r"\w*(batch|layer|group|rms|weight)_norm\w*",

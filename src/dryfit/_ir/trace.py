@@ -174,6 +174,13 @@ class Parameter(NamedTuple):
     storage: int
 
 
+class Label(NamedTuple):
+    """What a storage is of, where no op or parameter says so: a gathered weight, a gradient's shard, a moment."""
+
+    name: str  # of a parameter or a module
+    spec: TensorSpec | None = None
+
+
 class Module(NamedTuple):
     """A place in the model's tree. Parents are listed first; the root's name is empty and its parent is -1."""
 
@@ -213,6 +220,7 @@ class Trace:
     assumptions: tuple[str, ...]
     warnings: tuple[str, ...]
     versions: Mapping[str, str]
+    labels: Mapping[int, Label] = field(default_factory=dict)  # of the storages that rewrites add; never saved
 
     def __repr__(self) -> str:
         return f"<Trace of {self.workload.model}: {len(self.ops):,} ops>"

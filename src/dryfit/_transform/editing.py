@@ -15,6 +15,7 @@ class Edit:
     def __init__(self, trace: Trace) -> None:
         self.trace = trace
         self.storages = list(trace.storages)
+        self.labels = dict(trace.labels)
         self.before: defaultdict[int, list[Op]] = defaultdict(list)
         self.after: defaultdict[int, list[Op]] = defaultdict(list)
 
@@ -37,7 +38,7 @@ class Edit:
         return result
 
     def finish(self, ops: Iterable[Op], **changes: Any) -> Trace:
-        return replace(self.trace, ops=self.spliced(ops), storages=self.storages, **changes)
+        return replace(self.trace, ops=self.spliced(ops), storages=self.storages, labels=self.labels, **changes)
 
 
 def renamed(op: Op, names: Mapping[int, int]) -> Op:

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from dryfit._ir.trace import LIFETIME, Kernel, Op, TensorSpec
+from dryfit._ir.trace import LIFETIME, Kernel, Label, Op, Parameter, Role, TensorSpec
 from dryfit._transform.editing import Edit, ceil_div
 from dryfit._workload.workload import Workload
 
@@ -28,15 +28,21 @@ _8BIT_BLOCK = 256
 _SYNC = Kernel("aten._local_scalar_dense")
 
 
-def optimizer_ops(edit: Edit, trained: list[TensorSpec], workload: Workload) -> tuple[list[Op], list[Op]]:
+def optimizer_ops(edit: Edit, trained: list[Parameter], workload: Workload) -> tuple[list[Op], list[Op]]:
     """Return the ops that create the optimizer's state in the first step, and the ops of every update."""
     if workload.optimizer == "none" or not trained:
         return [], []
     rule = _RULES[workload.optimizer]
-    sizes = [size for spec in trained for size in _state_sizes(spec, workload.optimizer, rule)]
-    state = tuple(edit.new_storage(size, "optimizer") for size in sizes)
-    temporaries = tuple(edit.new_storage(spec.nbytes, "temporary") for spec in trained if rule.has_temporary)
-    total_bytes = sum(spec.nbytes for spec in trained)
+
+    def storage_for(parameter: Parameter, nbytes: int, role: Role) -> int:
+        storage = edit.new_storage(nbytes, role)
+        edit.labels[storage] = Label(parameter.name, parameter.spec if nbytes == parameter.spec.nbytes else None)
+        return storage
+
+    sizes = [(p, size) for p in trained for size in _state_sizes(p.spec, workload.optimizer, rule)]
+    state = tuple(storage_for(parameter, size, "optimizer") for parameter, size in sizes)
+    temporaries = tuple(storage_for(p, p.spec.nbytes, "temporary") for p in trained if rule.has_temporary)
+    total_bytes = sum(parameter.spec.nbytes for parameter in trained)
 
     def sweep(name: str, passes: int, sweeps: int) -> Kernel:
         arguments = {"tensors": len(trained), "sweeps": sweeps}

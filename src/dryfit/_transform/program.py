@@ -60,13 +60,13 @@ def _training_program(trace: Trace, mesh: Mesh, in_flight: InFlight | None) -> P
         earlier = [Part(first), Part(accumulating, workload.accumulate - 2)] if workload.accumulate > 1 else []
         return [*(part for part in earlier if part.repeats), Part(buckets.synchronized(last) if buckets else last)]
 
-    trained = [parameter.spec for parameter in trace.parameters if parameter.storage in ready]
+    trained = [parameter for parameter in trace.parameters if parameter.storage in ready]
     updated = trained
     if mesh.policy.optimizer_state.is_sharded and not mesh.policy.parameters.is_sharded:  # or they are shards already
-        updated = [TensorSpec.dense((shard_numel(spec, mesh.shard),), spec.dtype) for spec in trained]
+        updated = [p._replace(spec=TensorSpec.dense((shard_numel(p.spec, mesh.shard),), p.spec.dtype)) for p in trained]
     making_state, update = optimizer_ops(edit, updated, workload)
     if mesh.policy.gather == "after_update" and update:
-        trained_bytes = sum(spec.nbytes for spec in trained)
+        trained_bytes = sum(parameter.spec.nbytes for parameter in trained)
         update.append(Op(collective("all_gather", trained_bytes, mesh.group("shard")), "optimizer"))
 
     fresh = micro_batches(trace.ops)
@@ -78,7 +78,7 @@ def _training_program(trace: Trace, mesh: Mesh, in_flight: InFlight | None) -> P
     warnings = trace.warnings + (buckets.warnings if buckets else ())
     resident = trace.resident + (buckets.storages if buckets else ())
     return Program(
-        replace(trace, storages=edit.storages, resident=resident, warnings=warnings),
+        replace(trace, storages=edit.storages, labels=edit.labels, resident=resident, warnings=warnings),
         mesh,
         first_step=[*fresh, Part(making_state + update)],
         later_step=[*later, Part(update)],

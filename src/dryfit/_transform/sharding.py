@@ -2,13 +2,13 @@
 
 from collections import defaultdict
 from collections.abc import Container, Iterable, Iterator
-from itertools import groupby
+from itertools import groupby, takewhile
 from typing import NamedTuple
 
 from dryfit._ir.collectives import collective
 from dryfit._ir.module_tree import ROOT, blocks_of_modules
 from dryfit._ir.sharding_units import Units, fsdp_units
-from dryfit._ir.trace import BACKWARD_PHASES, GRADIENT_READY, LIFETIME, NO_CALL, Op, Parameter, TensorSpec, Trace
+from dryfit._ir.trace import BACKWARD_PHASES, GRADIENT_READY, LIFETIME, NO_CALL, Label, Op, Parameter, TensorSpec, Trace
 from dryfit._transform.editing import Edit, ceil_div, copy_kernel, gradients_of
 from dryfit._workload.mesh import Mesh, dtypes_of
 
@@ -44,6 +44,7 @@ def shard(trace: Trace, mesh: Mesh) -> Trace:
     resident, visits = trace.resident, _visits(trace, units, held) if is_fsdp else []
     if is_fsdp:
         shards = {p.storage: _shard_of(edit, p, mesh.shard, has_master) for p in trace.parameters}
+        edit.labels |= {p.storage: Label(p.name, p.spec) for p in trace.parameters}
         resident = tuple(shards[storage].storage if storage in shards else storage for storage in resident)
         _gather_weights(edit, held, visits, mesh)
     _scatter_gradients(edit, ops, _reductions(trace, held, visits), shards, mesh, has_master)
@@ -124,6 +125,13 @@ def _shard_of(edit: Edit, parameter: Parameter, ranks: int, has_master: bool) ->
     return Parameter(parameter.name, flat, storage)
 
 
+def _unit_label(parameters: list[Parameter]) -> Label:
+    """Name a flat buffer after the module that holds all of its parameters."""
+    modules = [parameter.name.split(".")[:-1] for parameter in parameters]
+    shared = takewhile(lambda names: len(set(names)) == 1, zip(*modules, strict=False))
+    return Label(".".join(names[0] for names in shared) or "(outside the blocks)")
+
+
 def _gather_weights(edit: Edit, held: dict[int, list[Parameter]], visits: list[_Visit], mesh: Mesh) -> None:
     """Add the all-gathers. Each fills a flat buffer that is copied out, while the next unit's is under way."""
     ops = edit.trace.ops
@@ -131,6 +139,8 @@ def _gather_weights(edit: Edit, held: dict[int, list[Parameter]], visits: list[_
     sizes = {unit: sum(edit.storages[storage].nbytes for storage in storages) for unit, storages in weights.items()}
     copies = {size: copy_kernel(size) for size in set(sizes.values())}
     buffers = {v: (edit.new_storage(sizes[v.unit], "temporary", _GATHER_STREAM),) for v in visits if v.gathers}
+
+    edit.labels |= {buffer: _unit_label(held[visit.unit]) for visit, (buffer,) in buffers.items()}
 
     def gather(visit: _Visit | None, place: Op) -> list[Op]:
         if visit is None or not visit.gathers:
@@ -189,6 +199,7 @@ def _scatter_gradients(
         kept = (edit.new_storage(kept_bytes, "gradient", _REDUCE_STREAM),)
         reduce = collective("reduce_scatter", slice_bytes * mesh.shard, mesh.group("shard"))
         narrow = (edit.new_storage(slice_bytes, "temporary", _REDUCE_STREAM),) if has_master else ()  # then cast
+        edit.labels |= dict.fromkeys(buffer + kept + narrow, _unit_label(parameters))
         # A loop variable in torch's foreach_reduce keeps the last gradient alive. An embedding's unit has no other.
         copied = len(whole) - 1 if mesh.policy.parameters.is_sharded else len(whole)
         late = narrow + whole[copied:]

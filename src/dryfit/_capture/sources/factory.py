@@ -2,9 +2,11 @@
 
 import importlib
 import importlib.util
+import inspect
 import sys
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from types import ModuleType
 from typing import Any, NamedTuple
@@ -14,6 +16,7 @@ from torch import nn
 from dryfit._base.errors import ModelError, suggest, summarize
 from dryfit._capture.session import weightless
 from dryfit._capture.source import Building
+from dryfit._models.factory_call import parse_factory
 
 
 class FactoryOutput(NamedTuple):
@@ -25,7 +28,7 @@ class FactoryOutput(NamedTuple):
 
 def run_factory(spec: str, building: Building) -> tuple[FactoryOutput, list[str]]:
     """Import and call the factory. Return its result and the assumptions made."""
-    place, _, name = spec.rpartition(":")
+    place, name, args, kwargs = parse_factory(spec)
     with _importable_from(Path(place).resolve().parent if place.endswith(".py") else Path.cwd()):
         module = _import(place)
         if not hasattr(module, name):
@@ -34,7 +37,13 @@ def run_factory(spec: str, building: Building) -> tuple[FactoryOutput, list[str]
         factory = getattr(module, name)
         assumptions: list[str] = []
         if isinstance(factory, nn.Module):
+            if args or kwargs:
+                raise ModelError(
+                    f"{place}:{name} is a model that is built already, so it takes no arguments. Drop them."
+                )
             return FactoryOutput(factory), assumptions
+        _check_arguments(f"{place}:{name}", factory, args, kwargs)
+        factory = partial(factory, *args, **kwargs)
         try:
             with building():
                 returned = factory()
@@ -54,6 +63,20 @@ def run_factory(spec: str, building: Building) -> tuple[FactoryOutput, list[str]
             "(model, args, kwargs), or a dict with the keys model, args, kwargs and loss."
         )
     return built, assumptions
+
+
+def _check_arguments(name: str, factory: Any, args: list[Any], kwargs: dict[str, Any]) -> None:
+    if not callable(factory):
+        raise ModelError(f"{name} is a {type(factory).__name__}. Name a function that returns the model.")
+    try:
+        signature = inspect.signature(factory)
+    except ValueError:  # a function written in C
+        return
+    try:
+        signature.bind(*args, **kwargs)
+    except TypeError as error:
+        form = ", ".join(f"{parameter}=..." for parameter in list(signature.parameters)[:4])
+        raise ModelError(f"{name} cannot be called so: {error}. Give its arguments as '{name}({form})'.") from error
 
 
 @contextmanager

@@ -1,23 +1,20 @@
 """Turns MODEL into a Source."""
 
 from contextlib import nullcontext
-from functools import partial
-from typing import Any, Literal
+from typing import Literal
 
 from torch import nn
 
 from dryfit._base.errors import DryfitError, ModelError
-from dryfit._capture import examples
+from dryfit._capture.examples import GivenInputs
 from dryfit._capture.failures import build_failure
-from dryfit._capture.huggingface_inputs import example_for
 from dryfit._capture.isolation import PROCESS_LOCK
 from dryfit._capture.session import weightless
 from dryfit._capture.source import Building, Source
 from dryfit._capture.sources.factory import FactoryOutput, run_factory
+from dryfit._capture.sources.module import add_labels, from_module
 from dryfit._capture.sources.uniskip import load_uniskip
 from dryfit._capture.sources.vision import load_timm, load_torchvision
-from dryfit._capture.stand_in import main_dtype
-from dryfit._capture.transformers_support import is_transformers_model, without_peft
 from dryfit._models.model_spec import ModelSpec
 
 Weights = Literal["none", "random", "own"]
@@ -33,8 +30,10 @@ def load_source(spec: ModelSpec, image: int | None, weights: Weights = "none") -
     except (Exception, SystemExit) as error:  # a script may parse its arguments as it is imported
         raise build_failure(spec.name, error) from error
     if spec.args is not None or spec.kwargs is not None:
-        source.example = examples.given(spec.args, spec.kwargs)
+        source.example = GivenInputs(spec.args, spec.kwargs)
     source.loss = spec.loss or source.loss
+    if spec.args is not None or spec.kwargs is not None or spec.kind in ("factory", "module"):
+        add_labels(source)
     return source
 
 
@@ -52,23 +51,7 @@ def _load(spec: ModelSpec, image: int | None, weights: Weights) -> Source:
         case "uniskip":
             return load_uniskip(building)
         case "factory":
-            return _from_module(*run_factory(spec.content, building))
+            return from_module(*run_factory(spec.content, building))
     if not isinstance(spec.content, nn.Module):
         raise ModelError(f"The model must be a name, a path or an nn.Module, not a {type(spec.content).__name__}.")
-    return _from_module(FactoryOutput(spec.content), [])
-
-
-def _from_module(built: FactoryOutput, assumptions: list[str]) -> Source:
-    model: Any = getattr(built.model, "_orig_mod", built.model)  # the eager model inside torch.compile's wrapper
-    described = without_peft(model)
-    if model is not built.model:
-        assumptions.append("The model is under torch.compile, and is estimated as eager unless --compile is given")
-    if any(getattr(module, "batch_first", True) is False for module in model.modules()):
-        assumptions.append("Some layers have batch_first=False, but the inputs' first axis is taken as the batch")
-    if built.args is not None or built.kwargs is not None:
-        example = examples.given(built.args, built.kwargs)
-    elif is_transformers_model(described):
-        example = partial(example_for, described, with_labels=False)
-    else:
-        example = examples.from_flags(model, main_dtype(model))
-    return Source(model, example, built.loss, assumptions)
+    return from_module(FactoryOutput(spec.content), [])

@@ -76,6 +76,9 @@ def memory(
     found: dict[str, Any] = {}
     if find_max_batch:
         found["max_batch"] = largest_size(session, trace.workload, "batch", MAX_BATCH, steps, expandable_segments)
+        if found["max_batch"]:  # such as of an input that could not be resized
+            at_largest = session.trace(trace.workload.replace(batch=found["max_batch"])).warnings
+            result = result.model_copy(update={"warnings": list(dict.fromkeys([*result.warnings, *at_largest]))})
     if find_max_seq:
         if trace.workload.seq is None:
             raise WorkloadError(f"{trace.workload.model} takes no tokens. Use --find-max-batch.")

@@ -4,12 +4,13 @@ import heapq
 import math
 
 from dryfit._commands.memory.result import Breakdown, Contents, LiveTensor, Memory, TimelinePoint
+from dryfit._commands.memory.weights_by_module import weights_by_module
 from dryfit._estimate.memory import capacity_of, replay_within_capacity
 from dryfit._estimate.replay import Replay, ReplayPoint, default_steps
 from dryfit._hardware.gpus import Gpu
 from dryfit._ir.module_tree import children_of
 from dryfit._ir.program import Program
-from dryfit._ir.trace import EXIT, FORWARD_PHASES, NO_CALL, Op
+from dryfit._ir.trace import EXIT, FORWARD_PHASES, NO_CALL, Label, Op
 from dryfit._results.base import basis_of
 
 _LARGEST_TENSORS = 10
@@ -54,6 +55,7 @@ def memory_of(program: Program, gpu: Gpu, steps: int | None = None, *, expandabl
             fragmentation=reserved - peak.allocated_bytes,
             context=gpu.usable_bytes - capacity_of(program, gpu),
         ),
+        weights_by_module=weights_by_module(trace),
         largest_tensors=observer.largest_tensors,
         remedies=[],
         timeline=observer.timeline,
@@ -155,16 +157,16 @@ class _TimelineObserver:
 
     def _largest_tensors(self) -> list[LiveTensor]:
         trace = self._trace
-        parameters = {parameter.storage: parameter for parameter in trace.parameters}
+        labels = {parameter.storage: Label(parameter.name, parameter.spec) for parameter in trace.parameters}
+        labels |= trace.labels
         tensors = []
         for storage in heapq.nlargest(_LARGEST_TENSORS, self.replay.live, lambda s: trace.storages[s].nbytes):
             nbytes, role, *_ = trace.storages[storage]
             module, name, spec = "", None, None
-            if parameter := parameters.get(storage):
-                module, spec = parameter.name, parameter.spec
-            elif maker := self._makers.get(storage):
+            if maker := self._makers.get(storage):
                 module, name = trace.module_name(maker), None if maker.kernel.trait == "marker" else maker.kernel.name
                 spec = dict(zip(maker.writes, maker.kernel.outputs, strict=False)).get(storage)
+            module, spec = labels.get(storage, (module, spec))
             shape, dtype = (list(spec.shape), spec.dtype) if spec else (None, None)
             tensors.append(LiveTensor(bytes=nbytes, role=role, module=module, op=name, shape=shape, dtype=dtype))
         return tensors

@@ -2,6 +2,8 @@
 
 from typing import Literal
 
+from pydantic import Field
+
 from dryfit._commands.memory.recording_result import Recording, Sample
 from dryfit._results.base import Record, Result
 
@@ -41,6 +43,14 @@ class LiveTensor(Record):
     dtype: str | None
 
 
+class ModuleWeights(Record):
+    """The bytes that one GPU keeps of a top-level submodule's weights. A tied weight counts in its first owner."""
+
+    module: str
+    trained_bytes: int
+    frozen_bytes: int
+
+
 class Remedy(Record):
     """One change that saves memory, with its own full prediction. `saved_bytes` is of the allocated peak."""
 
@@ -68,6 +78,7 @@ class Memory(Result):
     steps: int
     expandable_segments: bool
     breakdown: Breakdown
+    weights_by_module: list[ModuleWeights] = Field(default_factory=list)
     largest_tensors: list[LiveTensor]
     remedies: list[Remedy]
     timeline: list[TimelinePoint]

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 _TENSORS_SHOWN = 5
+_MODULES_SHOWN = 6
 
 
 @view_of(Memory)
@@ -45,12 +46,29 @@ def memory_document(memory: Memory) -> Document:
         Table("At the peak", ["Holds", "Size", "Share"], rows),
         Table("Largest tensors then", ["Size", "Role", "Module", "Made by", "Shape"], tensors, (1, 2, 3, 4)),
     ]
+    weights = memory.weights_by_module
+    if len(weights) > 1 or any(part.trained_bytes and part.frozen_bytes for part in weights):
+        document.tables.insert(1, _weights_table(memory))
     if memory.remedies:
         document.tables.append(_remedy_table(memory))
     document.records = [point.model_dump() for point in memory.timeline]
     document.chart = lambda axes: _draw(axes, memory)
     document.text_chart = lambda width: _text_chart(memory, width)
     return document
+
+
+def _weights_table(memory: Memory) -> Table:
+    parts = [
+        (part.module or "(the model's own)", part.trained_bytes, part.frozen_bytes) for part in memory.weights_by_module
+    ]
+    parts.sort(key=lambda part: -part[1] - part[2])
+    if len(parts) > _MODULES_SHOWN:
+        names, trained, frozen = zip(*parts[_MODULES_SHOWN - 1 :], strict=True)
+        parts[_MODULES_SHOWN - 1 :] = [(f"({len(names)} others)", sum(trained), sum(frozen))]
+    if memory.workload.mode != "train":
+        return Table("Weights", ["Module", "Size"], [[name, units.size(frozen)] for name, _, frozen in parts])
+    rows = [[name, *(units.size(nbytes) if nbytes else "" for nbytes in sizes)] for name, *sizes in parts]
+    return Table("Weights", ["Module", "Trained", "Frozen"], rows)
 
 
 def _layout(shape: list[int] | None, dtype: str | None) -> str:

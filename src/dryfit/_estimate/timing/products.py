@@ -221,6 +221,7 @@ def attention_launches(kernel: Kernel, work: Work, device: Device) -> list[Launc
     padded_rows = 16 * key.shape[1] / heads if is_decoding else math.ceil(rows / 64) * 64
     padded_keys = math.ceil(keys / 64) * 64
     visited = min(1.0, (padded_keys + 128) / (2 * padded_keys)) if is_causal else 1.0  # masked blocks are skipped
+    visited *= kernel.arguments.get("visited_share", 1)
     padding = padded_rows * padded_keys * math.ceil(head_size / 32) * 32 / max(rows * keys * head_size, 1)
     waves = batch * heads * math.ceil(rows / 128) / device.gpu.sms
     cached = device.cached_share(work.bytes_moved) if device.operands_cached else 0.0

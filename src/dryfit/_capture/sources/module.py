@@ -1,0 +1,62 @@
+"""Describes a module that the caller or a factory built: its inputs, and the labels of a transformers model."""
+
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from dryfit._capture import torch_private
+from dryfit._capture.examples import GivenInputs, from_flags
+from dryfit._capture.huggingface_inputs import example_for, labels_for
+from dryfit._capture.source import Example, Source
+from dryfit._capture.sources.factory import FactoryOutput
+from dryfit._capture.stand_in import main_dtype
+from dryfit._capture.transformers_support import is_transformers_model, without_peft
+from dryfit._workload.workload import Workload
+
+
+def from_module(built: FactoryOutput, assumptions: list[str]) -> Source:
+    model: Any = getattr(built.model, "_orig_mod", built.model)  # the eager model inside torch.compile's wrapper
+    described = without_peft(model)
+    if model is not built.model:
+        assumptions.append("The model is under torch.compile, and is estimated as eager unless --compile is given")
+    if any(getattr(module, "batch_first", True) is False for module in model.modules()):
+        assumptions.append("Some layers have batch_first=False, but the inputs' first axis is taken as the batch")
+    example: Callable[[Workload], Example]
+    if built.args is not None or built.kwargs is not None:
+        example = GivenInputs(built.args, built.kwargs)
+    elif is_transformers_model(described):
+        example = partial(example_for, described, with_labels=False)
+    else:
+        example = from_flags(model, main_dtype(model))
+    is_compiled = model is not built.model or torch_private.is_compiled(model)
+    return Source(model, example, built.loss, assumptions, is_compiled=is_compiled)
+
+
+def add_labels(source: Source) -> None:
+    """Give a transformers model labels to train on, unless the caller has given a loss."""
+    model = without_peft(source.model)
+    if source.loss is not None or not is_transformers_model(model):
+        return
+    if isinstance(source.example, GivenInputs):
+        source.example = _LabelledInputs(source.example.args, source.example.kwargs, model=model)
+    else:
+        source.example = partial(example_for, model, with_labels=True)
+
+
+@dataclass(frozen=True)
+class _LabelledInputs(GivenInputs):
+    """The caller's inputs to a transformers model, with labels if they have none."""
+
+    model: Any = None
+
+    def __call__(self, workload: Workload) -> Example:
+        example = super().__call__(workload)
+        accepted = inspect.signature(self.model.forward).parameters
+        named = dict(zip(accepted, example.args, strict=False)) | example.kwargs
+        if workload.mode == "train":
+            labels = labels_for(self.model, accepted, Example(kwargs=named), example.resolved["batch"])
+            if all(named.get(name) is None for name in labels.keys() - {"attention_mask"}):
+                example.kwargs |= {name: value for name, value in labels.items() if name not in named}
+        return example
