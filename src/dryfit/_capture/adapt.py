@@ -9,8 +9,10 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from dryfit._base.errors import WorkloadError
+from dryfit._capture.diffusion.support import is_diffusers_model, prepare_frozen_parts, trained_part
 from dryfit._capture.lora import add_lora
 from dryfit._capture.module_calls import ModelTree
+from dryfit._capture.sources.sentence_backbone import transformers_in
 from dryfit._capture.transformers_support import is_transformers_model
 from dryfit._ir.module_tree import repeated_blocks
 from dryfit._workload.workload import Workload
@@ -26,12 +28,14 @@ def adapt(model: Any, workload: Workload, dtype: torch.dtype | None, device: tor
             model.train()
     for part in filter(is_transformers_model, model.modules()):
         part.config.dtype = dtype or part.config.dtype
-    if workload.attention:
-        _set_attention(model, workload)
-    if workload.lora:
-        assumptions += add_lora(model, workload, device)
-    if workload.checkpointing:
-        _checkpoint_blocks(model, workload)
+    assumptions += prepare_frozen_parts(model, workload)
+    for part in transformers_in(model) or [trained_part(model)]:
+        if workload.attention:
+            _set_attention(part, workload)
+        if workload.lora:
+            assumptions += add_lora(part, workload, device)
+        if workload.checkpointing:
+            _checkpoint_blocks(part, workload)
     return assumptions
 
 
@@ -52,6 +56,9 @@ def _checkpoint_blocks(model: Any, workload: Workload) -> None:
         )
     if getattr(model, "supports_gradient_checkpointing", False):
         model.activation_checkpointing_enable({"use_reentrant": False})
+        return
+    if is_diffusers_model(model) and model._supports_gradient_checkpointing:
+        model.enable_gradient_checkpointing()
         return
     tree = ModelTree(model)
     blocks: set[nn.Module] = {tree.instances[block] for block in repeated_blocks(tree.modules)}

@@ -53,5 +53,5 @@ def run_failure(name: str, example: Example, module: str, error: Exception) -> M
     hint = "".join(f"{warning}. " for warning in example.warnings)
     return ForwardError(
         f"{name} raised{f' in {module}' if module else ''}{_users_line(error)} on inputs of {shapes or 'no tensors'}: "
-        f"{summarize(error)}. {hint}Check --batch, --seq, --image or --input; --debug shows the traceback."
+        f"{summarize(error)}. {hint}{example.advice}; --debug shows the traceback."
     )

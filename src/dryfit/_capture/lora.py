@@ -5,6 +5,7 @@ from typing import Any
 import torch
 
 from dryfit._base.errors import WorkloadError, suggest, summarize
+from dryfit._capture.diffusion.support import usual_lora_targets
 from dryfit._capture.peft_support import import_peft, time_limited_patterns
 from dryfit._workload.lora_targets import ALL_LINEAR, target_modules
 from dryfit._workload.workload import Workload
@@ -18,7 +19,7 @@ def add_lora(model: Any, workload: Workload, device: torch.device) -> list[str]:
     peft = import_peft()
     model_type = getattr(getattr(model, "config", None), "model_type", None)
     default = peft.utils.TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING.get(model_type, [ALL_LINEAR])
-    targets = target_modules(workload.lora_targets or default)
+    targets = target_modules(workload.lora_targets or usual_lora_targets(model) or default)
     unmatched = _unmatched(model, targets) if workload.lora_targets and isinstance(targets, list) else []
     config = peft.LoraConfig(r=workload.lora, target_modules=targets)
     try:

@@ -1,7 +1,7 @@
 """A loaded model, with the means to make its example inputs."""
 
 import importlib
-from collections.abc import Callable, Container
+from collections.abc import Callable, Collection
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
 from types import ModuleType
@@ -27,6 +27,7 @@ class Example:
     resolved: dict[str, Any] = field(default_factory=dict)  # workload fields that the model decided
     assumptions: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
+    advice: str = "Check --batch, --seq, --image or --input"  # in case the model raises on them
 
     def inputs(self) -> list[Tensor]:
         return tensors_outside_caches((self.args, self.kwargs))
@@ -50,8 +51,15 @@ class Source:
     warnings: list[str] = field(default_factory=list)
     facts: dict[str, Any] = field(default_factory=dict)
     # The ids of the tensors that stay in fp32 when the model is loaded in a 16-bit dtype.
-    kept_in_fp32: Callable[[torch.dtype], Container[int]] = lambda _: ()
+    kept_in_fp32: Callable[[torch.dtype], Collection[int]] = lambda _: ()
     is_compiled: bool = False  # whether the caller has put the model under torch.compile
+
+    def include(self, part: "Source") -> None:
+        """Take on what was learnt in loading a part of the model."""
+        self.assumptions += part.assumptions
+        self.warnings = list(dict.fromkeys([*self.warnings, *part.warnings]))
+        earlier = self.kept_in_fp32
+        self.kept_in_fp32 = lambda dtype: {*earlier(dtype), *part.kept_in_fp32(dtype)}
 
 
 def import_extra(package: str, extra: str) -> ModuleType:

@@ -13,6 +13,7 @@ from dryfit._base.errors import ModelError
 from dryfit._capture import torch_private
 from dryfit._capture.assumptions import Assumed
 from dryfit._capture.boxes import Box
+from dryfit._capture.diffusion.support import trained_part
 from dryfit._capture.nested import PLAIN_TYPES, copy_with_tensors
 from dryfit._capture.shape_rules import channels_last_format
 from dryfit._capture.source import Source
@@ -38,7 +39,7 @@ def weight_dtypes(model: nn.Module, precision: Precision | None) -> tuple[torch.
 
     There is no cast if most have it already, so that a model that mixes dtypes on purpose keeps them.
     """
-    own = main_dtype(model)
+    own = main_dtype(trained_part(model))
     dtype = getattr(torch, DTYPES[precision].parameter) if precision else own
     return dtype, None if dtype == own else dtype
 

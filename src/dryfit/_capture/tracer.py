@@ -14,6 +14,7 @@ from dryfit._capture.adapt import adapt
 from dryfit._capture.askers import Pretence, forget_users_modules
 from dryfit._capture.bitsandbytes_layers import answer_in_input_dtype
 from dryfit._capture.cuda_api import pretending
+from dryfit._capture.diffusion.support import trained_part
 from dryfit._capture.examples import GivenInputs, parse_input
 from dryfit._capture.failures import ForwardError, preparation_failure, run_failure
 from dryfit._capture.fsdp import cast_as_gathered
@@ -78,7 +79,7 @@ class Tracer:
             return _trace(source, workload, gpu, pretence)
         except ForwardError as error:
             for other_source, other_workload, notes in _other_readings(source, workload):
-                with suppress(ForwardError):
+                with suppress(ForwardError, WorkloadError):
                     return _trace(other_source, other_workload, gpu, self._pretence(gpu)).assuming(*notes)
             if pretence and pretence.was_asked:
                 with suppress(ModelError):
@@ -162,9 +163,9 @@ def _trace(source: Source, workload: Workload, gpu: Gpu, pretence: Pretence | No
         assumptions = [*source.assumptions, *adapt(model, workload, new_dtype, torch.device("meta"))]
         facts: dict[str, Any] = dict(source.facts)
         if gathers_in_16_bits(workload):
-            cast_as_gathered(model, getattr(torch, workload.compute_dtype))
+            cast_as_gathered(trained_part(model), getattr(torch, workload.compute_dtype))
             facts[GATHERED_DTYPE_FACT] = workload.compute_dtype
-        if answer_in_input_dtype(model, workload):
+        if answer_in_input_dtype(trained_part(model), workload):
             facts[WIDE_OUTPUTS_FACT] = True
         example.replace_tensors(twins)
         is_fused, is_compiled = workload.attention != "eager", source.is_compiled or workload.compile

@@ -14,7 +14,7 @@ from dryfit._workload.workload import Workload
 def unused_input_options(workload: Workload, example: Example) -> Iterator[str]:
     """Yield the options that did not shape the example. Refuse an --image that --input contradicts."""
     shapes = [tuple(tensor.shape[1:]) for tensor in example.inputs()]
-    uses_input = any(parse_input(text)[0] in shapes for text in workload.input)
+    uses_input = "input" in example.resolved or any(parse_input(text)[0] in shapes for text in workload.input)
     if workload.input and not uses_input:
         yield "input"
     if workload.image and "image" not in example.resolved:

@@ -5,6 +5,8 @@ from collections.abc import Sequence
 
 from dryfit._ir.trace import Module, Trace
 
+FROZEN_PARTS_FACT = "frozen_parts"
+
 
 def children_of(modules: Sequence[Module]) -> list[list[int]]:
     children: list[list[int]] = [[] for _ in modules]
@@ -49,6 +51,18 @@ def repeated_blocks(modules: Sequence[Module]) -> list[int]:
         return inner if is_stage else [index]
 
     return blocks_in(0)
+
+
+def frozen_parts(trace: Trace) -> list[str]:
+    """Return the names of a diffusion pipeline's models that run beside its denoiser."""
+    names = trace.facts.get(FROZEN_PARTS_FACT)
+    return list(map(str, names)) if isinstance(names, list) else []  # a saved trace's facts are unchecked
+
+
+def in_frozen_parts(trace: Trace) -> set[int]:
+    """Return the parameters of those models, which neither FSDP nor --quant touches."""
+    parts = frozen_parts(trace)
+    return {n for n, own in enumerate(trace.parameters) if own.name.partition(".")[0] in parts} if parts else set()
 
 
 ROOT = 0  # the unit of all that lies outside the blocks

@@ -5,7 +5,7 @@ import re
 import tomllib
 from collections.abc import Mapping
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from importlib.resources import files
 from pathlib import Path
 from typing import Any
@@ -20,8 +20,10 @@ from dryfit._models.adapter_base import ADAPTER_CONFIG, find_base
 from dryfit._models.headers import WEIGHTS_FILE, read_headers
 from dryfit._models.info_file import looks_like_parts_info, parse_parts_info
 from dryfit._models.model_spec import Adapter, ModelSpec
+from dryfit._models.pipeline_folder import INDEX_FILES, Component, is_diffusers_config, read_model, read_pipeline
 from dryfit._models.quantization_files import with_side_quantization
 from dryfit._models.repository import Repository, parse_settings
+from dryfit._models.sentence_folder import MODULES_FILE, read_modules
 from dryfit._results.result_file import saved_format
 
 # Files beside a config.json that change what transformers builds or runs.
@@ -68,7 +70,9 @@ def _classified(model: object, revision: str | None) -> ModelSpec:
     path = Path(os.path.expanduser(name))  # noqa: PTH111  (Path.expanduser raises for an unknown user)
     if name and os.path.exists(path):  # noqa: PTH110  (Path.exists raises for a very long name)
         if path.is_dir() or path.name == ADAPTER_CONFIG:
-            return _with_any_adapter(name_of(name), Repository(path if path.is_dir() else path.parent))
+            return _whole(name_of(name), Repository(path if path.is_dir() else path.parent))
+        if path.name in (MODULES_FILE, *INDEX_FILES):
+            return _whole(name_of(name), Repository(path.parent))
         if path.name == "config.json":
             return _from_repository(name_of(name), Repository(path.parent))
         return _from_file(name_of(name), path)
@@ -80,8 +84,26 @@ def _classified(model: object, revision: str | None) -> ModelSpec:
     if rest:
         return ModelSpec(name, "factory", name)
     if isinstance(model, str) and _HUB_ID.fullmatch(name) and not name.endswith(_FILE_SUFFIXES):
-        return _with_any_adapter(name, Repository(name, revision, builtin_models()))
+        return _whole(name, Repository(name, revision, builtin_models()))
     raise ModelError(f"There is no file or folder {name!r}. Check the path, or see `dryfit models` for other forms.")
+
+
+def _whole(name: str, repository: Repository) -> ModelSpec:
+    """Return all that a repository holds: a pipeline, a sentence-transformers model, or else a single model."""
+    has_config = repository.path("config.json") is not None
+    # To spare the Hub a request, a transformers config is taken to mean that there is no pipeline.
+    may_be_pipeline = not (has_config and isinstance(repository.place, str) and _is_of_transformers(repository))
+    if may_be_pipeline and (index := next((file for file in INDEX_FILES if repository.path(file)), None)):
+        spec = ModelSpec(name, "diffusers", read_pipeline(repository, index))
+    elif repository.path(MODULES_FILE):
+        spec = ModelSpec(name, "sentence", read_modules(repository, partial(_with_any_adapter, name, repository)))
+    else:
+        return _with_any_adapter(name, repository)
+    return replace(spec, commit=repository.commit, side_files=repository.parsed, warnings=(*repository.warnings(),))
+
+
+def _is_of_transformers(repository: Repository) -> bool:
+    return "model_type" in (repository.settings("config.json") or {})
 
 
 def _with_any_adapter(name: str, repository: Repository) -> ModelSpec:
@@ -132,6 +154,8 @@ def _recognised(name: str, repository: Repository) -> ModelSpec:
     """Tell the kind of model by the files that the repository has."""
     if (config := repository.path("config.json")) is not None:
         spec = _from_file(name, config)
+        if spec.kind == "diffusers":
+            return replace(spec, content=read_model(repository, spec.content))
         if spec.kind == "config":
             for side_file in _SIDE_FILES:
                 repository.settings(side_file)
@@ -157,4 +181,6 @@ def _from_file(name: str, path: Path) -> ModelSpec:
         raise ModelError(f"{path} is a result, not a model. `dryfit show` reads it.")
     if "model_type" not in content and "pretrained_cfg" in content and "architecture" in content:
         return ModelSpec(name, "timm", content["architecture"])
+    if is_diffusers_config(content):
+        return ModelSpec(name, "diffusers", Component("diffusers", content["_class_name"], content))
     return ModelSpec(name, "config", content)

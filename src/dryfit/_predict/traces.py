@@ -16,7 +16,7 @@ from dryfit._models.model_spec import ModelSpec
 from dryfit._workload.mesh import gathers_in_16_bits
 from dryfit._workload.workload import CAPTURE_FIELDS, Workload
 
-_NAMED_KINDS = ("config", "timm", "torchvision", "uniskip")
+_NAMED_KINDS = ("config", "sentence", "diffusers", "timm", "torchvision", "uniskip")
 _CHOICES = TypeAdapter(list[KernelChoice])
 
 

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 from dryfit._base.errors import WorkloadError
 from dryfit._ir.flops import product_of
+from dryfit._ir.module_tree import in_frozen_parts
 from dryfit._ir.quantization_facts import checkpoint_method
 from dryfit._ir.trace import FORWARD_PHASES, LIFETIME, Kernel, Op, TensorSpec, Trace
 from dryfit._transform.cache_schemes import CACHE_SCHEMES, CacheScheme, check_cache_workload
@@ -25,7 +26,8 @@ def quantize(trace: Trace) -> Trace:
     method = checkpoint_method(trace)
     if not (workload.quant or method):
         return trace
-    sizes = [(parameter.spec.numel, parameter.spec.requires_grad) for parameter in trace.parameters]
+    beside = in_frozen_parts(trace)
+    sizes = [(own.spec.numel, own.spec.requires_grad) for n, own in enumerate(trace.parameters) if n not in beside]
     has_adapters = 2 * sum(numel for numel, is_trained in sizes if is_trained) < sum(numel for numel, _ in sizes)
     if workload.mode != "train" or has_adapters or trace.has_adapters:
         return _quantized(trace)

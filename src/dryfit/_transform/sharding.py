@@ -6,7 +6,7 @@ from itertools import groupby, takewhile
 from typing import NamedTuple
 
 from dryfit._ir.collectives import collective
-from dryfit._ir.module_tree import ROOT, blocks_of_modules
+from dryfit._ir.module_tree import ROOT, blocks_of_modules, frozen_parts, in_frozen_parts
 from dryfit._ir.sharding_units import Units, fsdp_units
 from dryfit._ir.trace import BACKWARD_PHASES, GRADIENT_READY, LIFETIME, NO_CALL, Label, Op, Parameter, TensorSpec, Trace
 from dryfit._transform.editing import Edit, ceil_div, copy_kernel, gradients_of
@@ -37,13 +37,16 @@ def shard(trace: Trace, mesh: Mesh) -> Trace:
     edit, ops, is_fsdp = Edit(trace), list(trace.ops), mesh.policy.parameters.is_sharded
     units = fsdp_units(trace) if is_fsdp else Units(blocks_of_modules(trace))
     held: dict[int, list[Parameter]] = {}
-    for parameter, unit in zip(trace.parameters, units.of_parameters(trace), strict=True):
-        held.setdefault(unit, []).append(parameter)
+    whole = in_frozen_parts(trace)
+    for number, (parameter, unit) in enumerate(zip(trace.parameters, units.of_parameters(trace), strict=True)):
+        if number not in whole:
+            held.setdefault(unit, []).append(parameter)
     has_master = dtypes_of(trace.workload).has_master_copy
     shards = {parameter.storage: parameter for parameter in trace.parameters}
     resident, visits = trace.resident, _visits(trace, units, held) if is_fsdp else []
     if is_fsdp:
-        shards = {p.storage: _shard_of(edit, p, mesh.shard, has_master) for p in trace.parameters}
+        sharded_parameters = (parameter for number, parameter in enumerate(trace.parameters) if number not in whole)
+        shards |= {p.storage: _shard_of(edit, p, mesh.shard, has_master) for p in sharded_parameters}
         edit.labels |= {p.storage: Label(p.name, p.spec) for p in trace.parameters}
         resident = tuple(shards[storage].storage if storage in shards else storage for storage in resident)
         _gather_weights(edit, held, visits, mesh)
@@ -57,6 +60,8 @@ def _assumptions(trace: Trace, units: Units, held: dict[int, list[Parameter]]) -
     ends = ", one for the embedding" if units.embedding in held else ""
     ends += ", one for the head" if units.head in held else ""
     yield f"FSDP has a unit for each of {len(blocks)} blocks{ends} and one for the rest, and prefetches one unit"
+    if frozen_parts(trace):
+        yield "Only the denoiser is sharded; each GPU holds the pipeline's other models whole"
     if units.batch_norms:
         yield "Each batch norm is sharded as its own unit in fp32, since it raises with 16-bit weights under FSDP"
     if any(storage.unsharded_bytes for storage in trace.storages):

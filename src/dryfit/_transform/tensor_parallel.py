@@ -12,7 +12,7 @@ from typing import NamedTuple
 from dryfit._base.errors import WorkloadError
 from dryfit._ir.flops import product_of
 from dryfit._ir.kinds import kind_of
-from dryfit._ir.module_tree import repeated_blocks
+from dryfit._ir.module_tree import frozen_parts, repeated_blocks
 from dryfit._ir.trace import ENTER, EXIT, FORWARD_PHASES, Kernel, Trace
 from dryfit._transform.editing import ceil_div
 from dryfit._transform.placements.placement import REPLICATE, Placement, Shard, placement_of
@@ -46,6 +46,10 @@ class _Sublayer(NamedTuple):
 
 def tensor_parallel(trace: Trace, mesh: Mesh) -> Trace:
     """Return the trace of one rank of the mesh's tensor axis."""
+    if frozen_parts(trace):
+        raise WorkloadError(
+            "Tensor parallelism is not modelled for a whole pipeline. Use fsdp, or pass the denoiser's folder."
+        )
     local = distribute(trace, weight_placements(trace, mesh.tensor), mesh.group("tensor")).assuming(
         "Tensor parallelism splits attention, MLPs, embeddings and the loss; the hidden state between them is whole"
     )

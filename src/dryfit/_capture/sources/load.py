@@ -44,6 +44,14 @@ def _load(spec: ModelSpec, image: int | None, weights: Weights) -> Source:
             from dryfit._capture.sources.huggingface import load_huggingface
 
             return load_huggingface(spec, building, reads_weights=weights == "own")
+        case "sentence":
+            from dryfit._capture.sources.sentence_transformers import load_sentence_transformer
+
+            return load_sentence_transformer(spec, building, partial(_load, image=image, weights=weights))
+        case "diffusers":
+            from dryfit._capture.sources.diffusers import load_diffusers
+
+            return load_diffusers(spec, building)
         case "timm":
             return load_timm(spec.content, image, building)
         case "torchvision":

@@ -9,6 +9,7 @@ from dryfit._base.errors import ModelError
 from dryfit._models.adapter_base import unmerged_adapter
 from dryfit._models.find_model import builtin_models, find_model, misplaced_revision
 from dryfit._models.hub import fetch_weights
+from dryfit._models.sentence_folder import transformer_in
 
 if TYPE_CHECKING:
     from dryfit._commands.weights.source import SourceModel
@@ -21,7 +22,7 @@ def local_path(place: Place) -> Path:
 
 
 def find_config(model: Place, revision: str | None = None) -> Mapping[str, Any]:
-    spec = find_model(model, revision)
+    spec = transformer_in(find_model(model, revision))
     if spec.kind != "config":
         raise ModelError(
             f"{spec.name} is no transformers model. Give a Hugging Face id, or a folder with a config.json in it."

@@ -7,6 +7,7 @@ from typing import NamedTuple
 from pydantic import ValidationError
 
 from dryfit._base.errors import first_problem
+from dryfit._ir.module_tree import frozen_parts
 from dryfit._ir.quantization_facts import Pretrained, lacking_formats, pretrained_models
 from dryfit._ir.trace import Trace
 from dryfit._transform.quantizers.bitsandbytes import BitsAndBytes
@@ -52,8 +53,9 @@ class Conversion(NamedTuple):
 
 def conversions_of(trace: Trace, uses: WeightUses) -> tuple[list[Conversion], list[str]]:
     """Return a conversion for each quantized model in the trace, and warnings of the settings that were not used."""
-    conversions, warnings, quant = list[Conversion](), list[str](), trace.workload.quant
+    conversions, warnings = list[Conversion](), list[str]()
     for model, layers in _layers_by_model(trace):
+        quant = None if model.name in frozen_parts(trace) else trace.workload.quant
         own = model.quantization or {}
         is_own = bool(own) and (quant is None or _is_same_method(model, quant))
         if own and quant and not is_own:

@@ -9,6 +9,7 @@ from dryfit._base.errors import DryfitError, ModelError, WorkloadError
 from dryfit._base.text_file import FilePath
 from dryfit._models.find_model import find_model
 from dryfit._models.model_spec import ModelSpec
+from dryfit._models.sentence_folder import transformer_in
 
 _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
 _SIZE_SETTING = re.compile(r"model_type|tie_word_embeddings|(n|num|d)_\w+|\w+_(size|dim)")
@@ -26,7 +27,7 @@ def with_checkpoint(spec: ModelSpec, given: FilePath | None) -> ModelSpec:
         return spec
     if given == "none":
         return replace(spec, checkpoint=None, commit=None)
-    other = find_model(given)
+    other = transformer_in(find_model(given))
     if other.kind != "config" or other.checkpoint is None or other.adapter:
         raise ModelError(f"--checkpoint needs a config.json and safetensors, and {given} lacks them. Name another.")
     for name, value in spec.content.items():

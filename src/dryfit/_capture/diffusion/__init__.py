@@ -1,0 +1,1 @@
+"""The sizes, inputs, dtypes and steps of diffusers' models and pipelines."""
