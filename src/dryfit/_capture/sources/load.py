@@ -1,6 +1,7 @@
 """Turns MODEL into a Source."""
 
 from contextlib import nullcontext
+from functools import partial
 from typing import Literal
 
 from torch import nn
