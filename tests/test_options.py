@@ -114,7 +114,7 @@ def test_a_new_option_needs_only_its_declaration_and_a_consumer_that_honours_it(
     package = shutil.copytree(ROOT / "src/dryfit", tmp_path / "dryfit")
     for name, old, new in (
         ("_workload/workload.py", "\n    def replace(", NEW_OPTION + "\n    def replace("),
-        ("_commands/memory/api.py", "=FIRST_RELEASE_OPTIONS", '=FIRST_RELEASE_OPTIONS | {"dropout", "offload"}'),
+        ("_commands/memory/api.py", "honours=", 'honours={"dropout", "offload"} | '),
     ):
         (package / name).write_text((package / name).read_text().replace(old, new))
     done = subprocess.run(

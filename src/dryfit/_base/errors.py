@@ -18,6 +18,17 @@ class WorkloadError(DryfitError, ValueError):
     """The options are invalid or contradict each other."""
 
 
+class SequenceTooShort(WorkloadError):
+    """--seq has no room for the tokens of a sample's images or audio. `least` is the shortest length that has."""
+
+    def __init__(self, message: str, least: int) -> None:
+        super().__init__(message, least)
+        self.least = least
+
+    def __str__(self) -> str:
+        return f"{self.args[0]}. Raise --seq."
+
+
 class NewerFormat(DryfitError):
     """A file was written by a later release, in a format that this one cannot read."""
 

@@ -13,6 +13,8 @@ from dryfit._capture import torch_private
 from dryfit._capture.generation_settings import generation_notes, generation_options, has_fixed_cache
 from dryfit._capture.log import Log
 from dryfit._capture.losses import forward_to_loss
+from dryfit._capture.media.sequence import PER_TOKEN_ARGUMENTS
+from dryfit._capture.media.wrappers import inner_generator, runnable_part
 from dryfit._capture.source import Example, Source
 from dryfit._capture.transformers_support import without_peft
 from dryfit._ir.trace import LIFETIME, Op, Phase
@@ -55,6 +57,7 @@ def infer(model: nn.Module, example: Example, workload: Workload, log: Log) -> N
 
 def generate(model: Any, example: Example, workload: Workload, log: Log) -> None:
     """Trace the prefill, the first decode step and the last, through the model's own `generate`."""
+    model = runnable_part(model)
     if not (hasattr(model, "can_generate") and model.can_generate()):
         raise WorkloadError(f"{workload.model} is not a transformers model that can generate. Use --mode infer.")
     from transformers import GenerationMixin, LogitsProcessorList, StoppingCriteriaList
@@ -64,7 +67,10 @@ def generate(model: Any, example: Example, workload: Workload, log: Log) -> None
     example.assumptions += assumptions
     example.warnings += warnings
     # The mixin's loop and not a subclass's, which may decide by the tokens when to stop or to start over.
-    loop = partial(GenerationMixin.generate, model) if isinstance(model, GenerationMixin) else model.generate
+    inner = inner_generator(without_peft(model))
+    loop = (
+        partial(GenerationMixin.generate, model) if isinstance(model, GenerationMixin) and not inner else model.generate
+    )
     phases: list[Phase] = []
     starts: list[int] = []
     kept_scores: list[Tensor] = []
@@ -97,7 +103,7 @@ def generate(model: Any, example: Example, workload: Workload, log: Log) -> None
         with torch.no_grad(), autocast_for(workload):
             loop(**inputs, **options, logits_processor=LogitsProcessorList([partial(end_step, skipped_tokens)]))
 
-    without_peft(model).register_forward_pre_hook(next_phase, prepend=True)
+    (inner or without_peft(model)).register_forward_pre_hook(next_phase, prepend=True)
     log.phase = "prefill"
     inputs = dict(zip([model.main_input_name], example.args, strict=False)) | example.kwargs
     if new_tokens <= 3:
@@ -127,5 +133,10 @@ def _with_more_tokens(model: Any, inputs: dict[str, Any], count: int) -> dict[st
     if getattr(model.config, "is_encoder_decoder", False):
         start = model.generation_config.decoder_start_token_id or model.generation_config.bos_token_id or 0
         return inputs | {"decoder_input_ids": first.new_full((len(first), count + 1), start, dtype=torch.int64)}
-    longer = [name for name in ("input_ids", "attention_mask") if name in inputs]
-    return inputs | {name: torch.cat([inputs[name], inputs[name][:, -1:].expand(-1, count)], 1) for name in longer}
+    length = inputs.get("input_ids", first).shape[1]
+    per_token = {name: inputs[name] for name in PER_TOKEN_ARGUMENTS if name in inputs}
+    return inputs | {
+        name: torch.cat([tensor, tensor[:, -1:].expand(-1, count, *tensor.shape[2:])], 1)
+        for name, tensor in per_token.items()
+        if tensor.shape[1] == length
+    }

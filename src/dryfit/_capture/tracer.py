@@ -18,8 +18,10 @@ from dryfit._capture.diffusion.support import trained_part
 from dryfit._capture.examples import GivenInputs, parse_input
 from dryfit._capture.failures import ForwardError, preparation_failure, run_failure
 from dryfit._capture.fsdp import cast_as_gathered
+from dryfit._capture.idle_parts import with_idle_parts_named
 from dryfit._capture.isolation import isolated
 from dryfit._capture.log import TooManyOps
+from dryfit._capture.media.images import processor_side
 from dryfit._capture.operators import dtype_name
 from dryfit._capture.repeated_blocks import find_repeats, shortened
 from dryfit._capture.session import RecordingSession
@@ -34,6 +36,7 @@ from dryfit._ir.quantization_facts import WIDE_OUTPUTS_FACT
 from dryfit._ir.sharding_units import GATHERED_DTYPE_FACT
 from dryfit._ir.trace import Trace
 from dryfit._models.model_spec import ModelSpec
+from dryfit._workload.consumer import MEDIA_OPTIONS
 from dryfit._workload.lora_targets import may_single_out_blocks
 from dryfit._workload.mesh import gathers_in_16_bits
 from dryfit._workload.precision import uniform_precision
@@ -56,7 +59,7 @@ class Tracer:
             with isolated(), torch.inference_mode(False):
                 source = self._load(workload, gpu)
                 trace = self._folded(source, workload, gpu) if folded else None
-                return trace or self._whole(source, workload, gpu)
+                return with_idle_parts_named(trace or self._whole(source, workload, gpu))
         except TooManyOps as error:
             # Not a ModelError, after which callers try another batch or run the model for real.
             raise DryfitError(
@@ -145,6 +148,16 @@ def _other_readings(source: Source, workload: Workload) -> Iterator[tuple[Source
 
         note = "The model raises with its key-value cache on, so it runs with use_cache=False"
         yield replace(source, example=without_cache), workload, [note]
+    if is_transformers_model(source.model) and not (workload.image or workload.images or workload.audio):
+        resolved = source.example(workload).resolved
+        if "image" in resolved and "images" not in resolved and (side := processor_side(source.model)):
+            note = f"The model raises on a side of {resolved['image']}, so images have its processor's {side}"
+            yield source, workload.replace(image=side), [note]
+        if "seq" in resolved and (given := MEDIA_OPTIONS & resolved.keys()):
+            note = "The input is text alone, since the model raises on images or audio; --images or --audio shows why"
+            with suppress(WorkloadError):  # it may not run without them
+                source.example(text_alone := workload.replace(**dict.fromkeys(given, 0)))
+                yield source, text_alone, [note]
 
 
 def _trace(source: Source, workload: Workload, gpu: Gpu, pretence: Pretence | None) -> Trace:

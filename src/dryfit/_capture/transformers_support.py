@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from dryfit._capture.assumptions import Assumed
-from dryfit._capture.huggingface_inputs import context_length, setting
+from dryfit._capture.config_settings import context_length, setting
 from dryfit._capture.traced_gpu import TracedGpu
 
 MAX_EXPERT_CHUNKS = 256  # in one layer. Each adds ops to the trace, which would otherwise grow with the batch

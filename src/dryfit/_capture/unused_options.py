@@ -17,6 +17,11 @@ def unused_input_options(workload: Workload, example: Example) -> Iterator[str]:
     uses_input = "input" in example.resolved or any(parse_input(text)[0] in shapes for text in workload.input)
     if workload.input and not uses_input:
         yield "input"
+    for name in ("images", "audio"):
+        if getattr(workload, name) and name not in example.resolved:
+            raise WorkloadError(
+                f"{workload.model} is traced with no {name} to size, so --{name} does not apply. Drop it."
+            )
     if workload.image and "image" not in example.resolved:
         if any(len(shape) > 1 and workload.image in shape for shape in shapes):
             return

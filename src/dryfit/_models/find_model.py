@@ -27,7 +27,7 @@ from dryfit._models.sentence_folder import MODULES_FILE, read_modules
 from dryfit._results.result_file import saved_format
 
 # Files beside a config.json that change what transformers builds or runs.
-_SIDE_FILES = ("generation_config.json",)
+_SIDE_FILES = ("generation_config.json", "preprocessor_config.json", "processor_config.json")
 _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
 _FILE_SUFFIXES = (".json", ".trace", ".py", ".pt", ".pth", ".bin", ".safetensors", ".onnx", ".gguf")
 

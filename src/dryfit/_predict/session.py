@@ -14,7 +14,7 @@ from dryfit._models.find_model import find_model
 from dryfit._predict.traces import Traces, holds_for
 from dryfit._results.base import Answer
 from dryfit._transform.cache_schemes import with_cache_precision
-from dryfit._workload.consumer import FIRST_RELEASE_OPTIONS, PIPELINE_OPTIONS, Consumer, ignored_warning
+from dryfit._workload.consumer import FIRST_RELEASE_OPTIONS, MEDIA_OPTIONS, PIPELINE_OPTIONS, Consumer, ignored_warning
 from dryfit._workload.mesh import gathers_in_16_bits, resolved
 from dryfit._workload.option import flag
 from dryfit._workload.precision import uniform_precision
@@ -24,7 +24,7 @@ from dryfit._workload.workload import CAPTURE_FIELDS, Workload
 Loss = Callable[[Any], Any]
 AnswerT = TypeVar("AnswerT", bound=Answer)
 
-_ANY_PREDICTION = Consumer("A prediction", honours=FIRST_RELEASE_OPTIONS)
+_ANY_PREDICTION = Consumer("A prediction", honours=MEDIA_OPTIONS | FIRST_RELEASE_OPTIONS)
 _NO_AUTOCAST_WARNING = (
     "An earlier dryfit made this trace without the autocast that FSDP keeps on, so its memory may be low. "
     "Trace the model again"

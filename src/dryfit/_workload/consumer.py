@@ -19,6 +19,8 @@ FIRST_RELEASE_OPTIONS = frozenset(
     | {"parallel", *PIPELINE_OPTIONS, "gpu", "hardware", "gpus", "gpus_per_node"}
 )
 
+MEDIA_OPTIONS = frozenset({"images", "audio"})
+
 # These say which model is meant, and are applied as it is found, so every consumer honours them.
 _MODEL_OPTIONS = frozenset({"revision"})
 

@@ -13,6 +13,8 @@ class WorkloadOptions(TypedDict, total=False):
     batch: int | None
     seq: int | None
     image: int | None
+    images: int | None
+    audio: float | None
     input: str | Sequence[str] | None
     new_tokens: int | None
     precision: Literal["fp32", "tf32", "amp-fp16", "amp-bf16", "fp16", "bf16"] | None

@@ -100,6 +100,27 @@ class Workload(BaseModel):
         Field(ge=1, le=2**16),
         WorkloadOption("An image's side in pixels.", default="the model's own", group="inputs", stage="capture"),
     ] = None
+    images: Annotated[
+        int | None,
+        Field(ge=0, le=1024),
+        WorkloadOption(
+            "Images in each sample of a vision-language model; 0 is text alone.",
+            default="1, if --seq has room",
+            group="inputs",
+            stage="capture",
+        ),
+    ] = None
+    audio: Annotated[
+        float | None,
+        Field(ge=0, le=3600),
+        WorkloadOption(
+            "Seconds of audio in each sample; 0 is none.",
+            default="10, if --seq has room",
+            metavar="SECONDS",
+            group="inputs",
+            stage="capture",
+        ),
+    ] = None
     input: Annotated[
         tuple[str, ...],
         BeforeValidator(_one_or_many),

@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 
 from dryfit._base.errors import ModelError, WorkloadError
+from dryfit._capture.config_settings import setting
 from dryfit._capture.diffusion.sizes import CLIP_TOKENS, Sizes, is_video_model
 from dryfit._capture.examples import filled, unknown
-from dryfit._capture.huggingface_inputs import setting
 
 HOW_TO_GIVE_INPUTS = "Give its arguments with kwargs= in Python, or return (model, args, kwargs) from file.py:factory"
 

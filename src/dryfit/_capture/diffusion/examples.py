@@ -6,6 +6,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from dryfit._base.errors import ModelError, WorkloadError
+from dryfit._capture.config_settings import context_length, setting
 from dryfit._capture.diffusion.batch import HOW_TO_GIVE_INPUTS, Batch
 from dryfit._capture.diffusion.inputs import TEXT_ARGUMENTS, arguments_for
 from dryfit._capture.diffusion.sizes import (
@@ -18,7 +19,6 @@ from dryfit._capture.diffusion.sizes import (
 )
 from dryfit._capture.diffusion.step import DiffusionPipeline
 from dryfit._capture.examples import filled, from_input_flags, unknown
-from dryfit._capture.huggingface_inputs import context_length, setting
 from dryfit._capture.source import Example
 from dryfit._workload.workload import Workload
 

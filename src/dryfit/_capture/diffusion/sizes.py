@@ -9,8 +9,8 @@ from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 from dryfit._base.errors import WorkloadError
+from dryfit._capture.config_settings import setting
 from dryfit._capture.examples import parse_input
-from dryfit._capture.huggingface_inputs import setting
 from dryfit._workload.workload import Workload
 
 CLIP_TOKENS = 77

@@ -11,12 +11,12 @@ import torch
 from torch import nn
 
 from dryfit._base.errors import ModelError
+from dryfit._capture.config_settings import context_length, setting
 from dryfit._capture.diffusion.examples import model_example, pipeline_example
 from dryfit._capture.diffusion.sizes import USUAL_COMPRESSION, Compression, call_defaults, compression_of
 from dryfit._capture.diffusion.step import DENOISERS, DiffusionPipeline, denoising_loss
 from dryfit._capture.diffusion.support import kept_in_fp32
 from dryfit._capture.hub_kernels import no_kernel_downloads
-from dryfit._capture.huggingface_inputs import context_length, setting
 from dryfit._capture.session import weightless
 from dryfit._capture.source import Building, Example, Source, import_extra
 from dryfit._ir.module_tree import FROZEN_PARTS_FACT

@@ -12,9 +12,12 @@ import transformers
 from transformers.models.auto import modeling_auto
 
 from dryfit._base.errors import ModelError, summarize
+from dryfit._capture.config_settings import setting
 from dryfit._capture.generation_settings import GENERATION_CONFIG, load_generation_config
 from dryfit._capture.hub_kernels import no_kernel_downloads
-from dryfit._capture.huggingface_inputs import example_for, setting
+from dryfit._capture.huggingface_inputs import example_for
+from dryfit._capture.media.towers import Towers
+from dryfit._capture.media.wrappers import runnable_part
 from dryfit._capture.session import weightless
 from dryfit._capture.source import Building, Source
 from dryfit._capture.sources import adapter, ties
@@ -57,7 +60,9 @@ def load_huggingface(spec: ModelSpec, building: Building, *, reads_weights: bool
             spec.name, spec.content, spec.side_files.get(GENERATION_CONFIG)
         )
 
-    source = Source(model, lambda workload: example_for(model, workload, with_labels=True))
+    if (part := runnable_part(model)) is not model:
+        model.forward = lambda **inputs: part(**inputs)
+    source = Source(model, partial(example_for, part, with_labels=True, towers=Towers(part, spec.side_files)))
     _follow_checkpoint(source, spec, compares=model_class is own_class)
     if model_class is own_class and model_class.__name__ not in (config.architectures or ()):
         source.assumptions.append(

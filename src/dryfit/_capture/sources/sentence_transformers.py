@@ -11,8 +11,9 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from dryfit._base.errors import ModelError, WorkloadError, summarize
+from dryfit._capture.config_settings import context_length
 from dryfit._capture.examples import filled
-from dryfit._capture.huggingface_inputs import MAX_DEFAULT_SEQ, context_length, example_for
+from dryfit._capture.huggingface_inputs import MAX_DEFAULT_SEQ, example_for
 from dryfit._capture.source import Building, Example, Source
 from dryfit._capture.sources import sentence_layers
 from dryfit._capture.sources.sentence_backbone import Transformer, as_loaded

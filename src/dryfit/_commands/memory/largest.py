@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import Literal
 
 from dryfit._base.collector import collector_paused
-from dryfit._base.errors import ModelError
+from dryfit._base.errors import ModelError, SequenceTooShort
 from dryfit._estimate.memory import Footprint
 from dryfit._predict.predict import predict
 from dryfit._predict.predictor import Predictor
@@ -43,6 +43,8 @@ def largest_fitting(footprint_at: Callable[[int], Footprint], limit: int) -> int
     """
     try:
         known = {1: footprint_at(1)}
+    except SequenceTooShort as error:
+        known = {error.least: footprint_at(error.least)}
     except ModelError:  # batch norm, for one, cannot train on a single sample
         known = {2: footprint_at(2)}
     fitting, too_large = min(known), limit + 1

@@ -42,7 +42,7 @@ from dryfit._predict.session import Loss, ModelSession
 from dryfit._report.document import Document
 from dryfit._report.output import check_destinations, write_output
 from dryfit._report.progress import progress
-from dryfit._workload.consumer import FIRST_RELEASE_OPTIONS, Consumer
+from dryfit._workload.consumer import FIRST_RELEASE_OPTIONS, MEDIA_OPTIONS, Consumer
 from dryfit._workload.keywords import WorkloadOptions
 from dryfit._workload.mesh import mesh_of
 from dryfit._workload.option import Option
@@ -50,7 +50,7 @@ from dryfit._workload.quantities import Dollars, Quantity
 from dryfit._workload.request import names_gpu_count
 from dryfit._workload.workload import MAX_BATCH, Workload
 
-_PLAN = Consumer("plan", honours=FIRST_RELEASE_OPTIONS | {"network"}, chooses_gpus=True)
+_PLAN = Consumer("plan", honours=MEDIA_OPTIONS | FIRST_RELEASE_OPTIONS | {"network"}, chooses_gpus=True)
 
 
 _JOB_OPTIONS = (

@@ -19,7 +19,7 @@ from dryfit._ir.trace import Kernel
 from dryfit._predict.session import Loss, ModelSession
 from dryfit._report.output import check_destinations, write_output
 from dryfit._transform.quantize import quantize
-from dryfit._workload.consumer import FIRST_RELEASE_OPTIONS, PIPELINE_OPTIONS, Consumer, Ignored
+from dryfit._workload.consumer import FIRST_RELEASE_OPTIONS, MEDIA_OPTIONS, PIPELINE_OPTIONS, Consumer, Ignored
 from dryfit._workload.keywords import WorkloadOptions
 from dryfit._workload.mesh import gathers_in_16_bits
 from dryfit._workload.option import Option
@@ -29,7 +29,7 @@ _OF_THE_CLUSTER = ("gpus_per_node", *PIPELINE_OPTIONS)
 _ONE_GPU = "profile counts the whole model on one GPU (`dryfit memory` and `dryfit speed` spread it)"
 _PROFILE = Consumer(
     "profile",
-    honours=FIRST_RELEASE_OPTIONS - {*_OF_THE_LOOP, *_OF_THE_CLUSTER, "compile"},
+    honours=MEDIA_OPTIONS | FIRST_RELEASE_OPTIONS - {*_OF_THE_LOOP, *_OF_THE_CLUSTER, "compile"},
     ignores=(
         # Mixed precision under FSDP runs other ops, so there --gpus and --parallel do change the counts.
         Ignored(

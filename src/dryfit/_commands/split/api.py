@@ -32,7 +32,7 @@ from dryfit._pipeline.pieces import Pieces
 from dryfit._pipeline.pipeline import Pipeline
 from dryfit._predict.session import Loss, ModelSession
 from dryfit._report.output import Destination, check_destinations, write_output
-from dryfit._workload.consumer import FIRST_RELEASE_OPTIONS, Consumer
+from dryfit._workload.consumer import FIRST_RELEASE_OPTIONS, MEDIA_OPTIONS, Consumer
 from dryfit._workload.keywords import WorkloadOptions
 from dryfit._workload.mesh import mesh_of, parse_degrees, resolved
 from dryfit._workload.option import Option, flag
@@ -43,10 +43,10 @@ from dryfit._workload.workload import Workload
 MAX_PARTS = 1024
 _MOST_CUTS_BY_MEMORY = 2000  # its bounds prune less than the others', so the search grows as the square
 _INFO_OPTIONS = ("seq", "at", "microbatches", "no_cache")
-_SPLIT = Consumer("split", honours=FIRST_RELEASE_OPTIONS | {"network"}, default_mode="infer")
+_SPLIT = Consumer("split", honours=MEDIA_OPTIONS | FIRST_RELEASE_OPTIONS | {"network"}, default_mode="infer")
 _EXPORT = Consumer(
     "--export",
-    honours=FIRST_RELEASE_OPTIONS - {"lora", "lora_targets", "quant"},
+    honours=MEDIA_OPTIONS | FIRST_RELEASE_OPTIONS - {"lora", "lora_targets", "quant"},
     why_not="it writes the model as it is",
 )
 
@@ -165,7 +165,8 @@ def _export(session: ModelSession, pipeline: Pipeline, folder: str | os.PathLike
         raise unmerged_adapter(session.spec.name, "--export")
     asked = session.workload
     stored = asked.precision if asked.precision == uniform_precision(asked.dtypes.parameter) else None
-    plain = asked.model_dump(include={"model", "batch", "seq", "image", "input", "attention", "channels_last"})
+    inputs = {"batch", "seq", "image", "input", *MEDIA_OPTIONS}
+    plain = asked.model_dump(include={"model", *inputs, "attention", "channels_last"})
     workload = Workload(**plain, mode="infer", precision=stored)
     trace = session.trace(workload)
     numbers = {module.name: index for index, module in enumerate(trace.modules)}

@@ -19,6 +19,7 @@ from dryfit._ir.trace import Trace
 from dryfit._models.model_spec import ModelSpec
 from dryfit._models.quantization_files import STATED_IN, stated_quantization
 from dryfit._predict.session import ModelSession
+from dryfit._workload.consumer import MEDIA_OPTIONS
 from dryfit._workload.option import flag
 from dryfit._workload.workload import Workload
 
@@ -80,6 +81,7 @@ def emit_request(
             raise WorkloadError(f"{session.spec.name} comes with no tokenizer for the data. Name one with --tokenizer.")
     if session.spec.kind == "config":
         _check_weights(request, session.workload)
+        _keep_to_text(session)
         _check_loss(request, session)
     return request
 
@@ -113,6 +115,14 @@ def _check_weights(request: EmitRequest, workload: Workload) -> None:
             f"{spec.name} is quantized already, so Trainer runs it only with --lora and without --quant. "
             "Use those, or plan for the unquantized model."
         )
+
+
+def _keep_to_text(session: ModelSession) -> None:
+    """Plan a model with towers on text alone, since that is what the emitted job feeds it."""
+    asked, traced = session.workload, session.reference_trace(folded=True).workload
+    if (traced.images and asked.image) or asked.images or asked.audio:
+        raise WorkloadError("--emit writes a job that trains on text alone. Drop --image, --images and --audio.")
+    session.workload = asked.replace(**{name: 0 for name in MEDIA_OPTIONS if traced.seq and getattr(traced, name)})
 
 
 def _check_loss(request: EmitRequest, session: ModelSession) -> None:
