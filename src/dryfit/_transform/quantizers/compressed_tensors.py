@@ -35,6 +35,7 @@ class _Codes(BaseModel, defer_build=True):
 class _Group(BaseModel, defer_build=True):
     targets: tuple[str, ...] = ("Linear",)
     weights: _Codes | None = None
+    input_activations: Any = None
 
 
 class CompressedTensors(Quantizer):
@@ -70,6 +71,9 @@ class CompressedTensors(Quantizer):
         return "transformers expands a compressed-tensors checkpoint in its first forward call, for good"
 
     def assumptions(self, loading: Loading) -> Iterator[str]:
+        rounds_inputs = any(group.input_activations for group in (self.config_groups or {}).values())
+        if rounds_inputs and not self._has_kernels(loading):
+            yield "compressed-tensors rounds each layer's input, whose time and short-lived copies are not counted"
         if self.kv_cache_scheme:
             yield "The key-value cache keeps the model's dtype: under transformers, kv_cache_scheme only rounds it"
 

@@ -65,25 +65,25 @@ class Notes:
     def _of_what_is_left(self, name: str) -> Iterator[str]:
         frozen = [layer for layer in self._left if not self._is_trained(layer) and layer.parameter not in self._ends]
         matrices = [layer for layer in frozen if layer.family != "embedding"]
-        experts = [layer for layer in matrices if layer.family == "experts"]
+        experts = [layer for layer in matrices if layer.family == "experts" or "Expert" in layer.kind]
         converted = self._weights(layer for layer, _ in self._chosen.values())
-        if experts:
+        if experts and not any(layer.family == "experts" for layer, _ in self._chosen.values()):
             share = self._weights(experts) / (converted + self._weights(self._left))
             yield (
-                f"{name} leaves experts that are stacked in one parameter at full size: "
+                f"{name} leaves experts that are stacked in one parameter unquantized: "
                 f"{_size(self._whole_bytes(experts))}, {share:.0%} of the weights. "
                 "A loader with its own quantized experts, such as vLLM, may need less"
             )
-        elif not converted:
-            yield f"The model has no linear layer to store in {name}"
         elif self._weights(matrices) > converted:
             kinds: Counter[str] = Counter()
             for layer in matrices:
                 kinds[layer.kind] += self._weights([layer])
             yield (
-                f"{name} leaves most of the model at full size: {_size(self._whole_bytes(matrices))}, "
-                f"chiefly in {kinds.most_common(1)[0][0]} modules that it skips or cannot convert"
+                f"{name} leaves most of the model unquantized: {_size(self._whole_bytes(matrices))}, "
+                f"chiefly in {kinds.most_common(1)[0][0]} modules, which it skips or cannot convert"
             )
+        elif not converted:
+            yield f"The model has no linear layer to store in {name}"
 
     def _is_trained(self, layer: Layer) -> bool:
         return self._trace.workload.mode == "train" and self._trace.parameters[layer.parameter].spec.requires_grad
