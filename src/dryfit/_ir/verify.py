@@ -1,5 +1,6 @@
 """Checks that a trace or a program is well formed. The tests run it after every rewrite."""
 
+import math
 from collections.abc import Iterable, Iterator
 
 from dryfit._ir.collectives import group_of
@@ -137,7 +138,8 @@ def _least_bytes(trace: Trace, spec: TensorSpec, storage: int) -> int:
         return 0
     elements = 1 + sum((size - 1) * stride for size, stride in zip(spec.shape, spec.strides, strict=True))
     if trace.storages[storage].role == "weight" and (trace.workload.quant or checkpoint_method(trace)):
-        return elements // 8 - trace.storages[storage].unsharded_bytes
+        matrix = min(elements, math.prod(spec.shape[-2:]))  # a product may pick one expert many times
+        return matrix // 8 - trace.storages[storage].unsharded_bytes
     return elements * spec.item_bytes
 
 

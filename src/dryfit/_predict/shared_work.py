@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 from dryfit._hardware.gpus import Gpu
 from dryfit._ir.folding import unfolded
 from dryfit._ir.program import Program
-from dryfit._ir.quantization_facts import lacking_formats
+from dryfit._ir.quantization_facts import checkpoint_method, lacking_formats
 from dryfit._ir.trace import Trace
 from dryfit._pipeline.chain import Chain
 from dryfit._transform.program import as_stored, loop_of
@@ -67,7 +67,8 @@ class SharedWork:
 def pass_key(trace: Trace) -> Hashable:
     """Return a value that is equal for traces whose ranks run the same pass, whatever loop is around it."""
     workload, mesh = trace.workload, mesh_of(trace.workload)
-    quantization = workload.quant and (workload.quant, mesh.sharding)  # some formats cannot be sharded
+    is_quantized = workload.quant or checkpoint_method(trace)
+    quantization = is_quantized and (workload.quant, mesh.sharding)  # some formats cannot be sharded
     return id(trace.ops), trace.warnings, workload.precision, quantization, lacking_formats(trace), mesh.tensor
 
 

@@ -1,5 +1,7 @@
 """The options that a real run honours. It imports no torch, so that a bad flag is reported at once."""
 
+from dryfit._models.model_spec import ModelSpec
+from dryfit._models.quantization_files import stated_quantization
 from dryfit._workload.consumer import FIRST_RELEASE_OPTIONS, MEDIA_OPTIONS, Consumer
 
 REAL_RUN = Consumer(
@@ -11,3 +13,10 @@ REAL_RUN = Consumer(
     },
     why_not="dryfit can predict it, but has no kernels to run it",
 )
+
+
+def unquantized_run_warnings(spec: ModelSpec) -> list[str]:
+    """Warn that a real run builds a quantized checkpoint's model from its config, at full size."""
+    if spec.kind == "config" and stated_quantization(spec.content):
+        return [f"{spec.name} is quantized, but what is measured runs unquantized, on random weights"]
+    return []

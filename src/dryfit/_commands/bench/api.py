@@ -23,7 +23,7 @@ from dryfit._predict.session import Loss, ModelSession
 from dryfit._report.output import Destination, check_destinations, write_output
 from dryfit._results.base import basis_of
 from dryfit._runtime.noise import noise_in
-from dryfit._runtime.real_run import REAL_RUN
+from dryfit._runtime.real_run import REAL_RUN, unquantized_run_warnings
 from dryfit._workload.consumer import Consumer, Ignored
 from dryfit._workload.mesh import mesh_of
 from dryfit._workload.option import Option, in_words
@@ -146,7 +146,11 @@ def bench(
     result = Bench(
         workload=cases[0].workload.replace(**varied, compile=session.workload.compile),
         assumptions=assumptions,
-        warnings=[*session.warnings, *_warnings(outcome.runs, outcome.interrupted)],
+        warnings=[
+            *session.warnings,
+            *unquantized_run_warnings(session.spec),
+            *_warnings(outcome.runs, outcome.interrupted),
+        ],
         basis=basis_of(
             measured=("setup_seconds", "seconds", "samples_per_second", "microseconds_per_sample", "layers")
         ),

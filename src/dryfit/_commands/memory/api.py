@@ -16,11 +16,12 @@ from dryfit._commands.memory.result import Memory
 from dryfit._console.command import command
 from dryfit._console.shared_options import OUTPUT, DeviceName, Output
 from dryfit._estimate.memory import Footprint
+from dryfit._ir.quantization_facts import checkpoint_method
 from dryfit._predict.predict import predict
 from dryfit._predict.session import Loss, ModelSession
 from dryfit._report.output import Destination, check_destinations, write_output
 from dryfit._report.progress import progress
-from dryfit._runtime.real_run import REAL_RUN
+from dryfit._runtime.real_run import REAL_RUN, unquantized_run_warnings
 from dryfit._tables.memory_log import memory_log_text
 from dryfit._workload.consumer import FIRST_RELEASE_OPTIONS, MEDIA_OPTIONS, Consumer
 from dryfit._workload.keywords import WorkloadOptions
@@ -66,6 +67,7 @@ def memory(
         raise WorkloadError("--device says where to measure. Add --measure, or name the card to predict with --gpu.")
     if measure:
         REAL_RUN.check(session.workload)
+        session.warnings += unquantized_run_warnings(session.spec)
     gpu = session.gpu(session.workload)
     trace = session.trace(session.workload)
     result = memory_of(predict(trace, gpu).fullest_program, gpu, steps, expandable=expandable_segments)
@@ -91,7 +93,7 @@ def memory(
             ]
     if result.fits is False and remedies:
         with collector_paused(), progress("Trying what would make it fit"):
-            found["remedies"] = remedies_for(result, gpu, estimate)
+            found["remedies"] = remedies_for(result, gpu, estimate, is_quantized=bool(checkpoint_method(trace)))
     basis = result.basis | {name: "predicted" for name in found if name != "assumptions"}
     if measure:
         found["measured"] = measured = _measured(session, result, device)

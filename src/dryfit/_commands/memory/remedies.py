@@ -28,10 +28,10 @@ class _OptionChange(NamedTuple):
     expandable: bool = False
 
 
-def remedies_for(memory: Memory, gpu: Gpu, estimate: Estimate) -> list[Remedy]:
+def remedies_for(memory: Memory, gpu: Gpu, estimate: Estimate, *, is_quantized: bool) -> list[Remedy]:
     """Return the remedies that help, with the lowest reserved peak first and those that add GPUs last.
 
-    If none is enough alone, combinations are also tried.
+    If none is enough alone, combinations are also tried. A checkpoint that `is_quantized` gets no --quant.
     """
 
     def remedy_of(change: _OptionChange) -> Remedy | None:
@@ -52,7 +52,7 @@ def remedies_for(memory: Memory, gpu: Gpu, estimate: Estimate) -> list[Remedy]:
             adds_gpus=workload.gpus > memory.workload.gpus,
         )
 
-    possible = [(change, remedy) for change in _candidate_changes(memory, gpu) if (remedy := remedy_of(change))]
+    possible = [(change, remedy) for change in _candidate_changes(memory, gpu, is_quantized) if (remedy := remedy_of(change))]
     remedies = [remedy for _, remedy in possible]
     on_these_gpus = [(change, remedy) for change, remedy in possible if "gpus" not in change.fields]
     if not any(remedy.fits and not remedy.changes_result for _, remedy in on_these_gpus):
@@ -79,7 +79,7 @@ def _combined(changes: list[_OptionChange]) -> _OptionChange:
     return _OptionChange(description.lstrip(", "), fields, any(change.changes_result for change in changes), expandable)
 
 
-def _candidate_changes(memory: Memory, gpu: Gpu) -> Iterator[_OptionChange]:
+def _candidate_changes(memory: Memory, gpu: Gpu, is_quantized: bool) -> Iterator[_OptionChange]:
     """Yield each single change that might save memory for this workload."""
     workload = memory.workload
     is_training, batch = workload.mode == "train", workload.micro_batch
@@ -108,7 +108,7 @@ def _candidate_changes(memory: Memory, gpu: Gpu) -> Iterator[_OptionChange]:
             yield setting(True, optimizer="adamw-8bit")
         if not workload.lora:
             yield setting(True, lora=SUGGESTED_LORA_RANK)
-    if not workload.quant:
+    if not (workload.quant or is_quantized):
         yield setting(True, quant="nf4")  # which applies in training only if there are adapters
         if is_training and not workload.lora:
             yield setting(True, quant="nf4", lora=SUGGESTED_LORA_RANK)

@@ -10,6 +10,7 @@ from dryfit._commands.plan.job import Job
 from dryfit._commands.plan.result import Change
 from dryfit._commands.plan.search import FIRST_FIT, Search
 from dryfit._hardware.prices import Offer
+from dryfit._ir.quantization_facts import checkpoint_method
 from dryfit._predict.predictor import Predictor
 from dryfit._report.progress import progress
 from dryfit._workload.workload import Workload
@@ -22,10 +23,9 @@ def changes_that_fit(
 ) -> tuple[list[Change], list[str]]:
     """Return the changes that help, each with the first plan that fits, and a warning if some were not tried."""
     asked, effort = job.workload, predictor.effort
-    to_try, end_seconds = (
-        list(_changes_to_try(asked, predictor.session.is_adapter)),
-        effort.seconds + _SHARE_FOR_ALL * budget_seconds,
-    )
+    is_quantized = bool(asked.quant or checkpoint_method(predictor.session.reference_trace(folded=True)))
+    to_try = list(_changes_to_try(asked, predictor.session.is_adapter, is_quantized))
+    end_seconds = effort.seconds + _SHARE_FOR_ALL * budget_seconds
     changes, helped = list[Change](), set[str]()
     with progress("Trying what would make it fit", len(to_try)) as advance:
         for fields in to_try:
@@ -47,7 +47,7 @@ def changes_that_fit(
     return changes, []
 
 
-def _changes_to_try(asked: Workload, is_adapter: bool) -> Iterator[dict[str, Any]]:
+def _changes_to_try(asked: Workload, is_adapter: bool, is_quantized: bool) -> Iterator[dict[str, Any]]:
     """Yield changes to what is learned, which the search itself never makes."""
     trains_all = asked.mode == "train" and not (asked.lora or is_adapter)
     if trains_all and asked.optimizer.startswith("adam"):
@@ -58,5 +58,5 @@ def _changes_to_try(asked: Workload, is_adapter: bool) -> Iterator[dict[str, Any
         yield from ({"seq": asked.seq // 2}, {"seq": asked.seq // 4})
     if trains_all:
         yield {"lora": SUGGESTED_LORA_RANK}
-    if not asked.quant:
+    if not is_quantized:
         yield {"lora": SUGGESTED_LORA_RANK, "quant": "nf4"} if trains_all else {"quant": "nf4"}

@@ -12,7 +12,7 @@ import regex
 MATCHING_SECONDS = 5  # of CPU, for all the patterns of one checkpoint
 MAX_COUNTED_REPEATS = 100_000  # the product of a pattern's {n}, which compiling writes out
 
-_PLAIN_NAME = re.compile(r"[\w.]+")
+_PLAIN_NAME = re.compile(r"[\w.]*\w")
 _BOUNDARY = r"(?:(?<=\.)|(?=\.|$))"
 
 
@@ -49,7 +49,7 @@ class SkipList:
         self._patterns = [_skip_pattern(entry) for entry in self._entries if not _PLAIN_NAME.fullmatch(entry)]
 
     def __contains__(self, name: str) -> bool:
-        starts = (name[: dot.start() + extra] for dot in re.finditer(r"\.", name) for extra in (0, 1))
+        starts = (name[: dot.start()] for dot in re.finditer(r"\.", name))
         ends = (name[index:] for index in range(len(name)))
         is_named = not (self._entries.isdisjoint(starts) and self._entries.isdisjoint(ends))
         return is_named or any(self._matcher.starts(pattern, name) for pattern in self._patterns)
