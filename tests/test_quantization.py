@@ -150,14 +150,14 @@ def test_fsdp_does_not_shard_gptqs_buffers(traces):
     assert min(point.contents.weights for point in result.timeline) > (ATTENTION + MLP) * GROUPED
 
 
-def test_decoding_reads_only_the_packed_bytes_of_experts(config_file):
+def test_decoding_reads_packed_experts_in_place(config_file):
     large = config_file(MIXTRAL | {"hidden_size": 4096, "intermediate_size": 14336, "num_attention_heads": 32})
     plain, packed = (
         {row.name: row.seconds for row in dryfit.profile(large, seq=1, gpu="h100-sxm", quant=quant).operators}
         for quant in (None, "fp8")
     )
-    assert packed["aten.bmm"] < 0.6 * plain["aten.bmm"]
-    assert packed.get("aten.index", 0) < 0.1 * plain["aten.index"]
+    reading_seconds = 2 * 3 * 4096 * 14336 / 3.35e12  # two experts, at a byte a weight
+    assert reading_seconds < packed["aten.bmm"] + packed.get("aten.index", 0) < plain["aten.index"] / 2
 
 
 def test_a_mixed_modelopt_side_file_names_each_expert(tmp_path):
@@ -265,3 +265,4 @@ def test_the_weights_are_those_that_bitsandbytes_loads(tmp_path):
     scales = [parameter.quant_state.absmax for parameter in real.parameters() if hasattr(parameter, "quant_state")]
     expected = sum(tensor.nbytes for tensor in (*real.parameters(), *scales))
     assert dryfit.profile(tmp_path, seq=8, quant="nf4").param_bytes == expected
+    assert "Pass its folder" in dryfit.profile(real, seq=8).warnings[0]

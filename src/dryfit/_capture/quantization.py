@@ -57,6 +57,7 @@ def _of_transformers(name: str, model: Any) -> Pretrained:
     return Pretrained(
         name=name,
         quantization=stated,
+        is_converted=bool(getattr(model, "is_quantized", False)),
         default_skips=default_skips,
         kept_in_fp32=sorted(model._keep_in_fp32_modules or ()),
         renamed=dict(_renamings(model, stated)) if stated else {},

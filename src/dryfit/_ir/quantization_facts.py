@@ -20,6 +20,7 @@ class Pretrained(BaseModel, defer_build=True):
 
     name: str = ""
     quantization: dict[str, Any] | None = None  # what its checkpoint states
+    is_converted: bool = False  # a quantizer had replaced its layers before it was traced
     default_skips: tuple[str, ...] | None = None  # None if no library was asked
     kept_in_fp32: tuple[str, ...] = ()
     renamed: dict[str, str] = {}  # the model's name for each of the checkpoint's, where they differ

@@ -52,7 +52,9 @@ def remedies_for(memory: Memory, gpu: Gpu, estimate: Estimate, *, is_quantized: 
             adds_gpus=workload.gpus > memory.workload.gpus,
         )
 
-    possible = [(change, remedy) for change in _candidate_changes(memory, gpu, is_quantized) if (remedy := remedy_of(change))]
+    possible = [
+        (change, remedy) for change in _candidate_changes(memory, gpu, is_quantized) if (remedy := remedy_of(change))
+    ]
     remedies = [remedy for _, remedy in possible]
     on_these_gpus = [(change, remedy) for change, remedy in possible if "gpus" not in change.fields]
     if not any(remedy.fits and not remedy.changes_result for _, remedy in on_these_gpus):

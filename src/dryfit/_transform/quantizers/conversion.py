@@ -56,6 +56,12 @@ def conversions_of(trace: Trace, uses: WeightUses) -> tuple[list[Conversion], li
     conversions, warnings = list[Conversion](), list[str]()
     for model, layers in _layers_by_model(trace):
         quant = None if model.name in frozen_parts(trace) else trace.workload.quant
+        if model.is_converted:
+            warnings.append(
+                f"The model was loaded with {model.method} before dryfit saw it, so only its tensors are counted, "
+                "without any scales or copies that its kernels keep. Pass its folder or id for the whole figure"
+            )
+            continue
         own = model.quantization or {}
         is_own = bool(own) and (quant is None or _is_same_method(model, quant))
         if own and quant and not is_own:
