@@ -266,3 +266,16 @@ def test_the_weights_are_those_that_bitsandbytes_loads(tmp_path):
     expected = sum(tensor.nbytes for tensor in (*real.parameters(), *scales))
     assert dryfit.profile(tmp_path, seq=8, quant="nf4").param_bytes == expected
     assert "Pass its folder" in dryfit.profile(real, seq=8).warnings[0]
+
+
+def test_a_layer_that_the_checkpoint_holds_whole_is_counted_whole(tmp_path):
+    transformers.LlamaForCausalLM._from_config(transformers.AutoConfig.for_model(**LLAMA)).save_pretrained(tmp_path)
+    skipping = transformers.BitsAndBytesConfig(
+        load_in_4bit=True, bnb_4bit_quant_storage="bfloat16", llm_int8_skip_modules=["lm_head", "down_proj"]
+    )
+    transformers.LlamaForCausalLM.from_pretrained(tmp_path, quantization_config=skipping).save_pretrained(
+        tmp_path / "q"
+    )
+    result = dryfit.profile(folder_of(tmp_path / "q", LLAMA | {"quantization_config": {"load_in_4bit": True}}), seq=8)
+    assert 2 * result.params - result.param_bytes == (ATTENTION + 2 * WIDTH * INNER) * (2 - 4.5 / 8)
+    assert not result.warnings

@@ -10,6 +10,7 @@ from dryfit._ir.trace import Trace
 
 PRETRAINED_FACT = "pretrained_models"
 SUBCLASSES_FACT = "subclasses"  # the torch class, Linear or Embedding, that each kind of module derives from
+STORED_WHOLE_FACT = "stored_whole"  # the modules that a quantized checkpoint's headers show to be unquantized
 WIDE_OUTPUTS_FACT = "wide_outputs"  # linear layers answered in fp32 under autocast, as bitsandbytes' do
 _LACKING_FORMATS_FACT = "lacking_formats"  # of the workload's GPU; it is set anew for each prediction
 _FIRST_RELEASE_FACT = "quantization"
@@ -56,7 +57,15 @@ def checkpoint_method(trace: Trace) -> str | None:
 
 
 def lacking_formats(trace: Trace) -> tuple[str, ...]:
-    noted = trace.facts.get(_LACKING_FORMATS_FACT)
+    return _names_in(trace, _LACKING_FORMATS_FACT)
+
+
+def stored_whole(trace: Trace) -> frozenset[str]:
+    return frozenset(_names_in(trace, STORED_WHOLE_FACT))
+
+
+def _names_in(trace: Trace, fact: str) -> tuple[str, ...]:
+    noted = trace.facts.get(fact)
     return tuple(map(str, noted)) if isinstance(noted, list | tuple) else ()
 
 

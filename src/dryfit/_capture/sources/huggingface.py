@@ -23,7 +23,8 @@ from dryfit._capture.source import Building, Source
 from dryfit._capture.sources import adapter, ties
 from dryfit._capture.sources.checkpoint_notes import checkpoint_notes
 from dryfit._capture.sources.dtypes import keep_in_fp32, loaded_dtype, named_tensors
-from dryfit._capture.sources.stored_tensors import match_tensors
+from dryfit._capture.sources.stored_tensors import match_tensors, unquantized_modules
+from dryfit._ir.quantization_facts import STORED_WHOLE_FACT
 from dryfit._ir.trace import ADAPTER_FACT, UNTIED_FACT
 from dryfit._models.model_spec import ModelSpec
 
@@ -92,7 +93,10 @@ def _follow_checkpoint(source: Source, spec: ModelSpec, *, compares: bool) -> No
     headers, untied = spec.headers, None
     source.warnings += [*spec.warnings, *headers.warnings()]
     if headers.tensors:
-        match = match_tensors(model, headers.tensors, is_quantized="quantization_config" in spec.content)
+        is_quantized = "quantization_config" in spec.content
+        match = match_tensors(model, headers.tensors, is_quantized=is_quantized)
+        if is_quantized:
+            source.facts[STORED_WHOLE_FACT] = unquantized_modules(model, headers.tensors, match)
         untied = ties.untied_by_checkpoint(model, headers, match)
         if compares:
             assumptions, warnings = checkpoint_notes(model, headers, match, partial(_relatives, model))

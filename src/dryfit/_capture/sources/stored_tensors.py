@@ -11,6 +11,7 @@ from transformers.core_model_loading import WeightConverter, WeightRenaming, ren
 from dryfit._models.weight_file import StoredTensor
 
 _NAMES_SHOWN = 3
+_WIDE_FLOATS = ("F16", "BF16", "F32", "F64")
 _RECOMPUTED = (r"rotary_emb\.inv_freq", r"(^|\.)position_ids$")  # buffers that old checkpoints hold
 
 
@@ -92,6 +93,17 @@ def absent_parameters(model: Any, match: Match) -> dict[str, int]:
     optional = model._keys_to_ignore_on_load_missing or ()
     loaded = {id(named[name]) for name in named if name in match.sources or any(re.search(p, name) for p in optional)}
     return {name: tensor.numel() for name, tensor in model.named_parameters() if id(tensor) not in loaded}
+
+
+def unquantized_modules(model: Any, stored: Mapping[str, StoredTensor], match: Match) -> list[str]:
+    """Return the modules with a matrix that the checkpoint holds whole, in floats of 16 bits or more."""
+    modules = {}
+    for name, parameter in model.named_parameters():
+        tensors = [stored[source] for source in match.sources.get(name, ())]
+        is_wide = all(tensor.dtype in _WIDE_FLOATS for tensor in tensors)
+        if parameter.dim() > 1 and is_wide and sum(tensor.numel for tensor in tensors) >= parameter.numel():
+            modules[name.rpartition(".")[0]] = True
+    return list(modules)
 
 
 def listed(names: Collection[str]) -> str:

@@ -1,14 +1,14 @@
 """Chooses each model's quantizer, and finds what becomes of every weight."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from typing import NamedTuple
 
 from pydantic import ValidationError
 
 from dryfit._base.errors import first_problem
 from dryfit._ir.module_tree import frozen_parts
-from dryfit._ir.quantization_facts import Pretrained, lacking_formats, pretrained_models
+from dryfit._ir.quantization_facts import Pretrained, lacking_formats, pretrained_models, stored_whole
 from dryfit._ir.trace import Trace
 from dryfit._transform.quantizers.bitsandbytes import BitsAndBytes
 from dryfit._transform.quantizers.compressed_tensors import CompressedTensors
@@ -83,7 +83,8 @@ def conversions_of(trace: Trace, uses: WeightUses) -> tuple[list[Conversion], li
             matcher=Matcher(),
         )
         try:
-            conversions.append(_converted(trace, _QUANTIZERS[method].model_validate(settings), loading))
+            quantizer = _QUANTIZERS[method].model_validate(settings)
+            conversions.append(_converted(trace, quantizer, loading, stored_whole(trace) if is_own else ()))
         except (KeyError, ValidationError, BadPattern) as error:
             place = f" in {own['stated_in']}" if "stated_in" in own else ""
             cause = first_problem(error) if isinstance(error, ValidationError) else error
@@ -117,8 +118,9 @@ def _default_skips(model: Pretrained, layers: list[Layer], uses: WeightUses) -> 
     return tuple(f"{layer.name}$" for layer in layers if layer.parameter in uses.heads)
 
 
-def _converted(trace: Trace, quantizer: Quantizer, loading: Loading) -> Conversion:
-    choices = list(quantizer.choices(loading))
+def _converted(trace: Trace, quantizer: Quantizer, loading: Loading, whole: Container[str]) -> Conversion:
+    """Convert what the settings say, except the modules that the checkpoint holds `whole` all the same."""
+    choices = [(layer, scheme) for layer, scheme in quantizer.choices(loading) if layer.name not in whole]
     owners = Counter(layer.parameter for layer in loading.layers)
     owners.subtract(layer.parameter for layer, _ in choices)  # a weight stays whole if any module needs it so
     keeps_trainable = trace.has_adapters or loading.is_training
