@@ -23,7 +23,8 @@ def answer_in_input_dtype(model: nn.Module, workload: Workload) -> bool:
     tree = ModelTree(model)
     if not (workload.uses_bitsandbytes or any(one.method == "bitsandbytes" for one in pretrained_in(tree))):
         return False
-    heads = {part.get_output_embeddings() for part in tree.instances if is_transformers_model(part)}
+    parts: list[Any] = list(filter(is_transformers_model, tree.instances))
+    heads = {part.get_output_embeddings() for part in parts}
     for instance, module in dict(zip(tree.instances, tree.modules, strict=True)).items():
         is_head = not heads.isdisjoint((instance, tree.instances[module.parent]))  # which peft may have wrapped
         if module.kind in ("Linear", "Conv1D") and module.parameters and not (is_head or is_adapter(module.name)):

@@ -8,6 +8,7 @@ from pydantic import BaseModel, TypeAdapter, ValidationError
 from dryfit._base.errors import DryfitError, first_problem
 from dryfit._ir.trace import Trace
 
+STATED_IN = "stated_in"  # names the side file, in settings that config.json knows nothing of
 PRETRAINED_FACT = "pretrained_models"
 SUBCLASSES_FACT = "subclasses"  # the torch class, Linear or Embedding, that each kind of module derives from
 STORED_WHOLE_FACT = "stored_whole"  # the modules that a quantized checkpoint's headers show to be unquantized

@@ -4,9 +4,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from dryfit._base.errors import ModelError
+from dryfit._ir.quantization_facts import STATED_IN
 from dryfit._models.repository import Repository
-
-STATED_IN = "stated_in"  # names the side file, in settings that config.json knows nothing of
 
 _MODELOPT_FILE = "hf_quant_config.json"
 _METHOD_BY_FILE = {_MODELOPT_FILE: "modelopt", "quantize_config.json": "gptq", "quant_config.json": "awq"}

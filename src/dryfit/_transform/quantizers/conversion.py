@@ -2,13 +2,13 @@
 
 from collections import Counter
 from collections.abc import Container, Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from pydantic import ValidationError
 
 from dryfit._base.errors import first_problem
 from dryfit._ir.module_tree import frozen_parts
-from dryfit._ir.quantization_facts import Pretrained, lacking_formats, pretrained_models, stored_whole
+from dryfit._ir.quantization_facts import STATED_IN, Pretrained, lacking_formats, pretrained_models, stored_whole
 from dryfit._ir.trace import Trace
 from dryfit._transform.quantizers.bitsandbytes import BitsAndBytes
 from dryfit._transform.quantizers.compressed_tensors import CompressedTensors
@@ -32,7 +32,7 @@ _QUANTIZERS: dict[str, type[Quantizer]] = {
     **dict.fromkeys(("modelopt", "modelopt_fp4", "modelopt_fp8", "modelopt_mixed"), ModelOpt),
 }
 # The quantization_config that each value of --quant stands for.
-_SETTINGS = {
+_SETTINGS: dict[str, dict[str, Any]] = {
     "nf4": {"quant_method": "bitsandbytes", "load_in_4bit": True, "bnb_4bit_quant_type": "nf4"},
     "int8": {"quant_method": "bitsandbytes", "load_in_8bit": True},
     "fp8": {"quant_method": "fp8"},
@@ -73,6 +73,9 @@ def conversions_of(trace: Trace, uses: WeightUses) -> tuple[list[Conversion], li
             continue
         settings = own if is_own else _SETTINGS[str(quant)]
         method = str(model.method if is_own else settings["quant_method"])
+        if method not in _QUANTIZERS:
+            warnings.append(_not_modelled(own, method))
+            continue
         loading = Loading(
             model,
             layers,
@@ -85,12 +88,15 @@ def conversions_of(trace: Trace, uses: WeightUses) -> tuple[list[Conversion], li
         try:
             quantizer = _QUANTIZERS[method].model_validate(settings)
             conversions.append(_converted(trace, quantizer, loading, stored_whole(trace) if is_own else ()))
-        except (KeyError, ValidationError, BadPattern) as error:
-            place = f" in {own['stated_in']}" if "stated_in" in own else ""
+        except (ValidationError, BadPattern) as error:
             cause = first_problem(error) if isinstance(error, ValidationError) else error
-            named = method if isinstance(error, KeyError) else f"{method}; {cause}"
-            warnings.append(f"The checkpoint's quantization{place} ({named}) is not modelled: weights are full size")
+            warnings.append(_not_modelled(own, f"{method}; {cause}"))
     return conversions, warnings
+
+
+def _not_modelled(settings: dict[str, Any], description: str) -> str:
+    place = f" in {settings[STATED_IN]}" if STATED_IN in settings else ""
+    return f"The checkpoint's quantization{place} ({description}) is not modelled: weights are full size"
 
 
 def _is_same_method(model: Pretrained, quant: str) -> bool:

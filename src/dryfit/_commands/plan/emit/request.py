@@ -15,9 +15,10 @@ from dryfit._commands.plan.emit.launchable import EMIT, check_launchable
 from dryfit._commands.plan.emit.traced_model import predicts_next_token
 from dryfit._commands.plan.emit.weights import find_tokenizer, with_checkpoint
 from dryfit._hardware.gpus import Gpu
+from dryfit._ir.quantization_facts import STATED_IN
 from dryfit._ir.trace import Trace
 from dryfit._models.model_spec import ModelSpec
-from dryfit._models.quantization_files import STATED_IN, stated_quantization
+from dryfit._models.quantization_files import stated_quantization
 from dryfit._predict.session import ModelSession
 from dryfit._workload.consumer import MEDIA_OPTIONS
 from dryfit._workload.option import flag
