@@ -59,11 +59,9 @@ class Pretence:
             caller = caller.f_back
         return self.convinces(frame)
 
-    def allocated_bytes(self) -> int:
-        return 0
-
-    def peak_allocated_bytes(self) -> int:
-        return 0
+    def allocated_bytes(self) -> tuple[int, int]:
+        """Return the bytes that the code is told are allocated now, and at the peak."""
+        return 0, 0
 
 
 PRETENCE: ContextVar[Pretence | None] = ContextVar("pretence", default=None)

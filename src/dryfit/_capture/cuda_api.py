@@ -76,7 +76,7 @@ def _properties(pretence: Pretence) -> SimpleNamespace:
 
 
 def _memory_stats(pretence: Pretence) -> dict[str, int]:
-    figures = {"current": pretence.allocated_bytes(), "peak": pretence.peak_allocated_bytes()}
+    figures = dict(zip(("current", "peak"), pretence.allocated_bytes(), strict=True))
     kinds = ("allocated_bytes", "reserved_bytes", "active_bytes", "requested_bytes")
     stats = {f"{kind}.all.{when}": nbytes for kind in kinds for when, nbytes in figures.items()}
     return stats | {"num_alloc_retries": 0, "num_ooms": 0}
@@ -84,7 +84,7 @@ def _memory_stats(pretence: Pretence) -> dict[str, int]:
 
 def _free_and_total_bytes(pretence: Pretence) -> tuple[int, int]:
     total: int = _properties(pretence).total_memory
-    return max(total - pretence.allocated_bytes(), 0), total
+    return max(total - pretence.allocated_bytes()[0], 0), total
 
 
 _ANSWERS: dict[str, Callable[[Pretence], Any]] = {
@@ -95,14 +95,14 @@ _ANSWERS: dict[str, Callable[[Pretence], Any]] = {
     "get_device_properties": _properties,
     "get_device_name": lambda pretence: _properties(pretence).name,
     "get_device_capability": lambda pretence: (_properties(pretence).major, _properties(pretence).minor),
-    "is_bf16_supported": lambda pretence: _properties(pretence).major >= 8,
+    "is_bf16_supported": lambda _: True,  # torch counts emulation, so it says this of any GPU
     "is_tf32_supported": lambda pretence: _properties(pretence).major >= 8,
     "is_current_stream_capturing": lambda _: False,
     "mem_get_info get_memory_info": _free_and_total_bytes,
-    "memory_allocated memory_reserved memory_cached": lambda pretence: pretence.allocated_bytes(),
-    "max_memory_allocated max_memory_reserved max_memory_cached": lambda pretence: pretence.peak_allocated_bytes(),
+    "memory_allocated memory_reserved memory_cached": lambda pretence: pretence.allocated_bytes()[0],
+    "max_memory_allocated max_memory_reserved max_memory_cached": lambda pretence: pretence.allocated_bytes()[1],
     "memory_stats": _memory_stats,
-    "memory_summary": lambda pretence: f"{pretence.allocated_bytes():,} bytes are allocated",
+    "memory_summary": lambda pretence: f"{pretence.allocated_bytes()[0]:,} bytes are allocated",
     "current_stream default_stream": lambda _: _DEFAULT_STREAM,
     "get_rng_state": lambda _: torch.zeros(16, dtype=torch.uint8, device="cpu"),
     "get_rng_state_all": lambda pretence: [torch.zeros(16, dtype=torch.uint8, device="cpu")] * pretence.count,

@@ -13,13 +13,13 @@ def restore_in_place_ops(log: Log) -> None:
     reused: dict[int, int] = {}
     viewed: set[int] = set()  # a view's base is a second owner
     for op in log.ops:
-        if op.phase not in BACKWARD_PHASES:
-            continue
         if reused:
             op.reads, op.writes, op.frees = (
                 tuple(reused.get(storage, storage) for storage in storages)
                 for storages in (op.reads, op.writes, op.frees)
             )
+        if op.phase not in BACKWARD_PHASES:
+            continue
         if op.kernel.trait == "view":
             viewed.update(op.writes)
         elif op.phase == "backward" and op.kernel.name in _IN_PLACE_UNWATCHED and _could_reuse_operand(op, log):

@@ -77,10 +77,19 @@ class Log:
         return self._guesses[self.call]
 
     def count_op(self) -> None:
-        """Count an op towards the limit. Host ops count although they are not kept, since a loop may have no others."""
+        """Count an op towards the limit."""
         self._op_count += 1
         if self._op_count > MAX_TRACE_OPS:
             raise TooManyOps(f"more than {MAX_TRACE_OPS:,} ops")
+
+    def count_host_op(self) -> None:
+        """Count an op that is not kept, since a loop may have no others."""
+        self.count_op()
+
+    def stand_in_for(self, tensor: torch.Tensor) -> torch.Tensor:
+        """Return the values that an unknown tensor is read as."""
+        self.assume(Assumed.NUMBER)
+        return torch.ones(tensor.shape, dtype=tensor.dtype, device="cpu")
 
     def storage_of(self, tensor: torch.Tensor, role: Role | None = None) -> int:
         """Return the index of the tensor's storage. One that no recorded op made is added as resident."""

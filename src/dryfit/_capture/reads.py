@@ -22,13 +22,12 @@ _MAX_CHECKED_INDICES = 2**24  # relative positions grow as the square of the len
 
 
 def read(log: Log, tensor: Tensor) -> Tensor:
-    """Return the tensor's value on the CPU, or ones if it is unknown, and log the assumptions behind it."""
+    """Return the tensor's value on the CPU, or a stand-in if it is unknown, and log the assumptions behind it."""
     if not tensor.is_meta:
         return tensor
     view = view_of(tensor)
     if view is None:
-        log.assume(Assumed.NUMBER)
-        return torch.ones(tensor.shape, dtype=tensor.dtype, device="cpu")
+        return log.stand_in_for(tensor)
     log.assume(*view.recipe.assumed)
     return view.evaluate().clone()
 

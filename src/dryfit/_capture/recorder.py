@@ -112,7 +112,7 @@ class Recorder(torch_private.DispatchMode):
         return run
 
     def _run_host_op(self, op: OpOverload, args: Arguments, kwargs: Keywords) -> Any:
-        self.log.count_op()
+        self.log.count_host_op()
         result = op(*args, **kwargs)
         if op.overloadpacket is aten.rand and result.numel() == 1 and self.log.open_calls:
             self.log.assume(Assumed.KEEP_LAYERS)

@@ -37,11 +37,12 @@ class Cell:
     It lives exactly as long as the storage, and tells its owner when it is freed.
     """
 
-    __slots__ = ("floor", "owner", "recipe", "storage")
+    __slots__ = ("device", "floor", "owner", "recipe", "storage")
 
     def __init__(self) -> None:
         self.owner: Owner | None = None
         self.storage = -1
+        self.device: torch.device | None = None  # what a script takes it to be on, if that is not just the GPU
         self.recipe: Recipe | None = None
         self.floor = 0.0  # the least that an unknown content can be, after a clamp
 

@@ -104,6 +104,9 @@ class Replay:
 
     def _parts(self, steps: int) -> Iterator[tuple[int, list[Op]]]:
         """Yield each part with its step. One that repeats is played once: later rounds find the same blocks free."""
+        if self.program.recorded_steps:
+            yield from enumerate(self.program.recorded_steps, 1)
+            return
         for step in range(1, steps + 1):
             for part in self.program.first_step if step == 1 else self.program.later_step:
                 yield step, part.ops

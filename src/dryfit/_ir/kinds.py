@@ -35,7 +35,7 @@ Kind = Literal[
 _PATTERNS: dict[Kind, str] = {
     "free": r"(new_)?empty(_like|_strided|_permuted)?|resize(_as)?|set|lift_fresh|_assert_\w+|is_same_size"
     r"|_linalg_check_errors|_record_function_\w+|_has_compatible_shallow_copy_type|record_stream",
-    "sync": r"_local_scalar_dense|equal|allclose",
+    "sync": r"_local_scalar_dense|equal|allclose|synchronize",
     "matmul": r"(add|b|baddb|addb)?mm|(add)?mv|addr|v?dot|_addmm_activation|_(scaled|int|grouped|scaled_grouped)_mm"
     r"|_trilinear|_euclidean_dist|linalg_solve_triangular",
     "convolution": r"_?convolution(_backward)?|conv_tbc|_?deform_conv2d(_backward)?",
@@ -65,6 +65,7 @@ _PATTERNS: dict[Kind, str] = {
     "optimizer": r"optimizer_\w+",
     "communication": "|".join(COLLECTIVE_NAMES),
 }
+_DATA_DEPENDENT_SIZES = ("aten.nonzero", "aten.masked_select", "aten.bincount", "aten._unique2", "torchvision.nms")
 _NAMESPACES = ("aten", "torchvision", "profiler", "dryfit")
 
 
@@ -75,6 +76,11 @@ def kind_of(kernel: Kernel) -> Kind:
     if kind == "unknown" and kernel.trait != "other":
         return "elementwise" if kernel.trait == "pointwise" else "reduction"
     return kind
+
+
+def waits_for_gpu(kernel: Kernel) -> bool:
+    """Return whether the host cannot go on until the kernel has run, because it needs a value or a size from it."""
+    return kernel.name in _DATA_DEPENDENT_SIZES or _kind_by_name(kernel.name) == "sync"
 
 
 @cache

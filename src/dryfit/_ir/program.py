@@ -1,6 +1,6 @@
 """One rank's whole loop: what memory is replayed from and time is predicted for."""
 
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -25,5 +25,6 @@ class Program:
     mesh: Mesh
     first_step: list[Part]
     later_step: list[Part]
+    recorded_steps: Sequence[list[Op]] = ()  # of a script, whose steps all differ. They are replayed instead
     # The allocated and reserved peaks of the replays so far. A copy for another GPU shares them.
     peak_bytes: dict[Hashable, tuple[int, int]] = field(default_factory=dict, compare=False)

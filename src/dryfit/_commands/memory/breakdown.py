@@ -21,6 +21,13 @@ _ERROR_OTHERWISE = 0.08
 
 def memory_of(program: Program, gpu: Gpu, steps: int | None = None, *, expandable: bool = False) -> Memory:
     """Replay a program and describe its memory. If the workload names no GPU, `gpu` only sizes the workspaces."""
+    return memory_and_peak_storages(program, gpu, steps, expandable=expandable)[0]
+
+
+def memory_and_peak_storages(
+    program: Program, gpu: Gpu, steps: int | None, *, expandable: bool
+) -> tuple[Memory, list[int]]:
+    """Return what `memory_of` does, and the storages that are alive at the peak."""
     trace, steps = program.trace, steps or default_steps(program)
     capacity = None if trace.workload.gpu is None else capacity_of(program, gpu)
     settled, fits = replay_within_capacity(program, gpu, math.inf if capacity is None else capacity, steps, expandable)
@@ -34,7 +41,7 @@ def memory_of(program: Program, gpu: Gpu, steps: int | None = None, *, expandabl
         warnings += _margin_warnings(program, gpu, settled, fits, steps, expandable)
     if trace.workload.compile:
         warnings.append("Memory is that of the eager model; torch.compile usually needs less")
-    return Memory(
+    memory = Memory(
         workload=trace.workload,
         assumptions=[*trace.assumptions, *_assumptions(program, gpu)],
         warnings=warnings,
@@ -60,6 +67,7 @@ def memory_of(program: Program, gpu: Gpu, steps: int | None = None, *, expandabl
         remedies=[],
         timeline=observer.timeline,
     )
+    return memory, observer.peak_storages
 
 
 def _assumptions(program: Program, gpu: Gpu) -> list[str]:
@@ -98,6 +106,7 @@ class _TimelineObserver:
         self.replay = replay
         self.timeline: list[TimelinePoint] = []
         self.largest_tensors: list[LiveTensor] = []
+        self.peak_storages: list[int] = []
         self._trace = replay.program.trace
         self._peak_position = settled.peak_position
         self._is_leaf = [not children for children in children_of(self._trace.modules)]
@@ -110,7 +119,7 @@ class _TimelineObserver:
             self._makers.update(dict.fromkeys(op.allocates, op))
             if position == self._peak_position:
                 self._sample(point, "peak")
-                self.largest_tensors = self._largest_tensors()
+                self.largest_tensors, self.peak_storages = self._largest_tensors(), list(self.replay.live)
             elif position == 0 or op.phase == "optimizer":
                 self._sample(point, "boundary")
             return

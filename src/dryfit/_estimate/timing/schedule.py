@@ -12,12 +12,12 @@ from dryfit._estimate.timing.host import AUTOGRAD_COST, host_units
 from dryfit._estimate.timing.kernel_time import Constants, KernelTime, time_kernels
 from dryfit._estimate.timing.products import has_grouped_kernel
 from dryfit._hardware.gpus import Gpu
+from dryfit._ir.kinds import waits_for_gpu
 from dryfit._ir.program import Program
 from dryfit._ir.trace import Kernel, Op
 from dryfit._workload.mesh import mesh_of
 from dryfit._workload.workload import Workload
 
-_WAITS_FOR_DEVICE = ("aten.nonzero", "aten.masked_select", "aten.bincount", "aten._unique2", "torchvision.nms")
 
 
 class KernelCost(NamedTuple):
@@ -69,7 +69,7 @@ def costs_of_kernels(
     costs = {}
     for kernel, time in times_on(kernels, device, constants).items():
         loops_on_host = "offs" in kernel.input_names and not has_grouped_kernel(kernel, device)
-        blocks = time.work.kind == "sync" or kernel.name in _WAITS_FOR_DEVICE or loops_on_host
+        blocks = waits_for_gpu(kernel) or loops_on_host
         blocks |= gpu.device == "cpu"  # which is its own host
         on_link = 0.0
         if time.work.kind == "communication":

@@ -1,0 +1,1 @@
+"""`dryfit run`: a dry run of the user's own script."""

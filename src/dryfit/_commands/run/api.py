@@ -1,0 +1,89 @@
+"""The function behind `dryfit run`."""
+
+import os
+import shlex
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated
+
+from pydantic import Field
+
+from dryfit._base.collector import collector_paused
+from dryfit._base.errors import ModelError, WorkloadError
+from dryfit._base.text_file import FilePath
+from dryfit._commands.memory.api import DoesNotFit
+from dryfit._commands.run import view  # noqa: F401  (importing registers the layout)
+from dryfit._commands.run.estimate import ScriptEstimate
+from dryfit._commands.run.launch import record_script
+from dryfit._commands.run.report import run_of
+from dryfit._commands.run.result import Run
+from dryfit._console.command import command
+from dryfit._console.shared_options import Output
+from dryfit._hardware.gpus import DEFAULT_GPU, find_gpu
+from dryfit._hardware.hardware_file import known_gpus
+from dryfit._ir.script_record import ScriptJob
+from dryfit._report.output import check_destinations, write_output
+from dryfit._workload.option import Option
+from dryfit._workload.workload import MAX_GPUS
+
+DEFAULT_TIMEOUT_SECONDS = 600
+
+
+@command()
+def run(
+    script: FilePath | None = None,
+    argv: Sequence[object] = (),
+    *,
+    module: Annotated[str | None, Option("Run a module, as python -m does.", short_flag="-m")] = None,
+    gpu: Annotated[str, Option("An id from `dryfit hardware`, or a name such as 'RTX 4090'.")] = DEFAULT_GPU,
+    hardware: Annotated[FilePath | None, Option("A file with GPUs of your own.", metavar="FILE")] = None,
+    gpus: Annotated[int, Field(ge=1, le=MAX_GPUS), Option("How many GPUs the script sees.")] = 1,
+    torchrun: Annotated[bool, Option("Start the script as torchrun would, as one rank of --gpus.")] = False,
+    rank: Annotated[int, Field(ge=0, lt=MAX_GPUS), Option("The rank to run.")] = 0,
+    steps: Annotated[int, Field(ge=1, le=10_000), Option("Stop after this many steps.")] = 3,
+    timeout: Annotated[
+        float, Field(gt=0, le=10**6), Option("Stop the script after this many seconds.", metavar="SECONDS")
+    ] = DEFAULT_TIMEOUT_SECONDS,
+    require_fit: Annotated[bool, Option("Fail if it does not fit, with exit status 1.")] = False,
+    output: Output = None,
+    debug: bool = False,
+) -> Run:
+    """Runs a script, unedited and in a process of its own, on a GPU that is not there, and predicts memory and time.
+
+    `argv` is the script's own arguments. Its output goes to standard error, and what it writes to files is thrown away.
+    """
+    check_destinations(output, inputs=[script, hardware])
+    card = find_gpu(gpu or DEFAULT_GPU, known_gpus(hardware and os.fspath(hardware), (gpu,)))
+    if rank >= gpus:
+        raise WorkloadError(f"--rank {rank} needs more than {gpus} GPUs, since ranks count from 0. Raise --gpus.")
+    job = ScriptJob(
+        script=_checked_target(script, module),
+        is_module=module is not None,
+        argv=shlex.split(argv) if isinstance(argv, str) else [str(word) for word in argv or ()],
+        gpu=card.model_dump_json(),
+        gpus=gpus,
+        rank=rank,
+        torchrun=torchrun,
+        steps=steps,
+        debug=debug,
+    )
+    with collector_paused():
+        recorded = record_script(job, timeout)
+        result = run_of(recorded, ScriptEstimate(recorded, card, expandable=False))
+    write_output(output, result)
+    if require_fit and not result.fits:
+        raise DoesNotFit(result)
+    return result
+
+
+def _checked_target(script: FilePath | None, module: str | None) -> str:
+    if (script is None) == (module is None):
+        raise WorkloadError("Name one thing to run: a script, as in `dryfit run train.py`, or a module with -m.")
+    if module is not None:
+        return module
+    path = Path(script or "")
+    if not (os.path.isfile(path) or os.path.isfile(path / "__main__.py")):  # noqa: PTH113  (is_file raises for a long name)
+        raise ModelError(f"There is no script {os.fspath(script or '')!r}. Check the path; for a module, use -m.")
+    if path.suffix in (".sh", ".ipynb", ".yml", ".yaml", ".json"):
+        raise ModelError(f"{path} is not a Python script. Pass the .py file that trains, with its arguments after --.")
+    return os.fspath(script or "")

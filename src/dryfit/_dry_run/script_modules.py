@@ -1,0 +1,75 @@
+"""Attributes a script's ops to its modules, which are found as they are first called."""
+
+from collections.abc import Callable
+from typing import Any
+from weakref import ref
+
+from torch import nn
+
+from dryfit._capture import torch_private
+from dryfit._capture.nested import plain_tensors, split_tensors
+from dryfit._dry_run import torch_internals
+from dryfit._dry_run.roles import gpu_storage, mark
+from dryfit._dry_run.script_log import ScriptLog
+from dryfit._ir.trace import Call, Module
+
+
+class ScriptModules:
+    """The tree of every module that has been called. It keeps none alive, since scripts delete models to make room."""
+
+    def __init__(self, log: ScriptLog, on_new_model: Callable[[nn.Module], None]) -> None:
+        self.modules = [Module("", "Script", -1, ())]
+        self.weight_names: dict[int, str] = {}  # by storage
+        self.compiled_ops = 0
+        self._log = log
+        self._on_new_model = on_new_model
+        self._places: dict[int, tuple[int, ref[nn.Module]]] = {}
+        self._is_compiling = False
+
+    def call(self, forward: Callable[..., Any], module: nn.Module, args: tuple[Any, ...], kwargs: Any) -> Any:
+        log = self._log
+        if not log.storage_bytes or not torch_internals.is_recording():
+            return forward(module, *args, **kwargs)
+        with torch_private.without_function_modes():
+            if id(module) not in self._places:
+                self._add(module, self._name_for(module), log.calls[log.call].module if log.open_calls else 0)
+                self._on_new_model(module)
+            log.enter(Call(self._places[id(module)][0], (), ()), ())
+        try:
+            if torch_internals.is_compiled_module(module):
+                output = self.compiled(forward, module, *args, **kwargs)
+            else:
+                output = forward(module, *args, **kwargs)
+            if len(log.open_calls) == 1 and log.phase != "backward" and plain_tensors(output) != [output]:
+                mark(log, split_tensors(output)[1], "cache")
+            return output
+        finally:
+            log.exit([])
+
+    def compiled(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        """Call a function that is under torch.compile, and count its ops."""
+        was_compiling, self._is_compiling, before = self._is_compiling, True, len(self._log.ops)
+        try:
+            return function(*args, **kwargs)
+        finally:
+            self._is_compiling = was_compiling
+            self.compiled_ops += 0 if was_compiling else len(self._log.ops) - before
+
+    def _name_for(self, model: nn.Module) -> str:
+        while len(children := list(model.children())) == 1 and type(model).__module__.startswith("torch._dynamo"):
+            model = children[0]
+        return type(model).__name__
+
+    def _add(self, module: nn.Module, name: str, parent: int) -> None:
+        index, key = len(self.modules), id(module)
+        self.modules.append(Module(name, type(module).__name__, parent, ()))
+        self._places[key] = index, ref(module, lambda _: self._places.pop(key, None))
+        parameters, buffers, children = torch_private.own_tables(module)
+        mark(self._log, dict(buffers.items()).values(), "buffer")
+        for own_name, parameter in parameters.items():
+            if (storage := gpu_storage(self._log, parameter)) is not None:
+                self._log.roles[storage] = "weight"
+                self.weight_names.setdefault(storage, f"{name}.{own_name}")
+        for own_name, child in children.items():
+            if isinstance(child, nn.Module) and id(child) not in self._places:
+                self._add(child, name if own_name == "_orig_mod" else f"{name}.{own_name}", index)

@@ -1,0 +1,63 @@
+"""Records a script's ops. Those on real host tensors just run."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from dryfit._capture import torch_private
+from dryfit._capture.assumptions import Assumed
+from dryfit._capture.operators import describe, tensors_of
+from dryfit._capture.recorder import Arguments, Keywords, Recorder
+from dryfit._capture.values import cell_of, define_constant, is_unknown, view_of
+from dryfit._dry_run.script_log import META, ScriptLog
+from dryfit._dry_run.stand_ins import stand_in_number
+from dryfit._ir.flops import matrix_flops
+
+_MAX_COMPUTED_FLOPS = 10**8  # the result of a larger product is unknown, so that reading it costs no arithmetic
+_MAX_KEPT_FLOATS = 2**20  # a larger batch of images or features is unknown too, so that no copy of it is kept
+_COMPARISONS = ("gt", "ge", "lt", "le")
+_SCALER_OPS = ("_amp_foreach_non_finite_check_and_unscale_", "_amp_update_scale_")
+
+
+class ScriptRecorder(Recorder):
+    log: ScriptLog
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Arguments = (), kwargs: Keywords | None = None) -> Any:
+        kwargs = kwargs or {}
+        if types:  # a subclass such as DTensor turns the op into plain ones, which come back here
+            return NotImplemented
+        with torch_private.without_function_modes():
+            operands = tensors_of((*args, *kwargs.values()))
+            if kwargs.get("device") != META and not any(tensor.is_meta for tensor in operands):
+                with torch_private.without_layers():
+                    return self._run_host_op(func, args, kwargs)
+            return self._dispatch(func, args, kwargs)
+
+    def _record(self, cached: Any, op: Any, args: Arguments, kwargs: Keywords, inputs: list[Tensor], result: Any) -> Any:
+        name = describe(op).short_name
+        if name in _SCALER_OPS:  # no gradient overflows, so the flag and the scale keep their values
+            self.log.append(cached.kernel, tuple(map(self.log.storage_of, inputs)), tensors_of(result))
+            return result
+        if name == "_to_copy" and not args[0].is_meta and args[0].is_floating_point():
+            if args[0].numel() > _MAX_KEPT_FLOATS or isinstance(args[0], torch.nn.Parameter):
+                self.log.append(cached.kernel, (self.log.storage_of(args[0]),), [result])
+                return result
+        super()._record(cached, op, args, kwargs, inputs, result)
+        if name in _COMPARISONS and result.numel() == 1 and any(map(is_unknown, inputs)):
+            self._compare_stand_ins(op, args, result)
+        elif cached.kernel.trait == "other" and isinstance(result, Tensor) and result.is_meta:
+            if not is_unknown(result) and (matrix_flops(cached.kernel) or 0) > _MAX_COMPUTED_FLOPS:
+                cell_of(result).recipe = None
+        return result
+
+    def _compare_stand_ins(self, op: Any, args: Arguments, result: Tensor) -> None:
+        """Compare a single number, such as a loss, as its stand-in does, so that `loss > 100` is false."""
+
+        def on_host(operand: Any) -> Any:
+            if not isinstance(operand, Tensor) or not operand.is_meta:
+                return operand
+            view = view_of(operand)
+            return view.evaluate() if view else torch.tensor(stand_in_number(self.log), device="cpu")
+
+        define_constant(result, bool(op(*map(on_host, args))), frozenset({Assumed.THRESHOLD}))

@@ -1,0 +1,171 @@
+"""The recording of one script: it makes this process believe in the GPU, and turns what then ran into a trace."""
+
+import gc
+import os
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import wraps
+from types import FrameType
+from typing import Any
+
+from torch import nn
+from torch.optim import Optimizer
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
+
+from dryfit._base.libraries import imported_versions
+from dryfit._capture import cuda_kernels, torch_private  # noqa: F401  (it registers kernels)
+from dryfit._capture.askers import GO_BETWEENS, Pretence, package_of
+from dryfit._capture.assumptions import Assumed
+from dryfit._capture.autocast import cuda_autocast_on_meta
+from dryfit._capture.block_attention import block_attention_on_meta
+from dryfit._capture.cuda_api import pretending
+from dryfit._capture.finish import restore_in_place_ops, storages_of
+from dryfit._capture.traced_gpu import TRACED_GPU, TracedGpu
+from dryfit._containment.imports import when_imported
+from dryfit._dry_run import torch_internals
+from dryfit._dry_run.branches import Branches
+from dryfit._dry_run.hollow_weights import HollowWeights
+from dryfit._dry_run.keepers import find_keepers
+from dryfit._dry_run.observed_workload import observed_workload
+from dryfit._dry_run.roles import live_parameters
+from dryfit._dry_run.script_calls import ScriptCalls
+from dryfit._dry_run.script_log import ScriptLog
+from dryfit._dry_run.script_modules import ScriptModules
+from dryfit._dry_run.script_recorder import ScriptRecorder
+from dryfit._dry_run.step_finder import StepFinder
+from dryfit._dry_run.torch_features import replace_features
+from dryfit._hardware.gpus import Gpu
+from dryfit._ir.script_record import Ending, ScriptJob, ScriptRecord
+from dryfit._ir.trace import Trace
+
+MAX_STEPS_OFF_GPU = 20  # a script that trains this long on the CPU is not going to use the GPU
+# They would load CUDA's own libraries, or compile for the card, if they heard of it.
+_TOLD_THE_TRUTH = ("dryfit", "triton", "bitsandbytes", "xformers", "torchao", "kernels", *torch_internals.UNDERLYING_MODULES)
+
+
+@dataclass
+class _ScriptPretence(Pretence):
+    """In a script all code is told of the GPU, torch's own included, except what lies beneath the tensors."""
+
+    log: Any = None
+
+    def convinces(self, frame: FrameType) -> bool:
+        while frame.f_back and frame.f_code.co_name == GO_BETWEENS[0]:
+            frame = frame.f_back
+        return not str(frame.f_globals.get("__name__")).startswith(_TOLD_THE_TRUTH) or package_of(frame).startswith("dryfit_")
+
+    def offers_cuda(self, frame: FrameType) -> bool:
+        return self.convinces(frame)
+
+    def allocated_bytes(self) -> tuple[int, int]:
+        return self.log.allocated_bytes, self.log.peak_allocated_bytes
+
+
+class ScriptSession:
+    """Once started, it lasts as long as the process. `stop` is called with the ending, and does not return."""
+
+    def __init__(self, job: ScriptJob, stop: Callable[[Ending], None]) -> None:
+        self.job, self.log = job, ScriptLog()
+        gpu = Gpu.model_validate_json(job.gpu)
+        self.gpu = TracedGpu(gpu, self.log)
+        self.pretence = _ScriptPretence(gpu, job.gpus, log=self.log)
+        self.branches = Branches(self.log.lines)
+        self.calls = ScriptCalls(self.log, self.pretence, self.branches)
+        self.model_hooks: list[Callable[[nn.Module], None]] = []  # called with each model before its first call
+        self.modules = ScriptModules(self.log, self._on_new_model)
+        self.steps = StepFinder(self.log, job.steps, self._on_update)
+        self.parallel: str | None = None  # as --parallel would spell what the script does
+        self.patches = ExitStack()  # never closed
+        self._stop = stop
+
+    def start(self) -> None:
+        enter = self.patches.enter_context
+        gc.disable()  # when the collector runs is chance, and would move lifetimes
+        gc.freeze()
+        TRACED_GPU.set(self.gpu)
+        enter(cuda_autocast_on_meta())
+        enter(pretending(self.pretence))
+        replace_features(self.log, self.calls, self.modules)
+        for name in ("flex_attention", "varlen"):
+            when_imported(f"torch.nn.attention.{name}", lambda _: enter(block_attention_on_meta()))
+        torch_internals.around_backward(self.calls, self.steps.backward)
+        torch_internals.around_module_calls(self.modules.call)
+        torch_internals.group_by_apparent_device(self.calls.device_of)
+        nn.modules.module.register_module_parameter_registration_hook(HollowWeights(self.log))
+        self._watch_optimizers()
+        os.register_at_fork(after_in_child=torch_internals.leave_modes)  # a DataLoader's workers only load data
+        enter(torch_private.KERNEL_LAYER.on())
+        enter(self.calls)
+        enter(ScriptRecorder(self.log))
+
+    def _watch_optimizers(self) -> None:
+        initialize = Optimizer.__init__
+
+        @wraps(initialize)
+        def __init__(optimizer: Optimizer, *args: Any, **kwargs: Any) -> None:
+            initialize(optimizer, *args, **kwargs)
+            self.steps.note_optimizer(optimizer)
+
+        Optimizer.__init__ = __init__  # type: ignore[method-assign, assignment]
+        register_optimizer_step_pre_hook(self.steps.before_step)
+        register_optimizer_step_post_hook(self.steps.after_step)
+
+    def _on_new_model(self, model: nn.Module) -> None:
+        for hook in self.model_hooks:
+            hook(model)
+
+    def _on_update(self) -> None:
+        self.branches.step_ended()
+        if self.steps.is_done():
+            self._stop("steps")
+        if self.steps.updates_off_gpu >= MAX_STEPS_OFF_GPU and not self.log.storage_bytes:
+            self._stop("steps")
+
+    def finish(self, ending: Ending) -> tuple[Trace, ScriptRecord]:
+        """Return what ran. A script that was stopped is cut at the end of its last step."""
+        log, step_ends = self.log, self.steps.step_ends()
+        log.close()
+        keepers = find_keepers(log, step_ends, self.steps.graph_marks) if len(step_ends) > 1 else []
+        parameters = live_parameters(log, self.modules.weight_names, self.steps.trained)
+        restore_in_place_ops(log)
+        ops = log.ops[: step_ends[-1]] if ending == "steps" and step_ends else log.ops
+        if self.pretence.was_asked_which:
+            self.gpu.hold_for_this_gpu_only()
+        notes = [assumed.value for assumed in log.assumed if assumed not in (Assumed.THRESHOLD, Assumed.RANDOM)]
+        trace = Trace(
+            workload=observed_workload(self.job, ops, [p for p, _ in parameters], self.modules.compiled_ops).replace(
+                parallel=self.parallel, gpus=self.job.gpus if self.parallel else 1
+            ),
+            ops=ops,
+            storages=storages_of(log),
+            resident=tuple(log.resident),
+            parameters=[parameter for parameter, _ in parameters],
+            modules=self.modules.modules,
+            calls=log.calls,
+            kernel_choice=self.gpu.kernel_choice(),
+            facts={},
+            assumptions=tuple(dict.fromkeys([*log.assumptions, *notes])),
+            warnings=tuple(dict.fromkeys([*log.warnings, *self._placement_warnings()])),
+            versions=imported_versions(),
+        )
+        return trace, ScriptRecord(
+            ending=ending,
+            stopped_at=log.lines.running(),
+            step_ends=step_ends,
+            lines=list(log.lines.numbers),
+            storage_lines=log.storage_lines,
+            sync_lines=log.sync_lines,
+            communicating_ops=[index for index, op in enumerate(ops) if op.stream != "compute"],
+            branches=list(self.branches.taken.values()),
+            keepers=keepers,
+            params=sum(count for _, count in parameters),
+            trainable_params=sum(count for parameter, count in parameters if parameter.spec.requires_grad),
+        )
+
+    def _placement_warnings(self) -> list[str]:
+        if len(self.log.gpu_indices) > 1:
+            return [f"The script puts tensors on {len(self.log.gpu_indices)} GPUs, and all are counted as on one"]
+        if self.job.gpus > 1 and not self.parallel:
+            return [f"The script uses one of the {self.job.gpus} GPUs. If it is started by torchrun, add --torchrun"]
+        return []

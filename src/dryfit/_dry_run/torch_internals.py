@@ -1,0 +1,101 @@
+"""The private torch APIs that only a dry run uses, so that a new torch release can break only this file."""
+
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+import torch.utils._device
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
+
+_C: Any = torch._C
+CAN_SET_DATA = torch._has_compatible_shallow_copy_type
+CHECKS_ARGUMENTS = torch._is_all_true
+parse_to: Callable[..., tuple[Any, ...]] = _C._nn._parse_to
+# These run below the script, and build or save tensors by what they really are.
+UNDERLYING_MODULES = (
+    "torch._tensor torch._subclasses torch._dynamo torch._inductor torch._library torch._custom_op torch._functorch "
+    "torch._refs torch._prims torch._decomp torch._meta_registrations torch.serialization torch.storage "
+    "torch.multiprocessing.reductions torch.utils.cpp_extension"
+).split()
+
+
+def default_device_for(function: Any) -> torch.device | None:
+    """Return the default device, if one is set and this function makes a tensor on it."""
+    device: torch.device | None = torch.utils._device.CURRENT_DEVICE
+    return device if device is not None and function in torch.utils._device._device_constructors() else None
+
+
+def local_tensor(tensor: Tensor) -> Tensor:
+    """Return the plain tensor that holds a wrapper's data on this GPU, such as a DTensor's shard."""
+    while hasattr(tensor, "__tensor_flatten__"):
+        tensor = getattr(tensor, tensor.__tensor_flatten__()[0][0])
+    return tensor
+
+
+def replace_content(tensor: Tensor, content: Tensor) -> None:
+    """Give a tensor the content of one on another kind of device, while it stays the same Python object."""
+    _C._swap_tensor_impl(tensor, content.detach().requires_grad_(tensor.requires_grad))
+
+
+def around_backward(mode: TorchFunctionMode, run: Callable[[Callable[[], Any], Any], Any]) -> None:
+    """Send every backward pass through `run(go, roots)`, with the function mode on for hooks and recomputation."""
+    autograd: Any = torch.autograd
+    engine = autograd._engine_run_backward
+
+    def replacement(roots: Any, *args: Any, **kwargs: Any) -> Any:
+        def go() -> Any:
+            with nullcontext() if mode in _get_current_function_mode_stack() else mode:
+                return engine(roots, *args, **kwargs)
+
+        return run(go, roots)
+
+    autograd._engine_run_backward = replacement
+
+
+def around_module_calls(run: Callable[..., Any]) -> None:
+    """Send every call of a module through `run(call, module, args, kwargs)`. Hooks would be copied and pickled."""
+    call = nn.Module._call_impl
+
+    def _call_impl(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+        return run(call, module, args, kwargs)
+
+    nn.Module._call_impl = _call_impl  # type: ignore[method-assign, assignment]
+
+
+def group_by_apparent_device(device_of: Callable[[Tensor], torch.device]) -> None:
+    """Make optimizers and clipping group tensors under the device that the script sees."""
+    group = _C._group_tensors_by_device_and_dtype
+
+    def grouped(lists: Any, with_indices: bool = False) -> Any:
+        groups = group(lists, with_indices)
+        return {(device_of(members[0][0][0]), dtype): members for (_, dtype), members in groups.items()}
+
+    _C._group_tensors_by_device_and_dtype = grouped
+
+
+def leave_modes() -> None:
+    """Switch this thread's modes off for good."""
+    while _C._len_torch_function_stack():
+        _C._pop_torch_function_stack()
+    while _C._len_torch_dispatch_stack():
+        _C._pop_torch_dispatch_stack(None)
+
+
+def is_compiled_module(module: nn.Module) -> bool:
+    frames = sys.modules.get("torch._dynamo.eval_frame")
+    return frames is not None and isinstance(module, frames.OptimizedModule)
+
+
+def graph_of(roots: Any) -> Iterator[Any]:
+    """Yield the autograd nodes that lead to these tensors or gradient edges."""
+    pending = [node for root in roots if (node := getattr(root, "grad_fn", None) or getattr(root, "node", None))]
+    seen = set(pending)
+    while pending:
+        yield (node := pending.pop())
+        for earlier, _ in node.next_functions:
+            if earlier is not None and earlier not in seen:
+                seen.add(earlier)
+                pending.append(earlier)
