@@ -14,6 +14,7 @@ from dryfit._commands.memory import cli as memory
 from dryfit._commands.plan import cli as plan
 from dryfit._commands.profile import cli as profile
 from dryfit._commands.rank import cli as rank
+from dryfit._commands.run import cli as dry_run
 from dryfit._commands.show import cli as show
 from dryfit._commands.speed import cli as speed
 from dryfit._commands.split import cli as split
@@ -22,7 +23,7 @@ from dryfit._commands.weights import cli as weights
 from dryfit._console.running import print_error
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-for _command in (plan, profile, memory, speed, rank, split, trace, bench, calibrate, show, catalog):
+for _command in (dry_run, plan, profile, memory, speed, rank, split, trace, bench, calibrate, show, catalog):
     app.add_typer(_command.app)
 app.add_typer(weights.app, name="weights")
 

@@ -13,6 +13,7 @@ from dryfit._capture.python_calls import PythonCalls
 from dryfit._capture.values import cell_of, is_unknown
 from dryfit._dry_run import torch_internals
 from dryfit._dry_run.branches import Branches
+from dryfit._dry_run.roles import Weights
 from dryfit._dry_run.script_log import CPU, META, ScriptLog
 
 _MAX_REAL_BYTES = 2**26  # a larger result that moves to the host stays hollow
@@ -33,10 +34,10 @@ _Keywords = dict[str, Any]
 class ScriptCalls(PythonCalls):
     _log: ScriptLog
 
-    def __init__(self, log: ScriptLog, pretence: Pretence, branches: Branches) -> None:
+    def __init__(self, log: ScriptLog, pretence: Pretence, weights: Weights, branches: Branches) -> None:
         super().__init__(log)
         self.gpu_index = 0  # of the GPU that "cuda" alone names
-        self._pretence, self._branches = pretence, branches
+        self._pretence, self._weights, self._branches = pretence, weights, branches
         del self._handlers[Tensor.backward]
         self._handlers |= {
             **dict.fromkeys(_QUESTIONS, self._where),
@@ -167,6 +168,7 @@ class ScriptCalls(PythonCalls):
             torch_internals.replace_content(tensor, content)
         if tensor.is_meta and isinstance(tensor, nn.Parameter) and torch_internals.local_tensor(tensor) is tensor:
             cell_of(tensor).recipe = None
+            self._weights.note(tensor)
 
     def _read_and_steer(self, func: Any, args: _Call, kwargs: _Keywords) -> Any:
         operands = [torch_internals.local_tensor(each) for each in args if isinstance(each, Tensor) and each.is_meta]

@@ -4,12 +4,12 @@ from collections.abc import Callable
 from typing import Any
 from weakref import ref
 
-from torch import nn
+from torch import Tensor, nn
 
 from dryfit._capture import torch_private
-from dryfit._capture.nested import plain_tensors, split_tensors
+from dryfit._capture.nested import split_tensors
 from dryfit._dry_run import torch_internals
-from dryfit._dry_run.roles import gpu_storage, mark
+from dryfit._dry_run.roles import Weights, mark
 from dryfit._dry_run.script_log import ScriptLog
 from dryfit._ir.trace import Call, Module
 
@@ -17,11 +17,10 @@ from dryfit._ir.trace import Call, Module
 class ScriptModules:
     """The tree of every module that has been called. It keeps none alive, since scripts delete models to make room."""
 
-    def __init__(self, log: ScriptLog, on_new_model: Callable[[nn.Module], None]) -> None:
+    def __init__(self, log: ScriptLog, weights: Weights, on_new_model: Callable[[nn.Module], None]) -> None:
         self.modules = [Module("", "Script", -1, ())]
-        self.weight_names: dict[int, str] = {}  # by storage
         self.compiled_ops = 0
-        self._log = log
+        self._log, self._weights = log, weights
         self._on_new_model = on_new_model
         self._places: dict[int, tuple[int, ref[nn.Module]]] = {}
         self._is_compiling = False
@@ -40,8 +39,9 @@ class ScriptModules:
                 output = self.compiled(forward, module, *args, **kwargs)
             else:
                 output = forward(module, *args, **kwargs)
-            if len(log.open_calls) == 1 and log.phase != "backward" and plain_tensors(output) != [output]:
-                mark(log, split_tensors(output)[1], "cache")
+            if len(log.open_calls) == 1 and log.phase != "backward" and not isinstance(output, Tensor):
+                with torch_private.without_function_modes():
+                    mark(log, split_tensors(output)[1], "cache")
             return output
         finally:
             log.exit([])
@@ -56,9 +56,7 @@ class ScriptModules:
             self.compiled_ops += 0 if was_compiling else len(self._log.ops) - before
 
     def _name_for(self, model: nn.Module) -> str:
-        while len(children := list(model.children())) == 1 and type(model).__module__.startswith("torch._dynamo"):
-            model = children[0]
-        return type(model).__name__
+        return type(next(model.children()) if torch_internals.is_compiled_module(model) else model).__name__
 
     def _add(self, module: nn.Module, name: str, parent: int) -> None:
         index, key = len(self.modules), id(module)
@@ -67,9 +65,7 @@ class ScriptModules:
         parameters, buffers, children = torch_private.own_tables(module)
         mark(self._log, dict(buffers.items()).values(), "buffer")
         for own_name, parameter in parameters.items():
-            if (storage := gpu_storage(self._log, parameter)) is not None:
-                self._log.roles[storage] = "weight"
-                self.weight_names.setdefault(storage, f"{name}.{own_name}")
+            self._weights.note(parameter, f"{name}.{own_name}")
         for own_name, child in children.items():
             if isinstance(child, nn.Module) and id(child) not in self._places:
                 self._add(child, name if own_name == "_orig_mod" else f"{name}.{own_name}", index)

@@ -25,7 +25,7 @@ class ScriptRecorder(Recorder):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Arguments = (), kwargs: Keywords | None = None) -> Any:
         kwargs = kwargs or {}
-        if types:  # a subclass such as DTensor turns the op into plain ones, which come back here
+        if types and types != (Tensor,):  # a subclass such as DTensor turns the op into plain ones, which come back here
             return NotImplemented
         with torch_private.without_function_modes():
             operands = tensors_of((*args, *kwargs.values()))

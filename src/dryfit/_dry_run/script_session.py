@@ -15,7 +15,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 
 from dryfit._base.libraries import imported_versions
 from dryfit._capture import cuda_kernels, torch_private  # noqa: F401  (it registers kernels)
-from dryfit._capture.askers import GO_BETWEENS, Pretence, package_of
+from dryfit._capture.askers import Pretence
 from dryfit._capture.assumptions import Assumed
 from dryfit._capture.autocast import cuda_autocast_on_meta
 from dryfit._capture.block_attention import block_attention_on_meta
@@ -28,7 +28,7 @@ from dryfit._dry_run.branches import Branches
 from dryfit._dry_run.hollow_weights import HollowWeights
 from dryfit._dry_run.keepers import find_keepers
 from dryfit._dry_run.observed_workload import observed_workload
-from dryfit._dry_run.roles import live_parameters
+from dryfit._dry_run.roles import Weights
 from dryfit._dry_run.script_calls import ScriptCalls
 from dryfit._dry_run.script_log import ScriptLog
 from dryfit._dry_run.script_modules import ScriptModules
@@ -41,7 +41,8 @@ from dryfit._ir.trace import Trace
 
 MAX_STEPS_OFF_GPU = 20  # a script that trains this long on the CPU is not going to use the GPU
 # They would load CUDA's own libraries, or compile for the card, if they heard of it.
-_TOLD_THE_TRUTH = ("dryfit", "triton", "bitsandbytes", "xformers", "torchao", "kernels", *torch_internals.UNDERLYING_MODULES)
+_GPU_LIBRARIES = ("triton", "bitsandbytes", "xformers", "torchao", "kernels")
+_TOLD_THE_TRUTH = tuple(f"{name}." for name in ("dryfit", *_GPU_LIBRARIES, *torch_internals.UNDERLYING_MODULES))
 
 
 @dataclass
@@ -51,9 +52,9 @@ class _ScriptPretence(Pretence):
     log: Any = None
 
     def convinces(self, frame: FrameType) -> bool:
-        while frame.f_back and frame.f_code.co_name == GO_BETWEENS[0]:
+        while frame.f_back and frame.f_code.co_name == "__torch_function__":
             frame = frame.f_back
-        return not str(frame.f_globals.get("__name__")).startswith(_TOLD_THE_TRUTH) or package_of(frame).startswith("dryfit_")
+        return not f"{frame.f_globals.get('__name__')}.".startswith(_TOLD_THE_TRUTH)
 
     def offers_cuda(self, frame: FrameType) -> bool:
         return self.convinces(frame)
@@ -71,10 +72,11 @@ class ScriptSession:
         self.gpu = TracedGpu(gpu, self.log)
         self.pretence = _ScriptPretence(gpu, job.gpus, log=self.log)
         self.branches = Branches(self.log.lines)
-        self.calls = ScriptCalls(self.log, self.pretence, self.branches)
+        self.weights = Weights(self.log)
+        self.calls = ScriptCalls(self.log, self.pretence, self.weights, self.branches)
         self.model_hooks: list[Callable[[nn.Module], None]] = []  # called with each model before its first call
-        self.modules = ScriptModules(self.log, self._on_new_model)
-        self.steps = StepFinder(self.log, job.steps, self._on_update)
+        self.modules = ScriptModules(self.log, self.weights, self._on_new_model)
+        self.steps = StepFinder(self.log, self.weights, job.steps, self._on_update)
         self.parallel: str | None = None  # as --parallel would spell what the script does
         self.patches = ExitStack()  # never closed
         self._stop = stop
@@ -127,9 +129,9 @@ class ScriptSession:
         log, step_ends = self.log, self.steps.step_ends()
         log.close()
         keepers = find_keepers(log, step_ends, self.steps.graph_marks) if len(step_ends) > 1 else []
-        parameters = live_parameters(log, self.modules.weight_names, self.steps.trained)
-        restore_in_place_ops(log)
         ops = log.ops[: step_ends[-1]] if ending == "steps" and step_ends else log.ops
+        parameters = self.weights.in_use(ops)
+        restore_in_place_ops(log)
         if self.pretence.was_asked_which:
             self.gpu.hold_for_this_gpu_only()
         notes = [assumed.value for assumed in log.assumed if assumed not in (Assumed.THRESHOLD, Assumed.RANDOM)]

@@ -17,7 +17,7 @@ from torch.optim import Optimizer
 from dryfit._capture import torch_private
 from dryfit._capture.nested import plain_tensors
 from dryfit._dry_run import torch_internals
-from dryfit._dry_run.roles import gpu_storage, mark
+from dryfit._dry_run.roles import Weights, gpu_storage, mark
 from dryfit._dry_run.script_log import ScriptLog
 from dryfit._ir.trace import LIFETIME, NO_CALL
 
@@ -25,12 +25,11 @@ MAX_UPDATES_PER_STEP = 20  # of one updater, while another that has yet to catch
 
 
 class StepFinder:
-    def __init__(self, log: ScriptLog, steps: int, on_update: Callable[[], None]) -> None:
-        self.trained: set[int] = set()  # storages
+    def __init__(self, log: ScriptLog, weights: Weights, steps: int, on_update: Callable[[], None]) -> None:
         self.has_run_backward = False
         self.updates_off_gpu = 0
         self.graph_marks: list[int] = []  # the newest autograd node at each update
-        self._log, self._steps, self._on_update = log, steps, on_update
+        self._log, self._weights, self._steps, self._on_update = log, weights, steps, on_update
         self._updates: list[tuple[Hashable, int]] = []  # who, and how many ops had run by then
         self._optimizers: WeakSet[Optimizer] = WeakSet()
         self._open_steps = 0
@@ -56,7 +55,7 @@ class StepFinder:
     def _is_awaited(self, optimizer: Optimizer) -> bool:
         trainable = (gpu_storage(self._log, weight) for weight in _weights_of(optimizer) if weight.requires_grad)
         storages = {storage for storage in trainable if storage is not None}
-        return bool(storages) and storages.isdisjoint(self.trained)
+        return bool(storages) and storages.isdisjoint(self._weights.trained)
 
     def note_optimizer(self, optimizer: Optimizer) -> None:
         self._optimizers.add(optimizer)
@@ -85,7 +84,7 @@ class StepFinder:
         self._open_steps -= 1
         mark(log, plain_tensors(list(optimizer.state.values())), "optimizer")
         storages = (gpu_storage(log, weight) for weight in _weights_of(optimizer) if weight.requires_grad)
-        self.trained.update(storage for storage in storages if storage is not None)
+        self._weights.trained.update(storage for storage in storages if storage is not None)
         if self._open_steps:  # it is wrapped by another
             return
         is_inside_backward = log.phase == "backward"
@@ -140,10 +139,11 @@ class StepFinder:
         if not updating and next_leaves and next_leaves.isdisjoint(self._leaves):
             uses_gradients = any(self._gradients.intersection(ops[i].reads) for i in outside)
             updating = [i for i in outside if uses_gradients and next_leaves.intersection(ops[i].allocates)]
-            self.trained |= next_leaves if updating else set()
+            self._weights.trained |= next_leaves if updating else set()
         leaves, self._leaves = self._leaves, set()
         if updating:
-            self.trained |= leaves
+            self._weights.trained |= leaves
+            self._log.roles |= dict.fromkeys(leaves, "weight")
             for op in ops[updating[0] : updating[-1] + 1]:
                 op.phase = "optimizer" if op.call == NO_CALL else op.phase
             self._updated(updater, updating[-1] + 1)

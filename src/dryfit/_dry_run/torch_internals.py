@@ -76,6 +76,11 @@ def group_by_apparent_device(device_of: Callable[[Tensor], torch.device]) -> Non
     _C._group_tensors_by_device_and_dtype = grouped
 
 
+def is_recording() -> bool:
+    """Return whether this thread's ops are being recorded. Those of the script's other threads are not."""
+    return bool(_C._len_torch_dispatch_stack())
+
+
 def leave_modes() -> None:
     """Switch this thread's modes off for good."""
     while _C._len_torch_function_stack():

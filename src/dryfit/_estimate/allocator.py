@@ -19,6 +19,11 @@ class OutOfMemory(Exception):
     pass
 
 
+def rounded_bytes(nbytes: int) -> int:
+    """Return the size that a request is rounded up to."""
+    return nbytes + -nbytes % _MIN_BLOCK_BYTES
+
+
 class Pool:
     """The free blocks of one size class on one stream, ordered by size and then by address."""
 

@@ -45,8 +45,7 @@ def optimizer_ops(edit: Edit, trained: list[Parameter], workload: Workload) -> t
     total_bytes = sum(parameter.spec.nbytes for parameter in trained)
 
     def sweep(name: str, passes: int, sweeps: int) -> Kernel:
-        arguments = {"tensors": len(trained), "sweeps": sweeps}
-        return Kernel(f"dryfit.{name}", (TensorSpec.flat(passes * total_bytes),), ("traffic",), (), arguments)
+        return sweep_kernel(name, passes * total_bytes, len(trained), sweeps)
 
     every_step = []
     if workload.dtypes.scales_loss:  # GradScaler divides the gradients, and the host waits to hear of overflows
@@ -54,6 +53,12 @@ def optimizer_ops(edit: Edit, trained: list[Parameter], workload: Workload) -> t
     update = sweep("optimizer_update", rule.passes, rule.sweeps)
     every_step.append(Op(update, "optimizer", allocates=temporaries, frees=temporaries))
     return [Op(LIFETIME, "optimizer", allocates=state)], every_step
+
+
+def sweep_kernel(name: str, traffic_bytes: int, tensors: int, sweeps: int) -> Kernel:
+    """Return the kernel of some foreach calls over a list of tensors."""
+    arguments = {"tensors": tensors, "sweeps": sweeps}
+    return Kernel(f"dryfit.{name}", (TensorSpec.flat(traffic_bytes),), ("traffic",), (), arguments)
 
 
 def _state_sizes(spec: TensorSpec, optimizer: str, rule: _OptimizerCosts) -> list[int]:
