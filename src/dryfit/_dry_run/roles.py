@@ -43,17 +43,22 @@ class Weights:
             local = local_tensor(tensor)
             key = storage, int(local.storage_offset())
             name = (self._seen[key][0].name if key in self._seen else "") or name
-            self._seen[key] = Parameter(name, spec_of(local)._replace(requires_grad=tensor.requires_grad), storage), tensor.numel()
+            self._seen[key] = (
+                Parameter(name, spec_of(local)._replace(requires_grad=tensor.requires_grad), storage),
+                tensor.numel(),
+            )
         self._log.roles[storage] = "weight"
 
     def in_use(self, ops: list[Op]) -> list[tuple[Parameter, int]]:
-        """Return those alive when a model last ran, each with its size over all ranks. Its spec says if it is trained."""
+        """Return those alive when a model last ran, with their sizes over all ranks. A spec says if it is trained."""
         with torch_private.without_function_modes():
             for tensor in (each for each in gc.get_objects() if issubclass(type(each), Tensor)):
                 is_trained = gpu_storage(self._log, tensor) in self.trained and tensor.requires_grad and tensor.is_leaf
                 if is_trained or isinstance(tensor, nn.Parameter):
                     self.note(tensor)
-        working = (index for index in reversed(range(len(ops))) if ops[index].call != NO_CALL or ops[index].phase != "forward")
+        working = (
+            index for index in reversed(range(len(ops))) if ops[index].call != NO_CALL or ops[index].phase != "forward"
+        )
         last = next(working, len(ops) - 1)
         alive = {*self._log.resident, *(storage for op in ops[: last + 1] for storage in op.allocates)}
         alive.difference_update(storage for op in ops[:last] for storage in op.frees)

@@ -25,7 +25,9 @@ class ScriptRecorder(Recorder):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Arguments = (), kwargs: Keywords | None = None) -> Any:
         kwargs = kwargs or {}
-        if types and types != (Tensor,):  # a subclass such as DTensor turns the op into plain ones, which come back here
+        if types and types != (
+            Tensor,
+        ):  # a subclass such as DTensor turns the op into plain ones, which come back here
             return NotImplemented
         with torch_private.without_function_modes():
             operands = tensors_of((*args, *kwargs.values()))
@@ -34,21 +36,20 @@ class ScriptRecorder(Recorder):
                     return self._run_host_op(func, args, kwargs)
             return self._dispatch(func, args, kwargs)
 
-    def _record(self, cached: Any, op: Any, args: Arguments, kwargs: Keywords, inputs: list[Tensor], result: Any) -> Any:
+    def _record(
+        self, cached: Any, op: Any, args: Arguments, kwargs: Keywords, inputs: list[Tensor], result: Any
+    ) -> Any:
         name = describe(op).short_name
-        if name in _SCALER_OPS:  # no gradient overflows, so the flag and the scale keep their values
+        # No gradient overflows, so a GradScaler's flag and scale keep their values.
+        if name in _SCALER_OPS or (name == "_to_copy" and _arrives_unknown(args[0])):
             self.log.append(cached.kernel, tuple(map(self.log.storage_of, inputs)), tensors_of(result))
             return result
-        if name == "_to_copy" and not args[0].is_meta and args[0].is_floating_point():
-            if args[0].numel() > _MAX_KEPT_FLOATS or isinstance(args[0], torch.nn.Parameter):
-                self.log.append(cached.kernel, (self.log.storage_of(args[0]),), [result])
-                return result
         super()._record(cached, op, args, kwargs, inputs, result)
         if name in _COMPARISONS and result.numel() == 1 and any(map(is_unknown, inputs)):
             self._compare_stand_ins(op, args, result)
-        elif cached.kernel.trait == "other" and isinstance(result, Tensor) and result.is_meta:
-            if not is_unknown(result) and (matrix_flops(cached.kernel) or 0) > _MAX_COMPUTED_FLOPS:
-                cell_of(result).recipe = None
+        is_known = cached.kernel.trait == "other" and isinstance(result, Tensor) and not is_unknown(result)
+        if is_known and (matrix_flops(cached.kernel) or 0) > _MAX_COMPUTED_FLOPS:
+            cell_of(result).recipe = None
         return result
 
     def _compare_stand_ins(self, op: Any, args: Arguments, result: Tensor) -> None:
@@ -61,3 +62,8 @@ class ScriptRecorder(Recorder):
             return view.evaluate() if view else torch.tensor(stand_in_number(self.log), device="cpu")
 
         define_constant(result, bool(op(*map(on_host, args))), frozenset({Assumed.THRESHOLD}))
+
+
+def _arrives_unknown(tensor: Tensor) -> bool:
+    is_real_float = not tensor.is_meta and tensor.is_floating_point()
+    return is_real_float and (tensor.numel() > _MAX_KEPT_FLOATS or isinstance(tensor, torch.nn.Parameter))

@@ -16,10 +16,10 @@ CHECKS_ARGUMENTS = torch._is_all_true
 parse_to: Callable[..., tuple[Any, ...]] = _C._nn._parse_to
 # These run below the script, and build or save tensors by what they really are.
 UNDERLYING_MODULES = (
-    "torch._tensor torch._subclasses torch._dynamo torch._inductor torch._library torch._custom_op torch._functorch "
-    "torch._refs torch._prims torch._decomp torch._meta_registrations torch.serialization torch.storage "
-    "torch.multiprocessing.reductions torch.utils.cpp_extension"
-).split()
+    *("torch._tensor", "torch.serialization", "torch.storage", "torch.multiprocessing.reductions"),
+    *("torch._subclasses", "torch._library", "torch._custom_op", "torch._functorch", "torch._meta_registrations"),
+    *("torch._refs", "torch._prims", "torch._decomp", "torch._dynamo", "torch._inductor", "torch.utils.cpp_extension"),
+)
 
 
 def default_device_for(function: Any) -> torch.device | None:

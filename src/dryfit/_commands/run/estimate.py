@@ -43,7 +43,9 @@ class ScriptEstimate:
 
     def footprint(self) -> Footprint:
         found = footprint_of(self.program, self.gpu, expandable=self.expandable)
-        return found._replace(fits=found.fits and self.outlasts_growth(found.capacity_bytes - found.peak_reserved_bytes))
+        return found._replace(
+            fits=found.fits and self.outlasts_growth(found.capacity_bytes - found.peak_reserved_bytes)
+        )
 
     def speed(self, span: range) -> Speed:
         """Return the time of some of the ops, as one step."""

@@ -24,7 +24,10 @@ def growth_by_line(trace: Trace, record: ScriptRecord) -> Counter[int]:
     if not changes or min(change.total() for change in changes) <= 0:
         return Counter()
     # Batches of uneven length move every line's bytes. Only a leak also leaves more tensors alive.
-    counts = [sum(len(op.allocates) - len(op.frees) for op in trace.ops[start:end]) for start, end in pairwise(record.step_ends)]
+    counts = [
+        sum(len(op.allocates) - len(op.frees) for op in trace.ops[start:end])
+        for start, end in pairwise(record.step_ends)
+    ]
     if min(counts[-2:]) <= 0 and changes[0] != changes[-1]:
         return Counter()
     return changes[0] & changes[-1]

@@ -37,7 +37,15 @@ def run_of(recorded: Recorded, estimate: ScriptEstimate) -> Run:
     warnings = [*_growth_warnings(figures, growing), *_ending_warnings(recorded), *memory.warnings, *speed.warnings]
     notes = {
         "warnings": list(dict.fromkeys(warnings)),
-        "assumptions": list(dict.fromkeys([*_assumptions(recorded), *memory.assumptions, *speed.assumptions[len(estimate.trace.assumptions) + 1 :]])),
+        "assumptions": list(
+            dict.fromkeys(
+                [
+                    *_assumptions(recorded),
+                    *memory.assumptions,
+                    *speed.assumptions[len(estimate.trace.assumptions) + 1 :],
+                ]
+            )
+        ),
         "basis": memory.basis | basis_of(counted=("params", "trainable_params", "steps"), predicted=figures),
     }
     shared = {name: value for name, value in memory if name not in ("format", "weights_by_module")}

@@ -16,7 +16,7 @@ class SourceLine(Record):
 
 
 class HeldLine(SourceLine):
-    """A line with the bytes that it allocated and that are alive at the peak. `holds` splits them as `breakdown` does."""
+    """A line with the bytes that it allocated which are alive at the peak. `holds` splits them by role."""
 
     bytes: int
     holds: dict[str, int]

@@ -19,7 +19,6 @@ from dryfit._workload.mesh import mesh_of
 from dryfit._workload.workload import Workload
 
 
-
 class KernelCost(NamedTuple):
     """What one kernel takes on the GPU, on the host and on a link, and whether the host waits for it."""
 
