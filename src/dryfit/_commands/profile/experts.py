@@ -1,78 +1,143 @@
-"""Counts the parameters that one token of a mixture of experts uses."""
+"""Counts the parameters that one token of a mixture of experts uses.
+
+Experts are numbered siblings, or the slices of a stacked parameter. A router that picks k of E leaves k / E of their
+parameters active. Where no one op makes that choice, as with a hash, the rows that the experts multiply tell the share.
+"""
 
 import math
 from collections import defaultdict
 from collections.abc import Iterator
-from itertools import islice
+from string import digits
+from typing import NamedTuple
 
+from dryfit._commands.profile.routing import Choice, Product, Routing
 from dryfit._ir.module_tree import children_of, parameters_under
-from dryfit._ir.trace import FORWARD_PHASES, Op, Trace
+from dryfit._ir.trace import Trace
 
-_ROUTER_DEPTH = 3  # the choice is made in the experts' parent, in its router, or in the router's child
+_ROUTER_DEPTH = 4  # how many calls may lie around the experts, up to the one that routes: adapters add two
+_NEAR_DEPTH = 2
+
+
+class _Group(NamedTuple):
+    """Parameters that may be experts. The slices of a stack are all in one member."""
+
+    module: int
+    experts: int
+    members: list[set[int]]
+
+    @property
+    def parameters(self) -> set[int]:
+        return set().union(*self.members)
+
+
+class _Share(NamedTuple):
+    active: float
+    choice: Choice | None
+    is_sparse: bool  # the experts compute only the rows that are sent to them
 
 
 def active_parameters(trace: Trace) -> int:
-    """Count the active parameters. A router that picks k of E experts leaves k / E of theirs active.
-
-    Experts are E numbered siblings, or parameters stacked along a first axis of E, that are first used after the
-    choice. A model with no such choice has all of its parameters active.
-    """
-    first_use: dict[int, int] = {}
-    choices: dict[tuple[int, int], list[tuple[int, int]]] = defaultdict(list)
-    for index, op in enumerate(trace.ops):
-        if op.phase in FORWARD_PHASES:
-            for storage in op.reads:
-                first_use.setdefault(storage, index)
-            if choice := _choice(op):
-                choices[op.call, choice[1]].append((index, choice[0]))
-
+    """Count the active parameters. A model with no experts has all of its parameters active."""
+    routing = Routing(trace)
+    found = [(group, share) for group in _groups(trace, routing) if (share := _share(trace, routing, group))]
+    # Beside experts that get only their own rows, those that get all rows are shared ones.
+    sparse_choices = {share.choice for _, share in found if share.is_sparse}
     shares: dict[int, float] = {}
-    if choices:
-        children, held = children_of(trace.modules), parameters_under(trace.modules)
-    for (_, options), picks in choices.items():
-        index = picks[0][0]
-        for module in islice(trace.lineage(trace.module_of(trace.ops[index])), _ROUTER_DEPTH):
-            experts = [
-                parameter
-                for group in _expert_groups(trace, module, options, children, held)
-                if all(first_use.get(trace.parameters[p].storage, math.inf) > index for p in group)
-                for parameter in group
-            ]
-            if experts:
-                shares |= dict.fromkeys(experts, _experts_per_token(trace, index, picks) / options)
-                break
+    for group, share in found:
+        if share.is_sparse or share.choice not in sparse_choices:
+            shares = dict.fromkeys(group.parameters, share.active) | shares
     return round(sum(p.spec.numel * shares.get(number, 1) for number, p in enumerate(trace.parameters)))
 
 
-def _choice(op: Op) -> tuple[int, int] | None:
-    """Return (picked, options) if the op is a top-k or a maximum along an axis, else None."""
-    kernel = op.kernel
-    if kernel.name not in ("aten.topk", "aten.argmax", "aten.max") or "dim" not in kernel.arguments:
+def _groups(trace: Trace, routing: Routing) -> Iterator[_Group]:
+    """Yield the groups of each module, parents first."""
+    children, held = children_of(trace.modules), parameters_under(trace.modules)
+    for index, module in enumerate(trace.modules):
+        parts = [(trace.modules[child].name, held[child]) for child in children[index]]
+        parts += [(trace.parameters[number].name, {number}) for number in module.parameters]
+        siblings = defaultdict(list)
+        for name, parameters in parts:
+            siblings["" if module.kind == "ModuleDict" else name.rstrip(digits)].append(parameters)
+        yield from _stacks(trace, routing, index)
+        yield from (_Group(index, len(members), members) for members in siblings.values() if len(members) > 1)
+
+
+def _stacks(trace: Trace, routing: Routing, module: int) -> Iterator[_Group]:
+    """Yield a module's own parameters that hold several matrices, together with their stacked biases."""
+    specs = {number: trace.parameters[number].spec for number in trace.modules[module].parameters}
+    stacks = defaultdict(set)
+    for number, spec in specs.items():
+        if products := routing.products.get(number):
+            is_flat = len(spec.shape) == 2  # its matrices then lie one below the other
+            stacks[spec.numel // max(math.prod(products[0].matrix), 1) if is_flat else spec.shape[0]].add(number)
+    for count, stacked in stacks.items():
+        if count > 1:
+            others = (number for number in specs if not routing.products.get(number))
+            biases = {number for number in others if len(shape := specs[number].shape) > 1 and shape[0] == count}
+            yield _Group(module, count, [stacked | biases])
+
+
+def _share(trace: Trace, routing: Routing, group: _Group) -> _Share | None:
+    """Return how much of a group one token uses, or None if nothing routes tokens to it."""
+    used = [number for number in group.parameters if number in routing.first_use]
+    if not used:
         return None
-    shape = kernel.inputs[0].shape
-    return (kernel.arguments.get("k", 1), shape[kernel.arguments["dim"]]) if shape else None
+    first = min(used, key=routing.first_use.__getitem__)
+    ancestors = set(trace.lineage(group.module))
+    calls = [op for op in routing.calls_at_first_use[first] if trace.module_of(trace.ops[op]) in ancestors]
+    calls = calls[-_ROUTER_DEPTH:]
+    if not calls:
+        return None
+    near = calls[-_NEAR_DEPTH:]
+    span = range(near[0], routing.call_ends.get(near[0], len(trace.ops)))
+    products = sorted({product for number in used for product in routing.products.get(number, ()) if product.op in span})
+    start = products[0].op if products and len(group.members) == 1 else routing.first_use[first]
+    of_rows = 1.0
+    if products and products[0].gathered_at > span.start:
+        of_rows = _share_of_rows(trace, group, products, near)
+    is_sparse = of_rows < 1
+
+    choices = [choice for choice in routing.choices if calls[0] < choice.op < start]
+    choice = choices[-1] if choices and _picks_from(routing, choices[-1], group, calls, is_sparse) else None
+    if choice is None or (choice.is_maximum and is_sparse and len(group.members) == 1):
+        active = of_rows
+    elif choice.is_maximum:  # a router may take the best, mask it, and take the best again
+        call = trace.ops[choice.op].call
+        active = sum(other[1:] == choice[1:] and trace.ops[other.op].call == call for other in choices) / choice.options
+    else:
+        active = choice.picked / choice.options
+    return _Share(active, choice, is_sparse) if active < 1 and not _is_chain(trace, group, span) else None
 
 
-def _experts_per_token(trace: Trace, index: int, picks: list[tuple[int, int]]) -> float:
-    if trace.ops[index].kernel.name == "aten.topk":
-        return picks[0][1]
-    # A router may take a maximum several times over. The rows that it sends on tell how many experts it picked.
-    tokens = trace.ops[index].kernel.outputs[0].numel
-    following = (op.kernel for op in islice(trace.ops, index, None))
-    product = next((kernel for kernel in following if kernel.name.endswith("mm")), None)
-    return product.inputs[0].shape[0] / tokens if product and product.name != "aten.mm" and tokens else 1
+def _picks_from(routing: Routing, choice: Choice, group: _Group, calls: list[int], is_sparse: bool) -> bool:
+    """Whether a choice is among these experts, or among these and others that compute nothing."""
+    is_scored = any(routing.made_features.get(op) == choice.options for op in range(calls[0], choice.op))
+    if choice.options == group.experts:
+        return is_scored or choice.op > calls[-_NEAR_DEPTH:][0]
+    return is_scored and is_sparse and choice.options > group.experts and choice.op > calls[-_NEAR_DEPTH:][0]
 
 
-def _expert_groups(
-    trace: Trace, module: int, count: int, children: list[list[int]], held: list[set[int]]
-) -> Iterator[set[int]]:
-    own = trace.modules[module].parameters
-    stacked = {p for p in own if len(shape := trace.parameters[p].spec.shape) > 1 and shape[0] == count}
-    if any(len(trace.parameters[p].spec.shape) > 2 for p in stacked):
-        yield stacked
-    kinds = {trace.modules[child].kind for child in children[module]}
-    if len(children[module]) == count and len(kinds) == 1 and trace.modules[children[module][0]].name[-1].isdigit():
-        yield held[module] - set(own)
-        return
-    for child in children[module]:
-        yield from _expert_groups(trace, child, count, children, held)
+def _share_of_rows(trace: Trace, group: _Group, products: list[Product], calls: list[int]) -> float:
+    """Return the experts' multiply-adds, as a share of those that every token through every expert would take."""
+    shapes = [shape for op in calls for shape in trace.calls[trace.ops[op].call].input_shapes]
+    of_features = [math.prod(shape[:-1]) for shape in shapes if len(shape) > 1 and shape[-1] == products[0].matrix[0]]
+    tokens = min(of_features, default=math.prod(shapes[0]) if shapes else 0)  # else they come as ids
+    specs = [trace.parameters[number].spec for number in group.parameters]
+    rank = max(len(spec.shape) for spec in specs)  # a bias has fewer axes
+    dense = tokens * sum(spec.numel for spec in specs if len(spec.shape) == rank)
+    return sum(product.multiply_adds for product in products) / dense if dense else 1
+
+
+def _is_chain(trace: Trace, group: _Group, span: range) -> bool:
+    """Whether one member works on what another made, as layers do and experts do not."""
+    owners = {trace.parameters[number].storage: member for member, own in enumerate(group.members) for number in own}
+    makers: dict[int, int] = {}
+    for op in trace.ops[span.start : span.stop]:
+        if op.kernel.trait not in ("view", "marker"):
+            upstream = {makers[storage] for storage in op.reads if storage in makers}
+            members = {owners[storage] for storage in op.reads if storage in owners}
+            if members and upstream - members:
+                return True
+            if members or upstream:
+                makers |= dict.fromkeys(op.writes, min(members or upstream))
+    return False
