@@ -9,6 +9,7 @@ from torch.utils.hooks import RemovableHandle
 from dryfit._capture import torch_private
 from dryfit._capture.log import Log
 from dryfit._capture.nested import plain_tensors, split_tensors
+from dryfit._capture.transformers_support import states_kept_by
 from dryfit._ir.trace import NO_CALL, Call, Module
 
 
@@ -69,7 +70,7 @@ class CallTracker:
         for index, module in enumerate(self._tree.instances[self._hooked_count :], self._hooked_count):
             if id(module) not in self._places:
                 self._hooks.append(module.register_forward_pre_hook(self._enter, prepend=True, with_kwargs=True))
-                self._hooks.append(module.register_forward_hook(self._exit, always_call=True))
+                self._hooks.append(module.register_forward_hook(self._exit, always_call=True, with_kwargs=True))
             self._places[id(module)].append(index)
         self._hooked_count = len(self._tree.instances)
 
@@ -86,12 +87,13 @@ class CallTracker:
             call = Call(self._place(module), tuple(tuple(tensor.shape) for tensor in inputs), ())
             self._log.enter(call, tuple(map(self._log.storage_of, inputs)))
 
-    def _exit(self, module: nn.Module, args: tuple[Any, ...], output: Any) -> None:
+    def _exit(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], output: Any) -> None:
         with torch_private.without_function_modes():
             outputs = plain_tensors(output)
             if len(self._log.open_calls) == 1 and self._log.phase != "backward":
                 outputs, cached = split_tensors(output)
-                for tensor in cached:
+                # A model may fill a cache that it was given without returning it, or keep states in its modules.
+                for tensor in (*cached, *split_tensors(kwargs)[1], *states_kept_by(module)):
                     self._log.storage_of(tensor, "cache")
             self._log.exit(outputs)
 

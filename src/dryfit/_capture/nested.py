@@ -45,7 +45,8 @@ def _collect(value: Any, in_cache: bool, found: tuple[list[Tensor], list[Tensor]
     else:
         in_cache = in_cache or type(value).__name__.endswith("Cache")
         for key, item in _fields(value).items():
-            _collect(item, in_cache or key in _CACHE_KEYS, found, seen)
+            is_state = key == "state" and hasattr(value, "to_tuple")  # in transformers' outputs, not in a user's
+            _collect(item, in_cache or key in _CACHE_KEYS or is_state, found, seen)
 
 
 def _fields(value: Any) -> Mapping[Any, Any]:

@@ -68,6 +68,14 @@ def _with_few_chunks(weighted_sum: Callable[..., Tensor], gpu: TracedGpu) -> Cal
     return limited
 
 
+def states_kept_by(model: nn.Module) -> Iterator[Tensor]:
+    """Yield the recurrent states that transformers' layers keep as attributes, outside any cache object."""
+    for module in model.modules():
+        if type(module).__module__.startswith("transformers."):
+            attributes = vars(module).items()
+            yield from (value for name, value in attributes if "_state" in name and isinstance(value, Tensor))
+
+
 def facts_of(model: Any) -> dict[str, Any]:
     config = model.config.get_text_config()
     facts = {

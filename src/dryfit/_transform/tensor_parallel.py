@@ -127,12 +127,14 @@ def _sublayers(trace: Trace, uses: WeightUses, span: range) -> Iterator[_Sublaye
         feeders = sources[row] - {_ATTENTION, _SCAN}
         if row in columns or row in whole or not feeders or _BLOCK_INPUT in feeders or not rows.isdisjoint(feeders):
             continue
-        # A layer that another one widens again makes a small latent, which every rank needs whole.
-        latents = {source for feeder in filter(widens, feeders) for source in sources[feeder]}
+        # A layer that another one turns into heads, or widens again, makes a latent, which every rank needs whole.
+        is_attention = _ATTENTION in sources[row]
+        latents = {source for feeder in feeders if is_attention or widens(feeder) for source in sources[feeder]}
         if own := sorted(feeders - latents):
             rows.add(row)
             columns.update(own)
-            yield _Sublayer(own, row, _ATTENTION in sources[row])
+            whole.update(other for other in sources if (sources[other] & latents) - {_BLOCK_INPUT})  # an indexer
+            yield _Sublayer(own, row, is_attention)
 
 
 def _layers_around_scans(sources: dict[int, frozenset[int]]) -> set[int]:
@@ -140,7 +142,7 @@ def _layers_around_scans(sources: dict[int, frozenset[int]]) -> set[int]:
 
     None of them ends a sublayer, so the scan and its state are whole on every rank, as in transformers' own plans.
     """
-    found = {row for row in sources if _SCAN in sources[row] and _ATTENTION not in sources[row]}
+    found = {row for row in sources if sources[row] & {_SCAN, _ATTENTION, _BLOCK_INPUT} == {_SCAN}}
     return found | {feeder for row in found for feeder in sources[row]}
 
 
@@ -194,7 +196,10 @@ def _sublayer_shards(
     for column in sublayer.columns:
         shard = Shard(_weight_dim(trace, uses, column, is_summed=False), degree)
         width = trace.parameters[uses.products[column].parameter].spec.shape[shard.dim]
-        if sublayer.is_attention and 0 < heads.key_value < degree and inner_width % heads.query == 0:
+        head_size = _head_size(trace, range(column, sublayer.row), width)
+        if sublayer.is_attention and head_size and width // head_size < degree:
+            shard = shard._replace(inner=head_size)
+        elif sublayer.is_attention and 0 < heads.key_value < degree and inner_width % heads.query == 0:
             shard = _with_whole_heads(shard, width, heads, inner_width // heads.query)
         elif (
             width > inner_width
@@ -203,6 +208,16 @@ def _sublayer_shards(
         ):
             shard = shard._replace(outer=width // inner_width)
         yield column, shard
+
+
+def _head_size(trace: Trace, span: range, width: int) -> int | None:
+    """Return the size of the heads into which these ops first divide `width` features. It may differ by layer."""
+    for op in trace.ops[span.start : span.stop]:
+        if op.kernel.trait == "view" and len(op.kernel.outputs) == 1:
+            before, after = op.kernel.inputs[0].shape, op.kernel.outputs[0].shape
+            if len(before) == 3 and before[-1] == width and after[:-2] == before[:-1]:
+                return after[-1]
+    return None
 
 
 def _is_unstacked(trace: Trace, span: range, width: int, inner_width: int) -> bool:
