@@ -34,7 +34,7 @@ KIMI = causal_lm(
     kv_lora_rank=16,
 )
 RWKV = causal_lm("rwkv", "Rwkv", SIZES)
-XLSTM = causal_lm("xlstm", "xLSTM", SIZES, hidden_size=128, num_heads=2, chunk_size=8)
+XLSTM = causal_lm("xlstm", "xLSTM", SIZES, hidden_size=128, num_heads=2, chunk_size=8, dtype="float32")
 RECURRENT_GEMMA = causal_lm("recurrent_gemma", "RecurrentGemma", ATTENTION, block_types=["recurrent", "attention"])
 MINIMAX = causal_lm("minimax", "MiniMax", ATTENTION | LAYER_TYPES, block_size=8, num_local_experts=2)
 SCAN_MODELS = {

@@ -45,7 +45,7 @@ def _set_attention(model: Any, workload: Workload) -> None:
             module.fused_attn = workload.attention == "sdpa"
         elif is_transformers_model(module) and module.config._attn_implementation != workload.attention:
             if workload.attention == "sdpa" and not module._supports_sdpa:
-                raise WorkloadError(f"{type(module).__name__} has no sdpa attention. Use --attention eager.")
+                raise WorkloadError(f"{type(module).__name__} has no sdpa attention. Drop --attention.")
             module.set_attn_implementation(workload.attention)
 
 

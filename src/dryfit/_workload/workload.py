@@ -254,7 +254,7 @@ class Workload(BaseModel):
     attention: Annotated[
         Attention | None,
         WorkloadOption(
-            "Attention's kernels.",
+            "Attention's kernels; eager also turns off fused scans.",
             default="the model's own",
             synonyms=synonyms.ATTENTIONS,
             group="recomputation",

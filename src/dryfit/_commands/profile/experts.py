@@ -1,7 +1,8 @@
 """Counts the parameters that one token of a mixture of experts uses.
 
-Experts are numbered siblings, or the slices of a stacked parameter. A router that picks k of E leaves k / E of their
-parameters active. Where no one op makes that choice, as with a hash, the rows that the experts multiply tell the share.
+Experts are numbered siblings, the slices of a stacked parameter, or the rows of a table. A router that picks k of E
+leaves k / E of their parameters active. Where no one op makes that choice, as with a hash, the rows that the experts
+multiply tell the share.
 """
 
 import math
@@ -42,11 +43,26 @@ def active_parameters(trace: Trace) -> int:
     found = [(group, share) for group in _groups(trace, routing) if (share := _share(trace, routing, group))]
     # Beside experts that get only their own rows, those that get all rows are shared ones.
     sparse_choices = {share.choice for _, share in found if share.is_sparse}
-    shares: dict[int, float] = {}
+    shares = dict(_table_shares(trace, routing))
     for group, share in found:
         if share.is_sparse or share.choice not in sparse_choices:
             shares = dict.fromkeys(group.parameters, share.active) | shares
+    # Experts that never ran, such as those for images, are taken to be routed like others of their class.
+    of_kind = {trace.modules[g.module].kind: share.active for g, share in found if len(g.members) == 1}
+    for module in trace.modules:
+        if module.kind in of_kind and routing.first_use.keys().isdisjoint(module.parameters):
+            shares |= dict.fromkeys(module.parameters, of_kind[module.kind])
     return round(sum(p.spec.numel * shares.get(number, 1) for number, p in enumerate(trace.parameters)))
+
+
+def _table_shares(trace: Trace, routing: Routing) -> Iterator[tuple[int, float]]:
+    """Yield each table in which a router looks up its picks, as in product-key memories, with the share of its rows."""
+    for number, index in routing.first_use.items():
+        kernel, calls = trace.ops[index].kernel, routing.calls_at_first_use[number][-_NEAR_DEPTH:]
+        if kernel.name == "aten.embedding" and calls:
+            choice = next((choice for choice in reversed(routing.choices) if calls[0] < choice.op < index), None)
+            if choice and not choice.is_maximum and kernel.inputs[1].shape[-1:] == (choice.picked,):
+                yield number, min(choice.picked / kernel.inputs[0].shape[0], 1)
 
 
 def _groups(trace: Trace, routing: Routing) -> Iterator[_Group]:
@@ -58,22 +74,22 @@ def _groups(trace: Trace, routing: Routing) -> Iterator[_Group]:
         siblings = defaultdict(list)
         for name, parameters in parts:
             siblings["" if module.kind == "ModuleDict" else name.rstrip(digits)].append(parameters)
-        yield from _stacks(trace, routing, index)
+        yield from _stacks(trace, routing, index, held[index])
         yield from (_Group(index, len(members), members) for members in siblings.values() if len(members) > 1)
 
 
-def _stacks(trace: Trace, routing: Routing, module: int) -> Iterator[_Group]:
-    """Yield a module's own parameters that hold several matrices, together with their stacked biases."""
-    specs = {number: trace.parameters[number].spec for number in trace.modules[module].parameters}
+def _stacks(trace: Trace, routing: Routing, module: int, held: set[int]) -> Iterator[_Group]:
+    """Yield a module's own parameters that hold several matrices, with the biases and norms that are stacked alike."""
     stacks = defaultdict(set)
-    for number, spec in specs.items():
+    for number in trace.modules[module].parameters:
         if products := routing.products.get(number):
+            spec = trace.parameters[number].spec
             is_flat = len(spec.shape) == 2  # its matrices then lie one below the other
             stacks[spec.numel // max(math.prod(products[0].matrix), 1) if is_flat else spec.shape[0]].add(number)
     for count, stacked in stacks.items():
         if count > 1:
-            others = (number for number in specs if not routing.products.get(number))
-            biases = {number for number in others if len(shape := specs[number].shape) > 1 and shape[0] == count}
+            others = {number: trace.parameters[number].spec.shape for number in held - routing.products.keys()}
+            biases = {number for number, shape in others.items() if len(shape) > 1 and shape[0] == count}
             yield _Group(module, count, [stacked | biases])
 
 
@@ -90,7 +106,9 @@ def _share(trace: Trace, routing: Routing, group: _Group) -> _Share | None:
         return None
     near = calls[-_NEAR_DEPTH:]
     span = range(near[0], routing.call_ends.get(near[0], len(trace.ops)))
-    products = sorted({product for number in used for product in routing.products.get(number, ()) if product.op in span})
+    products = sorted(
+        {product for number in used for product in routing.products.get(number, ()) if product.op in span}
+    )
     start = products[0].op if products and len(group.members) == 1 else routing.first_use[first]
     of_rows = 1.0
     if products and products[0].gathered_at > span.start:

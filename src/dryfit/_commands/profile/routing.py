@@ -87,7 +87,9 @@ class Routing:
                     matrix = (shape[-2], shape[-1]) if position == factors[1] else (shape[-1], shape[-2])
                     self.made_features[index] = matrix[1]
                     for number in weights[op.reads[position]]:
-                        self.products[number].append(Product(index, (matrix_flops(kernel) or 0) // 2, matrix, gathered_at))
+                        self.products[number].append(
+                            Product(index, (matrix_flops(kernel) or 0) // 2, matrix, gathered_at)
+                        )
                     gathered_at = _NEVER
         self._gathered_at |= dict.fromkeys(op.writes, gathered_at)
 
