@@ -116,13 +116,16 @@ def figures(profile: Any, real: tuple[int, ...]) -> Row:
 
 def check(model_type: str, class_name: str, best: Row) -> None:
     """Fill in `best` from the smallest config that runs for real, or else with why none does."""
-    for size, settings in tiny_settings(model_type):
+    for attempt, (size, settings) in enumerate(tiny_settings(model_type)):
+        if attempt > 1 and best["outcome"] in RUNS_FOR_REAL:  # its towers did not run at their own width either
+            return
         for dtype in ("bfloat16", "float32"):
             with tempfile.TemporaryDirectory() as folder:
                 try:
                     model = saved_and_loaded(model_type, class_name, settings, dtype, Path(folder))
                 except Exception as error:
-                    best["cause"] = best["cause"] or brief(error)
+                    if best["outcome"] == "does not build":
+                        best["cause"] = best["cause"] or brief(error)
                     break
                 row = compare(Path(folder), model)
             if dtype == "bfloat16" and re.search("Error: .*(bfloat16|dtype|scalar type)", row["cause"], re.I):

@@ -1,16 +1,14 @@
-"""Traces forward and backward of many stock models, and checks each one's parameter count and FLOP rules.
+"""Traces forward and backward of one model from each family in timm and torchvision.
 
-    HF_HUB_OFFLINE=1 ./run python benchmarks/breadth.py [--only PATTERN] [--jobs 2]
+    HF_HUB_OFFLINE=1 ./run python benchmarks/vision_breadth.py [--only PATTERN] [--jobs 2]
 
 A model passes when it traces, counts as many parameters as torch does for the same model, has forward and backward
-FLOPs, and has no uncounted op. A transformers model that cannot be built from its default config is not counted.
+FLOPs, and has no uncounted op.
 """
 
 import argparse
 import csv
-import json
 import re
-import tempfile
 import time
 import warnings
 from collections import Counter
@@ -20,43 +18,14 @@ from pathlib import Path
 import timm
 import torch
 import torchvision
-import transformers
-from transformers.models.auto import modeling_auto
 
 import dryfit
 
-RESULTS = Path(__file__).parent / "results/breadth.csv"
-TOKENS = 64
-SAMPLES_PER_TASK = 8
-OTHER_TASKS = (
-    "MASKED_LM",
-    "SEQ_TO_SEQ_CAUSAL_LM",
-    "SEQUENCE_CLASSIFICATION",
-    "TOKEN_CLASSIFICATION",
-    "QUESTION_ANSWERING",
-    "MULTIPLE_CHOICE",
-    "IMAGE_CLASSIFICATION",
-    "SEMANTIC_SEGMENTATION",
-    "OBJECT_DETECTION",
-    "VIDEO_CLASSIFICATION",
-    "ZERO_SHOT_IMAGE_CLASSIFICATION",
-    "IMAGE_TEXT_TO_TEXT",
-    "SPEECH_SEQ_2_SEQ",
-    "CTC",
-    "AUDIO_CLASSIFICATION",
-)
+RESULTS = Path(__file__).parent / "results/vision_breadth.csv"
 
 
 def cases() -> list[tuple[str, str]]:
-    def classes(task: str) -> list[str]:
-        table = getattr(modeling_auto, f"MODEL_FOR_{task}_MAPPING_NAMES")
-        return sorted({names if isinstance(names, str) else names[0] for names in table.values()})
-
-    found = [("causal", name) for name in classes("CAUSAL_LM")]
-    for task in OTHER_TASKS:  # evenly spaced through the alphabet, so that nothing is picked for passing
-        names = classes(task)
-        found += [("other task", name) for name in names[:: max(len(names) // SAMPLES_PER_TASK, 1)][:SAMPLES_PER_TASK]]
-    found += [("timm", timm.list_models(module=family)[0]) for family in timm.list_modules()]
+    found = [("timm", timm.list_models(module=family)[0]) for family in timm.list_modules()]
     families = {
         torchvision.models.get_model_builder(name).__module__: name for name in torchvision.models.list_models()
     }
@@ -70,40 +39,26 @@ def build_plainly(group: str, name: str) -> torch.nn.Module:
         task = torchvision.models.get_model_builder(name).__module__.split(".")[2]
         options = {"weights_backbone": None} if task in ("detection", "segmentation") else {}
         return torchvision.models.get_model(name, **options)
-    if group == "timm":
-        try:
-            with torch.device("meta"):
-                return timm.create_model(name)
-        except (RuntimeError, NotImplementedError):  # it reads a value while it is built
+    try:
+        with torch.device("meta"):
             return timm.create_model(name)
-    model_class = getattr(transformers, name)
-    with torch.device("meta"):
-        return model_class._from_config(model_class.config_class())
+    except (RuntimeError, NotImplementedError):  # it reads a value while it is built
+        return timm.create_model(name)
 
 
 def check(case: tuple[str, str]) -> dict[str, object]:
     group, name = case
     warnings.simplefilter("ignore")
-    transformers.logging.set_verbosity_error()
     row: dict[str, object] = {"group": group, "model": name, "outcome": "pass", "seconds": "", "cause": ""}
     try:
         reference = build_plainly(group, name)
     except Exception as error:
         return row | {"outcome": "does not build", "cause": " ".join(repr(error).split())[:160]}
     started = time.perf_counter()
-    with tempfile.TemporaryDirectory() as folder:
-        options = {}
-        if group in ("timm", "torchvision"):
-            model = f"{group}:{name}"
-        else:
-            settings = json.loads(reference.config.to_json_string()) | {"architectures": [name]}
-            (model := Path(folder, "config.json")).write_text(json.dumps(settings))
-            options = {"seq": TOKENS} if reference.main_input_name == "input_ids" else {}
-        try:
-            profile = dryfit.profile(model, mode="train", batch=2, **options)
-        except dryfit.DryfitError as error:
-            cause = str(error).replace(str(model), name).split(" Check ")[0]
-            return row | {"outcome": "fails", "cause": cause[:300]}
+    try:
+        profile = dryfit.profile(f"{group}:{name}", mode="train", batch=2)
+    except dryfit.DryfitError as error:
+        return row | {"outcome": "fails", "cause": str(error).split(" Check ")[0][:300]}
     row["seconds"] = round(time.perf_counter() - started, 1)
     expected = sum(parameter.numel() for parameter in reference.parameters())
     if profile.params != expected:
@@ -130,7 +85,7 @@ def main() -> None:
     for group in tried:
         print(f"{group}: {passed[group]} of {tried[group]}")
     print(f"all: {passed.total()} of {tried.total()} = {passed.total() / tried.total():.1%}")
-    print(f"torch {torch.__version__}, transformers {transformers.__version__}, timm {timm.__version__}")
+    print(f"torch {torch.__version__}, torchvision {torchvision.__version__}, timm {timm.__version__}")
     if not options.only:
         with RESULTS.open("w", newline="") as file:
             writer = csv.DictWriter(file, list(rows[0]), lineterminator="\n")

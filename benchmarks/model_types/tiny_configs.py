@@ -24,6 +24,7 @@ _EXPERTS = re.compile(r"(moe_)?(num_|n_)(local_|routed_)?experts")
 _CHOSEN_EXPERTS = re.compile(r"num_experts_per_tok(en)?|moe_top_?k|moe_k|top_k_experts")
 _TOKEN = re.compile(r".*(token_ids?|token_index|_id)")
 _LAYER_NUMBERS = re.compile(r".*(_layers?|_indexes|_indices|layer_ids|layers_ids|layer_idx)")
+_TOWERS = ("vision_config", "audio_config")
 _STATE_HEADS = (("num_heads", "head_dim"), ("mamba_n_heads", "mamba_d_head"))
 
 # The types that have no default, since they are put together from others.
@@ -44,11 +45,11 @@ def tiny_settings(model_type: str) -> Iterator[tuple[str, Settings]]:
     """Yield ever less shrunken settings, each with its name, since a model may count on its depth or its width."""
     config_class = transformers.CONFIG_MAPPING[model_type]
     default, seen = config_class(**copy.deepcopy(_PARTS.get(model_type, {}))).to_dict(), []
-    if towers := {name: {} for name in ("vision_config", "audio_config") if default.get(name, True) is None}:
+    if towers := {name: {} for name in _TOWERS if default.get(name, True) is None}:
         default = config_class(**towers).to_dict()
     for name, steps in {
-        "narrow and shallow": (_fill_gaps, _fewer_entries, _narrower, _shallower),
-        "narrow text and shallow": (_fill_gaps, _fewer_entries, partial(_narrower, only_text=True), _shallower),
+        "narrow and shallow": (_shorter, _fill_gaps, _fewer_entries, _narrower, _shallower),
+        "narrow text and shallow": (_shorter, _fill_gaps, _fewer_entries, _narrower_text, _shallower),
         "narrow": (_fill_gaps, _fewer_entries, _narrower),
         "shallow": (_fill_gaps, _fewer_entries, _shallower),
         "with every token": (_fill_gaps, _narrower, _shallower),
@@ -85,6 +86,8 @@ def _fill_gaps(parts: list[Settings]) -> None:
             part["mm_tokens_per_image"] = (vision["image_size"] // vision["patch_size"] // 2) ** 2
         if "scale_factor" in part and "image_size" in vision:
             vision["image_size"] = 4 * part["scale_factor"] * vision["patch_size"]
+        if "mamba_n_heads" in part and part.get("attn_layer_indices", 1) is None:
+            part["attn_layer_indices"] = [1]
         if "position_id_per_seconds" in part:
             part.setdefault("vision_start_token_id", 9)
         if part.get("languages"):
@@ -94,8 +97,10 @@ def _fill_gaps(parts: list[Settings]) -> None:
                 part[key] = 2
             elif key in ("n_routed_experts", "n_shared_experts"):
                 part |= {key: 4, "num_experts_per_tok": 2}
-            elif key == "prediction_length":
-                part[key] = 8
+            elif key in ("prediction_length", "context_length") and "lags_sequence" in part:
+                part[key] = 32
+            elif key == "vocabulary_map":
+                part[key] = {"<image>": 10, "IMGIMGAZ": 11}
             elif key in ("image_token_index", "image_token_id", "audio_token_id", "video_token_id"):
                 part[key] = 10 + "iav".index(key[0])
 
@@ -131,7 +136,7 @@ def _narrower(parts: list[Settings], *, only_text: bool = False) -> None:
         head_size = part.get("head_dim") or width // count
         if type(head_size) is int:
             narrow = widths.setdefault(width, min(width, 2 * head_size))
-            kept = max(narrow // head_size, 1)
+            kept = 2 if narrow == 2 * head_size else 1
             part |= dict.fromkeys(heads, kept)
             part |= {key: kept if own >= count else 1 for key, own in _numbers(part, _KEY_VALUE_HEADS).items()}
     for part in (part for part in parts if "architecture" not in part):  # timm's have their own widths
@@ -140,6 +145,20 @@ def _narrower(parts: list[Settings], *, only_text: bool = False) -> None:
             if (expand := part.get("expand") or part.get("mamba_expand")) and {count, size} <= part.keys():
                 inner = part.get("mamba_d_ssm") or int(expand * part["hidden_size"])
                 part |= {count: 2, size: inner // 2} | {key: 1 for key in part if key.endswith("groups")}
+
+
+_narrower_text = partial(_narrower, only_text=True)
+
+
+def _shorter(parts: list[Settings]) -> None:
+    """Shorten the default sequence and shrink the default image, where no other setting depends on them."""
+    has_tiles = any("image_grid_pinpoints" in part for part in parts)
+    for part in parts:
+        if "rope_parameters" in part and "vocab_size" in part and parts[0].keys() & _TOWERS:
+            part["max_position_embeddings"] = 256
+        side, patch = part.get("image_size"), part.get("patch_size")
+        if type(side) is type(patch) is int and patch >= 14 and not has_tiles and "window_size" not in part:
+            part["image_size"] = min(side, 12 * patch)
 
 
 def _shallower(parts: list[Settings]) -> None:

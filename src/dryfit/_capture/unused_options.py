@@ -22,6 +22,8 @@ def unused_input_options(workload: Workload, example: Example) -> Iterator[str]:
             raise WorkloadError(
                 f"{workload.model} is traced with no {name} to size, so --{name} does not apply. Drop it."
             )
+    if workload.images == 0 and "image" in example.resolved:
+        raise WorkloadError(f"{workload.model} cannot run without an image. Drop --images 0.")
     if workload.image and "image" not in example.resolved:
         if any(len(shape) > 1 and workload.image in shape for shape in shapes):
             return
