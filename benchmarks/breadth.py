@@ -16,6 +16,7 @@ import tempfile
 import time
 import warnings
 from collections import Counter
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -61,7 +62,9 @@ def dryfit_profile(folder: Path, model: Any) -> Any:
         options["audio"] = 2
     if has_media and hasattr(getattr(model.config, "vision_config", model.config), "spatial_merge_size"):
         options["image"] = 224
-    return dryfit.profile(folder, no_cache=True, **options)
+    with suppress(dryfit.DryfitError):
+        return dryfit.profile(folder, no_cache=True, **options)
+    return dryfit.profile(folder, no_cache=True)
 
 
 def inputs_like_dryfits(folder: Path, workload: Any) -> dict[str, Any]:

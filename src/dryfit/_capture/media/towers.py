@@ -52,7 +52,7 @@ class Towers:
         """Whether the model reads text together with images or audio, as opposed to beside them, like CLIP."""
         modalities = [modality for modality in _ARGUMENTS if self.takes(modality)]
         has_placeholder = any(placeholder_token(self._model.config, each) is not None for each in modalities)
-        reads_text = "input_ids" in self._accepted and bool(modalities)
+        reads_text = "input_ids" in self._accepted and "return_loss" not in self._accepted and bool(modalities)
         return reads_text and (has_placeholder or self._model.can_generate())
 
     def images(self, side: int, count: int = 1) -> Features:
