@@ -225,7 +225,7 @@ def test_only_plain_linear_modules_of_a_users_model_are_converted():
     model = Net(lambda self, x: self.own(self.plain(x)) @ self.bare, unused=linear(64, 64), **parts)
     result = dryfit.profile(model, args=(torch.ones(2, 64),), quant="nf4")
     assert 4 * result.params - result.param_bytes == 2 * 64 * 64 * (4 - 4.5 / 8)
-    assert "most of the model unquantized" in result.warnings[0]
+    assert "most of the model unquantized" in " ".join(result.warnings)
 
 
 def test_blocks_that_are_quantized_differently_are_not_folded(config_file):
@@ -265,7 +265,7 @@ def test_the_weights_are_those_that_bitsandbytes_loads(tmp_path):
     scales = [parameter.quant_state.absmax for parameter in real.parameters() if hasattr(parameter, "quant_state")]
     expected = sum(tensor.nbytes for tensor in (*real.parameters(), *scales))
     assert dryfit.profile(tmp_path, seq=8, quant="nf4").param_bytes == expected
-    assert "Pass its folder" in dryfit.profile(real, seq=8).warnings[0]
+    assert "Pass its folder" in " ".join(dryfit.profile(real, seq=8).warnings)
 
 
 def test_a_layer_that_the_checkpoint_holds_whole_is_counted_whole(tmp_path):
