@@ -25,6 +25,7 @@ from dryfit._capture.traced_gpu import TRACED_GPU, TracedGpu
 from dryfit._containment.imports import when_imported
 from dryfit._dry_run import torch_internals
 from dryfit._dry_run.branches import Branches
+from dryfit._dry_run.epoch_end import EpochEnd
 from dryfit._dry_run.hollow_weights import HollowWeights
 from dryfit._dry_run.keepers import find_keepers
 from dryfit._dry_run.observed_workload import observed_workload
@@ -39,6 +40,7 @@ from dryfit._hardware.gpus import Gpu
 from dryfit._ir.script_record import Ending, ScriptJob, ScriptRecord
 from dryfit._ir.trace import Trace
 
+_ALLOCATOR_SETTINGS = ("PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF")
 MAX_STEPS_OFF_GPU = 20  # a script that trains this long on the CPU is not going to use the GPU
 # They would load CUDA's own libraries, or compile for the card, if they heard of it.
 _GPU_LIBRARIES = ("triton", "bitsandbytes", "xformers", "torchao", "kernels")
@@ -80,6 +82,8 @@ class ScriptSession:
         self.parallel: str | None = None  # as --parallel would spell what the script does
         self.patches = ExitStack()  # never closed
         self._stop = stop
+        self._step_ends: list[int] | None = None  # once the steps that were asked for have run
+        self._epoch_end = EpochEnd() if job.through_epoch else None
 
     def start(self) -> None:
         enter = self.patches.enter_context
@@ -119,14 +123,16 @@ class ScriptSession:
 
     def _on_update(self) -> None:
         self.branches.step_ended()
-        if self.steps.is_done():
-            self._stop("steps")
+        if self._step_ends is None and self.steps.is_done():
+            self._step_ends = self.steps.step_ends()
+        if self._step_ends is not None and (self._epoch_end is None or self._epoch_end.is_past()):
+            self._stop("epoch" if self._epoch_end and self._epoch_end.was_reached else "steps")
         if self.steps.updates_off_gpu >= MAX_STEPS_OFF_GPU and not self.log.storage_bytes:
             self._stop("steps")
 
     def finish(self, ending: Ending) -> tuple[Trace, ScriptRecord]:
         """Return what ran. A script that was stopped is cut at the end of its last step."""
-        log, step_ends = self.log, self.steps.step_ends()
+        log, step_ends = self.log, self._step_ends or self.steps.step_ends()
         log.close()
         keepers = find_keepers(log, step_ends, self.steps.graph_marks) if len(step_ends) > 1 else []
         ops = log.ops[: step_ends[-1]] if ending == "steps" and step_ends else log.ops
@@ -161,6 +167,9 @@ class ScriptSession:
             communicating_ops=[index for index, op in enumerate(ops) if op.stream != "compute"],
             branches=list(self.branches.taken.values()),
             keepers=keepers,
+            expandable_segments=any(
+                "expandable_segments:True" in os.environ.get(name, "") for name in _ALLOCATOR_SETTINGS
+            ),
             params=sum(count for _, count in parameters),
             trainable_params=sum(count for parameter, count in parameters if parameter.spec.requires_grad),
         )

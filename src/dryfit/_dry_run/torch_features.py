@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.utils.data import dataloader
 
+from dryfit._dry_run import torch_internals
 from dryfit._dry_run.script_calls import ScriptCalls
 from dryfit._dry_run.script_log import ScriptLog
 from dryfit._dry_run.script_modules import ScriptModules
@@ -41,7 +41,7 @@ def replace_features(log: ScriptLog, calls: ScriptCalls, modules: ScriptModules)
         Generator=_generator_class(torch.Generator),
         set_default_tensor_type=partial(_set_default_tensor_type, torch.set_default_tensor_type),
     )
-    _without_pinning(dataloader._BaseDataLoaderIter)
+    torch_internals.load_without_pinning()
 
 
 def _compile(real: Callable[..., Any], modules: ScriptModules, model: Any = None, **_: Any) -> Any:
@@ -89,14 +89,3 @@ def _generator_class(real: Any) -> type:
         device = torch.device("cuda")
 
     return Generator
-
-
-def _without_pinning(iterator: Any) -> None:
-    """Keep a DataLoader from pinning memory, which it would do on a thread of its own."""
-    initialize = iterator.__init__
-
-    def __init__(self: Any, loader: Any) -> None:
-        initialize(self, loader)
-        self._pin_memory = False
-
-    iterator.__init__ = __init__

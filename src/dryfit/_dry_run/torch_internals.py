@@ -9,6 +9,7 @@ import torch
 import torch.utils._device
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
+from torch.utils.data import dataloader
 
 _C: Any = torch._C
 CAN_SET_DATA = torch._has_compatible_shallow_copy_type
@@ -63,6 +64,25 @@ def around_module_calls(run: Callable[..., Any]) -> None:
         return run(call, module, args, kwargs)
 
     nn.Module._call_impl = _call_impl  # type: ignore[method-assign, assignment]
+
+
+def around_next_batch(run: Callable[[Callable[[Any], Any], Any], Any]) -> None:
+    """Send every DataLoader's step through `run(fetch, iterator)`."""
+    iterator: Any = dataloader._BaseDataLoaderIter
+    fetch = iterator.__next__
+    iterator.__next__ = lambda batches: run(fetch, batches)
+
+
+def load_without_pinning() -> None:
+    """Keep a DataLoader from pinning memory, which it would do on a thread of its own."""
+    iterator: Any = dataloader._BaseDataLoaderIter
+    initialize = iterator.__init__
+
+    def __init__(batches: Any, loader: Any) -> None:
+        initialize(batches, loader)
+        batches._pin_memory = False
+
+    iterator.__init__ = __init__
 
 
 def group_by_apparent_device(device_of: Callable[[Tensor], torch.device]) -> None:

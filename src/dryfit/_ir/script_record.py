@@ -8,7 +8,7 @@ JOB_FILE, RECORD_FILE, TRACE_FILE = "job.json", "record.json", "trace.json"
 NO_LINE = -1
 
 # Why the script stopped. "limit" is dryfit's inability to go on, and "error" is the script's own fault.
-Ending = Literal["steps", "finished", "timeout", "error", "limit"]
+Ending = Literal["steps", "epoch", "finished", "timeout", "error", "limit"]
 
 
 class ScriptJob(BaseModel):
@@ -20,6 +20,7 @@ class ScriptJob(BaseModel):
     rank: int
     torchrun: bool
     steps: int
+    through_epoch: bool = False
     debug: bool = False
 
 
@@ -53,5 +54,6 @@ class ScriptRecord(BaseModel):
     communicating_ops: list[int] = []  # those that run on the communication stream
     branches: list[Branch] = []
     keepers: list[Keeper] = []
+    expandable_segments: bool = False
     params: int = 0
     trainable_params: int = 0

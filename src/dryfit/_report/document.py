@@ -3,7 +3,7 @@
 import shlex
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from dryfit._base.printable import printable
 from dryfit._results.base import Result
@@ -21,6 +21,21 @@ class Table:
     caption: str = ""
 
 
+class ListingLine(NamedTuple):
+    number: int
+    text: str
+    figure: str
+    share: float  # of the largest figure, for a bar
+    note: str
+
+
+class Listing(NamedTuple):
+    """A source file with figures beside its lines. Only a page shows it."""
+
+    title: str
+    lines: list[ListingLine]
+
+
 @dataclass
 class Document:
     """A title, headline figures, tables, notes and a chart, which each renderer turns into its own format."""
@@ -35,6 +50,7 @@ class Document:
     records: list[dict[str, Any]] = field(default_factory=list)  # the rows of a CSV file, as plain numbers
     chart: Callable[["Axes"], None] | None = None
     sections: list["Document"] = field(default_factory=list)
+    listings: Sequence[Listing] = ()
     brief_tables: list[Table] | None = None  # for a terminal, where `tables` would be too long
     summaries: Sequence["Document"] = ()  # ever shorter; a terminal shows the first that fits one screen instead
     text_chart: Callable[[int], list[str]] | None = None  # the chart in characters, given the terminal's width

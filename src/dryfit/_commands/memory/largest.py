@@ -35,19 +35,19 @@ def largest_size(
         return size if size == 0 or whole(size).fits else largest_fitting(whole, limit)
 
 
-def largest_fitting(footprint_at: Callable[[int], Footprint], limit: int) -> int:
+def largest_fitting(
+    footprint_at: Callable[[int], Footprint], limit: int, known: dict[int, Footprint] | None = None
+) -> int:
     """Return a size up to `limit` that fits while the next does not, or 0 if even 1 is too large.
 
     Each size is really traced. Memory is close to linear in it, so a guess from two known sizes needs few rounds;
     halving the interval in between bounds the rounds where it is not.
     """
-    try:
-        known = {1: footprint_at(1)}
-    except SequenceTooShort as error:
-        known = {error.least: footprint_at(error.least)}
-    except ModelError:  # batch norm, for one, cannot train on a single sample
-        known = {2: footprint_at(2)}
-    fitting, too_large = min(known), limit + 1
+    known = known or {}
+    if not any(footprint.fits for footprint in known.values()):
+        known |= _at_smallest(footprint_at)
+    fitting = min(known)
+    too_large = min((size for size, footprint in known.items() if not footprint.fits), default=limit + 1)
     if fitting > limit or not known[fitting].fits:
         return 0
     misses = 0
@@ -58,6 +58,15 @@ def largest_fitting(footprint_at: Callable[[int], Footprint], limit: int) -> int
         fitting, too_large = (size, too_large) if known[size].fits else (fitting, size)
         misses = misses + 1 if 2 * (too_large - fitting) > width else 0
     return fitting
+
+
+def _at_smallest(footprint_at: Callable[[int], Footprint]) -> dict[int, Footprint]:
+    try:
+        return {1: footprint_at(1)}
+    except SequenceTooShort as error:
+        return {error.least: footprint_at(error.least)}
+    except ModelError:  # batch norm, for one, cannot train on a single sample
+        return {2: footprint_at(2)}
 
 
 def _guess(known: dict[int, Footprint], fitting: int, too_large: int, *, bisect: bool) -> int:

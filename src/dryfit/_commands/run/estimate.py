@@ -20,9 +20,9 @@ from dryfit._workload.mesh import mesh_of
 class ScriptEstimate:
     """A dry run's programs. Start-up belongs to the first step, and whatever ran after the last belongs to that."""
 
-    def __init__(self, recorded: Recorded, gpu: Gpu, *, expandable: bool) -> None:
+    def __init__(self, recorded: Recorded, gpu: Gpu) -> None:
         self.trace = replace(recorded.trace, workload=recorded.trace.workload.replace(gpu=gpu.id))
-        self.gpu, self.expandable = gpu, expandable
+        self.gpu, self.expandable = gpu, recorded.record.expandable_segments
         ends, op_count = recorded.record.step_ends, len(self.trace.ops)
         self.steps = len(ends)
         self.steady = range(*[0, *ends][-2:]) if ends else range(op_count)

@@ -26,7 +26,9 @@ def with_value(argv: list[str], name: str, value: int) -> list[str]:
 
 def given_value(argv: list[str], name: str) -> int | None:
     following = zip(argv, [*argv[1:], ""], strict=False)
-    texts = [after if word == name else word.partition("=")[2] for word, after in following if word.partition("=")[0] == name]
+    texts = [
+        after if word == name else word.partition("=")[2] for word, after in following if word.partition("=")[0] == name
+    ]
     if texts and not (texts[-1].isdecimal() and 0 < int(texts[-1]) <= MAX_BATCH):
         raise WorkloadError(f"--find-max searches whole numbers, and {name} is {texts[-1]!r}. Name another argument.")
     return int(texts[-1]) if texts else None
@@ -52,7 +54,9 @@ def largest_value(
             failures[value] = error
             return as_given._replace(fits=False, peak_reserved_bytes=2 * as_given.capacity_bytes)
         peak_bytes = found.peak_allocated_bytes
-        if found.fits and any(8 * size <= value > 256 and peak_bytes == known[size].peak_allocated_bytes for size in known):
+        if found.fits and any(
+            8 * size <= value > 256 and peak_bytes == known[size].peak_allocated_bytes for size in known
+        ):
             raise _NoEffect(value)
         known[value] = found
         return found
@@ -61,7 +65,9 @@ def largest_value(
         value = largest_fitting(footprint_at, MAX_BATCH, dict(known))
     except _NoEffect as stop:
         value = stop.args[0]
-        return value, [f"Memory does not grow with {name} up to {value:,}, where the search ended. The data may be too few"]
+        return value, [
+            f"Memory does not grow with {name} up to {value:,}, where the search ended. The data may be too few"
+        ]
     if failure := failures.get(value + 1):
         return value, [f"{name} is limited by the script and not by memory: at {value + 1:,}, {failure}".rstrip(".")]
     return value, []

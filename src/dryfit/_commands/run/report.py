@@ -8,14 +8,14 @@ from dryfit._commands.memory.timelines import downsampled
 from dryfit._commands.run import source_lines
 from dryfit._commands.run.estimate import ScriptEstimate
 from dryfit._commands.run.launch import Recorded
-from dryfit._commands.run.result import GrowingLine, Run
+from dryfit._commands.run.result import DryRun, GrowingLine
 from dryfit._report import units
 from dryfit._results.base import basis_of
 
 _TIMES = ("step_seconds", "step_seconds_low", "step_seconds_high", "bound", "seconds_by_phase")
 
 
-def run_of(recorded: Recorded, estimate: ScriptEstimate) -> Run:
+def run_of(recorded: Recorded, estimate: ScriptEstimate) -> DryRun:
     record, steps = recorded.record, estimate.steps
     memory, at_peak = memory_and_peak_storages(
         estimate.program, estimate.gpu, max(steps, 1), expandable=estimate.expandable
@@ -34,7 +34,13 @@ def run_of(recorded: Recorded, estimate: ScriptEstimate) -> Run:
         "out_of_memory_step": estimate.out_of_memory_step(headroom),
         "lines": held,
     }
-    warnings = [*_growth_warnings(figures, growing), *_ending_warnings(recorded), *memory.warnings, *speed.warnings]
+    warnings = [
+        *_growth_warnings(figures, growing),
+        *_ending_warnings(recorded),
+        *unit_warnings(estimate),
+        *memory.warnings,
+        *speed.warnings,
+    ]
     notes = {
         "warnings": list(dict.fromkeys(warnings)),
         "assumptions": list(
@@ -49,7 +55,7 @@ def run_of(recorded: Recorded, estimate: ScriptEstimate) -> Run:
         "basis": memory.basis | basis_of(counted=("params", "trainable_params", "steps"), predicted=figures),
     }
     shared = {name: value for name, value in memory if name not in ("format", "weights_by_module")}
-    return Run(
+    return DryRun(
         **shared | figures | notes | {"steps": steps, "timeline": _thinned(memory.timeline)},
         argv=recorded.job.argv,
         rank=recorded.job.rank,
@@ -61,8 +67,14 @@ def run_of(recorded: Recorded, estimate: ScriptEstimate) -> Run:
         would_write=recorded.would_write,
         skipped_commands=recorded.skipped_commands,
         on_gpus=[],
-        sources=source_lines.listings_of([*held, *growing, *syncs, *branches]),
+        sources=source_lines.sources_of([*held, *growing, *syncs, *branches]),
     )
+
+
+def unit_warnings(estimate: ScriptEstimate) -> list[str]:
+    if estimate.trace.workload.compute_dtype == "bfloat16" and not estimate.gpu.bf16_tflops:
+        return [f"The {estimate.gpu.name} has no bf16 units, so it is far slower than predicted, or fails. Use fp16"]
+    return []
 
 
 def _peak_of(timeline: list[TimelinePoint], step: int) -> int:
@@ -109,6 +121,7 @@ def _assumptions(recorded: Recorded) -> list[str]:
     if recorded.record.ending == "steps":
         steps = units.plural(len(recorded.record.step_ends), "step")
         notes.append(
-            f"The script was stopped after {steps}. A later evaluation or a longer batch may need more; --steps runs on"
+            f"The script was stopped after {steps}. A later evaluation or a longer batch may need more: "
+            "--through-epoch and --steps go further"
         )
     return notes

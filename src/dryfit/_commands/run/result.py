@@ -55,18 +55,12 @@ class OnGpu(Record):
     step_seconds: float
     step_seconds_low: float
     step_seconds_high: float
+    provider: str | None
     usd_per_hour: float | None
     usd_per_thousand_steps: float | None
 
 
-class Listing(Record):
-    """A source file as it was when it ran."""
-
-    file: str
-    text: str
-
-
-class Run(Memory):
+class DryRun(Memory):
     """A dry run. The times are of the last step, or of the whole script if `steps` is 0."""
 
     format: Literal["dryfit-run"] = "dryfit-run"  # type: ignore[assignment]
@@ -93,4 +87,4 @@ class Run(Memory):
     on_gpus: list[OnGpu]
     max_argument: str | None = None
     max_value: int | None = None
-    sources: list[Listing]
+    sources: dict[str, str]  # the text of each file that a line is in, as it was when it ran

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
-from dryfit._commands.run.result import Branch, GrowingLine, HeldLine, Listing, SourceLine, Sync
+from dryfit._commands.run.result import Branch, GrowingLine, HeldLine, SourceLine, Sync
 from dryfit._ir.script_record import NO_LINE, Line, ScriptRecord
 from dryfit._ir.trace import Role, Trace
 
@@ -30,8 +30,9 @@ def shown_path(file: str) -> str:
 
 
 def _at(line: Line) -> dict[str, Any]:
-    linecache.checkcache(line.file)
-    return {"file": shown_path(line.file), "line": line.number, "code": linecache.getline(*line).strip()}
+    file = str(Path(line.file).absolute())
+    linecache.checkcache(file)
+    return {"file": shown_path(file), "line": line.number, "code": linecache.getline(file, line.number).strip()}
 
 
 def held_lines(trace: Trace, record: ScriptRecord, storages: Iterable[int]) -> list[HeldLine]:
@@ -66,7 +67,7 @@ def branches_of(record: ScriptRecord) -> list[Branch]:
     return [Branch(**_at(line), value=value) for line, value in record.branches]
 
 
-def listings_of(lines: Iterable[SourceLine]) -> list[Listing]:
+def sources_of(lines: Iterable[SourceLine]) -> dict[str, str]:
     files = list(dict.fromkeys(line.file for line in lines))[:_MAX_LISTINGS]
     texts = {file: "".join(linecache.getlines(str(Path(file).absolute()))) for file in files}
-    return [Listing(file=file, text=text) for file, text in texts.items() if len(text) <= _MAX_LISTING_CHARACTERS]
+    return {file: text for file, text in texts.items() if len(text) <= _MAX_LISTING_CHARACTERS}

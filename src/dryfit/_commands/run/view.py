@@ -4,7 +4,7 @@ import shlex
 from collections import defaultdict
 
 from dryfit._commands.memory.view import memory_document
-from dryfit._commands.run.result import Run, SourceLine
+from dryfit._commands.run.result import DryRun, SourceLine
 from dryfit._report import units
 from dryfit._report.document import Document, Listing, ListingLine, Table
 from dryfit._report.views import view_of
@@ -13,17 +13,22 @@ _ROWS_SHOWN = 6
 _SMALLEST_SHARE = 0.001  # of the peak, for a line to be listed
 
 
-@view_of(Run)
-def run_document(run: Run) -> Document:
+@view_of(DryRun)
+def run_document(run: DryRun) -> Document:
     document = memory_document(run.model_copy(update={"steps": max(run.steps, 1)}))
     document.title = f"{shlex.join([run.workload.model, *run.argv])}: dry run"
     document.subtitle = _seen(run)
     peak, reserved, fits = document.headline[:3]
     if not run.fits and (run.headroom_bytes or 0) >= 0 and run.out_of_memory_step:
-        fits = ("Fits", f"no: it starts with {units.size(run.headroom_bytes or 0)} to spare, and runs out at step {run.out_of_memory_step:,}")
+        fits = (
+            "Fits",
+            f"no: it starts with {units.size(run.headroom_bytes or 0)} to spare, and runs out at step {run.out_of_memory_step:,}",
+        )
     document.headline = [fits, peak, reserved, *_times(run)]
     if run.max_argument:
-        document.headline.append((f"Largest {run.max_argument}", f"{run.max_value:,}" if run.max_value else "none fits"))
+        document.headline.append(
+            (f"Largest {run.max_argument}", f"{run.max_value:,}" if run.max_value else "none fits")
+        )
     breakdown, tensors = document.tables[:2]
     tables = [breakdown, _held_table(run), *_line_tables(run), _price_table(run), _files_table(run)]
     document.brief_tables = [table for table in tables if table.rows]
@@ -33,20 +38,31 @@ def run_document(run: Run) -> Document:
     return document
 
 
-def _seen(run: Run) -> str:
+def _seen(run: DryRun) -> str:
     workload = run.workload
-    gpus = f"rank {run.rank} of {workload.gpus} × {workload.gpu}, {workload.parallel}" if workload.gpus > 1 else workload.gpu
+    gpus = (
+        f"rank {run.rank} of {workload.gpus} × {workload.gpu}, {workload.parallel}"
+        if workload.gpus > 1
+        else workload.gpu
+    )
     trained = f" ({units.count(run.trainable_params)} trained)" if 0 < run.trainable_params < run.params else ""
-    parts = [gpus, f"{units.count(run.params)} parameters{trained}", workload.precision, workload.compile and "compiled"]
+    parts = [
+        gpus,
+        f"{units.count(run.params)} parameters{trained}",
+        workload.precision,
+        workload.compile and "compiled",
+    ]
     return "; ".join(str(part) for part in (*parts, units.plural(run.steps, "step") if run.steps else "") if part)
 
 
-def _times(run: Run) -> list[tuple[str, str]]:
+def _times(run: DryRun) -> list[tuple[str, str]]:
     low, high = units.duration(run.step_seconds_low), units.duration(run.step_seconds_high)
     time = f"{units.duration(run.step_seconds)} ({low} to {high}), bound by {run.bound}"
     if run.startup_seconds is None:
         return [("Step" if run.steps else "Whole run", time)]
-    startup, steady = (units.size(peak or 0) for peak in (run.startup_peak_allocated_bytes, run.steady_peak_allocated_bytes))
+    startup, steady = (
+        units.size(peak or 0) for peak in (run.startup_peak_allocated_bytes, run.steady_peak_allocated_bytes)
+    )
     return [
         ("Steady step", f"{time}; {steady} at its peak"),
         ("Start-up", f"{units.duration(run.startup_seconds)} with the first step; {startup} at its peak"),
@@ -57,7 +73,7 @@ def _place(line: SourceLine) -> list[str]:
     return [f"{line.file}:{line.line}", line.code if len(line.code) <= 72 else f"{line.code[:71]}…"]
 
 
-def _held_table(run: Run) -> Table:
+def _held_table(run: DryRun) -> Table:
     large = [line for line in run.lines[:_ROWS_SHOWN] if line.bytes >= _SMALLEST_SHARE * run.peak_allocated_bytes]
     rows = [[*_place(line), _roles(line.holds), units.size(line.bytes)] for line in large]
     return Table("Lines that hold it", ["Line", "Code", "Holds", "Size"], rows, (0, 1, 2))
@@ -68,9 +84,12 @@ def _roles(holds: dict[str, int]) -> str:
     return ", ".join(role.replace("_", " ") for role in main)
 
 
-def _line_tables(run: Run) -> list[Table]:
+def _line_tables(run: DryRun) -> list[Table]:
     growing = [
-        [*_place(line), f"keeps it in {line.variable}" if line.variable else f"makes {units.size(line.bytes_per_step or 0)}"]
+        [
+            *_place(line),
+            f"keeps it in {line.variable}" if line.variable else f"makes {units.size(line.bytes_per_step or 0)}",
+        ]
         for line in run.growing_lines[:_ROWS_SHOWN]
     ]
     syncs = [[*_place(line), f"{line.count:,}"] for line in run.syncs[:_ROWS_SHOWN]]
@@ -82,7 +101,7 @@ def _line_tables(run: Run) -> list[Table]:
     ]
 
 
-def _price_table(run: Run) -> Table:
+def _price_table(run: DryRun) -> Table:
     rows = [
         [
             row.gpu,
@@ -98,15 +117,19 @@ def _price_table(run: Run) -> Table:
     return Table("On each GPU", ["GPU", "Fits", "Reserved", "Time", "At", "An hour", f"1,000 {unit}"], rows, (0, 4))
 
 
-def _files_table(run: Run) -> Table:
+def _files_table(run: DryRun) -> Table:
     rows = [[change.path, change.action] for change in run.would_write]
     rows += [[command, "run"] for command in run.skipped_commands]
     caption = f"And {len(rows) - _ROWS_SHOWN:,} more, which --json gives." if len(rows) > _ROWS_SHOWN else ""
     return Table("What a real run would do to your files", ["File", "Would be"], rows[:_ROWS_SHOWN], (0, 1), caption)
 
 
-def _listings(run: Run) -> list[Listing]:
-    held = {(line.file, line.line): line.bytes for line in run.lines if line.bytes >= _SMALLEST_SHARE * run.peak_allocated_bytes}
+def _listings(run: DryRun) -> list[Listing]:
+    held = {
+        (line.file, line.line): line.bytes
+        for line in run.lines
+        if line.bytes >= _SMALLEST_SHARE * run.peak_allocated_bytes
+    }
     notes: defaultdict[tuple[str, int], list[str]] = defaultdict(list)
     for growing in run.growing_lines:
         notes[growing.file, growing.line].append("keeps memory" if growing.variable else "makes what is kept")

@@ -11,6 +11,7 @@ from dryfit._commands.memory.result import Memory
 from dryfit._commands.plan.result import Plan
 from dryfit._commands.profile.result import Profile
 from dryfit._commands.rank.result import Ranking
+from dryfit._commands.run.result import DryRun
 from dryfit._commands.show.result import MemoryLog, Parts
 from dryfit._commands.split.result import Split
 from dryfit._commands.weights.result import Evaluation, ManifestSummary, Packed, Unpacked, Verified, WeightPlan
@@ -52,6 +53,11 @@ def metrics_of(result: Answer) -> dict[str, Metric]:
             heaviest = {"slowest stage": Metric("seconds", max(stage.seconds for stage in result.stages))}
             heaviest["fullest stage"] = Metric("bytes", max(stage.peak_bytes for stage in result.stages))
             return {"time for a sample": time_for_a_sample(result)} | heaviest
+        case DryRun():
+            sizes = {"peak allocated": result.peak_allocated_bytes, "peak reserved": result.peak_reserved_bytes}
+            sizes["growth a step"] = result.growth_bytes_per_step
+            metrics = {name: Metric("bytes", nbytes) for name, nbytes in sizes.items()}
+            return metrics | {"step": Metric("seconds", result.step_seconds)}
         case Memory() | Recording():
             peaks = {"peak allocated": result.peak_allocated_bytes, "peak reserved": result.peak_reserved_bytes}
             return {
