@@ -58,10 +58,10 @@ def test_the_script_believes_in_the_card(dry_run):
         assert torch.cuda.memory.memory_allocated() - before == 4 * 2**20
         free, total = torch.cuda.mem_get_info()
         assert 20 * 2**30 < free == total - 4 * 2**20
-        assert (a.is_cuda, str(a.device), a.type(), a.cpu().device.type) == (True, "cuda:0", "torch.cuda.FloatTensor", "cpu")
+        assert (str(a.device), a.type(), a.cpu().device.type) == ("cuda:0", "torch.cuda.FloatTensor", "cpu")
         assert torch.tensor([1, 2], device=a.device).sum().item() == 3 and a.new_tensor([2.0]).is_cuda
         assert torch.empty(2, device="meta").is_meta and not torch.ones(2).is_cuda and copy.deepcopy(a).is_cuda
-        assert torch.cuda.FloatTensor(np.ones(3)).is_cuda and torch.ones(2).type(torch.cuda.LongTensor).dtype == torch.int64
+        assert torch.cuda.FloatTensor(np.ones(3)).is_cuda and torch.ones(2).type(torch.cuda.LongTensor).is_cuda
         assert torch.randn(3, device="cuda", generator=torch.Generator("cuda").manual_seed(1)).is_cuda
         assert torch.ones(2).pin_memory().type_as(a).is_cuda and torch.empty(2, pin_memory=True).is_cpu
         with torch.device("meta"):

@@ -6,6 +6,7 @@ import traceback
 from pathlib import Path
 
 from dryfit._base.errors import DryfitError
+from dryfit._capture.askers import is_users_file
 from dryfit._capture.log import TooManyOps
 
 _OWN_FOLDER = str(Path(__file__).parents[1])
@@ -25,8 +26,8 @@ def is_limit(error: BaseException) -> bool:
     frames = traceback.extract_tb(error.__traceback__)
     if not frames or frames[-1].name in _CHECKS:
         return False
-    is_in_torch_or_dryfit = frames[-1].filename.startswith(_OWN_FOLDER) or "site-packages" in frames[-1].filename
-    if is_in_torch_or_dryfit and _NEEDS_A_REAL_GPU.search(str(error)):
+    is_raised_by_user = is_users_file(frames[-1].filename) and re.search(r"\b(raise|assert)\b", frames[-1].line or "")
+    if not is_raised_by_user and _NEEDS_A_REAL_GPU.search(str(error)):
         return True
     # Where dryfit only passed a call on to torch, the complaint is torch's own.
     passes_on = re.search(r"\b(func|op|kernel|engine|real|parse_to|to)\(", frames[-1].line or "")

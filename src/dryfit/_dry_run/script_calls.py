@@ -162,7 +162,7 @@ class ScriptCalls(PythonCalls):
     def _set_data(self, func: Any, args: _Call, kwargs: _Keywords) -> None:
         """Handle `tensor.data = other`, by which modules move their weights without breaking ties or optimizers."""
         tensor, content = args
-        if tensor.is_meta == content.is_meta:
+        if torch_internals.CAN_SET_DATA(tensor, content):
             func(tensor, content)
         else:
             torch_internals.replace_content(tensor, content)

@@ -18,7 +18,7 @@ from dryfit._capture.values import Cell, cell_of
 from dryfit._dry_run.script_lines import ScriptLines
 from dryfit._dry_run.stand_ins import stand_in_for
 from dryfit._estimate.allocator import rounded_bytes
-from dryfit._ir.kinds import waits_for_gpu
+from dryfit._ir.kinds import kind_of, waits_for_gpu
 from dryfit._ir.trace import HOST, Kernel, Role
 
 CPU, META = torch.device("cpu"), torch.device("meta")
@@ -69,6 +69,8 @@ class ScriptLog(Log):
             if device != META and not kernel.arguments.get("non_blocking"):
                 self.synchronize()
             return
+        if reads_gpu and HOST in reads:
+            refuse_mixed_devices(kernel)
         if waits_for_gpu(kernel):
             self.sync_lines[len(self.ops)] = self.lines.running_number()
         reads = tuple(max(storage, HOST) for storage in reads) if _ON_META in reads else reads
@@ -111,6 +113,12 @@ class ScriptLog(Log):
         self.allocated_bytes += rounded_bytes(self.storage_bytes[storage])
         self.peak_allocated_bytes = max(self.peak_allocated_bytes, self.allocated_bytes)
         return storage
+
+
+def refuse_mixed_devices(kernel: Kernel) -> None:
+    """Raise as torch does for a layer whose weights and input are apart. Many other ops do take host operands."""
+    if kind_of(kernel) in ("matmul", "convolution") or kernel.name == "aten.embedding":
+        raise RuntimeError(f"Expected all tensors to be on the same device, but {kernel.name} got both cuda and cpu")
 
 
 _ANY_HOST_TENSOR = torch.empty(0)

@@ -36,6 +36,10 @@ def local_tensor(tensor: Tensor) -> Tensor:
     return tensor
 
 
+def dispatches_itself(kind: Any) -> bool:
+    return kind.__torch_dispatch__ is not _C._disabled_torch_dispatch_impl
+
+
 def replace_content(tensor: Tensor, content: Tensor) -> None:
     """Give a tensor the content of one on another kind of device, while it stays the same Python object."""
     _C._swap_tensor_impl(tensor, content.detach().requires_grad_(tensor.requires_grad))

@@ -20,9 +20,10 @@ def run_document(run: DryRun) -> Document:
     document.subtitle = _seen(run)
     peak, reserved, fits = document.headline[:3]
     if not run.fits and (run.headroom_bytes or 0) >= 0 and run.out_of_memory_step:
+        spare = units.size(run.headroom_bytes or 0)
         fits = (
             "Fits",
-            f"no: it starts with {units.size(run.headroom_bytes or 0)} to spare, and runs out at step {run.out_of_memory_step:,}",
+            f"no: it starts with {spare} to spare, and runs out at step {run.out_of_memory_step:,}",
         )
     document.headline = [fits, peak, reserved, *_times(run)]
     if run.max_argument:
