@@ -183,3 +183,13 @@ def test_headers_on_the_hub_are_read_once_and_a_failure_stops_nothing(served, mo
     assert dryfit.profile("team/model", seq=4) == profile
     assert dryfit.profile("team/model", seq=5).params == profile.params
     assert len(ranges) == requests
+
+
+def test_an_emitted_job_has_the_commit_and_the_untied_head(served, tmp_path):
+    settings = MINI_LLAMA | {"tie_word_embeddings": True}
+    edit_weights(saved(served[0], settings), lambda tensors: tensors | {"lm_head.weight": torch.zeros(64, 16)})
+    flags = {"seq": 8, "gpu": "l4", "gpus": 1, "batch": 1, "lora": 2, "lora_targets": r".*\.1\.mlp\.up_proj"}
+    dryfit.plan("team/model", tokens="1M", emit=tmp_path / "job", **flags)
+    job = json.loads((tmp_path / "job" / "job.json").read_text())
+    assert (job["revision"], job["untied"]) == ("c" * 40, ["lm_head.weight"])
+    assert (job["lora_targets"], job["trained_parameters"]) == (flags["lora_targets"], 2 * (16 + 32))

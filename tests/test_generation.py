@@ -82,7 +82,16 @@ def test_a_real_run_has_the_beams():
     assert rows == {3}
 
 
-@pytest.mark.parametrize("text", ['{"num_beams": 4', "[]", '{"num_beams": 1e9}', '{"cache_implementation": "new"}'])
+@pytest.mark.parametrize(
+    "text",
+    [
+        '{"num_beams": 4',
+        "[]",
+        '{"num_beams": 1e9}',
+        '{"cache_implementation": "new"}',
+        '{"do_sample": true, "temperature": 0.0}',
+    ],
+)
 def test_a_faulty_file_is_named(folder_with, text):
     (folder := folder_with({})).joinpath("generation_config.json").write_text(text)
     with pytest.raises(dryfit.DryfitError, match=r"generation_config\.json"):

@@ -9,6 +9,7 @@ import pytest
 import safetensors.torch
 import torch
 import transformers
+from tokenizers import Tokenizer, models
 from weight_fixtures import llama, saved_llama, small_pieces  # noqa: F401
 from weight_reference import (
     SCHEMES,
@@ -219,3 +220,12 @@ def test_the_rope_survives_the_chat_config(tmp_path):
     weights.unpack(tmp_path / "cache", tmp_path / "restored")
     config = load(tmp_path / "restored").config
     assert (config.rope_parameters, config.rms_norm_eps, config.max_position_embeddings) == (rope, 1e-3, 27)
+
+
+def test_the_active_vocabulary_is_the_tokenizers_length(tmp_path, llama):
+    tokenizer = Tokenizer(models.BPE({"a": 0, "b": 1, "ab": 2}, [("a", "b")]))
+    tokenizer.add_special_tokens(["a", "<end>"])
+    tokenizer.save(str(llama / "tokenizer.json"))
+    weights.pack(llama, tmp_path / "packed", quant="q0f16")
+    chat = json.loads((tmp_path / "packed" / "mlc-chat-config.json").read_text())
+    assert chat["active_vocab_size"] == tokenizer.get_vocab_size() == 4 < chat["vocab_size"]

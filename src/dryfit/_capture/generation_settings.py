@@ -1,7 +1,9 @@
 """Reads how a model generates from its generation config, and sets aside what dryfit cannot run."""
 
 import copy
-from collections.abc import Mapping
+import traceback
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 from dryfit._base.errors import ModelError, summarize
@@ -20,7 +22,7 @@ _NOT_RUN = {
 }
 _EARLY_ENDS = ("stop_strings", "max_time")
 # Caches that are estimated as the plain one that they save memory over.
-_PLAIN_CACHES = {"offloaded": None, "quantized": None, "paged": None}
+_PLAIN_CACHES = ("offloaded", "quantized", "paged")
 _PLAIN_CACHES_OF_FIXED_SIZE = ("offloaded_static", "offloaded_hybrid", "offloaded_hybrid_chunked")
 _GROWING_CACHES = (None, "dynamic", "dynamic_full", "hybrid", *_PLAIN_CACHES)
 
@@ -44,6 +46,20 @@ def load_generation_config(name: str, settings: Mapping[str, Any], own_file: Map
         file = "config.json" if own_file is None else GENERATION_CONFIG
         raise ModelError(f"The {file} of {name} cannot be used ({summarize(error)}). Correct it.") from error
     return config
+
+
+@contextmanager
+def naming_faulty_settings(name: str) -> Iterator[None]:
+    """Blame the generation config for a value that transformers checks only as it begins to generate."""
+    try:
+        yield
+    except (ValueError, TypeError) as error:
+        frame = traceback.extract_tb(error.__traceback__)[-1]
+        if not (frame.filename.endswith("logits_process.py") or frame.name == "_get_logits_processor"):
+            raise
+        raise ModelError(
+            f"The generation settings of {name} cannot be used ({summarize(error)}). Correct its {GENERATION_CONFIG}."
+        ) from error
 
 
 def stated_new_tokens(model: Any) -> int | None:

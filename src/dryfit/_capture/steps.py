@@ -10,13 +10,20 @@ from torch import Tensor, nn
 
 from dryfit._base.errors import WorkloadError
 from dryfit._capture import torch_private
-from dryfit._capture.generation_settings import generation_notes, generation_options, has_fixed_cache
+from dryfit._capture.generation_settings import (
+    generation_notes,
+    generation_options,
+    has_fixed_cache,
+    naming_faulty_settings,
+)
 from dryfit._capture.log import Log
 from dryfit._capture.losses import forward_to_loss
 from dryfit._capture.media.sequence import PER_TOKEN_ARGUMENTS
 from dryfit._capture.media.wrappers import inner_generator, runnable_part
+from dryfit._capture.nested import split_tensors
 from dryfit._capture.source import Example, Source
 from dryfit._capture.transformers_support import without_peft
+from dryfit._capture.values import define_constant
 from dryfit._ir.trace import LIFETIME, Op, Phase
 from dryfit._workload.mesh import dtypes_of
 from dryfit._workload.workload import Workload
@@ -76,8 +83,11 @@ def generate(model: Any, example: Example, workload: Workload, log: Log) -> None
     kept_scores: list[Tensor] = []
     begins_step = True  # a prefill in chunks is one step of several calls
 
-    def next_phase(*_: Any) -> None:
+    def next_phase(_: nn.Module, *arguments: Any) -> None:
         nonlocal begins_step
+        with torch_private.without_function_modes():
+            for tensor in filter(log.has, split_tensors(arguments)[1]):  # beam search has reordered them into new ones
+                log.storage_of(tensor, "cache")
         if begins_step:
             starts.append(len(log.ops))
             log.phase = phases.pop(0) if phases else log.phase
@@ -100,10 +110,13 @@ def generate(model: Any, example: Example, workload: Workload, log: Log) -> None
         if has_fixed_cache(config):  # it is sized for all the tokens from the start
             options = generation_options(config, new_tokens - skipped_tokens)
             options["stopping_criteria"] = StoppingCriteriaList([stop])
-        with torch.no_grad(), autocast_for(workload):
+        with torch.no_grad(), autocast_for(workload), naming_faulty_settings(workload.model):
             loop(**inputs, **options, logits_processor=LogitsProcessorList([partial(end_step, skipped_tokens)]))
 
-    (inner or without_peft(model)).register_forward_pre_hook(next_phase, prepend=True)
+    decoder = inner or without_peft(model)
+    decoder.register_forward_pre_hook(next_phase, prepend=True, with_kwargs=True)
+    if (config.num_beams or 1) > 1:
+        _count_beam_steps(decoder, lambda: bool(phases))
     log.phase = "prefill"
     inputs = dict(zip([model.main_input_name], example.args, strict=False)) | example.kwargs
     if new_tokens <= 3:
@@ -126,6 +139,22 @@ def generate(model: Any, example: Example, workload: Workload, log: Log) -> None
         Op(LIFETIME, "last_decode", frees=tuple(sorted(died.difference(born)))),
         Op(LIFETIME, "last_decode", allocates=survivors),
     ]
+
+
+def _count_beam_steps(decoder: Any, has_steps_left: Callable[[], bool]) -> None:
+    """Make beam search end by the count of steps. To read its own answers would compute every token of every beam."""
+    is_unfinished, update = decoder._beam_search_has_unfinished_sequences, decoder._update_finished_beams
+
+    def goes_on(*args: Any) -> Tensor:
+        return torch.full((), has_steps_left(), device=is_unfinished(*args).device)
+
+    def with_full_beams(*args: Any, **kwargs: Any) -> Any:
+        sequences, scores, beam_indices, is_finished = update(*args, **kwargs)
+        with torch_private.without_function_modes():
+            define_constant(beam_indices, 0)  # the result's length is read from these
+        return sequences, scores, beam_indices, is_finished
+
+    decoder._beam_search_has_unfinished_sequences, decoder._update_finished_beams = goes_on, with_full_beams
 
 
 def _with_more_tokens(model: Any, inputs: dict[str, Any], count: int) -> dict[str, Any]:

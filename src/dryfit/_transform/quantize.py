@@ -22,6 +22,8 @@ def quantize(trace: Trace) -> Trace:
     workload = trace.workload
     if workload.quant in CACHE_SCHEMES:
         check_cache_workload(workload)
+        if trace.has_adapters:
+            raise WorkloadError(f"A cache in {workload.quant} has no adapters. Pass the base, as if they were merged.")
         return _as_cache(trace, CACHE_SCHEMES[workload.quant])
     method = checkpoint_method(trace)
     if not (workload.quant or method):

@@ -12,7 +12,7 @@ from dryfit._models.weight_file import StoredTensor
 
 _NAMES_SHOWN = 3
 _WIDE_FLOATS = ("F16", "BF16", "F32", "F64")
-_RECOMPUTED = (r"rotary_emb\.inv_freq", r"(^|\.)position_ids$")  # buffers that old checkpoints hold
+_RECOMPUTED = (r"rotary_emb\.inv_freq", r"(^|\.)(position_ids|num_batches_tracked)$")  # old checkpoints' buffers
 
 
 class Match(NamedTuple):

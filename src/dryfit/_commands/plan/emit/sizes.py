@@ -21,6 +21,8 @@ def download_bytes(trace: Trace, spec: ModelSpec) -> int:
     """Return the size of the weights that a machine fetches: 0 if the job starts from random weights."""
     if spec.kind != "config" or spec.checkpoint is None:
         return 0
+    if spec.headers.is_whole:
+        return sum(tensor.nbytes for tensor in spec.headers.tensors.values())
     stored = spec.content.get("dtype") or spec.content.get("torch_dtype")
     return parameter_counts(trace)[0] * ITEM_BYTES.get(str(stored), 4)
 

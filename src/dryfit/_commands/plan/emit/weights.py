@@ -35,7 +35,7 @@ def with_checkpoint(spec: ModelSpec, given: FilePath | None) -> ModelSpec:
             raise WorkloadError(
                 f"{given} has {name}={other.content[name]}, and the plan is for {value}. Plan for {given} itself."
             )
-    return replace(spec, checkpoint=other.checkpoint, commit=other.commit)
+    return replace(spec, checkpoint=other.checkpoint, commit=other.commit, headers=other.headers)
 
 
 def find_tokenizer(given: FilePath | None, *checkpoints: str | None) -> str | None:
