@@ -55,7 +55,8 @@ def _idle_parts(trace: Trace) -> Iterator[tuple[str, int]]:
             unread -= own  # a module in two places is named once
             has_twin = any(has_run[other] and modules[other].kind == module.kind for other in children[module.parent])
             may_be_picked = "expert" in module.name.lower() or (is_routed and module.name[-1].isdigit())
-            if not (has_twin and may_be_picked):
+            is_replaced = module.name.endswith(".original_module")  # peft runs the copy that it trains
+            if not ((has_twin and may_be_picked) or is_replaced):
                 yield module.name, sum(trace.parameters[number].spec.numel for number in own)
 
 

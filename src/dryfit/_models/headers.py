@@ -75,7 +75,9 @@ def read_headers(repository: Repository, name: str = WEIGHTS_FILE) -> Headers:
         tensors, problems = _read_all(repository, name)
         if cache and not problems and not repository.unreached:
             cache.put(("headers", name), STORED_TENSORS.dump_json(tensors).decode())
-    versions: list[object] = [repository.commit if tensors else None]
+    if not (tensors or problems):
+        return Headers(place, repository.commit)
+    versions: list[object] = [repository.commit]
     if isinstance(place, Path):
         ends: dict[str, int] = {}
         for tensor in tensors.values():
