@@ -30,7 +30,7 @@ from dryfit._runtime.real_model import materialized
 
 RESULTS = Path(__file__).parent / "results" / "diffusers_breadth.csv"
 FAMILIES = {"transformers": "denoiser", "unets": "denoiser", "controlnets": "controlnet", "autoencoders": "autoencoder"}
-MAX_REAL_PARAMS, MAX_REAL_FLOPS = 150e6, 100e9
+MAX_REAL_PARAMS, MAX_REAL_FLOPS = 140e6, 60e9
 DEPTH = re.compile(
     r"num_(\w+_)?(layers|blocks)|n_(refiner_)?layers|depth(_single_blocks)?|(transformer_)?layers_per_block"
 )

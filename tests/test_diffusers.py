@@ -86,6 +86,12 @@ def test_a_bare_config_takes_the_usual_compression(saved, tmp_path):
     assert result.workload.image == 16 * 8
 
 
+def test_a_callers_own_denoiser_is_given_inputs_too(saved):
+    pipeline, _, folder = saved("stable_diffusion")
+    own = dryfit.profile(pipeline.unet, image=64)
+    assert own.forward_flops == dryfit.profile(folder / "unet", image=16).forward_flops  # both have latents of 8x8
+
+
 def test_a_vae_alone_encodes_and_decodes(saved):
     pipeline, _, folder = saved("stable_diffusion")
     expected = real_flops(lambda: pipeline.vae(torch.zeros(1, 3, 16, 16)))

@@ -145,6 +145,24 @@ def test_an_old_folder_needs_no_library_and_gives_its_own_length(path, tmp_path,
     assert result.workload.seq == 20
 
 
+def test_the_librarys_own_model_and_its_folder_need_the_same_memory(tmp_path):
+    real = pooled(BERT, "BertModel")(tmp_path)
+    real.save_pretrained(str(tmp_path / "saved"), create_model_card=False)
+    own, folder = (dryfit.memory(model, batch=4096) for model in (real, tmp_path / "saved"))
+    assert own.workload.seq == folder.workload.seq == 64
+    assert folder.peak_allocated_bytes == pytest.approx(own.peak_allocated_bytes, rel=0.02)
+
+
+def test_a_saved_adapter_lies_on_its_base(tmp_path):
+    import peft
+
+    real = pooled(BERT, "BertModel")(tmp_path)
+    real.add_adapter(peft.LoraConfig(r=2, target_modules=["key"]))
+    real.save_pretrained(str(tmp_path / "saved"), create_model_card=False)
+    result = dryfit.profile(tmp_path / "saved", mode="train")
+    assert (result.params, result.trainable_params) == (sum(map(torch.numel, real.parameters())), 2 * 2 * WIDTH)
+
+
 def test_training_embeds_two_texts_for_each_sample(tmp_path):
     trained = dryfit.profile(old_folder(tmp_path), mode="train", batch=4)
     similarities = 2 * 4 * 4 * 2 * WIDTH

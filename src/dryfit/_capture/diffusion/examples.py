@@ -20,10 +20,14 @@ from dryfit._capture.diffusion.sizes import (
 from dryfit._capture.diffusion.step import DiffusionPipeline
 from dryfit._capture.examples import filled, from_input_flags, unknown
 from dryfit._capture.source import Example
-from dryfit._workload.workload import Workload
+from dryfit._workload.workload import MAX_SEQ, Workload
 
 _MSE = "The loss is the mean squared error of the output, in fp32"
 _ALONE = "The VAE and the text encoders are left out; the pipeline's folder counts them"
+_DEFAULT_DTYPES = (
+    "As from_pretrained loads them, diffusers' own models are in fp32 whatever their files hold, and text encoders are "
+    "in their own dtype. --precision bf16 stands for dtype=torch.bfloat16"
+)
 _CONTROLNET_WARNING = (
     "This is the ControlNet alone. The denoiser that it steers is not counted, though it must be loaded and run too"
 )
@@ -60,7 +64,12 @@ def pipeline_example(pipeline: DiffusionPipeline, defaults: Mapping[str, Any], w
     sizes = sizes_of(denoiser, workload, compression, defaults, is_video=is_video_model(denoiser))
     is_guided = workload.mode == "infer" and _uses_guidance(denoiser, defaults)
     rows = batch * (2 if is_guided else 1)
+    contexts = [context_length(encoder) or MAX_SEQ for encoder in pipeline.text_encoders().values()]
+    if contexts and workload.seq is None:
+        workload = workload.model_copy(update={"seq": min(prompt_tokens(denoiser, workload, defaults), max(contexts))})
     example = _denoiser_example(denoiser, workload, sizes, defaults, rows)
+    if workload.precision in (None, "fp32"):
+        example.assumptions.append(_DEFAULT_DTYPES)
     prompts = _prompts(pipeline, rows, example.resolved["seq"]) if "seq" in example.resolved else {}
     example.kwargs = {"prompts": prompts, "denoising": example.kwargs}
     if workload.mode == "train":

@@ -38,18 +38,29 @@ _PIPELINE_STEMS = {
 }
 
 
-def load_diffusers(spec: ModelSpec, building: Building) -> Source:
+def load_diffusers(spec: ModelSpec, building: Building, *, reads_weights: bool) -> Source:
+    if reads_weights and isinstance(spec.content, PipelineFiles):
+        raise ModelError(
+            f"{spec.name} is a whole pipeline, whose weights dryfit does not load. Pass one model's folder."
+        )
     with no_kernel_downloads():
         if isinstance(spec.content, PipelineFiles):
             source = _load_pipeline(spec.name, spec.content, building)
         else:
-            source = _load_component(spec.name, spec.content, building)
-            source.example = examples_of(source.model, spec.content.pipeline_name, spec.content.vae_config)
+            source = _load_component(spec.name, spec.content, building, spec.checkpoint if reads_weights else None)
+            source.example = _examples_of(source.model, spec.content.pipeline_name, spec.content.vae_config)
     source.loss, source.warnings = denoising_loss, [*spec.warnings, *source.warnings]
     return source
 
 
-def examples_of(
+def describe_diffusers_model(source: Source) -> None:
+    """Give a caller's own diffusers model its inputs and its loss. --input still gives its arguments one by one."""
+    model, from_flags = source.model, source.example
+    source.example = lambda workload: from_flags(workload) if workload.input else _examples_of(model)(workload)
+    source.loss = source.loss or denoising_loss
+
+
+def _examples_of(
     model: Any, pipeline_name: str | None = None, vae_config: Mapping[str, Any] | None = None
 ) -> Callable[[Workload], Example]:
     """Return the function that makes one model's inputs, at the sizes of the pipeline that it belongs to."""
@@ -127,7 +138,7 @@ def _load_pipeline(name: str, files: PipelineFiles, building: Building) -> Sourc
     return source
 
 
-def _load_component(name: str, component: Component, building: Building) -> Source:
+def _load_component(name: str, component: Component, building: Building, checkpoint: str | None = None) -> Source:
     if component.library == "transformers":
         from dryfit._capture.sources.huggingface import load_huggingface
 
@@ -135,7 +146,9 @@ def _load_component(name: str, component: Component, building: Building) -> Sour
         return load_huggingface(spec, building)
     model_class = _model_class(name, component.library, component.class_name)
     with building():
-        if issubclass(model_class, import_extra("diffusers", "diffusion").ModelMixin):
+        if checkpoint is not None:
+            model = model_class.from_pretrained(checkpoint, use_safetensors=True)
+        elif issubclass(model_class, import_extra("diffusers", "diffusion").ModelMixin):
             model = model_class.from_config(dict(component.config))
         else:  # a transformers model of a pipeline's own, such as the safety checker
             from dryfit._capture.sources.huggingface import without_kernel_names

@@ -52,7 +52,7 @@ def _load(spec: ModelSpec, image: int | None, weights: Weights) -> Source:
         case "diffusers":
             from dryfit._capture.sources.diffusers import load_diffusers
 
-            return load_diffusers(spec, building)
+            return load_diffusers(spec, building, reads_weights=weights == "own")
         case "timm":
             return load_timm(spec.content, image, building)
         case "torchvision":

@@ -6,7 +6,10 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+from torch import nn
+
 from dryfit._capture import torch_private
+from dryfit._capture.diffusion.support import is_diffusers_model
 from dryfit._capture.examples import GivenInputs, from_flags
 from dryfit._capture.huggingface_inputs import example_for, labels_for
 from dryfit._capture.source import Example, Source
@@ -31,7 +34,22 @@ def from_module(built: FactoryOutput, assumptions: list[str]) -> Source:
     else:
         example = from_flags(model, main_dtype(model))
     is_compiled = model is not built.model or torch_private.is_compiled(model)
-    return Source(model, example, built.loss, assumptions, is_compiled=is_compiled)
+    source = Source(model, example, built.loss, assumptions, is_compiled=is_compiled)
+    if not isinstance(example, GivenInputs):
+        _describe_by_library(source)
+    return source
+
+
+def _describe_by_library(source: Source) -> None:
+    libraries = {base.__module__.partition(".")[0] for base in type(source.model).__mro__}
+    if is_diffusers_model(source.model):
+        from dryfit._capture.sources.diffusers import describe_diffusers_model
+
+        describe_diffusers_model(source)
+    elif "sentence_transformers" in libraries and isinstance(source.model, nn.Sequential):
+        from dryfit._capture.sources.sentence_transformers import describe_sentence_transformer
+
+        describe_sentence_transformer(source)
 
 
 def add_labels(source: Source) -> None:

@@ -99,10 +99,14 @@ class Pooling(nn.Module):
         if mode == "cls":
             return tokens[:, 0]
         mask = tokens.new_ones(*tokens.shape[:2], 1, dtype=torch.float32 if mode == "weightedmean" else None)
-        masked = tokens * mask
+        weights = mask.cumsum(1) if mode == "weightedmean" else mask
+        masked = tokens * weights
         if mode == "max":
             return masked.max(1).values
-        return masked[:, -1].clone() if mode == "lasttoken" else (masked.sum(1) / mask.sum(1)).to(tokens.dtype)
+        if mode == "lasttoken":
+            return masked[:, -1].clone()
+        total = weights.sum(1).sqrt() if mode == "mean_sqrt_len_tokens" else weights.sum(1)
+        return (masked.sum(1) / total).to(tokens.dtype)
 
 
 class WeightedLayerPooling(nn.Module):
@@ -227,7 +231,10 @@ class SparseAutoEncoder(nn.Module):
 class LogitScore(nn.Module):
     def __init__(self, settings: Settings) -> None:
         super().__init__()
-        self.reads, self.token = settings.get("module_input_name", "causal_logits"), settings["true_token_id"]
+        self.reads = settings.get("module_input_name", "causal_logits")
+        self.true_token, self.false_token = settings["true_token_id"], settings.get("false_token_id")
 
     def forward(self, features: Features) -> Features:
-        return features | {"scores": features[self.reads][:, -1, self.token].unsqueeze(1)}
+        logits = features[self.reads][:, -1]
+        against = 0 if self.false_token is None else logits[:, self.false_token]
+        return features | {"scores": (logits[:, self.true_token] - against).unsqueeze(1)}

@@ -114,6 +114,22 @@ class _Builder:
         return layer
 
 
+def describe_sentence_transformer(source: Source) -> None:
+    """Give the library's own model, which takes one dict of features, its inputs and its loss."""
+    model: Any = source.model
+    is_scored = type(model).__name__ == "CrossEncoder"
+
+    def example(workload: Workload) -> Example:
+        is_training = workload.mode == "train"
+        length = workload.seq or min(model.max_seq_length or MAX_DEFAULT_SEQ, MAX_DEFAULT_SEQ)
+        shape = workload.micro_batch * (2 if is_training and not is_scored else 1), length
+        features = {"input_ids": filled(shape, 3), "attention_mask": filled(shape, 1)}
+        notes = [_SCORES if is_scored else _PAIRS] if is_training and source.loss is _loss else []
+        return Example((features,), resolved={"seq": length}, assumptions=notes)
+
+    source.example, source.loss = example, source.loss or _loss
+
+
 def _example(model: SentenceTransformer, workload: Workload) -> Example:
     if workload.mode == "generate":
         raise WorkloadError(

@@ -16,6 +16,7 @@ from dryfit._capture.sources.load import load_source
 from dryfit._commands.split import free_sizes
 from dryfit._models.model_spec import ModelSpec
 from dryfit._models.parts_info import PartsInfo
+from dryfit._models.sentence_folder import transformer_in
 from dryfit._runtime.graph_parts import FlatModel, GraphPart, cut_into_parts
 from dryfit._runtime.real_model import materialized, require_weights
 from dryfit._workload.workload import Workload
@@ -30,7 +31,7 @@ def export_parts(spec: ModelSpec, workload: Workload, cuts: Sequence[str], flops
     with isolated():
         source = load_source(spec, workload.image, "own")
         require_weights(source.model, spec.name)
-        if spec.kind not in ("module", "factory") and spec.checkpoint is None:
+        if spec.kind not in ("module", "factory") and transformer_in(spec).checkpoint is None:
             warnings.append(
                 f"{spec.name} comes without weights, so the parts hold random ones. Load yours in a factory"
             )
