@@ -1,4 +1,4 @@
-"""Counts the model classes in the installed diffusers that dryfit can size from a config alone.
+"""Counts the denoisers and ControlNets in the installed diffusers that dryfit can size from a config alone.
 
     python benchmarks/diffusers_breadth.py [CLASS ...]
 
@@ -29,12 +29,12 @@ from dryfit._models.find_model import find_model
 from dryfit._runtime.real_model import materialized
 
 RESULTS = Path(__file__).parent / "results" / "diffusers_breadth.csv"
-FAMILIES = {"transformers": "denoiser", "unets": "denoiser", "controlnets": "controlnet", "autoencoders": "autoencoder"}
+FAMILIES = {"transformers": "denoiser", "unets": "denoiser", "controlnets": "controlnet"}
 MAX_REAL_PARAMS, MAX_REAL_FLOPS = 140e6, 60e9
 DEPTH = re.compile(
     r"num_(\w+_)?(layers|blocks)|n_(refiner_)?layers|depth(_single_blocks)?|(transformer_)?layers_per_block"
 )
-# What published checkpoints state, where a class has no default or one that cannot run.
+# What published checkpoints state, where a class has no default that runs; and narrower U-Nets, to run them for real.
 SETTINGS = {
     "ControlNetUnionModel": {
         "addition_time_embed_dim": 256,
@@ -51,6 +51,8 @@ SETTINGS = {
     },
     "Kandinsky3UNet": {"layers_per_block": 3},
     "LuminaNextDiT2DModel": {"num_kv_heads": 8},
+    "UNet2DModel": {"block_out_channels": [32, 64, 64, 64]},
+    "UNet2DConditionModel": {"block_out_channels": [32, 64, 64, 64]},
     "UNet1DModel": {"extra_in_channels": 64, "sample_size": 1024},
     "WanVACETransformer3DModel": {"vace_layers": [0]},
     "HunyuanDiT2DModel": {"in_channels": 4, "patch_size": 2, "hidden_size": 1408, "activation_fn": "gelu-approximate"},
@@ -97,16 +99,11 @@ def shallow_config(model_class):
     return {"_class_name": model_class.__name__, **depths, **SETTINGS.get(model_class.__name__, {})}
 
 
-def small_inputs(model, family):
-    side = 64 if family == "autoencoder" or type(model).__name__ == "UNet2DModel" else 128
-    takes_video = is_video_model(model)
-    if family == "autoencoder":
-        takes_video = any(isinstance(module, torch.nn.Conv3d) for module in model.modules())
-    if "1D" in type(model).__name__ or "Audio" in type(model).__name__:
+def small_inputs(model):
+    name = type(model).__name__
+    if "1D" in name or "Audio" in name:
         return {}
-    if takes_video:
-        return {"input": f"3x{1 if family == 'autoencoder' else 9}x{side}x{side}"}
-    return {"image": side}
+    return {"input": "3x9x128x128"} if is_video_model(model) else {"image": 128}
 
 
 def real_flops(source, workload):
@@ -125,7 +122,7 @@ def row_of(model_class, family, config):
     config.write_text(json.dumps(shallow_config(model_class)))
     try:
         source = load_source(find_model(config), None)
-        flags = small_inputs(source.model, family)
+        flags = small_inputs(source.model)
         result = dryfit.profile(config, no_cache=True, **flags)
         dryfit.profile(config, mode="train", no_cache=True, **flags)
     except dryfit.DryfitError as error:

@@ -57,7 +57,7 @@ class Batch:
     def channels(self) -> int:
         stem = getattr(self.model, "base_conv_in", None)
         if not (channels := self.stated("in_channels", "in_visual_dim", default=getattr(stem, "in_channels", None))):
-            raise self.not_known(next(iter(self.accepted), "the inputs"))
+            raise self.not_known(next(iter(self.accepted)))
         return int(channels)
 
     @cached_property

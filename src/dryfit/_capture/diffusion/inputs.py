@@ -29,9 +29,10 @@ _LARGEST_GRID = 384
 
 def arguments_for(given: Batch) -> dict[str, Any]:
     """Return every argument that has a rule. One with no rule and no default is an error."""
-    sample = given.sample
+    if not given.accepted:
+        raise given.not_known("the inputs")
     first, *others = given.accepted
-    values = {first: sample} | {name: _RULES[name](given) for name in others if name in _RULES}
+    values = {first: given.sample} | {name: _RULES[name](given) for name in others if name in _RULES}
     values = {name: value for name, value in values.items() if value is not None}
     if missing := [name for name in given.required if name not in values]:
         raise given.not_known(", ".join(missing))

@@ -40,9 +40,7 @@ _PIPELINE_STEMS = {
 
 def load_diffusers(spec: ModelSpec, building: Building, *, reads_weights: bool) -> Source:
     if reads_weights and isinstance(spec.content, PipelineFiles):
-        raise ModelError(
-            f"{spec.name} is a whole pipeline, whose weights dryfit does not load. Pass one model's folder."
-        )
+        raise ModelError(f"{spec.name} is a pipeline, whose weights are not loaded. Pass one model's folder.")
     with no_kernel_downloads():
         if isinstance(spec.content, PipelineFiles):
             source = _load_pipeline(spec.name, spec.content, building)

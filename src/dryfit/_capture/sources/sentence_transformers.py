@@ -44,8 +44,15 @@ class Router(nn.Module):
 
 
 class SentenceTransformer(nn.Sequential):
-    def forward(self, **inputs: Any) -> Features:  # type: ignore[override]
-        """Embed or score a batch. In training, its first half holds the queries and its second half their documents."""
+    def forward(self, kept: Features | None = None, **inputs: Any) -> Features:  # type: ignore[override]
+        """Embed or score a batch. The library writes its features into the batch, which `kept` stands for."""
+        features = self._features(inputs)
+        if kept is not None:
+            kept.update(features)
+        return features
+
+    def _features(self, inputs: Features) -> Features:
+        """Run the modules. In training, the batch's first half holds the queries and its second their documents."""
         if not (self.training and any(isinstance(module, Router) for module in self)):
             return super().forward(inputs | {"task": "document"})  # type: ignore[no-any-return]
         halves = [{name: tensor.chunk(2)[half] for name, tensor in inputs.items()} for half in (0, 1)]
@@ -148,6 +155,7 @@ def _example(model: SentenceTransformer, workload: Workload) -> Example:
         length = workload.seq or MAX_DEFAULT_SEQ
         example = Example(kwargs={"input_ids": filled((rows, length), 0)}, resolved={"seq": length})
     if workload.mode == "train":
+        example.kwargs["kept"] = {}
         example.assumptions.append(_SCORES if is_scored else _PAIRS)
     if any(isinstance(module, Router) for module in model) and workload.mode != "train":
         example.assumptions.append("The texts take the route for documents")
