@@ -80,7 +80,7 @@ class Batch:
         return math.prod(self.grid) // (1 if self.is_sequence else int(self.stated("patch_size", default=1)) ** 2)
 
     @property
-    def sample(self) -> Tensor:
+    def sample(self) -> Any:
         if self.is_sequence:
             return self.floats(self.patches, self.channels)
         if not (is_video_model(self.model) or "f_patch_size" in self.accepted):
