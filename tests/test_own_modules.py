@@ -58,7 +58,7 @@ def with_streams(_, x):
         lambda _, x: x.is_cuda,
         lambda _, x: x.device.type == "cuda",
         lambda _, x: "cuda" in str(x.device),
-        lambda _, x: x.get_device() >= 0 and not x.is_meta,
+        lambda _, x: x.get_device() >= 0,
         lambda self, x: (
             next(self.parameters()).device == x.device == torch.zeros(1, device=x.device).to(x.device).device
         ),

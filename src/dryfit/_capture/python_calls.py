@@ -17,11 +17,10 @@ from dryfit._capture.torch_private import run_backward, tree_map_only, unrecorde
 from dryfit._capture.values import is_unknown, meta_like
 
 _META = torch.device("meta")
-# What a tensor on the GPU says of itself.
+# What a tensor on the GPU says of itself. `is_meta` stays true, since code asks it in order to skip what needs values.
 _ON_THE_GPU: dict[Any, Any] = {
     Tensor.device.__get__: FIRST_GPU,  # type: ignore[attr-defined]
     Tensor.is_cuda.__get__: True,  # type: ignore[attr-defined]
-    Tensor.is_meta.__get__: False,  # type: ignore[attr-defined]
     Tensor.get_device: 0,
 }
 _Handler = Callable[[Any, tuple[Any, ...], dict[str, Any]], Any]

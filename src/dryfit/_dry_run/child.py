@@ -4,6 +4,7 @@ import os
 import runpy
 import signal
 import sys
+import threading
 import traceback
 from contextlib import suppress
 from pathlib import Path
@@ -20,7 +21,7 @@ from dryfit._ir.trace_file import trace_text
 
 def run_job(folder: Path) -> NoReturn:
     job = ScriptJob.model_validate_json((folder / JOB_FILE).read_bytes())
-    own_process = os.getpid()
+    own_process, stopping = os.getpid(), threading.Lock()
 
     def leave(record: ScriptRecord) -> NoReturn:
         """End at once. An exception would run the script's `except` and `finally` blocks, which may go on training."""
@@ -32,7 +33,7 @@ def run_job(folder: Path) -> NoReturn:
         os._exit(0)
 
     def stop(ending: Ending) -> NoReturn:
-        signal.signal(signal.SIGUSR1, signal.SIG_IGN)
+        stopping.acquire()  # for good, so that no other thread or signal stops it twice
         try:
             torch_internals.leave_modes()
             trace, record = session.finish(ending)
@@ -43,7 +44,7 @@ def run_job(folder: Path) -> NoReturn:
         leave(record)
 
     session = ScriptSession(job, stop)
-    signal.signal(signal.SIGUSR1, lambda *_: stop("timeout"))
+    signal.signal(signal.SIGUSR1, lambda *_: stopping.locked() or stop("timeout"))
     try:
         session.start()
         _run_script(job)

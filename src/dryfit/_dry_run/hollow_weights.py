@@ -7,6 +7,7 @@ from torch import nn
 
 from dryfit._capture import torch_private
 from dryfit._dry_run import torch_internals
+from dryfit._dry_run.roles import Weights
 from dryfit._dry_run.script_log import CPU, META, ScriptLog
 
 REAL_WEIGHT_BYTES = 128 * 2**20  # the first so many stay real, so a small model that stays on the CPU really runs
@@ -15,11 +16,12 @@ REAL_WEIGHT_BYTES = 128 * 2**20  # the first so many stay real, so a small model
 class HollowWeights:
     """A hook for the registration of parameters, which comes before a module fills them."""
 
-    def __init__(self, log: ScriptLog) -> None:
-        self._log = log
+    def __init__(self, log: ScriptLog, weights: Weights) -> None:
+        self._log, self._weights = log, weights
         self._real_bytes = 0
 
     def __call__(self, module: nn.Module, name: str, parameter: Any) -> None:
+        self._weights.note(parameter)
         if type(parameter) is not nn.Parameter or not torch_internals.is_recording():
             return
         with torch_private.without_function_modes():

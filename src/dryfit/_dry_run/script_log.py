@@ -9,6 +9,7 @@ Three kinds of tensor are on torch's meta device. A storage's cell says which de
 import gc
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 
 import torch
 from torch import Tensor
@@ -24,6 +25,7 @@ from dryfit._ir.trace import HOST, Kernel, Role
 CPU, META = torch.device("cpu"), torch.device("meta")
 SYNCHRONIZE = Kernel("dryfit.synchronize")
 _ON_META = -2  # as HOST is, for a tensor that is really meant to be on the meta device
+_DESTINATION: ContextVar[torch.device | None] = ContextVar("destination", default=None)
 _COPIES = ("aten._to_copy", "aten.copy_")
 _OPS_BETWEEN_COLLECTIONS = 50_000
 
@@ -38,16 +40,15 @@ class ScriptLog(Log):
         self.warnings: list[str] = []
         self.assumptions: list[str] = []
         self.allocated_bytes = self.peak_allocated_bytes = 0
-        self._destination: torch.device | None = None
 
     @contextmanager
     def placing(self, device: torch.device | None) -> Iterator[None]:
         """Put the tensors that the block makes on this device, whatever their operands are on."""
-        earlier, self._destination = self._destination, device
+        earlier = _DESTINATION.set(device)
         try:
             yield
         finally:
-            self._destination = earlier
+            _DESTINATION.reset(earlier)
 
     def storage_of(self, tensor: Tensor, role: Role | None = None) -> int:
         if tensor.is_meta and (device := cell_of(tensor).device) is not None and device.type != "cuda":
@@ -57,7 +58,7 @@ class ScriptLog(Log):
     def append(self, kernel: Kernel, reads: tuple[int, ...], outputs: Iterable[Tensor] = ()) -> None:
         """Record an op if it touches the GPU. Either way, give its new tensors their device."""
         outputs, reads_gpu = list(outputs), max(reads, default=HOST) >= 0
-        device = self._destination or (None if reads_gpu or not reads else META if _ON_META in reads else CPU)
+        device = _DESTINATION.get() or (None if reads_gpu or not reads else META if _ON_META in reads else CPU)
         if device is not None:
             for cell in (cell_of(tensor) for tensor in outputs if tensor.is_meta):
                 if cell.owner is None and cell.device is None:

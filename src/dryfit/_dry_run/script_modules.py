@@ -1,6 +1,7 @@
 """Attributes a script's ops to its modules, which are found as they are first called."""
 
 from collections.abc import Callable
+from threading import get_ident
 from typing import Any
 from weakref import ref
 
@@ -24,11 +25,14 @@ class ScriptModules:
         self._on_new_model = on_new_model
         self._places: dict[int, tuple[int, ref[nn.Module]]] = {}
         self._is_compiling = False
+        self._thread = get_ident()
 
     def call(self, forward: Callable[..., Any], module: nn.Module, args: tuple[Any, ...], kwargs: Any) -> Any:
         log = self._log
-        if not log.storage_bytes or not torch_internals.is_recording():
+        is_beside_another = bool(log.open_calls) and self._thread != get_ident()  # calls can only nest
+        if is_beside_another or not log.storage_bytes or not torch_internals.is_recording():
             return forward(module, *args, **kwargs)
+        self._thread = get_ident()
         with torch_private.without_function_modes():
             if id(module) not in self._places:
                 self._add(module, self._name_for(module), log.calls[log.call].module if log.open_calls else 0)

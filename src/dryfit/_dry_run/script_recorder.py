@@ -1,5 +1,6 @@
 """Records a script's ops. Those on real host tensors just run."""
 
+import threading
 from typing import Any
 
 import torch
@@ -12,10 +13,12 @@ from dryfit._capture.recorder import Arguments, Keywords, Recorder
 from dryfit._capture.values import cell_of, define_constant, is_unknown, view_of
 from dryfit._dry_run.script_log import META, ScriptLog
 from dryfit._dry_run.stand_ins import stand_in_number
+from dryfit._dry_run.torch_internals import dispatches_itself
 from dryfit._ir.flops import matrix_flops
 
 _MAX_COMPUTED_FLOPS = 10**8  # the result of a larger product is unknown, so that reading it costs no arithmetic
 _MAX_KEPT_FLOATS = 2**20  # a larger batch of images or features is unknown too, so that no copy of it is kept
+_ONE_OP_AT_A_TIME = threading.RLock()
 _COMPARISONS = ("gt", "ge", "lt", "le")
 _SCALER_OPS = ("_amp_foreach_non_finite_check_and_unscale_", "_amp_update_scale_")
 
@@ -25,16 +28,15 @@ class ScriptRecorder(Recorder):
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Arguments = (), kwargs: Keywords | None = None) -> Any:
         kwargs = kwargs or {}
-        if types and types != (
-            Tensor,
-        ):  # a subclass such as DTensor turns the op into plain ones, which come back here
+        if any(map(dispatches_itself, types)):  # as DTensor does, into plain ops that come back here
             return NotImplemented
         with torch_private.without_function_modes():
             operands = tensors_of((*args, *kwargs.values()))
             if kwargs.get("device") != META and not any(tensor.is_meta for tensor in operands):
                 with torch_private.without_layers():
                     return self._run_host_op(func, args, kwargs)
-            return self._dispatch(func, args, kwargs)
+            with _ONE_OP_AT_A_TIME:
+                return self._dispatch(func, args, kwargs)
 
     def _record(
         self, cached: Any, op: Any, args: Arguments, kwargs: Keywords, inputs: list[Tensor], result: Any

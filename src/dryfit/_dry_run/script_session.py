@@ -2,8 +2,8 @@
 
 import gc
 import os
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from functools import wraps
 from types import FrameType
@@ -35,6 +35,7 @@ from dryfit._dry_run.script_log import ScriptLog
 from dryfit._dry_run.script_modules import ScriptModules
 from dryfit._dry_run.script_recorder import ScriptRecorder
 from dryfit._dry_run.step_finder import StepFinder
+from dryfit._dry_run.threads import record_threads
 from dryfit._dry_run.torch_features import replace_features
 from dryfit._hardware.gpus import Gpu
 from dryfit._ir.script_record import Ending, ScriptJob, ScriptRecord
@@ -98,12 +99,16 @@ class ScriptSession:
         torch_internals.around_backward(self.calls, self.steps.backward)
         torch_internals.around_module_calls(self.modules.call)
         torch_internals.group_by_apparent_device(self.calls.device_of)
-        nn.modules.module.register_module_parameter_registration_hook(HollowWeights(self.log))
+        nn.modules.module.register_module_parameter_registration_hook(HollowWeights(self.log, self.weights))
         self._watch_optimizers()
         os.register_at_fork(after_in_child=torch_internals.leave_modes)  # a DataLoader's workers only load data
-        enter(torch_private.KERNEL_LAYER.on())
-        enter(self.calls)
-        enter(ScriptRecorder(self.log))
+        record_threads(self._recording)
+        enter(self._recording())
+
+    @contextmanager
+    def _recording(self) -> Iterator[None]:
+        with torch_private.KERNEL_LAYER.on(), self.calls, ScriptRecorder(self.log):
+            yield
 
     def _watch_optimizers(self) -> None:
         initialize = Optimizer.__init__

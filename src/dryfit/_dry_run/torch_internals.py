@@ -18,6 +18,7 @@ parse_to: Callable[..., tuple[Any, ...]] = _C._nn._parse_to
 # These run below the script, and build or save tensors by what they really are.
 UNDERLYING_MODULES = (
     *("torch._tensor", "torch.serialization", "torch.storage", "torch.multiprocessing.reductions"),
+    "torch.backends.cudnn",
     *("torch._subclasses", "torch._library", "torch._custom_op", "torch._functorch", "torch._meta_registrations"),
     *("torch._refs", "torch._prims", "torch._decomp", "torch._dynamo", "torch._inductor", "torch.utils.cpp_extension"),
 )
@@ -101,7 +102,7 @@ def group_by_apparent_device(device_of: Callable[[Tensor], torch.device]) -> Non
 
 
 def is_recording() -> bool:
-    """Return whether this thread's ops are being recorded. Those of the script's other threads are not."""
+    """Return whether this thread's ops are being recorded."""
     return bool(_C._len_torch_dispatch_stack())
 
 

@@ -2,6 +2,7 @@
 
 import heapq
 import math
+from typing import NamedTuple
 
 from dryfit._commands.memory.result import Breakdown, Contents, LiveTensor, Memory, TimelinePoint
 from dryfit._commands.memory.weights_by_module import weights_by_module
@@ -21,13 +22,16 @@ _ERROR_OTHERWISE = 0.08
 
 def memory_of(program: Program, gpu: Gpu, steps: int | None = None, *, expandable: bool = False) -> Memory:
     """Replay a program and describe its memory. If the workload names no GPU, `gpu` only sizes the workspaces."""
-    return memory_and_peak_storages(program, gpu, steps, expandable=expandable)[0]
+    return replayed(program, gpu, steps, expandable=expandable).memory
 
 
-def memory_and_peak_storages(
-    program: Program, gpu: Gpu, steps: int | None, *, expandable: bool
-) -> tuple[Memory, list[int]]:
-    """Return what `memory_of` does, and the storages that are alive at the peak."""
+class Replayed(NamedTuple):
+    memory: Memory
+    peak_storages: list[int]  # alive at the peak
+    step_peak_bytes: dict[int, int]  # allocated, by the step's number
+
+
+def replayed(program: Program, gpu: Gpu, steps: int | None, *, expandable: bool) -> Replayed:
     trace, steps = program.trace, steps or default_steps(program)
     capacity = None if trace.workload.gpu is None else capacity_of(program, gpu)
     settled, fits = replay_within_capacity(program, gpu, math.inf if capacity is None else capacity, steps, expandable)
@@ -67,7 +71,7 @@ def memory_and_peak_storages(
         remedies=[],
         timeline=observer.timeline,
     )
-    return memory, observer.peak_storages
+    return Replayed(memory, observer.peak_storages, observer.step_peak_bytes)
 
 
 def _assumptions(program: Program, gpu: Gpu) -> list[str]:
@@ -107,6 +111,7 @@ class _TimelineObserver:
         self.timeline: list[TimelinePoint] = []
         self.largest_tensors: list[LiveTensor] = []
         self.peak_storages: list[int] = []
+        self.step_peak_bytes: dict[int, int] = {}
         self._trace = replay.program.trace
         self._peak_position = settled.peak_position
         self._is_leaf = [not children for children in children_of(self._trace.modules)]
@@ -116,6 +121,8 @@ class _TimelineObserver:
     def observe(self, position: int, point: ReplayPoint, is_over: bool) -> None:
         op = point.ops[point.index]
         if not is_over:
+            allocated_bytes = self.replay.allocator.allocated_bytes
+            self.step_peak_bytes[point.step] = max(self.step_peak_bytes.get(point.step, 0), allocated_bytes)
             self._makers.update(dict.fromkeys(op.allocates, op))
             if position == self._peak_position:
                 self._sample(point, "peak")

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from dryfit._commands.memory.breakdown import memory_and_peak_storages
+from dryfit._commands.memory.breakdown import replayed
 from dryfit._commands.memory.result import TimelinePoint
 from dryfit._commands.memory.timelines import downsampled
 from dryfit._commands.run import source_lines
@@ -17,7 +17,7 @@ _TIMES = ("step_seconds", "step_seconds_low", "step_seconds_high", "bound", "sec
 
 def run_of(recorded: Recorded, estimate: ScriptEstimate) -> DryRun:
     record, steps = recorded.record, estimate.steps
-    memory, at_peak = memory_and_peak_storages(
+    memory, at_peak, step_peak_bytes = replayed(
         estimate.program, estimate.gpu, max(steps, 1), expandable=estimate.expandable
     )
     speed, headroom = estimate.speed(estimate.steady), memory.headroom_bytes or 0
@@ -28,8 +28,10 @@ def run_of(recorded: Recorded, estimate: ScriptEstimate) -> DryRun:
         **speed.model_dump(include=set(_TIMES)),
         "fits": memory.fits and estimate.outlasts_growth(headroom),
         "startup_seconds": estimate.startup and estimate.speed(estimate.startup).step_seconds,
-        "startup_peak_allocated_bytes": _peak_of(memory.timeline, 1) if steps > 1 else None,
-        "steady_peak_allocated_bytes": _peak_of(memory.timeline, steps) if steps > 1 else None,
+        "startup_peak_allocated_bytes": step_peak_bytes[1] if steps > 1 else None,
+        "steady_peak_allocated_bytes": max(step_peak_bytes[step] for step in range(2, steps + 1))
+        if steps > 1
+        else None,
         "growth_bytes_per_step": estimate.growth_by_line.total(),
         "out_of_memory_step": estimate.out_of_memory_step(headroom),
         "lines": held,
@@ -75,10 +77,6 @@ def unit_warnings(estimate: ScriptEstimate) -> list[str]:
     if estimate.trace.workload.compute_dtype == "bfloat16" and not estimate.gpu.bf16_tflops:
         return [f"The {estimate.gpu.name} has no bf16 units, so it is far slower than predicted, or fails. Use fp16"]
     return []
-
-
-def _peak_of(timeline: list[TimelinePoint], step: int) -> int:
-    return max((point.allocated_bytes for point in timeline if point.step == step), default=0)
 
 
 def _thinned(timeline: list[TimelinePoint]) -> list[TimelinePoint]:

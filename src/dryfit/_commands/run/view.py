@@ -10,6 +10,7 @@ from dryfit._report.document import Document, Listing, ListingLine, Table
 from dryfit._report.views import view_of
 
 _ROWS_SHOWN = 6
+_CODE_SHOWN = 56  # characters
 _SMALLEST_SHARE = 0.001  # of the peak, for a line to be listed
 
 
@@ -71,7 +72,10 @@ def _times(run: DryRun) -> list[tuple[str, str]]:
 
 
 def _place(line: SourceLine) -> list[str]:
-    return [f"{line.file}:{line.line}", line.code if len(line.code) <= 72 else f"{line.code[:71]}…"]
+    return [
+        f"{line.file}:{line.line}",
+        line.code if len(line.code) <= _CODE_SHOWN else f"{line.code[: _CODE_SHOWN - 1]}…",
+    ]
 
 
 def _held_table(run: DryRun) -> Table:
