@@ -79,6 +79,7 @@ class _Mixer(torch.autograd.Function):
         output, ungated, states = _scan(dict(zip(_OPERANDS, tensors, strict=True)))
         kept = (xz, conv_weight, conv_bias, x_weight, dt_weight, out_weight, projected, states, ungated)
         ctx.save_for_backward(*kept, decay, b, c, skip, dt_bias)
+        del convolved, dt, tensors
         ctx.has_bias = out_bias is not None
         return linear(output.transpose(1, 2), out_weight, out_bias)
 
@@ -100,6 +101,7 @@ class _Mixer(torch.autograd.Function):
         read = {"gradient": for_output, "states": states, "ungated": ungated, "into": for_z}
         made = (for_convolved, for_dt, for_decay, for_b, for_c, for_skip, for_z, for_dt_bias, output)
         _scan_backward(operands, read, made)
+        del made
 
         for_out_weight, for_out_bias = rows.t() @ _channel_rows(output).t(), rows.sum(0) if ctx.has_bias else None
         for_projected, for_dt = torch.empty_like(projected), _channel_rows(for_dt)

@@ -46,14 +46,14 @@ def _scores(of: _Operands, chunk: int, splits: int = 1) -> Tensor:
     return blank(batch, math.ceil(tokens / chunk), splits * groups, chunk, chunk)
 
 
-def _scan(of: _Operands, chunk: int) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """Return the output after the gate and before it, the last state and the decays."""
+def _scan(of: _Operands, chunk: int) -> tuple[Tensor, ...]:
+    """Return the output after the gate and before it, the last state, the decays, and what a mixer holds on to."""
     states, last, steps, decays = _chunk_states(of, chunk, of.C.dtype)
     output = blank(*of.x.shape, dtype=of.x.dtype)
     ungated = None if of.z is None else blank_like(output)
     read = of._asdict() | {"states": states, "dt": steps, "decays": decays}
     record("ssd_output", read, [output, ungated, _scores(of, chunk)], chunk_size=chunk)
-    return output, output if ungated is None else ungated, last, decays
+    return output, output if ungated is None else ungated, last, decays, states, steps
 
 
 def _scan_backward(of: _Operands, chunk: int, gradient: Tensor, into: Tensor | None = None) -> Gradients:
@@ -83,7 +83,7 @@ def _scan_backward(of: _Operands, chunk: int, gradient: Tensor, into: Tensor | N
 class _ChunkScan(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, chunk: int, *tensors: Any) -> tuple[Tensor, Tensor]:
-        output, ungated, last, decays = _scan(_Operands(*tensors), chunk)
+        output, ungated, last, decays, *_ = _scan(_Operands(*tensors), chunk)
         ctx.save_for_backward(*tensors, ungated, decays)
         ctx.chunk = chunk
         return output, last
@@ -115,7 +115,7 @@ class _Mixer(torch.autograd.Function):
     def forward(ctx: Any, chunk: int, sizes: tuple[int, int], projected: Tensor, *weights: Any) -> Tensor:
         *of_scan, norm_weight, out_weight, out_bias = weights
         operands, gate, _ = _convolved(sizes, projected, *of_scan, norm_weight)
-        output, ungated, _, _ = _scan(operands, chunk)
+        output, ungated, *_held = _scan(operands, chunk)
         scales = None
         if norm_weight is not None:
             output, scales = blank_like(ungated), blank(*operands.B.shape[:3])
@@ -136,7 +136,6 @@ class _Mixer(torch.autograd.Function):
             read = {"gradient": for_output, "x": ungated, "z": gate, "weight": norm_weight, "scales": scales}
             for_output = blank_like(ungated)
             record("gated_rms_norm_backward", read | {"into": output}, [output, for_output, for_norm_weight])
-            del read
         for_scan = _Operands(*_scan_backward(operands, ctx.chunk, for_output, for_convolved))  # type: ignore[arg-type]
         rows = gradient.flatten(0, 1)
         for_out = rows.t() @ output.view(len(rows), -1), None if out_bias is None else rows.sum(0)
