@@ -196,8 +196,9 @@ def _sublayer_shards(
     for column in sublayer.columns:
         shard = Shard(_weight_dim(trace, uses, column, is_summed=False), degree)
         width = trace.parameters[uses.products[column].parameter].spec.shape[shard.dim]
-        head_size = _head_size(trace, range(column, sublayer.row), width)
-        if sublayer.is_attention and head_size and width // head_size < degree:
+        is_key_or_value = sublayer.is_attention and width < inner_width
+        head_size = _head_size(trace, range(column, sublayer.row), width) if is_key_or_value else None
+        if head_size and degree > width // head_size != 2 * heads.key_value:  # twice as many are a fused pair
             shard = shard._replace(inner=head_size)
         elif sublayer.is_attention and 0 < heads.key_value < degree and inner_width % heads.query == 0:
             shard = _with_whole_heads(shard, width, heads, inner_width // heads.query)
