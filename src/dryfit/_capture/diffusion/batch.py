@@ -15,7 +15,9 @@ from dryfit._capture.config_settings import setting
 from dryfit._capture.diffusion.sizes import CLIP_TOKENS, Sizes, is_video_model
 from dryfit._capture.examples import filled, unknown
 
-HOW_TO_GIVE_INPUTS = "Give its arguments with kwargs= in Python, or return (model, args, kwargs) from file.py:factory"
+HOW_TO_GIVE_INPUTS = (
+    "Pass that model alone with its arguments: as kwargs= in Python, or as (model, args, kwargs) from file.py:factory"
+)
 
 # A denoiser that must be told where its patches lie takes them as a sequence.
 _PLACES_OF_PATCHES = frozenset({"img_ids", "img_shapes", "video_coords", "position_ids"})

@@ -48,7 +48,7 @@ def _text(given: Batch) -> Any:
     width = width[0] if isinstance(width, list | tuple) else width
     layers = filter(None, [given.stated("num_text_layers")])  # of the text encoder, where several are read
     text = given.floats(given.text_tokens, *layers, width)
-    is_for_each_frame = given.stated("motion_max_seq_length") and "controlnet_cond" not in given.accepted
+    is_for_each_frame = given.stated("motion_max_seq_length")
     return unknown(given.rows * given.grid[0], *text.shape[1:]) if is_for_each_frame else text
 
 

@@ -69,7 +69,8 @@ def _examples_of(
 
 
 def _pipeline_class(name: str) -> Any:
-    return getattr(import_extra("diffusers", "diffusion"), name, None)
+    with no_kernel_downloads():
+        return getattr(import_extra("diffusers", "diffusion"), name, None)
 
 
 def _compression(model: Any, pipeline_class: Any, vae_config: Mapping[str, Any] | None) -> Compression:
