@@ -122,7 +122,7 @@ def _answering(real: Any, answer: Callable[[Pretence], Any], /, *args: Any, **kw
     return answer(pretence) if pretence and pretence.offers_cuda(sys._getframe(2)) else real(*args, **kwargs)
 
 
-def _stand_in_for(real: Any, answer: Callable[[Pretence], Any]) -> Any:
+def stand_in_for(real: Any, answer: Callable[[Pretence], Any]) -> Any:
     """Return a function or a class, as `real` is, whose calls give the answer to those who are told of the GPU."""
 
     def function(*args: Any, **kwargs: Any) -> Any:
@@ -152,5 +152,5 @@ def pretending(pretence: Pretence | None) -> Iterator[None]:
         for owner in (torch.cuda, torch.accelerator) if pretence else ():
             for names, answer in _ANSWERS.items():
                 for name in filter(vars(owner).__contains__, names.split()):
-                    stack.enter_context(patch.object(owner, name, _stand_in_for(getattr(owner, name), answer)))
+                    stack.enter_context(patch.object(owner, name, stand_in_for(getattr(owner, name), answer)))
         yield

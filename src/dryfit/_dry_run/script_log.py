@@ -7,7 +7,7 @@ Three kinds of tensor are on torch's meta device. A storage's cell says which de
 """
 
 import gc
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 
@@ -20,7 +20,8 @@ from dryfit._dry_run.script_lines import ScriptLines
 from dryfit._dry_run.stand_ins import stand_in_for
 from dryfit._estimate.allocator import rounded_bytes
 from dryfit._ir.kinds import kind_of, waits_for_gpu
-from dryfit._ir.trace import HOST, Kernel, Role
+from dryfit._ir.script_record import NO_LINE
+from dryfit._ir.trace import HOST, LIFETIME, Kernel, Role
 
 CPU, META = torch.device("cpu"), torch.device("meta")
 SYNCHRONIZE = Kernel("dryfit.synchronize")
@@ -35,6 +36,8 @@ class ScriptLog(Log):
         super().__init__()
         self.lines = ScriptLines()
         self.storage_lines: list[int] = []
+        self.current_stream: Callable[[], int] = lambda: 0
+        self.storage_streams: list[int] = []
         self.sync_lines: dict[int, int] = {}
         self.gpu_indices: set[int] = set()
         self.warnings: list[str] = []
@@ -99,6 +102,23 @@ class ScriptLog(Log):
         if self.has(tensor):
             super().resized(tensor)
 
+    def reallocate(self, tensor: Tensor) -> None:
+        """Record that a storage was resized by hand, which gives it another block and loses its content."""
+        cell = cell_of(tensor)
+        cell.recipe = None
+        if cell.owner is self:
+            earlier, cell.owner = cell.storage, None
+            self.append(LIFETIME, (), [tensor])
+            self.freed(earlier)
+            self.storage_lines[cell.storage] = self.storage_lines[earlier]
+            self.roles |= {cell.storage: self.roles[earlier]} if earlier in self.roles else {}
+
+    def add_empty_storage(self) -> int:
+        self.storage_bytes.append(0)
+        self.storage_lines.append(NO_LINE)
+        self.storage_streams.append(0)
+        return len(self.storage_bytes) - 1
+
     def freed(self, storage: int) -> None:
         self.allocated_bytes -= rounded_bytes(self.storage_bytes[storage])
         super().freed(storage)
@@ -109,6 +129,7 @@ class ScriptLog(Log):
     def _adopt(self, cell: Cell, tensor: Tensor) -> int:
         storage = super()._adopt(cell, tensor)
         self.storage_lines.append(self.lines.running_number())
+        self.storage_streams.append(self.current_stream())
         if cell.device is not None:
             self.gpu_indices.add(cell.device.index)
         self.allocated_bytes += rounded_bytes(self.storage_bytes[storage])

@@ -1,7 +1,8 @@
 """Records a script's ops. Those on real host tensors just run."""
 
 import threading
-from typing import Any
+from collections.abc import Callable
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -25,12 +26,16 @@ _SCALER_OPS = ("_amp_foreach_non_finite_check_and_unscale_", "_amp_update_scale_
 
 class ScriptRecorder(Recorder):
     log: ScriptLog
+    handlers: ClassVar[dict[str, Callable[[Any, Arguments, Keywords], Any]]] = {}  # for all the ops of a namespace
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Arguments = (), kwargs: Keywords | None = None) -> Any:
         kwargs = kwargs or {}
         if any(map(dispatches_itself, types)):  # as DTensor does, into plain ops that come back here
             return NotImplemented
         with torch_private.without_function_modes():
+            if handler := self.handlers.get(func.namespace):
+                with torch_private.without_layers():
+                    return handler(func, args, kwargs)
             operands = tensors_of((*args, *kwargs.values()))
             if kwargs.get("device") != META and not any(tensor.is_meta for tensor in operands):
                 with torch_private.without_layers():

@@ -29,6 +29,7 @@ from dryfit._dry_run.epoch_end import EpochEnd
 from dryfit._dry_run.hollow_weights import HollowWeights
 from dryfit._dry_run.keepers import find_keepers
 from dryfit._dry_run.observed_workload import observed_workload
+from dryfit._dry_run.ranks.rank import Rank
 from dryfit._dry_run.roles import Weights
 from dryfit._dry_run.script_calls import ScriptCalls
 from dryfit._dry_run.script_log import ScriptLog
@@ -80,7 +81,7 @@ class ScriptSession:
         self.model_hooks: list[Callable[[nn.Module], None]] = []  # called with each model before its first call
         self.modules = ScriptModules(self.log, self.weights, self._on_new_model)
         self.steps = StepFinder(self.log, self.weights, job.steps, self._on_update)
-        self.parallel: str | None = None  # as --parallel would spell what the script does
+        self.rank = Rank(job, self.log, self.pretence)
         self.patches = ExitStack()  # never closed
         self._stop = stop
         self._step_ends: list[int] | None = None  # once the steps that were asked for have run
@@ -101,6 +102,7 @@ class ScriptSession:
         torch_internals.group_by_apparent_device(self.calls.device_of)
         nn.modules.module.register_module_parameter_registration_hook(HollowWeights(self.log, self.weights))
         self._watch_optimizers()
+        self.rank.start()
         os.register_at_fork(after_in_child=torch_internals.leave_modes)  # a DataLoader's workers only load data
         record_threads(self._recording)
         enter(self._recording())
@@ -142,24 +144,25 @@ class ScriptSession:
         keepers = find_keepers(log, step_ends, self.steps.graph_marks) if len(step_ends) > 1 else []
         ops = log.ops[: step_ends[-1]] if ending == "steps" and step_ends else log.ops
         parameters = self.weights.in_use(ops)
+        params, trainable_params = self.rank.count_params(parameters)
         restore_in_place_ops(log)
         if self.pretence.was_asked_which:
             self.gpu.hold_for_this_gpu_only()
         notes = [assumed.value for assumed in log.assumed if assumed not in (Assumed.THRESHOLD, Assumed.RANDOM)]
         trace = Trace(
             workload=observed_workload(self.job, ops, [p for p, _ in parameters], self.modules.compiled_ops).replace(
-                parallel=self.parallel, gpus=self.job.gpus if self.parallel else 1
+                **self.rank.cluster()
             ),
             ops=ops,
-            storages=storages_of(log),
+            storages=[each._replace(stream=n) for each, n in zip(storages_of(log), log.storage_streams, strict=True)],
             resident=tuple(log.resident),
             parameters=[parameter for parameter, _ in parameters],
             modules=self.modules.modules,
             calls=log.calls,
             kernel_choice=self.gpu.kernel_choice(),
             facts={},
-            assumptions=tuple(dict.fromkeys([*log.assumptions, *notes])),
-            warnings=tuple(dict.fromkeys([*log.warnings, *self._placement_warnings()])),
+            assumptions=tuple(dict.fromkeys([*log.assumptions, *self.rank.assumptions(), *notes])),
+            warnings=tuple(dict.fromkeys([*log.warnings, *self.rank.warnings()])),
             versions=imported_versions(),
         )
         return trace, ScriptRecord(
@@ -175,13 +178,6 @@ class ScriptSession:
             expandable_segments=any(
                 "expandable_segments:True" in os.environ.get(name, "") for name in _ALLOCATOR_SETTINGS
             ),
-            params=sum(count for _, count in parameters),
-            trainable_params=sum(count for parameter, count in parameters if parameter.spec.requires_grad),
+            params=params,
+            trainable_params=trainable_params,
         )
-
-    def _placement_warnings(self) -> list[str]:
-        if len(self.log.gpu_indices) > 1:
-            return [f"The script puts tensors on {len(self.log.gpu_indices)} GPUs, and all are counted as on one"]
-        if self.job.gpus > 1 and not self.parallel:
-            return [f"The script uses one of the {self.job.gpus} GPUs. If it is started by torchrun, add --torchrun"]
-        return []

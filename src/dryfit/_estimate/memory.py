@@ -20,7 +20,8 @@ class Footprint(NamedTuple):
 
 def capacity_of(program: Program, gpu: Gpu) -> int:
     """Return the bytes that the allocator can reserve: the GPU's usable memory less the CUDA and NCCL contexts."""
-    return gpu.usable_bytes - context_bytes(gpu, program.mesh, program.trace.workload.mode == "train")
+    replicas_communicate = program.trace.workload.mode == "train" or bool(program.recorded_steps)
+    return gpu.usable_bytes - context_bytes(gpu, program.mesh, replicas_communicate)
 
 
 def replay_within_capacity(

@@ -17,6 +17,8 @@ class ScriptJob(BaseModel):
     argv: list[str]
     gpu: str  # the GPU's specification, as JSON
     gpus: int
+    gpus_per_node: int = 8
+    network: float | None = None
     rank: int
     torchrun: bool
     steps: int

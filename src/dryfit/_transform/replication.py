@@ -54,7 +54,7 @@ class Buckets:
         ]
 
 
-def _coalesced(sizes: Iterable[int]) -> list[int]:
+def coalesced(sizes: Iterable[int]) -> list[int]:
     """Return the sizes of the flat buffers in which nn.DataParallel sends tensors of these sizes."""
     buffers = [0]
     for nbytes in sizes:
@@ -68,7 +68,7 @@ def data_parallel(trace: Trace, mesh: Mesh) -> Trace:
     """Return the trace of nn.DataParallel's device 0, which has all inputs and outputs, the loss and the gradients."""
     edit, ops = Edit(trace), trace.ops
     gpus, group = mesh.replicate, mesh.group("replicate")
-    for nbytes in _coalesced(trace.storages[parameter.storage].nbytes for parameter in trace.parameters):
+    for nbytes in coalesced(trace.storages[parameter.storage].nbytes for parameter in trace.parameters):
         flat = (edit.new_storage(nbytes, "temporary"),)
         edit.before[0].append(ops[0].beside(collective("broadcast", nbytes, group), allocates=flat, frees=flat))
     ready = gradients_of(ops)

@@ -44,6 +44,10 @@ def run(
     gpus: Annotated[int, Field(ge=1, le=MAX_GPUS), Option("How many GPUs the script sees.")] = 1,
     torchrun: Annotated[bool, Option("Start the script as torchrun would, as one rank of --gpus.")] = False,
     rank: Annotated[int, Field(ge=0, lt=MAX_GPUS), Option("The rank to run.")] = 0,
+    gpus_per_node: Annotated[int, Field(ge=1, le=MAX_GPUS), Option("GPUs in one machine.")] = 8,
+    network: Annotated[
+        float | None, Field(gt=0, le=1e6), Option("Gigabits a second from each machine to the others.", metavar="GBITS")
+    ] = None,
     steps: Annotated[int, Field(ge=1, le=10_000), Option("Stop after this many steps.")] = 3,
     timeout: Annotated[
         float, Field(gt=0, le=10**6), Option("Stop the script after this many seconds.", metavar="SECONDS")
@@ -77,6 +81,8 @@ def run(
         argv=shlex.split(argv) if isinstance(argv, str) else [str(word) for word in argv or ()],
         gpu=card.model_dump_json(),
         gpus=gpus,
+        gpus_per_node=gpus_per_node,
+        network=network,
         rank=rank,
         torchrun=torchrun,
         steps=steps,

@@ -1,0 +1,34 @@
+"""Lets DTensor work out its shardings unrecorded, and finds the degree of tensor parallelism."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from dryfit._capture import torch_private
+from dryfit._containment.imports import when_imported
+from dryfit._dry_run.ranks.patching import around
+from dryfit._dry_run.script_log import ScriptLog
+
+_PRODUCTS = ("mm", "addmm", "bmm", "linear", "matmul", "_grouped_mm", "_scaled_mm")
+
+
+class DTensors:
+    def __init__(self, log: ScriptLog) -> None:
+        self.degree = 1
+        self._log = log
+
+    def start(self) -> None:
+        when_imported("torch.distributed.tensor._sharding_prop", self._patch)
+        # It would give each shard its own offset into the GPU's random numbers.
+        when_imported("torch.distributed.tensor._random", partial(around, lambda *_: False, "is_rng_supported_mesh"))
+
+    def _patch(self, module: Any) -> None:
+        for name in ("propagate_op_sharding_non_cached", "_propagate_tensor_meta_non_cached"):
+            around(self._propagate, name, module.ShardingPropagator)
+
+    def _propagate(self, propagate: Callable[..., Any], propagator: Any, call: Any) -> Any:
+        """Try an op on fake tensors of the whole size, which no GPU ever holds."""
+        if call.op.overloadpacket.__name__ in _PRODUCTS and self._log.phase == "forward":
+            self.degree = max(self.degree, *(spec.num_shards for spec in call.args_spec))
+        with torch_private.unrecorded(), torch_private.without_function_modes(), torch_private.without_layers():
+            return propagate(propagator, call)
