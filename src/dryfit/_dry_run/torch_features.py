@@ -42,6 +42,7 @@ def replace_features(log: ScriptLog, calls: ScriptCalls, modules: ScriptModules)
         set_default_tensor_type=partial(_set_default_tensor_type, torch.set_default_tensor_type),
     )
     torch_internals.load_without_pinning()
+    torch_internals.checkpoint_without_devices()
 
 
 def _compile(real: Callable[..., Any], modules: ScriptModules, model: Any = None, **_: Any) -> Any:

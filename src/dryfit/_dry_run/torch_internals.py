@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 import torch.utils._device
+import torch.utils.checkpoint
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
 from torch.utils.data import dataloader
@@ -99,6 +100,12 @@ def group_by_apparent_device(device_of: Callable[[Tensor], torch.device]) -> Non
         return {(device_of(members[0][0][0]), dtype): members for (_, dtype), members in groups.items()}
 
     _C._group_tensors_by_device_and_dtype = grouped
+
+
+def checkpoint_without_devices() -> None:
+    """Keep checkpointing from comparing devices. Its hook that saves a tensor hears "meta", and the other "cuda"."""
+    checks = torch.utils.checkpoint._allowed_determinism_checks_to_fns
+    checks["default"] = lambda tensor: {"shape": tensor.shape, "dtype": tensor.dtype}
 
 
 def is_recording() -> bool:

@@ -20,7 +20,7 @@ class DTensors:
     def start(self) -> None:
         when_imported("torch.distributed.tensor._sharding_prop", self._patch)
         # It would give each shard its own offset into the GPU's random numbers.
-        when_imported("torch.distributed.tensor._random", partial(around, lambda *_: False, "is_rng_supported_mesh"))
+        when_imported("torch.distributed.tensor._dispatch", partial(around, lambda *_: False, "is_rng_supported_mesh"))
 
     def _patch(self, module: Any) -> None:
         for name in ("propagate_op_sharding_non_cached", "_propagate_tensor_meta_non_cached"):
