@@ -34,7 +34,9 @@ class Rank:
     def start(self) -> None:
         for part in (self._streams, self._launchers, self._groups, self._fsdp, self._dtensors, self._data_parallel):
             part.start()
-        ScriptRecorder.handlers.update(dict.fromkeys(Collectives.NAMESPACES, self._collectives), fsdp=self._fsdp.run_copy)
+        ScriptRecorder.handlers.update(
+            dict.fromkeys(Collectives.NAMESPACES, self._collectives), fsdp=self._fsdp.run_copy
+        )
 
     def cluster(self) -> dict[str, Any]:
         """Return the workload's options that describe the GPUs."""

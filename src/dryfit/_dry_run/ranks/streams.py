@@ -13,7 +13,6 @@ from typing import Any, Self
 import torch
 
 from dryfit._capture import cuda_api
-from dryfit._dry_run import torch_internals
 from dryfit._dry_run.script_log import ScriptLog
 from dryfit._ir.trace import LIFETIME
 
