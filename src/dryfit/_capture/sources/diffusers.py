@@ -95,7 +95,7 @@ def _compression(model: Any, pipeline_class: Any, vae_config: Mapping[str, Any] 
 def _model_class(name: str, library: str, class_name: Any) -> Any:
     """Return a model class of diffusers, or of one of its pipelines' packages."""
     diffusers = import_extra("diffusers", "diffusion")
-    home = diffusers
+    home: Any = diffusers
     if library != "diffusers":
         is_package = library.isidentifier() and importlib.util.find_spec(f"diffusers.pipelines.{library}")
         home = importlib.import_module(f"diffusers.pipelines.{library}") if is_package else None

@@ -76,7 +76,7 @@ class Transformer(nn.Module):
         self.is_cross_encoder = feature != TOKENS
         self.has_two_towers = hasattr(model, "get_text_features") and hasattr(model, "get_image_features")
         modalities = settings.get("modality_config") or {}
-        call = modalities.get("text") or next(iter(modalities.values()), {})
+        call: Mapping[str, Any] = modalities.get("text") or next(iter(modalities.values()), {})
         stated = call.get("method_output_name") or output
         self.output_keys = tuple(stated) if isinstance(stated, list) else (stated,)
         self.feature = settings.get("module_output_name") or feature
