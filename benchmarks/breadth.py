@@ -14,6 +14,7 @@ import re
 import signal
 import tempfile
 import time
+import traceback
 import warnings
 from collections import Counter
 from contextlib import suppress
@@ -38,7 +39,7 @@ COLUMNS += (*FIGURES, *(f"real_{figure}" for figure in FIGURES), "cause", "left_
 RUNS_FOR_REAL = ("agrees", "differs", "refused", "crashes")
 OUTCOMES = (*RUNS_FOR_REAL, "does not run", "does not build")
 FLOP_TOLERANCE = 0.01
-MAX_CPU_SECONDS = 90  # for one type
+MAX_CPU_SECONDS = 30  # for one type
 
 Row = dict[str, Any]
 
@@ -92,6 +93,8 @@ def compare(folder: Path, model: Any) -> Row:
     else:
         try:
             inputs = inputs_like_dryfits(folder, profile.workload)
+            if any("use_cache=False" in note for note in profile.assumptions):
+                inputs["use_cache"] = False
             flops = forward_flops(model, inputs)
         except Exception as error:
             row = {"outcome": "differs", "cause": f"dryfit answers where the real run raises {brief(error)}"}
@@ -161,7 +164,9 @@ def row_for(model_type: str, class_name: str) -> Row:
     try:
         check(model_type, class_name, row)
     except TooSlow as error:
-        row |= {"outcome": "crashes", "cause": brief(error)}
+        is_in_dryfit = any(frame.name == "dryfit_profile" for frame in traceback.extract_tb(error.__traceback__))
+        if row["outcome"] not in RUNS_FOR_REAL:
+            row |= {"outcome": "crashes" if is_in_dryfit else "does not run", "cause": brief(error)}
     except Exception as error:  # there is no default config
         row["cause"] = brief(error)
     finally:

@@ -19,7 +19,7 @@ _HEADS = re.compile(r"(num_|n_|(en|de)coder_(num_)?)(attention_)?heads?")
 _KEY_VALUE_HEADS = re.compile(r".*(key_value|kv)_heads")
 _IS_WIDTH = re.compile(r"(?!.*(head|image|vocab|position|window|chunk|codebook)).*(size|dims?|d_model|n_embd|width)")
 _INNER = re.compile(r".*(intermediate_size|intermediate_dim|ffn_dim|ffn_hidden_size|d_ff|dff|d_inner|mlp_dim)(_mlp)?")
-_DEPTH = re.compile(r"(num_|n_)?((en|de)coder_)?(num_)?(hidden_)?layers?|depth")
+_DEPTH = re.compile(r"(num_|n_)?((en|de)coder_|conf_)?(num_)?(hidden_)?layers?|depth")
 _EXPERTS = re.compile(r"(moe_)?(num_|n_)(local_|routed_)?experts")
 _CHOSEN_EXPERTS = re.compile(r"num_experts_per_tok(en)?|moe_top_?k|moe_k|top_k_experts")
 _TOKEN = re.compile(r".*(token_ids?|token_index|_id)")
@@ -88,6 +88,9 @@ def _fill_gaps(parts: list[Settings]) -> None:
             vision["image_size"] = 4 * part["scale_factor"] * vision["patch_size"]
         if "mamba_n_heads" in part and part.get("attn_layer_indices", 1) is None:
             part["attn_layer_indices"] = [1]
+        if re.fullmatch("glm(4v|4v_moe|_image)_text", part.get("model_type", "")):
+            part |= {"head_dim": 128, "partial_rotary_factor": 0.5}
+            part["rope_parameters"]["partial_rotary_factor"] = 0.5
         if "position_id_per_seconds" in part:
             part.setdefault("vision_start_token_id", 9)
         if part.get("languages"):
@@ -99,6 +102,8 @@ def _fill_gaps(parts: list[Settings]) -> None:
                 part |= {key: 4, "num_experts_per_tok": 2}
             elif key in ("prediction_length", "context_length") and "lags_sequence" in part:
                 part[key] = 32
+            elif key == "head_dim" and part.get("hidden_size") and part.get("num_attention_heads"):
+                part[key] = part["hidden_size"] // part["num_attention_heads"]
             elif key == "vocabulary_map":
                 part[key] = {"<image>": 10, "IMGIMGAZ": 11}
             elif key in ("image_token_index", "image_token_id", "audio_token_id", "video_token_id"):
@@ -129,6 +134,10 @@ def _narrower(parts: list[Settings], *, only_text: bool = False) -> None:
     widths: dict[int, int] = {}
     for part in [part for part in parts if "vocab_size" in part or not only_text]:
         part |= {key: min(size, INNER_WIDTH) for key, size in _numbers(part, _INNER).items()}
+        part |= {
+            key: [INNER_WIDTH] * len(own) for key, own in part.items() if _INNER.fullmatch(key) and type(own) is list
+        }
+        part |= dict.fromkeys(_numbers(part, re.compile("(linear|index)_(num|n)_.*heads")), 2)
         heads = _numbers(part, _HEADS)
         width = next((part[key] for key in _WIDTHS if type(part.get(key)) is int), None)
         if not heads or not width or (count := max(heads.values())) <= 2:

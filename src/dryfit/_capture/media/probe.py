@@ -76,10 +76,10 @@ def merged_rows(model: Any, inputs: Mapping[str, Tensor]) -> int | None:
 
 def feature_rows(model: Any, modality: str, inputs: Mapping[str, Tensor]) -> int | None:
     """Return how many features the model's `get_image_features` or its like makes, or None if it has no such method."""
-    owners = (module for module in model.modules() if hasattr(module, f"get_{modality}_features"))
-    if (owner := next(owners, None)) is None:
+    methods = filter(None, (getattr(module, f"get_{modality}_features", None) for module in model.modules()))
+    method = next((each for each in methods if inputs.keys() & inspect.signature(each).parameters), None)
+    if method is None:
         return None
-    method = getattr(owner, f"get_{modality}_features")
     accepted = inspect.signature(method).parameters
     with _probing(model):
         output = method(**{name: value for name, value in inputs.items() if name in accepted})

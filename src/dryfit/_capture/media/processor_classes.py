@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from dryfit._capture.config_settings import nested_configs
+from dryfit._capture.media.features import forward_parameters
 
 ByBackend = Mapping[str, str | None]  # an image processor's class names, for Pillow and for torchvision
 
@@ -16,7 +17,9 @@ def family_of(instance: object) -> str:
 
 
 def image_processor_names(model: Any) -> list[ByBackend]:
-    return _listed(model, _table("image_processing_auto", "IMAGE_PROCESSOR"))
+    table = _table("image_processing_auto", "IMAGE_PROCESSOR")
+    takes_grid = not {"grid_thw", "image_grid_thw"}.isdisjoint(forward_parameters(model))
+    return _listed(model, table) + ([table["qwen2_vl"]] if takes_grid else [])  # whose form such models took over
 
 
 def image_processors(model: Any) -> list[Any]:
@@ -47,7 +50,9 @@ def _table(file: str, kind: str) -> Any:
 
 def _listed(model: Any, table: Mapping[str, Any]) -> list[Any]:
     """Return a table's entries for the model's type, for its family, and for the parts inside it."""
-    kinds = (model.config.model_type, family_of(model), *(part.model_type for part in nested_configs(model.config)))
+    family = family_of(model)
+    kinds = [model.config.model_type, family, family.rpartition("_")[0]]  # a variant is named after its original
+    kinds += [part.model_type for part in nested_configs(model.config)]
     return [table[kind] for kind in kinds if table.get(kind)]
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from dryfit._capture.config_settings import nested_setting, setting
 from dryfit._capture.examples import unknown
@@ -21,7 +21,14 @@ AUDIO_ARGUMENTS = ("input_features", "audio_input_features", "audio_mel", "input
 _SAMPLES_PER_SECOND = 16_000
 _MAX_SAMPLES_PER_SECOND = 192_000
 _FRAMES_PER_SECOND = 100
-_BINS = ("num_mel_bins", "feature_projection_input_dim", "input_feat_per_channel", "input_feat_size", "input_dim")
+_BINS: tuple[str, ...] = (
+    "num_mel_bins",
+    "feature_projection_input_dim",
+    "input_feat_per_channel",
+    "input_feat_size",
+    "input_dim",
+)
+_BINS += ("input_size",)
 _USUAL_BINS = (128, 80)
 _MASKS = ("feature_attention_mask", "input_features_mask", "audio_mel_mask", "padding_mask")
 
@@ -53,10 +60,11 @@ def audio_candidates(model: Any, seconds: float, side_files: Mapping[str, Any]) 
         for outputs in make():
             tensors = as_arguments(outputs, accepted)
             if any(tensor.is_meta for tensor in tensors.values()):
+                notes = outputs.get("notes", ())
                 mask_name = next((name for name in _MASKS if name in accepted), None)
                 if mask_name and mask_name not in tensors and "mask" in outputs:
-                    yield Features(tensors | {mask_name: outputs["mask"]})
-                yield Features(tensors)
+                    yield Features(tensors | {mask_name: outputs["mask"]}, notes)
+                yield Features(tensors, notes)
                 if mask_name and outputs.keys() == {"input_values"}:
                     yield Features(tensors | {mask_name: torch.ones(1, 1, dtype=torch.int64).expand(1, samples)})
 
@@ -83,8 +91,12 @@ def _extracted(model: Any, seconds: float, saved: Mapping[str, Any]) -> Iterator
             yield outputs if mask is None else outputs | {"mask": mask}
 
 
-def _spectrograms(model: Any, seconds: float) -> Iterator[dict[str, Tensor]]:
-    frames, own_bins = math.ceil(seconds * _FRAMES_PER_SECOND), setting(audio_config(model), *_BINS)
-    for bins in (own_bins,) if own_bins else _USUAL_BINS:
+def _spectrograms(model: Any, seconds: float) -> Iterator[dict[str, Any]]:
+    stated = (setting(audio_config(model), name) for name in _BINS)
+    first_layer = next((part.in_features for part in model.modules() if isinstance(part, nn.Linear)), None)
+    for bins in dict.fromkeys(filter(None, (*stated, *_USUAL_BINS, first_layer))):
+        # Wider frames are two or more stacked. Two gives the most work.
+        rate = _FRAMES_PER_SECOND // (2 if bins > max(_USUAL_BINS) else 1)
+        frames, note = math.ceil(seconds * rate), f"Audio is taken as a spectrogram of {rate} frames a second"
         for shape in ((1, frames, bins), (1, bins, frames)):
-            yield {"input_features": unknown(*shape), "mask": torch.ones(1, frames, dtype=torch.bool)}
+            yield {"input_features": unknown(*shape), "mask": torch.ones(1, frames, dtype=torch.bool), "notes": (note,)}
