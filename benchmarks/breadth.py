@@ -123,7 +123,7 @@ def figures(profile: Any, real: tuple[int, ...]) -> Row:
 def check(model_type: str, class_name: str, best: Row) -> None:
     """Fill in `best` from the smallest config that runs for real, or else with why none does."""
     for attempt, (size, settings) in enumerate(tiny_settings(model_type)):
-        if attempt > 1 and best["outcome"] in RUNS_FOR_REAL:  # its towers did not run at their own width either
+        if attempt > 1 and best.get("left_out"):  # its towers did not run at their own width either
             return
         for dtype in ("bfloat16", "float32"):
             with tempfile.TemporaryDirectory() as folder:
@@ -139,7 +139,7 @@ def check(model_type: str, class_name: str, best: Row) -> None:
             is_as_before = error_in(row) == error_in(best) != ""  # in which case shrinking was not the cause
             if standing(row) > standing(best):
                 best |= dict.fromkeys(COLUMNS[2:], "") | row | {"size": size, "dtype": dtype}
-            if is_as_before or (row["outcome"] in RUNS_FOR_REAL and not row.get("left_out")):
+            if is_as_before or all(standing(row)):
                 return
             break
 
@@ -149,9 +149,10 @@ def error_in(row: Row) -> str:
 
 
 def standing(row: Row) -> tuple[bool, ...]:
-    """Rank a config by how much of the model runs for real. Whether dryfit agrees plays no part."""
-    runs = row["outcome"] in RUNS_FOR_REAL
-    return row["outcome"] != "does not build", runs, runs and not row.get("left_out")
+    """Rank a config by how much of the model runs for real. Whether the figures agree plays no part."""
+    is_compared = bool(row.get("real_params"))
+    is_whole = is_compared and not row.get("left_out")
+    return row["outcome"] != "does not build", row["outcome"] in RUNS_FOR_REAL, is_compared, is_whole
 
 
 def row_for(model_type: str, class_name: str) -> Row:

@@ -92,7 +92,7 @@ def _add_separate_inputs(model: Any, main: str, towers: Towers, workload: Worklo
             _add_features(model, towers.images(side), batch, example)
         elif main.startswith("pixel_values") or towers.takes("image"):
             name = main if main.startswith("pixel_values") else "pixel_values"
-            example.kwargs[name] = _pixels(config, workload, example).to(model.dtype)
+            example.kwargs[name] = _pixels(model, config, workload, example).to(model.dtype)
         if main == "input_values" and hasattr(config, "num_mel_bins") and hasattr(config, "time_stride"):
             example.kwargs[main] = unknown(batch, config.max_length, config.num_mel_bins).to(model.dtype)  # fixed size
         elif towers.takes("audio"):
@@ -156,12 +156,13 @@ def _tokens(model: Any, workload: Workload, example: Example) -> Tensor:
     return filled((workload.micro_batch, length), content)
 
 
-def _pixels(config: Any, workload: Workload, example: Example) -> Tensor:
+def _pixels(model: Any, config: Any, workload: Workload, example: Example) -> Tensor:
     config = getattr(config, "vision_config", None) or config
     size = workload.image or setting(config, "image_size", default=DEFAULT_IMAGE_SIDE)
     height, width = (size, size) if isinstance(size, int) else size
     example.resolved["image"] = height if height == width else None
-    frames = setting(config, "num_frames", "frames_per_clip")
+    is_pair = type(model).__name__.endswith("KeypointMatching")
+    frames = 2 if is_pair else setting(config, "num_frames", "frames_per_clip")
     channels = setting(config, "num_channels", default=3)
     return unknown(workload.micro_batch, *([frames] if frames else []), channels, height, width)
 

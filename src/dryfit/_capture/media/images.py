@@ -107,6 +107,8 @@ def _settings_from_config(model: Any, default: Any, side: int) -> dict[str, Any]
         value = setting(vision_config(model), *in_config) or nested_setting(model.config, *in_config)
         if value and type(getattr(default, name, None)) is type(value):
             settings[name] = value
+    if hasattr(default, "temporal_patch_size"):
+        settings.setdefault("temporal_patch_size", 1)  # a tower that joins frames says so
     size = dict(default.size or {})
     if hasattr(default, "merge_size"):  # its sizes are bounds on the area, which checkpoints set far apart
         return settings | (

@@ -21,7 +21,6 @@ _ARGUMENTS: dict[Modality, tuple[str, ...]] = {
     "audio": AUDIO_ARGUMENTS,
 }
 _PROBE_LENGTH = 13  # a length that nothing in a tower is likely to have
-_PROBE_BATCH = 2  # with one sample, a missing axis can pass for the batch
 
 
 class UnknownForm(ModelError):
@@ -87,7 +86,8 @@ class Towers:
         """Return how many placeholders the features take. Raise if the model does not take them at all."""
         model = self._model
         if not self.joins_tokens:
-            probe.check_runs(model, self._completed(features.batch(_PROBE_BATCH, model.dtype), _PROBE_BATCH))
+            batch = 2 if modality == "audio" else 1  # or a convolution would take one waveform's batch for its channel
+            probe.check_runs(model, self._completed(features.batch(batch, model.dtype), batch))
             return 0
         media = features.batch(1, model.dtype)
         tokens, _ = token_inputs(model.config, self._accepted, media, [Span(modality, 2)], (1, _PROBE_LENGTH))
