@@ -95,13 +95,20 @@ def _varlen(real: Any, query: Tensor, key: Tensor, value: Tensor, *rest: Any) ->
     query_ends, key_ends, _, longest_key, is_causal = rest[:5]
     if not query.is_meta or key.dim() != 3 or key_ends is None:  # a paged cache has four axes
         return real(query, key, value, *rest)
+    return *packed_attention(query, key, value, query_ends, key_ends, longest_key, is_causal), None
+
+
+def packed_attention(
+    query: Tensor, key: Tensor, value: Tensor, query_ends: Tensor, key_ends: Tensor, longest_key: int, is_causal: bool
+) -> tuple[Tensor, Tensor]:
+    """Return the output and the logsumexp of sequences that lie end to end."""
     log = TRACED_GPU.get().log
     with torch_private.without_function_modes(), torch_private.unrecorded():
         pairs = int((read(log, query_ends).long().diff() * read(log, key_ends).long().diff()).sum())
     heads_first = (operand.transpose(0, 1)[None] for operand in (query, key, value))
     pairs = pairs or len(query) * longest_key  # the lengths are unknown
     output, logsumexp = _BlockAttention.apply(*heads_first, None, pairs, 0.5 if is_causal else 1.0)
-    return output.squeeze(0).transpose(0, 1), logsumexp.squeeze(0), None
+    return output.squeeze(0).transpose(0, 1), logsumexp.squeeze(0)
 
 
 def block_attention_on_meta() -> AbstractContextManager[None]:

@@ -57,8 +57,12 @@ def existing_cell(tensor: Tensor) -> Cell | None:
 
 
 def cell_of(tensor: Tensor) -> Cell:
+    return cell_in(tensor.untyped_storage())
+
+
+def cell_in(storage: torch.UntypedStorage) -> Cell:
     # torch keeps a storage's Python object, and so its attributes, for as long as the storage lives.
-    attributes = tensor.untyped_storage().__dict__
+    attributes = storage.__dict__
     cell: Cell | None = attributes.get(_CELL)
     if cell is None:
         cell = attributes[_CELL] = Cell()

@@ -16,7 +16,7 @@ _NEEDS_A_REAL_GPU = re.compile(
     re.IGNORECASE,
 )
 # dryfit checks these itself, as the GPU would.
-_CHECKS = ("check_lookup", "_convolution", "_grouped_mm", "resolved", "refuse_mixed_devices")
+_CHECKS = ("check_lookup", "_convolution", "_grouped_mm", "resolved", "refuse_mixed_devices", "check_flash_operands")
 
 
 def is_limit(error: BaseException) -> bool:

@@ -1,7 +1,10 @@
 """Handles the torch calls by which a script places tensors on devices, asks where they are, and reads them."""
 
 import sys
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
@@ -72,6 +75,16 @@ class ScriptCalls(PythonCalls):
         is_hollow = args and isinstance(args[0], Tensor) and args[0].is_meta and args[0].nbytes > _MAX_REAL_BYTES
         with self._log.placing(CPU):
             return func(*args, **kwargs | {"device": META if is_hollow else CPU})
+
+    def handle(self, function: Any, handler: Any) -> None:
+        """Send a torch function's calls to `handler(function, args, kwargs)`."""
+        self._handlers[function] = handler
+
+    @contextmanager
+    def handling(self, functions: Iterable[Any], handler: Any) -> Iterator[None]:
+        """Do as `handle` does, within a block."""
+        with patch.dict(self._handlers, dict.fromkeys(functions, handler)):
+            yield
 
     def resolved(self, device: Any) -> torch.device:
         """Return the device that a number, a name or a device stands for, with a GPU's index filled in."""

@@ -20,7 +20,7 @@ from dryfit._dry_run.script_lines import ScriptLines
 from dryfit._dry_run.stand_ins import stand_in_for
 from dryfit._estimate.allocator import rounded_bytes
 from dryfit._ir.kinds import kind_of, waits_for_gpu
-from dryfit._ir.script_record import NO_LINE
+from dryfit._ir.script_record import NO_LINE, Repeat
 from dryfit._ir.trace import HOST, LIFETIME, Kernel, Role
 
 CPU, META = torch.device("cpu"), torch.device("meta")
@@ -39,6 +39,7 @@ class ScriptLog(Log):
         self.current_stream: Callable[[], int] = lambda: 0
         self.storage_streams: list[int] = []
         self.sync_lines: dict[int, int] = {}
+        self.repeats: list[Repeat] = []
         self.gpu_indices: set[int] = set()
         self.warnings: list[str] = []
         self.assumptions: list[str] = []

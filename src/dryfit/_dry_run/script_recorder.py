@@ -2,19 +2,21 @@
 
 import threading
 from collections.abc import Callable
+from functools import cache
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from dryfit._capture import torch_private
 from dryfit._capture.assumptions import Assumed
 from dryfit._capture.operators import describe, tensors_of
 from dryfit._capture.recorder import Arguments, Keywords, Recorder
 from dryfit._capture.values import cell_of, define_constant, is_unknown, view_of
+from dryfit._dry_run import torch_internals
 from dryfit._dry_run.script_log import META, ScriptLog
 from dryfit._dry_run.stand_ins import stand_in_number
-from dryfit._dry_run.torch_internals import dispatches_itself
 from dryfit._ir.flops import matrix_flops
 
 _MAX_COMPUTED_FLOPS = 10**8  # the result of a larger product is unknown, so that reading it costs no arithmetic
@@ -24,13 +26,22 @@ _COMPARISONS = ("gt", "ge", "lt", "le")
 _SCALER_OPS = ("_amp_foreach_non_finite_check_and_unscale_", "_amp_update_scale_")
 
 
+# Returns the Python function that runs in place of an op on the GPU, or None. That function's own ops are recorded.
+StandInFinder = Callable[[torch_private.OpOverload], Callable[..., Any] | None]
+
+
 class ScriptRecorder(Recorder):
     log: ScriptLog
     handlers: ClassVar[dict[str, Callable[[Any, Arguments, Keywords], Any]]] = {}  # for all the ops of a namespace
 
+    def __init__(self, log: ScriptLog, calls: TorchFunctionMode, finders: list[StandInFinder]) -> None:
+        super().__init__(log)
+        self._calls = calls
+        self._stand_in_for = cache(lambda op: next(filter(None, (find(op) for find in reversed(finders))), None))
+
     def __torch_dispatch__(self, func: Any, types: Any, args: Arguments = (), kwargs: Keywords | None = None) -> Any:
         kwargs = kwargs or {}
-        if any(map(dispatches_itself, types)):  # as DTensor does, into plain ops that come back here
+        if any(map(torch_internals.dispatches_itself, types)):  # as DTensor does, into plain ops that come back here
             return NotImplemented
         with torch_private.without_function_modes():
             if handler := self.handlers.get(func.namespace):
@@ -40,8 +51,11 @@ class ScriptRecorder(Recorder):
             if kwargs.get("device") != META and not any(tensor.is_meta for tensor in operands):
                 with torch_private.without_layers():
                     return self._run_host_op(func, args, kwargs)
-            with _ONE_OP_AT_A_TIME:
-                return self._dispatch(func, args, kwargs)
+            if not (stand_in := self._stand_in_for(func)):
+                with _ONE_OP_AT_A_TIME:
+                    return self._dispatch(func, args, kwargs)
+        with self, torch_internals.function_mode_on(self._calls):
+            return stand_in(*args, **kwargs)
 
     def _record(
         self, cached: Any, op: Any, args: Arguments, kwargs: Keywords, inputs: list[Tensor], result: Any

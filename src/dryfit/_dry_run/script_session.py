@@ -28,13 +28,14 @@ from dryfit._dry_run.branches import Branches
 from dryfit._dry_run.epoch_end import EpochEnd
 from dryfit._dry_run.hollow_weights import HollowWeights
 from dryfit._dry_run.keepers import find_keepers
+from dryfit._dry_run.libraries.support import support_libraries
 from dryfit._dry_run.observed_workload import observed_workload
 from dryfit._dry_run.ranks.rank import Rank
 from dryfit._dry_run.roles import Weights
 from dryfit._dry_run.script_calls import ScriptCalls
 from dryfit._dry_run.script_log import ScriptLog
 from dryfit._dry_run.script_modules import ScriptModules
-from dryfit._dry_run.script_recorder import ScriptRecorder
+from dryfit._dry_run.script_recorder import ScriptRecorder, StandInFinder
 from dryfit._dry_run.step_finder import StepFinder
 from dryfit._dry_run.threads import record_threads
 from dryfit._dry_run.torch_features import replace_features
@@ -54,11 +55,15 @@ class _ScriptPretence(Pretence):
     """In a script all code is told of the GPU, torch's own included, except what lies beneath the tensors."""
 
     log: Any = None
+    told_the_truth: tuple[str, ...] = _TOLD_THE_TRUTH
+
+    def convince(self, library: str) -> None:
+        self.told_the_truth = tuple(name for name in self.told_the_truth if name != f"{library}.")
 
     def convinces(self, frame: FrameType) -> bool:
         while frame.f_back and frame.f_code.co_name == "__torch_function__":
             frame = frame.f_back
-        return not f"{frame.f_globals.get('__name__')}.".startswith(_TOLD_THE_TRUTH)
+        return not f"{frame.f_globals.get('__name__')}.".startswith(self.told_the_truth)
 
     def offers_cuda(self, frame: FrameType) -> bool:
         return self.convinces(frame)
@@ -79,6 +84,8 @@ class ScriptSession:
         self.weights = Weights(self.log)
         self.calls = ScriptCalls(self.log, self.pretence, self.weights, self.branches)
         self.model_hooks: list[Callable[[nn.Module], None]] = []  # called with each model before its first call
+        self.finish_hooks: list[Callable[[], None]] = []  # called before the trace is made
+        self.op_stand_ins: list[StandInFinder] = []  # the last is asked first
         self.modules = ScriptModules(self.log, self.weights, self._on_new_model)
         self.steps = StepFinder(self.log, self.weights, job.steps, self._on_update)
         self.rank = Rank(job, self.log, self.pretence)
@@ -103,13 +110,14 @@ class ScriptSession:
         nn.modules.module.register_module_parameter_registration_hook(HollowWeights(self.log, self.weights))
         self._watch_optimizers()
         self.rank.start()
+        support_libraries(self)
         os.register_at_fork(after_in_child=torch_internals.leave_modes)  # a DataLoader's workers only load data
         record_threads(self._recording)
         enter(self._recording())
 
     @contextmanager
     def _recording(self) -> Iterator[None]:
-        with torch_private.KERNEL_LAYER.on(), self.calls, ScriptRecorder(self.log):
+        with torch_private.KERNEL_LAYER.on(), self.calls, ScriptRecorder(self.log, self.calls, self.op_stand_ins):
             yield
 
     def _watch_optimizers(self) -> None:
@@ -141,6 +149,8 @@ class ScriptSession:
         """Return what ran. A script that was stopped is cut at the end of its last step."""
         log, step_ends = self.log, self._step_ends or self.steps.step_ends()
         log.close()
+        for hook in self.finish_hooks:
+            hook()
         keepers = find_keepers(log, step_ends, self.steps.graph_marks) if len(step_ends) > 1 else []
         ops = log.ops[: step_ends[-1]] if ending == "steps" and step_ends else log.ops
         parameters = self.weights.in_use(ops)
@@ -173,6 +183,7 @@ class ScriptSession:
             storage_lines=log.storage_lines,
             sync_lines=log.sync_lines,
             communicating_ops=[index for index, op in enumerate(ops) if op.stream != "compute"],
+            repeats=log.repeats,
             branches=list(self.branches.taken.values()),
             keepers=keepers,
             expandable_segments=any(

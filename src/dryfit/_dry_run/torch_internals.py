@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -12,9 +12,12 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack
 from torch.utils.data import dataloader
 
+from dryfit._capture.askers import is_users_file
+
 _C: Any = torch._C
 CAN_SET_DATA = torch._has_compatible_shallow_copy_type
 CHECKS_ARGUMENTS = torch._is_all_true
+PLAIN_REDUCTION = "_reduce_ex_internal"  # the method that tells pickle how to rebuild a tensor
 parse_to: Callable[..., tuple[Any, ...]] = _C._nn._parse_to
 # These run below the script, and build or save tensors by what they really are.
 UNDERLYING_MODULES = (
@@ -45,6 +48,29 @@ def dispatches_itself(kind: Any) -> bool:
 def replace_content(tensor: Tensor, content: Tensor) -> None:
     """Give a tensor the content of one on another kind of device, while it stays the same Python object."""
     _C._swap_tensor_impl(tensor, content.detach().requires_grad_(tensor.requires_grad))
+
+
+@contextmanager
+def function_mode_on(mode: TorchFunctionMode) -> Iterator[None]:
+    """Switch a function mode back on, inside an op that it has passed on."""
+    with _C._EnableTorchFunction(), nullcontext() if mode in _get_current_function_mode_stack() else mode:
+        yield
+
+
+def followable_body(op: Any) -> Callable[..., Any] | None:
+    """Return the Python function behind a custom op, unless the op is a library's and can tell its shapes without."""
+    definition = torch._library.custom_ops.OPDEFS.get(op.name())
+    if definition is None or not (kinds := definition._backend_fns.keys() & {"cuda", None}):
+        return None
+    source = getattr(definition._init_fn, "__code__", None)
+    is_triton_op = definition._init_fn.__module__ == "torch._library.triton"
+    is_followed = definition._abstract_fn is None or is_triton_op or (source and is_users_file(source.co_filename))
+    return definition._backend_fns["cuda" if "cuda" in kinds else None] if is_followed else None
+
+
+def can_run_without_gpu(op: Any) -> bool:
+    keys = ("Meta", "CPU", "CompositeImplicitAutograd", "CompositeExplicitAutograd")
+    return any(_C._dispatch_has_kernel_for_dispatch_key(op.name(), key) for key in keys)
 
 
 def around_backward(mode: TorchFunctionMode, run: Callable[[Callable[[], Any], Any], Any]) -> None:

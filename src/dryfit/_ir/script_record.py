@@ -45,6 +45,14 @@ class Keeper(NamedTuple):
     line: Line
 
 
+class Repeat(NamedTuple):
+    """A span of the trace's ops that stands for several like it, such as a model's pass for each of some tokens."""
+
+    start: int
+    end: int
+    times: int
+
+
 class ScriptRecord(BaseModel):
     ending: Ending
     cause: str = ""  # of an error or a limit
@@ -54,6 +62,7 @@ class ScriptRecord(BaseModel):
     storage_lines: list[int] = []  # for each storage, the index of the line that allocated it
     sync_lines: dict[int, int] = {}  # for each op that waits for the GPU, the index of its line
     communicating_ops: list[int] = []  # those that run on the communication stream
+    repeats: list[Repeat] = []
     branches: list[Branch] = []
     keepers: list[Keeper] = []
     expandable_segments: bool = False

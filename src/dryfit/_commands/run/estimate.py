@@ -28,6 +28,7 @@ class ScriptEstimate:
         self.steady = range(*[0, *ends][-2:]) if ends else range(op_count)
         self.startup = range(ends[0]) if len(ends) > 1 else None
         self.growth_by_line = growth_by_line(self.trace, recorded.record)
+        self._repeats = recorded.record.repeats
         self._bounds = [0, *ends[:-1], op_count]
 
     @cached_property
@@ -49,7 +50,12 @@ class ScriptEstimate:
 
     def speed(self, span: range) -> Speed:
         """Return the time of some of the ops, as one step."""
-        ops: list[Op] = with_sweeps(self.trace.ops[span.start : span.stop])
-        trace = replace(self.trace, ops=ops)
-        trace = fuse(trace) if trace.workload.compile else trace
-        return speed_of(Program(trace, self.program.mesh, [Part(trace.ops)], [Part(trace.ops)]), self.gpu)
+        times = {(start, end): times for start, end, times in self._repeats if span.start <= start < end <= span.stop}
+        cuts = sorted({span.start, span.stop, *(cut for repeated in times for cut in repeated)})
+        parts = [Part(self._as_run(self.trace.ops[slice(*ends)]), times.get(ends, 1)) for ends in pairwise(cuts)]
+        trace = replace(self.trace, ops=[op for part in parts for op in part.ops])
+        return speed_of(Program(trace, self.program.mesh, parts, parts), self.gpu)
+
+    def _as_run(self, ops: list[Op]) -> list[Op]:
+        trace = replace(self.trace, ops=with_sweeps(ops))
+        return (fuse(trace) if trace.workload.compile else trace).ops
