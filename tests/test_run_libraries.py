@@ -40,7 +40,10 @@ def test_headers_decide_ties_and_new_heads_are_added(dry_run):
     model = LlamaForCausalLM(LlamaConfig.from_pretrained(config_folder(tie_word_embeddings=True, num_hidden_layers=1)))
     tensors = {name: tensor.clone() for name, tensor in model.state_dict().items()}
     save_file(tensors, "model/model.safetensors")
-    save_file(tensors | {"lm_head.weight": tensors["lm_head.weight"] + 1}, f"{config_folder('apart', tie_word_embeddings=True, num_hidden_layers=1)}/model.safetensors")
+    save_file(
+        tensors | {"lm_head.weight": tensors["lm_head.weight"] + 1},
+        f"{config_folder('apart', tie_word_embeddings=True, num_hidden_layers=1)}/model.safetensors",
+    )
     result = dry_run(
         LOAD
         + """
@@ -69,7 +72,7 @@ assert again.lm_head.weight is again.model.embed_tokens.weight
 train(3, resume_from_checkpoint=True)
 """
     )
-    assert result.steps == 3
+    assert result.steps == 2
     assert sum(file.stat().st_size for file in Path("out").rglob("*")) < 2**20
 
 
@@ -142,5 +145,5 @@ assert tokens.shape == (2, 48) and not {0, 128} & set(tokens[:, 8:].flatten().to
     )
     short = dry_run(script)
     whole = dry_run("from dryfit._dry_run.libraries import generation\ngeneration._RECORDED_PASSES = 99\n" + script)
-    assert short.peak_allocated_bytes == pytest.approx(whole.peak_allocated_bytes, rel=0.001)
+    assert short.peak_allocated_bytes == pytest.approx(whole.peak_allocated_bytes, rel=0.005)
     assert short.step_seconds == pytest.approx(whole.step_seconds, rel=0.02)

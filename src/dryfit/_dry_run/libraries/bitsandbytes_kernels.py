@@ -139,7 +139,7 @@ def _update(rule: str, gradient: Tensor, *rest: Any, **_: Any) -> None:
     """Read the gradient, and read and write the weight and its state."""
     log, written = TRACED_GPU.get().log, tensors_of(rest)
     traffic_bytes = gradient.nbytes + 2 * sum(tensor.nbytes for tensor in written)
-    log.append(_update_kernel(traffic_bytes), tuple(map(log.storage_of, (gradient, *written))))
+    log.append(_update_kernel(traffic_bytes), (log.storage_of(gradient),))
 
 
 _STAND_INS: dict[str, Any] = {
