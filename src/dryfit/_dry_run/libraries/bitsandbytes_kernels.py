@@ -77,9 +77,10 @@ def _fused_kernel(rows: int, outputs: int, inputs: int, dtype: str) -> Kernel:
 
 
 def _fused_product(rows: Tensor, packed: Tensor, shape: Sequence[int], *_: Any) -> Tensor:
-    log, output = TRACED_GPU.get().log, blank(*rows.shape[:-1], shape[0], dtype=rows.dtype)
+    log, output = TRACED_GPU.get().log, rows.new_empty(*rows.shape[:-1], shape[0])
     kernel = _fused_kernel(rows.shape[:-1].numel(), *shape, spec_of(rows).dtype)
-    log.append(kernel, (log.storage_of(rows), log.storage_of(packed)), [output])
+    log.append(kernel, (log.storage_of(rows), log.storage_of(packed)))
+    cell_of(output).recipe = None
     return output
 
 

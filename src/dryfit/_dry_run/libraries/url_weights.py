@@ -1,4 +1,4 @@
-"""Skips the pretrained weights of torch.hub, torchvision and timm. Their models are built whole before they load any."""
+"""Skips the pretrained weights of torch.hub, torchvision and timm. Their models are built before they load any."""
 
 from functools import partial
 from pathlib import Path
