@@ -13,7 +13,6 @@ from dryfit._capture.traced_gpu import TRACED_GPU
 from dryfit._capture.values import cell_of
 from dryfit._dry_run.libraries.replacing import replace
 from dryfit._ir.trace import Kernel, TensorSpec
-from dryfit._transform.optimizer import sweep_kernel
 
 if TYPE_CHECKING:
     from dryfit._dry_run.script_session import ScriptSession
@@ -77,10 +76,9 @@ def _fused_kernel(rows: int, outputs: int, inputs: int, dtype: str) -> Kernel:
 
 
 def _fused_product(rows: Tensor, packed: Tensor, shape: Sequence[int], *_: Any) -> Tensor:
-    log, output = TRACED_GPU.get().log, rows.new_empty(*rows.shape[:-1], shape[0])
+    log, output = TRACED_GPU.get().log, blank(*rows.shape[:-1], shape[0], dtype=rows.dtype)
     kernel = _fused_kernel(rows.shape[:-1].numel(), *shape, spec_of(rows).dtype)
-    log.append(kernel, (log.storage_of(rows), log.storage_of(packed)))
-    cell_of(output).recipe = None
+    log.append(kernel, (log.storage_of(rows), log.storage_of(packed)), [output])
     return output
 
 
@@ -131,16 +129,11 @@ def _int8_mixed_product(plain: Tensor, rows: Tensor, weight: Tensor, *rest: Any,
     return _int8_product(rows, weight, rest[0], rest[1], dtype=plain.dtype), plain.new_empty(0)
 
 
-@cache
-def _update_kernel(traffic_bytes: int) -> Kernel:
-    return sweep_kernel("optimizer_update", traffic_bytes, 1, 1)
-
-
 def _update(rule: str, gradient: Tensor, *rest: Any, **_: Any) -> None:
     """Read the gradient, and read and write the weight and its state."""
-    log, written = TRACED_GPU.get().log, tensors_of(rest)
-    traffic_bytes = gradient.nbytes + 2 * sum(tensor.nbytes for tensor in written)
-    log.append(_update_kernel(traffic_bytes), (log.storage_of(gradient),))
+    written = tensors_of(rest)
+    read = {f"operand_{index}": tensor for index, tensor in enumerate((gradient, *written))}
+    record("optimizer_update", read, written, tensors=1, sweeps=1)
 
 
 _STAND_INS: dict[str, Any] = {
