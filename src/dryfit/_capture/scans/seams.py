@@ -62,6 +62,12 @@ class ScanKernels:
                     stack.enter_context(patch.object(owner, name, replacement))
             yield
 
+    def stand_in_for_good(self, model: nn.Module) -> None:
+        """Put the stand-ins in place for the rest of the process, without keeping the model alive."""
+        for module in model.modules():
+            for owner, name, replacement in self._replacements(module):
+                setattr(owner, name, replacement)
+
     def facts(self) -> dict[str, Any]:
         return {KERNEL_PACKAGES_FACT: sorted(self._packages)} if self._packages and self._is_fused else {}
 

@@ -23,7 +23,7 @@ def replace_kernels(session: "ScriptSession", library: Any) -> None:
         session.log.assumptions += [note.partition("; --attention")[0] for note in scans.assumptions()]
         session.log.warnings += scans.warnings()
 
-    session.model_hooks.append(lambda model: enter(scans.standing_in(model)))
+    session.model_hooks.append(scans.stand_in_for_good)
     session.finish_hooks.append(write_notes)
     when_imported("transformers.integrations.moe", lambda _: enter(experts_as_on_cuda(session.gpu)))
     if hasattr(library, "kernelize"):
