@@ -7,7 +7,8 @@ from types import GenericAlias
 from typing import Any, Self
 
 from dryfit._containment.real import real
-from dryfit._containment.view import Entry, View
+from dryfit._containment.staging import Staging
+from dryfit._containment.view import Entry
 
 
 class ListedFile:
@@ -15,14 +16,12 @@ class ListedFile:
 
     __class_getitem__ = classmethod(GenericAlias)  # type: ignore[var-annotated]
 
-    def __init__(self, view: View, folder: Entry, name: Any, path: Any, kind: int | None) -> None:
+    def __init__(self, view: Staging, folder: Entry, name: Any, path: Any, kind: int | None) -> None:
         self.name, self.path = name, path
         self._view, self._folder, self._known_kind = view, folder, kind
 
     def stat(self, *, follow_symlinks: bool = True) -> os.stat_result:
-        entry = self._view.find(f"{self._folder.path}/{os.fsdecode(self.name)}", follow=follow_symlinks)
-        status: os.stat_result = real.stat(entry.location) if entry.is_system and follow_symlinks else entry.existing()
-        return status
+        return self._view.stat(f"{self._folder.path}/{os.fsdecode(self.name)}", None, follow_symlinks)
 
     def _kind(self, follow_symlinks: bool) -> int | None:
         try:
@@ -65,7 +64,7 @@ def _plain_kinds(folder: str) -> dict[str, int]:
 class Listing:
     """The files of one folder, as an iterator and a context manager."""
 
-    def __init__(self, view: View, folder: Entry, given: Any) -> None:
+    def __init__(self, view: Staging, folder: Entry, given: Any) -> None:
         names = view.names(folder)
         kinds = _plain_kinds(folder.location)
         prefix = "" if isinstance(given, int) else os.fspath(given)

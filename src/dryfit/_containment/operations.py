@@ -26,8 +26,8 @@ class Operations:
         path, view = os.fspath(path), self.view
         exclusive = bool(flags & os.O_CREAT and flags & os.O_EXCL)
         follow = not (exclusive or flags & os.O_NOFOLLOW)
-        entry = view.find(path, dir_fd, follow)
-        if entry.is_system or not (flags & (_WRITING | os.O_CREAT) or entry.kind == S_IFDIR):
+        entry = view.settled(view.find(path, dir_fd, follow))
+        if entry.is_system or not flags & (_WRITING | os.O_CREAT):
             return real.open(entry.location if entry.is_system else view.content(entry), flags, mode)
         if flags & os.O_CREAT and os.fsdecode(path).endswith("/"):
             raise failure(errno.EISDIR)
@@ -37,7 +37,7 @@ class Operations:
                 entry.existing()
             elif exclusive and entry.status:
                 raise failure(errno.EEXIST)
-            if entry.kind == S_IFDIR:  # only in the layer does a descriptor tell the folder's path after a rename
+            if entry.kind == S_IFDIR:  # an error, unless it asks for a file without a name
                 return real.open(view.stage(entry), flags, mode)
             location = view.writable(entry, keep_content=not flags & os.O_TRUNC)
             if entry.kind in (None, S_IFREG):
@@ -45,10 +45,7 @@ class Operations:
         return real.open(location, flags, mode)  # a named pipe waits for its reader, so not under the lock
 
     def stat(self, path: Any, *, dir_fd: int | None = None, follow_symlinks: bool = True) -> Any:
-        if isinstance(path, int):
-            return real.stat(path)
-        entry = self.view.find(path, dir_fd, follow_symlinks)
-        return real.stat(entry.location, follow_symlinks=follow_symlinks) if entry.is_system else entry.existing()
+        return real.stat(path) if isinstance(path, int) else self.view.stat(path, dir_fd, follow_symlinks)
 
     def lstat(self, path: Any, *, dir_fd: int | None = None) -> Any:
         return self.stat(os.fspath(path), dir_fd=dir_fd, follow_symlinks=False)

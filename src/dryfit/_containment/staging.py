@@ -7,6 +7,7 @@ import stat
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from typing import Any
 
 from dryfit._containment.real import failure, make_empty_file, real, status_of
 from dryfit._containment.view import Entry, View
@@ -49,6 +50,21 @@ class Staging(View):
             real.rename(draft, location)
         entry.location, entry.status, entry.in_layer = location, real.lstat(location), True
         return location
+
+    def settled(self, entry: Entry) -> Entry:
+        """Stage a real folder that the script has moved, since a descriptor must tell the script's path for it.
+
+        `stat` does so too, because `shutil.rmtree` checks that it has opened the folder that it saw.
+        """
+        if entry.kind == stat.S_IFDIR and not entry.in_layer and entry.location != entry.path:
+            with self.locked():
+                self.stage(entry)
+        return entry
+
+    def stat(self, path: Any, dir_fd: int | None, follow: bool) -> os.stat_result:
+        entry = self.settled(self.find(path, dir_fd, follow))
+        status: os.stat_result = real.stat(entry.location) if entry.is_system and follow else entry.existing()
+        return status
 
     def _imitate(self, entry: Entry, draft: str) -> None:
         status = entry.existing()
