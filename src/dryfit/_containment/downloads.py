@@ -59,6 +59,6 @@ def _torch_hub(view: View, hub: Any) -> None:
     hub._get_cache_or_reload = _really_writing(view, hub._get_cache_or_reload, lambda *_, **__: hub.get_dir())
 
 
-def install(view: View) -> None:
+def allow_downloads(view: View) -> None:
     when_imported("huggingface_hub.file_download", partial(_hugging_face, view))
     when_imported("torch.hub", partial(_torch_hub, view))

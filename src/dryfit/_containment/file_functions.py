@@ -96,7 +96,7 @@ class _AnyRawFile(type):
         return isinstance(instance, real.FileIO) if cls is FileIO else super().__instancecheck__(instance)
 
 
-class FileIO(io.FileIO, metaclass=_AnyRawFile):  # type: ignore[misc]
+class FileIO(io.FileIO, metaclass=_AnyRawFile):  # type: ignore[metaclass]
     def __init__(self, file: Any, mode: str = "r", closefd: bool = True, opener: Any = None) -> None:
         super().__init__(file, mode, closefd, opener or _opener)
 
@@ -121,7 +121,7 @@ def replace_everywhere(replacements: list[tuple[Any, Any]]) -> None:
                 names[name] = by_identity[id(value)]
 
 
-def install(operations: Operations) -> None:
+def replace_file_functions(operations: Operations) -> None:
     pairs = [(getattr(real, name), function) for name, function in _os_functions(operations).items()]
     pairs += [(real.open_file, _open_file), (real.open_code, lambda path: _open_file(path, "rb"))]
     replacements = [(original, _Replacement(original, layered)) for original, layered in pairs]

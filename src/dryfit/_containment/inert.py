@@ -32,6 +32,8 @@ def _attribute(name: str) -> Any:
         return _TEXT
     if name in ("connect", "connect_configuration"):  # ClearML hands the settings back
         return lambda *arguments, **named: next(iter([*arguments, *named.values()]))
+    if name.startswith("MAX_"):  # MLflow's limits, with which its callers compare
+        return 1000
     if name.endswith(("Error", "Exception")):
         return type(name, (Exception,), {})
     return _settings if name == "config" else Inert()
@@ -60,6 +62,12 @@ class Inert:
 
     def __iter__(self) -> Iterator[Any]:
         return iter(())
+
+    def __len__(self) -> int:
+        return 0
+
+    def __bool__(self) -> bool:
+        return True
 
     def __enter__(self) -> Self:
         return self

@@ -68,7 +68,7 @@ class Listing:
         names = view.names(folder)
         kinds = _plain_kinds(folder.location)
         prefix = "" if isinstance(given, int) else os.fspath(given)
-        spell = os.fsencode if isinstance(prefix, bytes) else str
+        spell: Any = os.fsencode if isinstance(prefix, bytes) else str
         prefix = os.path.join(prefix, prefix[:0])
         self._files: Iterator[ListedFile] = (
             ListedFile(view, folder, spell(name), prefix + spell(name), kinds.get(name)) for name in names

@@ -50,7 +50,7 @@ def _redirected(view: Staging, call: NativeCall, original: Any) -> Any:
             return original(*arguments, **named)
         access = call.access if isinstance(call.access, str) else call.access(given)
         location: Any = locate(view, os.fsdecode(path), access, call.companions)
-        location = type(path)(location) if hasattr(path, "with_name") else location
+        location = path.__class__(location) if hasattr(path, "with_name") else location  # type: ignore[call-arg]
         if position < len(arguments):
             arguments = (*arguments[:position], location, *arguments[position + 1 :])
         else:
@@ -140,7 +140,7 @@ def _redirect_sockets(view: Staging, module: Any) -> None:
     module.socket.bind, module.socket.connect = bind_in_layer, connect_in_layer
 
 
-def install(view: Staging) -> None:
+def redirect_native_files(view: Staging) -> None:
     for module, calls in NATIVE_CALLS.items():
         when_imported(module, partial(_redirect, view, calls))
     when_imported("_sqlite3", partial(_redirect_sqlite, view))

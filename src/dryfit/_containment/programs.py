@@ -156,7 +156,7 @@ def _line(words: list[str]) -> str:
     return shlex.join(words)
 
 
-def install(operations: Operations) -> None:
+def guard_programs(operations: Operations) -> None:
     programs = Programs(operations)
     replace_everywhere(programs.replacements())
     when_imported("subprocess", programs.guard_popen)

@@ -9,7 +9,6 @@ _ONLY_WITH = {
     "clear": "",
     "date": "-u -R -I",
     "hostname": "-I -i -f -s --fqdn",
-    "ldconfig": "-p",
     "nvidia-smi": "-L -q -x -i -d --list-gpus topo -m",
     "sort": "-n -r -u -h -nr -rn",
     "stty": "size",
@@ -50,6 +49,8 @@ def is_query(program: str, words: list[str]) -> bool:
         return True
     if program == "git":
         return words == ["version"] or _is_git_query(words)
+    if program == "ldconfig":  # without a flag it rewrites the system's cache
+        return words == ["-p"]
     if program == "find":
         return not any(word.startswith(("-delete", "-exec", "-ok", "-fprint", "-fls")) for word in words)
     if program == "ffmpeg":  # decoding to a pipe is how some scripts load sound

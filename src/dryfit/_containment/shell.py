@@ -68,7 +68,7 @@ def _run_here(scratch: str, words: list[str], streams: dict[int, int]) -> int:
     if words[0] == "cd":
         os.chdir(words[1] if words[1:] else os.path.expanduser("~"))
     elif words[0] == "export":
-        os.environ.update(word.split("=", 1) for word in words[1:] if "=" in word)  # type: ignore[arg-type]
+        os.environ.update(word.partition("=")[::2] for word in words[1:] if "=" in word)
     elif words[0] == "exit":
         sys.exit(int(words[1]) if words[1:] else 0)
     else:

@@ -76,7 +76,7 @@ def _keep_only_tensorboard(integrations: Any) -> None:
     ]
 
 
-def install(scratch: str) -> None:
+def switch_off_trackers(scratch: str) -> None:
     # The variables reach clients that are not imported under their usual names.
     os.environ.update(
         WANDB_MODE="disabled",

@@ -58,7 +58,7 @@ def _skip_push(*owners: Any) -> None:
         owner.push_to_hub = wraps(owner.push_to_hub)(lambda *_, **__: None)
 
 
-def install() -> None:
+def switch_off_uploads() -> None:
     when_imported("huggingface_hub.hf_api", _switch_off)
     # These read the repository that they would have made, so they are skipped whole.
     when_imported("datasets", lambda data: _skip_push(data.Dataset, data.DatasetDict))
