@@ -21,6 +21,7 @@ from dryfit._ir.trace_file import trace_text
 
 def run_job(folder: Path) -> NoReturn:
     job = ScriptJob.model_validate_json((folder / JOB_FILE).read_bytes())
+    job.mailbox = job.mailbox or str(folder / "ranks")
     own_process, stopping = os.getpid(), threading.Lock()
 
     def leave(record: ScriptRecord) -> NoReturn:
@@ -53,7 +54,7 @@ def run_job(folder: Path) -> NoReturn:
             said = f"status {error.code}" if isinstance(error.code, int) else f"the message {str(error.code)!r}"
             leave(ScriptRecord(ending="error", cause=f"exited with {said}", stopped_at=_users_line(error)))
     except BaseException as error:
-        ending: Ending = "limit" if is_limit(error) else "error"
+        ending: Ending = "limit" if is_limit(error) or session.rank.missed_a_message else "error"
         if ending == "error" or job.debug:
             print_traceback(error, with_dryfits_frames=job.debug)
         cause = summarize(error) if ending == "limit" else f"raised {summarize(error)}"

@@ -39,6 +39,7 @@ class ScriptCalls(PythonCalls):
 
     def __init__(self, log: ScriptLog, pretence: Pretence, weights: Weights, branches: Branches) -> None:
         super().__init__(log)
+        self.max_real_bytes = _MAX_REAL_BYTES
         self.gpu_index = 0  # of the GPU that "cuda" alone names
         self._pretence, self._weights, self._branches = pretence, weights, branches
         del self._handlers[Tensor.backward]
@@ -72,7 +73,7 @@ class ScriptCalls(PythonCalls):
         if device != CPU:
             with self._log.placing(device):
                 return func(*args, **kwargs | {"device": META})
-        is_hollow = args and isinstance(args[0], Tensor) and args[0].is_meta and args[0].nbytes > _MAX_REAL_BYTES
+        is_hollow = args and isinstance(args[0], Tensor) and args[0].is_meta and args[0].nbytes > self.max_real_bytes
         with self._log.placing(CPU):
             return func(*args, **kwargs | {"device": META if is_hollow else CPU})
 
@@ -109,7 +110,7 @@ class ScriptCalls(PythonCalls):
             if device == self.device_of(tensor):
                 return tensor.to(dtype=dtype, **options)
             stays_hollow = isinstance(tensor, nn.Parameter) or (tensor.requires_grad and torch.is_grad_enabled())
-            is_real = device == CPU and not (stays_hollow or tensor.nbytes > _MAX_REAL_BYTES)
+            is_real = device == CPU and not (stays_hollow or tensor.nbytes > self.max_real_bytes)
             with self._log.placing(device):
                 moved = tensor.to(CPU if is_real else META, dtype, **options | {"copy": True})
             if moved.is_meta and isinstance(tensor, nn.Parameter) and torch_internals.local_tensor(moved) is moved:

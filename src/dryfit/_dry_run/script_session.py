@@ -88,7 +88,7 @@ class ScriptSession:
         self.op_stand_ins: list[StandInFinder] = []  # the last is asked first
         self.modules = ScriptModules(self.log, self.weights, self._on_new_model)
         self.steps = StepFinder(self.log, self.weights, job.steps, self._on_update)
-        self.rank = Rank(job, self.log, self.pretence)
+        self.rank = Rank(job, self.log, self.pretence, self.calls)
         self.patches = ExitStack()  # never closed
         self._stop = stop
         self._step_ends: list[int] | None = None  # once the steps that were asked for have run
@@ -109,7 +109,7 @@ class ScriptSession:
         torch_internals.group_by_apparent_device(self.calls.device_of)
         nn.modules.module.register_module_parameter_registration_hook(HollowWeights(self.log, self.weights))
         self._watch_optimizers()
-        self.rank.start()
+        self.rank.start(self.model_hooks)
         support_libraries(self)
         os.register_at_fork(after_in_child=torch_internals.leave_modes)  # a DataLoader's workers only load data
         record_threads(self._recording)

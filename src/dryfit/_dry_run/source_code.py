@@ -34,7 +34,7 @@ def _spans(node: ast.AST, number: int) -> bool:
     return bool(getattr(node, "lineno", 0) <= number <= (getattr(node, "end_lineno", None) or 10**9))
 
 
-def _enclosing(line: Line) -> list[ast.AST]:
+def enclosing(line: Line) -> list[ast.AST]:
     """Return the nodes that span a line, the outermost first."""
     nodes: list[ast.AST] = [_tree(line.file)]
     for node in nodes:
@@ -45,7 +45,7 @@ def _enclosing(line: Line) -> list[ast.AST]:
 @cache
 def condition_at(line: Line) -> Condition | None:
     """Return the test that this line is in, or else the next one in its function that uses what the line assigns."""
-    nodes = _enclosing(line)
+    nodes = enclosing(line)
     for node in reversed(nodes):
         if isinstance(node, _TESTS) and _spans(node.test, line.number):
             return _described(node, line)

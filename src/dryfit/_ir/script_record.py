@@ -21,6 +21,7 @@ class ScriptJob(BaseModel):
     network: float | None = None
     rank: int
     torchrun: bool
+    mailbox: str = ""  # the folder in which ranks leave the objects that they send
     steps: int
     through_epoch: bool = False
     debug: bool = False

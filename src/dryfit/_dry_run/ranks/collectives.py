@@ -82,6 +82,9 @@ class Collectives:
         future.set_result(outputs or _operands(named, _INPUTS))
         work = _create_work_from_future(future).boxed()
         self.latest_token = max(token, self.latest_token)
+        if name == "allreduce" and named.get("async_op", True) and torch._C._current_graph_task_id() != -1:
+            # DDP waits for its buckets in C++, when backward ends.
+            torch.autograd.Variable._execution_engine.queue_callback(partial(self._links.streams.wait_for, token))
         returned = len(torch_private.schema_of(op).returns)
         return (next(iter(named.values())), work) if returned == 2 else work if returned else None
 

@@ -14,8 +14,11 @@ from dryfit._containment.imports import when_imported
 from dryfit._dry_run.ranks import received
 from dryfit._dry_run.ranks.patching import after, around
 from dryfit._dry_run.roles import gpu_storage, mark
+from dryfit._dry_run.script_calls import ScriptCalls
 from dryfit._dry_run.script_log import ScriptLog
 from dryfit._transform.editing import copy_kernel
+
+_SCALAR_BYTES = 8
 
 
 class _Sharded(NamedTuple):
@@ -24,11 +27,11 @@ class _Sharded(NamedTuple):
 
 
 class Fsdp:
-    def __init__(self, log: ScriptLog) -> None:
+    def __init__(self, log: ScriptLog, calls: ScriptCalls) -> None:
         self.degree = 1
         self.offloads = False
         self.storages: set[int] = set()  # of shards and gathered copies, which `params` counts instead
-        self._log = log
+        self._log, self._calls = log, calls
         self._sharded: dict[tuple[int, int], _Sharded] = {}
         self._optimized: set[int] = set()
 
@@ -44,7 +47,18 @@ class Fsdp:
         around(lambda _, tensor: tensor.untyped_storage().nbytes() > 0, "_data_ptr_allocated", first)
         second = sys.modules["torch.distributed.fsdp._fully_shard._fsdp_param"]
         after(self._note_parameter, "init_unsharded_param", second.FSDPParam)
+        after(lambda handle: self._note_offload(handle._offload_params), "__init__", first.FlatParamHandle)
+        around(self._shard, "_init_sharded_param", second.FSDPParam)
         register_optimizer_step_pre_hook(self._note_optimizer)
+
+    def _shard(self, shard: Callable[..., Any], parameter: Any, *args: Any, **kwargs: Any) -> Any:
+        self._note_offload(parameter.offload_to_cpu)
+        return shard(parameter, *args, **kwargs)
+
+    def _note_offload(self, offloads: bool) -> None:
+        """Keep shards hollow on the host, where the optimizer would else really run on them."""
+        if offloads:
+            self.offloads, self._calls.max_real_bytes = True, _SCALAR_BYTES
 
     @property
     def params(self) -> int:
@@ -73,7 +87,6 @@ class Fsdp:
         flat = handle.flat_param
         self._note_storages(flat, flat._local_shard)
         self.degree = max(self.degree, handle.world_size if handle.uses_sharded_strategy else 1)
-        self.offloads |= handle._offload_params
         for index, numel in enumerate(flat._numels):
             holder = flat._params[index] if flat._params else flat
             self._sharded.setdefault((id(handle), index), _Sharded(numel, (id(holder),)))
@@ -82,7 +95,6 @@ class Fsdp:
         shard = parameter.sharded_param
         self._note_storages(shard, *parameter.all_gather_outputs)
         self.degree = max(self.degree, getattr(parameter.mesh_info, "shard_mesh_size", 1))
-        self.offloads |= parameter.offload_to_cpu
         self._sharded[id(parameter), 0] = _Sharded(shard.numel(), (id(shard),))
 
     def _note_optimizer(self, optimizer: Optimizer, *_: Any) -> None:

@@ -29,7 +29,6 @@ class Groups:
         around(self._new_group, "_new_process_group_helper", c10d)
         around(_split_group, "split_group", c10d, dist, dist.device_mesh)
         around(lambda *_: True, "is_nccl_available", c10d, dist)
-        around(lambda *_: None, "set_runtime_stats_and_log", dist.Logger)  # DDP would warn that it has no timer
         for name in vars(dist.ProcessGroup).copy():
             if name.startswith(_COMMUNICATING):
                 around(self._collectives.with_waiting, name, dist.ProcessGroup)

@@ -13,16 +13,16 @@ from dryfit._ir.trace import Kernel
 class Links:
     def __init__(self, log: ScriptLog, streams: Streams) -> None:
         self.is_used = False
-        self._log, self._streams = log, streams
+        self._log, self.streams = log, streams
         self._awaited: dict[int, int] = {}  # by token, the op of each collective that the default stream began
 
     def exchange(self, name: CollectiveName, nbytes: int, ranks: Sequence[int], *, is_async: bool = False) -> int:
         """Record a collective among these ranks. Return its token, for `wait`."""
-        log, stream = self._log, self._streams.current
+        log, stream = self._log, self.streams.current
         if len(ranks) < 2:
             return NO_TOKEN
         self.is_used = True
-        token, is_on_side = log.add_empty_storage(), stream is not self._streams.default
+        token, is_on_side = log.add_empty_storage(), stream is not self.streams.default
         log.append(_kernel(name, nbytes, len(ranks), (max(ranks) - min(ranks)) // (len(ranks) - 1)), ())
         log.ops[-1].writes = (token,)
         if is_async or is_on_side:
@@ -36,12 +36,12 @@ class Links:
     def wait(self, token: int) -> None:
         """Make the current stream wait for a collective. One that nothing ran beside did not overlap after all."""
         ops, index = self._log.ops, self._awaited.pop(token, None)
-        if index is not None and self._streams.current is self._streams.default:
+        if index is not None and self.streams.current is self.streams.default:
             idle = takewhile(lambda later: ops[later].kernel.trait in ("marker", "view"), range(index + 1, len(ops)))
             if sum(1 for _ in idle) == len(ops) - index - 1:
                 ops[index].stream = "compute"
                 return
-        self._streams.wait_for(token)
+        self.streams.wait_for(token)
 
 
 @cache

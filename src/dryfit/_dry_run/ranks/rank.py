@@ -1,11 +1,18 @@
 """Starts all that a rank needs, and says afterwards how the script used its GPUs."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
+
+from torch import nn
 
 from dryfit._capture.askers import Pretence
 from dryfit._dry_run.ranks.collectives import Collectives
 from dryfit._dry_run.ranks.data_parallel import DataParallel
+from dryfit._dry_run.ranks.ddp import follow_ddp
+from dryfit._dry_run.ranks.differences import branch_on_rank
+from dryfit._dry_run.ranks.messages import Messages
+from dryfit._dry_run.script_calls import ScriptCalls
 from dryfit._dry_run.ranks.dtensors import DTensors
 from dryfit._dry_run.ranks.fsdp import Fsdp
 from dryfit._dry_run.ranks.groups import Groups
@@ -14,29 +21,43 @@ from dryfit._dry_run.ranks.links import Links
 from dryfit._dry_run.ranks.streams import Streams
 from dryfit._dry_run.script_log import ScriptLog
 from dryfit._dry_run.script_recorder import ScriptRecorder
-from dryfit._ir.script_record import ScriptJob
+from dryfit._ir.script_record import Line, ScriptJob
 from dryfit._ir.trace import Parameter
 from dryfit._workload.mesh import Mesh
 
 
 class Rank:
-    def __init__(self, job: ScriptJob, log: ScriptLog, pretence: Pretence) -> None:
+    def __init__(self, job: ScriptJob, log: ScriptLog, pretence: Pretence, calls: ScriptCalls) -> None:
         self._job, self._log = job, log
         self._streams = Streams(log)
         self._links = Links(log, self._streams)
         self._collectives = Collectives(log, self._links)
         self._groups = Groups(job, self._collectives)
         self._launchers = Launchers(job, pretence)
-        self._fsdp = Fsdp(log)
+        self._fsdp = Fsdp(log, calls)
         self._dtensors = DTensors(log)
         self._data_parallel = DataParallel(self._links)
+        self._messages = Messages(job)
+        self._branch: Line | None = None
 
-    def start(self) -> None:
-        for part in (self._streams, self._launchers, self._groups, self._fsdp, self._dtensors, self._data_parallel):
+    def start(self, model_hooks: list[Callable[[nn.Module], None]]) -> None:
+        parts = (self._streams, self._launchers, self._groups, self._messages, self._fsdp, self._dtensors)
+        for part in (*parts, self._data_parallel):
             part.start()
-        ScriptRecorder.handlers.update(
-            dict.fromkeys(Collectives.NAMESPACES, self._collectives), fsdp=self._fsdp.run_copy
-        )
+        follow_ddp(self._log)
+        ScriptRecorder.handlers |= dict.fromkeys(Collectives.NAMESPACES, self._collectives)
+        ScriptRecorder.handlers["fsdp"] = self._fsdp.run_copy
+        model_hooks.append(self._look_for_branch)
+        nn.modules.module.register_module_parameter_registration_hook(self._look_for_branch)
+
+    def _look_for_branch(self, *_: Any) -> None:
+        if self._job.gpus > 1 and not self._branch:
+            self._branch = branch_on_rank(self._log.lines)
+
+    @property
+    def missed_a_message(self) -> bool:
+        """Whether the script went on without an object from another rank, and so may fail through no fault of its own."""
+        return bool(self._messages.silent_ranks)
 
     def cluster(self) -> dict[str, Any]:
         """Return the workload's options that describe the GPUs."""
@@ -82,3 +103,13 @@ class Rank:
             yield f"The script uses one of the {job.gpus} GPUs. If it is started by torchrun, add --torchrun"
         elif gpus != job.gpus:
             yield f"The script uses {gpus} of the GPUs, and --gpus is {job.gpus}. The figures are for {gpus}"
+        others = f"This is rank {job.rank}; --rank runs another"
+        if self._collectives.peers:
+            yield f"Ranks send each other tensors, as a pipeline's do, so they differ. {others}"
+            yield "The step's time leaves out waiting for other ranks, such as a pipeline's bubble"
+        elif self._branch and self._groups.world_size > 1:
+            yield f"{Path(self._branch.file).name}:{self._branch.number} picks a model by rank, so ranks may differ. {others}"
+        for rank in sorted(self._messages.silent_ranks):
+            yield f"An object from rank {rank} could not be had, so the script went on with its own placeholder"
+        if self._fsdp.offloads:
+            yield "FSDP offloads to the CPU. The step's time leaves out the copies over PCIe and the CPU's optimizer"
