@@ -1,5 +1,6 @@
 """Runs the operators behind torch.distributed's collectives, so that none of them reaches a backend."""
 
+import sys
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -68,6 +69,8 @@ class Collectives:
         if name == "wait_tensor":
             self._links.wait(self._tokens.pop(self._log.storage_of(args[0]), NO_TOKEN))
             return args[0]
+        if name == "wrap_tensor_autograd":  # its meta kernel would wrap a new tensor
+            return sys.modules["torch.distributed._functional_collectives"].AsyncCollectiveTensor(args[0])
         if "process_group" in named:
             return self._run_with_work(op, name, named)
         if "group_name" in named:

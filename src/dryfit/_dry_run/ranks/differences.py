@@ -11,6 +11,7 @@ from dryfit._dry_run.source_code import enclosing
 from dryfit._ir.script_record import Line
 
 _RANK = re.compile(r"\b(((get|my|global|local|world|node|ddp|pp)_)*rank|is_(main|master)\w*|master_process)\b", re.I)
+_READS_RANK = re.compile(r"(get_rank\(\)|RANK'[])]\)?)( == 0)?$")
 # These ask whether there are ranks at all, or about the rank of a matrix.
 _NO_CHOICE = re.compile(r"rank\W* (== -1|!= -1|> -1|>= 0|< 0|> 0|is None|is not None)$", re.I)
 
@@ -27,10 +28,26 @@ def branch_on_rank(lines: ScriptLines) -> Line | None:
 
 @cache
 def _branch_around(line: Line) -> Line | None:
-    for node in enclosing(line):
-        if (choice := _choice_in(node)) and _RANK.search(text := ast.unparse(choice)) and not _NO_CHOICE.search(text):
-            return Line(line.file, choice.lineno)
+    nodes = enclosing(line)
+    for node in nodes:
+        if (choice := _choice_in(node)) and not _NO_CHOICE.search(text := ast.unparse(choice)):
+            names = {each.id for each in ast.walk(choice) if isinstance(each, ast.Name)}
+            if _RANK.search(text) or names & _rank_variables(nodes[0]):
+                return Line(line.file, choice.lineno)
     return None
+
+
+@cache
+def _rank_variables(file: ast.AST) -> set[str]:
+    """Return the variables that a file assigns its rank to."""
+    names = set()
+    for node in (node for node in ast.walk(file) if isinstance(node, ast.Assign)):
+        for target, value in zip(
+            *(getattr(side, "elts", [side]) for side in (node.targets[0], node.value)), strict=False
+        ):
+            if _READS_RANK.search(ast.unparse(value)):
+                names.add(ast.unparse(target))
+    return names
 
 
 def _choice_in(node: ast.AST) -> ast.expr | None:

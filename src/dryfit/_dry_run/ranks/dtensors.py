@@ -4,9 +4,8 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from dryfit._capture import torch_private
 from dryfit._containment.imports import when_imported
-from dryfit._dry_run.ranks.patching import around
+from dryfit._dry_run.ranks.patching import around, unrecorded
 from dryfit._dry_run.script_log import ScriptLog
 
 _PRODUCTS = ("mm", "addmm", "bmm", "linear", "matmul", "_grouped_mm", "_scaled_mm")
@@ -30,5 +29,4 @@ class DTensors:
         """Try an op on fake tensors of the whole size, which no GPU ever holds."""
         if call.op.overloadpacket.__name__ in _PRODUCTS and self._log.phase == "forward":
             self.degree = max(self.degree, *(spec.num_shards for spec in call.args_spec))
-        with torch_private.unrecorded(), torch_private.without_function_modes(), torch_private.without_layers():
-            return propagate(propagator, call)
+        return unrecorded(propagate, propagator, call)

@@ -29,6 +29,7 @@ class Groups:
         around(self._new_group, "_new_process_group_helper", c10d)
         around(_split_group, "split_group", c10d, dist, dist.device_mesh)
         around(lambda *_: True, "is_nccl_available", c10d, dist)
+        around(_default_device, "_get_pg_default_device", c10d)
         for name in vars(dist.ProcessGroup).copy():
             if name.startswith(_COMMUNICATING):
                 around(self._collectives.with_waiting, name, dist.ProcessGroup)
@@ -61,6 +62,10 @@ class Groups:
 
 def _fake_backend(group: Any, _: Any) -> Any:
     return FakeProcessGroup._create_internal(group.group_rank, group.group_size)
+
+
+def _default_device(_: Any, group: Any = None) -> torch.device:
+    return torch.device("cpu" if "cpu" in dist.get_backend_config(group) else "cuda")
 
 
 def _split_group(_: Any, parent_pg: Any = None, split_ranks: Any = (), *__: Any, **___: Any) -> Any:

@@ -18,7 +18,7 @@ import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
 from dryfit._containment.imports import when_imported
-from dryfit._dry_run.ranks.patching import around
+from dryfit._dry_run.ranks.patching import around, unrecorded
 from dryfit._ir.script_record import JOB_FILE, ScriptJob
 
 
@@ -37,7 +37,7 @@ class Messages:
             ("scatter_object_list", self._scatter),
         ):
             around(_by_name(deliver), name, c10d, dist)
-        when_imported("torch.distributed.pipelining.stage", _patch_pipelining)
+        when_imported("torch.distributed.pipelining", _patch_pipelining)
         when_imported("torch.distributed.checkpoint.utils", _patch_checkpoints)
 
     def _send(self, object_list: list[Any], **call: Any) -> None:
@@ -104,14 +104,16 @@ def _peer(call: dict[str, Any], role: str) -> int:
     return dist.get_process_group_ranks(call.get("group"))[call.get(f"group_{role}") or 0]  # type: ignore[no-any-return]
 
 
-def _patch_pipelining(module: Any) -> None:
+def _patch_pipelining(package: Any) -> None:
     """Answer for the next stage, whose gradients have the shapes of this stage's outputs."""
+    module = package.stage
 
     def receive(real: Callable[..., Any], stage: Any, sender: int) -> Any:
         if sender < stage.stage_index:
             return real(stage, sender)
         return module._StageBackwardMeta(backward_metas=module._derive_grad_metas(stage._stage_meta.outputs))
 
+    around(unrecorded, "from_tracing", package.Pipe)
     if hasattr(module.PipelineStage, "_recv_meta"):  # earlier releases send nothing back
         around(receive, "_recv_meta", module.PipelineStage)
 

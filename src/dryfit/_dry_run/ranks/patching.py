@@ -4,6 +4,8 @@ from collections.abc import Callable
 from functools import wraps
 from typing import Any
 
+from dryfit._capture import torch_private
+
 
 def around(run: Callable[..., Any], name: str, *owners: Any) -> None:
     """Send each call of a function or method through `run(real, ...)`, in every owner that exports it."""
@@ -15,6 +17,12 @@ def around(run: Callable[..., Any], name: str, *owners: Any) -> None:
 
     for owner in owners:
         setattr(owner, name, replacement)
+
+
+def unrecorded(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Call a function that runs ops only to learn their shapes."""
+    with torch_private.unrecorded(), torch_private.without_function_modes(), torch_private.without_layers():
+        return function(*args, **kwargs)
 
 
 def after(notice: Callable[[Any], object], name: str, owner: type) -> None:

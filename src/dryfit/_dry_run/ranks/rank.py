@@ -11,14 +11,14 @@ from dryfit._dry_run.ranks.collectives import Collectives
 from dryfit._dry_run.ranks.data_parallel import DataParallel
 from dryfit._dry_run.ranks.ddp import follow_ddp
 from dryfit._dry_run.ranks.differences import branch_on_rank
-from dryfit._dry_run.ranks.messages import Messages
-from dryfit._dry_run.script_calls import ScriptCalls
 from dryfit._dry_run.ranks.dtensors import DTensors
 from dryfit._dry_run.ranks.fsdp import Fsdp
 from dryfit._dry_run.ranks.groups import Groups
 from dryfit._dry_run.ranks.launchers import Launchers
 from dryfit._dry_run.ranks.links import Links
+from dryfit._dry_run.ranks.messages import Messages
 from dryfit._dry_run.ranks.streams import Streams
+from dryfit._dry_run.script_calls import ScriptCalls
 from dryfit._dry_run.script_log import ScriptLog
 from dryfit._dry_run.script_recorder import ScriptRecorder
 from dryfit._ir.script_record import Line, ScriptJob
@@ -56,7 +56,7 @@ class Rank:
 
     @property
     def missed_a_message(self) -> bool:
-        """Whether the script went on without an object from another rank, and so may fail through no fault of its own."""
+        """Whether the script lacks an object from another rank, and so may fail through no fault of its own."""
         return bool(self._messages.silent_ranks)
 
     def cluster(self) -> dict[str, Any]:
@@ -108,7 +108,8 @@ class Rank:
             yield f"Ranks send each other tensors, as a pipeline's do, so they differ. {others}"
             yield "The step's time leaves out waiting for other ranks, such as a pipeline's bubble"
         elif self._branch and self._groups.world_size > 1:
-            yield f"{Path(self._branch.file).name}:{self._branch.number} picks a model by rank, so ranks may differ. {others}"
+            place = f"{Path(self._branch.file).name}:{self._branch.number}"
+            yield f"{place} picks a model by rank, so ranks may differ. {others}"
         for rank in sorted(self._messages.silent_ranks):
             yield f"An object from rank {rank} could not be had, so the script went on with its own placeholder"
         if self._fsdp.offloads:
