@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn.parallel import _functions, comm
 
+from dryfit._dry_run.libraries.replacing import replace
 from dryfit._dry_run.ranks.links import Links
-from dryfit._dry_run.ranks.patching import around
 from dryfit._transform.replication import coalesced
 
 
@@ -22,12 +22,12 @@ class DataParallel:
 
     def start(self) -> None:
         parallel = sys.modules["torch.nn.parallel.data_parallel"]
-        around(self._replicate, "replicate", parallel, torch.nn.parallel)
-        around(_apply_first, "parallel_apply", parallel, torch.nn.parallel)
-        around(self._scatter, "apply", _functions.Scatter)
-        around(self._gather, "apply", _functions.Gather)
-        around(self._broadcast, "broadcast_coalesced", comm)
-        around(self._reduce, "reduce_add_coalesced", comm)
+        replace(parallel, "replicate", self._replicate)
+        replace(parallel, "parallel_apply", _apply_first)
+        replace(_functions.Scatter, "apply", self._scatter)
+        replace(_functions.Gather, "apply", self._gather)
+        replace(comm, "broadcast_coalesced", self._broadcast)
+        replace(comm, "reduce_add_coalesced", self._reduce)
 
     def _scatter(self, _: Any, devices: Sequence[Any], __: Any, dim: int, batch: Tensor) -> tuple[Tensor, ...]:
         """Return the first device's chunk, once for each device that gets one."""

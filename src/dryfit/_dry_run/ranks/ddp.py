@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
 from dryfit._capture.shape_rules import SHAPE_RULES
-from dryfit._dry_run.ranks.patching import around
+from dryfit._dry_run.libraries.replacing import replace
 from dryfit._dry_run.script_log import ScriptLog
 
 aten = torch.ops.aten
@@ -21,9 +21,9 @@ def follow_ddp(log: ScriptLog) -> None:
         log.roles.update(dict.fromkeys(range(first, len(log.storage_bytes)), "gradient"))
         return result
 
-    around(making_buckets, "_ddp_init_helper", DistributedDataParallel)
-    around(making_buckets, "_rebuild_buckets", dist.Reducer)
-    around(lambda *_: None, "set_runtime_stats_and_log", dist.Logger)  # it would warn that it has no timer
+    replace(DistributedDataParallel, "_ddp_init_helper", making_buckets)
+    replace(dist.Reducer, "_rebuild_buckets", making_buckets)
+    replace(dist.Logger, "set_runtime_stats_and_log", lambda *_: None)  # it would warn that it has no timer
     SHAPE_RULES.update(
         {
             aten.batch_norm_stats.default: lambda batch, *_: _for_each_channel(batch, 2),

@@ -42,9 +42,8 @@ def _rank_variables(file: ast.AST) -> set[str]:
     """Return the variables that a file assigns its rank to."""
     names = set()
     for node in (node for node in ast.walk(file) if isinstance(node, ast.Assign)):
-        for target, value in zip(
-            *(getattr(side, "elts", [side]) for side in (node.targets[0], node.value)), strict=False
-        ):
+        targets, values = (getattr(side, "elts", [side]) for side in (node.targets[0], node.value))
+        for target, value in zip(targets, values, strict=False):
             if _READS_RANK.search(ast.unparse(value)):
                 names.add(ast.unparse(target))
     return names

@@ -11,8 +11,9 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from dryfit._capture import torch_private
 from dryfit._capture.operators import by_name, describe, tensors_of
 from dryfit._containment.imports import when_imported
+from dryfit._dry_run.libraries.replacing import replace
 from dryfit._dry_run.ranks import received
-from dryfit._dry_run.ranks.patching import after, around
+from dryfit._dry_run.ranks.patching import after
 from dryfit._dry_run.roles import gpu_storage, mark
 from dryfit._dry_run.script_calls import ScriptCalls
 from dryfit._dry_run.script_log import ScriptLog
@@ -36,19 +37,16 @@ class Fsdp:
         self._optimized: set[int] = set()
 
     def start(self) -> None:
-        around(self._resize, "resize_", torch.UntypedStorage)
+        replace(torch.UntypedStorage, "resize_", self._resize)
         when_imported("torch.distributed.fsdp", self._patch)
 
     def _patch(self, _: Any) -> None:
         first = sys.modules["torch.distributed.fsdp._flat_param"]
         after(self._note_flat_parameter, "unshard", first.FlatParamHandle)
-        # A meta storage has no address to tell it by.
-        around(lambda _, a, b: a.untyped_storage() is b.untyped_storage(), "_same_storage", first)
-        around(lambda _, tensor: tensor.untyped_storage().nbytes() > 0, "_data_ptr_allocated", first)
         second = sys.modules["torch.distributed.fsdp._fully_shard._fsdp_param"]
         after(self._note_parameter, "init_unsharded_param", second.FSDPParam)
         after(lambda handle: self._note_offload(handle._offload_params), "__init__", first.FlatParamHandle)
-        around(self._shard, "_init_sharded_param", second.FSDPParam)
+        replace(second.FSDPParam, "_init_sharded_param", self._shard)
         register_optimizer_step_pre_hook(self._note_optimizer)
 
     def _shard(self, shard: Callable[..., Any], parameter: Any, *args: Any, **kwargs: Any) -> Any:

@@ -2,7 +2,6 @@
 
 import inspect
 import os
-import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -11,8 +10,8 @@ import torch.distributed as dist
 from torch._C._distributed_c10d import FakeProcessGroup
 from torch.distributed import distributed_c10d as c10d
 
+from dryfit._dry_run.libraries.replacing import replace
 from dryfit._dry_run.ranks.collectives import Collectives
-from dryfit._dry_run.ranks.patching import around
 from dryfit._ir.script_record import ScriptJob
 
 _COMMUNICATING = ("all", "_all", "reduce", "_reduce", "broadcast", "gather", "scatter", "send", "recv")
@@ -25,14 +24,14 @@ class Groups:
 
     def start(self) -> None:
         dist.Backend.register_backend("fake", _fake_backend, extended_api=True, devices=["cpu", "cuda"])
-        around(self._rendezvous, "rendezvous", c10d, dist, sys.modules["torch.distributed.rendezvous"])
-        around(self._new_group, "_new_process_group_helper", c10d)
-        around(_split_group, "split_group", c10d, dist, dist.device_mesh)
-        around(lambda *_: True, "is_nccl_available", c10d, dist)
-        around(_default_device, "_get_pg_default_device", c10d)
+        replace(c10d, "rendezvous", self._rendezvous)
+        replace(c10d, "_new_process_group_helper", self._new_group)
+        replace(c10d, "split_group", _split_group)
+        replace(c10d, "is_nccl_available", lambda *_: True)
+        replace(c10d, "_get_pg_default_device", _default_device)
         for name in vars(dist.ProcessGroup).copy():
             if name.startswith(_COMMUNICATING):
-                around(self._collectives.with_waiting, name, dist.ProcessGroup)
+                replace(dist.ProcessGroup, name, self._collectives.with_waiting)
         vars(dist).update(TCPStore=_LocalStore, FileStore=_LocalStore)
         vars(torch._C).update(_get_accelerator=lambda: torch.device("cuda"))
 

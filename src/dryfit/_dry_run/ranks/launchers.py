@@ -11,12 +11,10 @@ from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
-import torch.multiprocessing
-
 from dryfit._base.errors import ModelError
 from dryfit._capture.askers import Pretence
 from dryfit._containment.imports import when_imported
-from dryfit._dry_run.ranks.patching import around
+from dryfit._dry_run.libraries.replacing import replace
 from dryfit._dry_run.ranks.targets import joins_a_group
 from dryfit._ir.script_record import ScriptJob
 
@@ -35,9 +33,9 @@ class Launchers:
         if job.torchrun:
             self._set_environment(job.gpus, self._pretence.count)
         spawning = sys.modules["torch.multiprocessing.spawn"]
-        around(self._start_processes, "start_processes", spawning, torch.multiprocessing)
-        around(self._start_process, "start", BaseProcess)
-        when_imported("torch.distributed.launcher.api", lambda api: around(self._launch_agent, "launch_agent", api))
+        replace(spawning, "start_processes", self._start_processes)
+        replace(BaseProcess, "start", self._start_process)
+        when_imported("torch.distributed.launcher.api", lambda api: replace(api, "launch_agent", self._launch_agent))
         for package in _LIGHTNING:
             when_imported(f"{package}.strategies.launchers.subprocess_script", self._patch_lightning)
 
@@ -109,7 +107,7 @@ class Launchers:
                 self._set_environment(launcher.num_processes * launcher.num_nodes, launcher.num_processes)
             return function(*args, **kwargs)
 
-        around(launch, "launch", module._SubprocessScriptLauncher)
+        replace(module._SubprocessScriptLauncher, "launch", launch)
 
 
 _KEPT: list[object] = []  # a script's globals, whose models are counted when it has ended

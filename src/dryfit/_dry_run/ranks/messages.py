@@ -18,7 +18,8 @@ import torch.distributed as dist
 from torch.distributed import distributed_c10d as c10d
 
 from dryfit._containment.imports import when_imported
-from dryfit._dry_run.ranks.patching import around, unrecorded
+from dryfit._dry_run.libraries.replacing import replace
+from dryfit._dry_run.ranks.patching import unrecorded
 from dryfit._ir.script_record import JOB_FILE, ScriptJob
 
 
@@ -36,7 +37,7 @@ class Messages:
             ("broadcast_object_list", self._broadcast),
             ("scatter_object_list", self._scatter),
         ):
-            around(_by_name(deliver), name, c10d, dist)
+            replace(c10d, name, _by_name(deliver))
         when_imported("torch.distributed.pipelining", _patch_pipelining)
         when_imported("torch.distributed.checkpoint.utils", _patch_checkpoints)
 
@@ -113,9 +114,9 @@ def _patch_pipelining(package: Any) -> None:
             return real(stage, sender)
         return module._StageBackwardMeta(backward_metas=module._derive_grad_metas(stage._stage_meta.outputs))
 
-    around(unrecorded, "from_tracing", package.Pipe)
+    replace(package.Pipe, "from_tracing", unrecorded)
     if hasattr(module.PipelineStage, "_recv_meta"):  # earlier releases send nothing back
-        around(receive, "_recv_meta", module.PipelineStage)
+        replace(module.PipelineStage, "_recv_meta", receive)
 
 
 def _patch_checkpoints(module: Any) -> None:
@@ -124,4 +125,4 @@ def _patch_checkpoints(module: Any) -> None:
     def initialize(real: Callable[..., Any], wrapper: Any, group: Any, *_: Any, **__: Any) -> None:
         real(wrapper, group, False, 0)
 
-    around(initialize, "__init__", module._DistWrapper)
+    replace(module._DistWrapper, "__init__", initialize)

@@ -1,22 +1,10 @@
-"""Replaces a library's functions for the rest of the process."""
+"""Two ways to wrap a library's function."""
 
 from collections.abc import Callable
-from functools import wraps
 from typing import Any
 
 from dryfit._capture import torch_private
-
-
-def around(run: Callable[..., Any], name: str, *owners: Any) -> None:
-    """Send each call of a function or method through `run(real, ...)`, in every owner that exports it."""
-    real = getattr(owners[0], name)
-
-    @wraps(real)
-    def replacement(*args: Any, **kwargs: Any) -> Any:
-        return run(real, *args, **kwargs)
-
-    for owner in owners:
-        setattr(owner, name, replacement)
+from dryfit._dry_run.libraries.replacing import replace
 
 
 def unrecorded(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -33,4 +21,4 @@ def after(notice: Callable[[Any], object], name: str, owner: type) -> None:
         notice(instance)
         return result
 
-    around(run, name, owner)
+    replace(owner, name, run)
