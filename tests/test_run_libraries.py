@@ -129,7 +129,7 @@ model.lm_head.requires_grad_(False)
         + STEPS.replace("torch.optim.AdamW", "bitsandbytes.optim.PagedAdamW8bit"),
         steps=2,
     )
-    assert result.breakdown.optimizer == pytest.approx(2 * 4096 * 512 * (1 + 4 / 256), rel=0.01)
+    assert result.breakdown.optimizer_state == pytest.approx(2 * 4096 * 512 * (1 + 4 / 256), rel=0.01)
     assert not result.warnings
 
 
