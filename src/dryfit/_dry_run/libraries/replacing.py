@@ -7,10 +7,10 @@ from types import ModuleType
 from typing import Any
 
 
-def replace(owner: Any, name: str, around: Callable[..., Any]) -> None:
+def replace(owner: Any, name: str, around: Callable[..., Any], alias: str | None = None) -> None:
     """Send the calls of a module's function or a class's method to `around(real, *args, **kwargs)`.
 
-    Modules that have already imported the function get the replacement too.
+    Modules that have already imported the function, by its name or as `alias`, get the replacement too.
     """
     real = getattr(owner, name)
 
@@ -20,6 +20,6 @@ def replace(owner: Any, name: str, around: Callable[..., Any]) -> None:
 
     setattr(owner, name, staticmethod(replacement) if isinstance(vars(owner).get(name), staticmethod) else replacement)
     for module in list(sys.modules.values()) if isinstance(owner, ModuleType) else ():
-        known = object.__getattribute__(module, "__dict__") if issubclass(type(module), ModuleType) else {}
-        if id(real) in map(id, known.values()):
-            known.update({alias: replacement for alias, value in known.items() if value is real})
+        for known_as in (name, alias or name) if type(module) is ModuleType else ():
+            if vars(module).get(known_as) is real:
+                vars(module)[known_as] = replacement

@@ -55,7 +55,7 @@ def replace_reader(session: "ScriptSession", safetensors: Any) -> None:
 
 
 def replace_writer(session: "ScriptSession", safetensors_torch: Any) -> None:
-    replace(safetensors_torch, "save_file", partial(_save_file, session, safetensors_torch))
+    replace(safetensors_torch, "save_file", partial(_save_file, session, safetensors_torch), alias="safe_save_file")
 
 
 def _open(real: Any, filename: Any, framework: str, device: Any = "cpu", **options: Any) -> Any:
