@@ -18,6 +18,9 @@ import time
 from collections.abc import Iterator
 from pathlib import Path
 
+import torch
+import transformers
+
 import dryfit
 from dryfit._models.find_model import find_model
 
@@ -53,9 +56,19 @@ FINE_TUNES = {
 }
 
 
-def write_config(model: str) -> None:
-    Path("model").mkdir()
-    Path("model/config.json").write_text(json.dumps(dict(find_model(model).content)))
+def write_checkpoint(model: str) -> None:
+    """Write a built-in model's config, and its weights as a sparse file of zeros, which takes no room."""
+    config = transformers.AutoConfig.for_model(**find_model(model).content)
+    config.save_pretrained("model")
+    with torch.device("meta"):
+        parameters = transformers.AutoModelForCausalLM.from_config(config).named_parameters()
+    entries, end = {}, 0
+    for name, parameter in parameters:
+        start, end = end, end + 2 * parameter.numel()
+        entries[name] = {"dtype": "BF16", "shape": list(parameter.shape), "data_offsets": [start, end]}
+    header = json.dumps(entries).encode()
+    with Path("model/model.safetensors").open("wb") as file:
+        file.truncate(file.write(len(header).to_bytes(8, "little") + header) + end)
 
 
 def plan_rows(words: list[str]) -> Iterator[dict[str, object]]:
@@ -64,7 +77,7 @@ def plan_rows(words: list[str]) -> Iterator[dict[str, object]]:
             continue
         options = SHARED | PLAIN | settings
         with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
-            write_config(model)
+            write_checkpoint(model)
             dryfit.plan("model", emit="job", **options)
             os.chdir("job")
             planned = json.loads(Path("job.json").read_text())["predicted"]
@@ -98,7 +111,7 @@ def cost_of(*arguments: str) -> tuple[float, float, int]:
 
 def cost_rows(words: list[str]) -> Iterator[dict[str, object]]:
     with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
-        write_config("llama-3.1-8b")
+        write_checkpoint("llama-3.1-8b")
         imports = min(cost_of("-c", IMPORTS) for _ in range(2))
         for name, (adapters, settings) in FINE_TUNES.items():
             if words and name not in words:
