@@ -52,7 +52,10 @@ LORA = 'model = peft.get_peft_model(model, peft.LoraConfig(r=16, target_modules=
 FINE_TUNES = {
     "full": ("", "bf16=True"),
     "lora": (LORA, "bf16=True"),
-    "lora, checkpointing, 4 micro-batches": (LORA, "bf16=True, gradient_checkpointing=True, gradient_accumulation_steps=4"),
+    "lora, checkpointing, 4 micro-batches": (
+        LORA,
+        "bf16=True, gradient_checkpointing=True, gradient_accumulation_steps=4",
+    ),
 }
 
 
@@ -85,7 +88,9 @@ def plan_rows(words: list[str]) -> Iterator[dict[str, object]]:
                 run = dryfit.run("train.py", gpu=options["gpu"])
             else:
                 launch = ["--config_file", "accelerate.yaml", "train.py"]
-                run = dryfit.run(module="accelerate.commands.launch", argv=launch, gpu=options["gpu"], gpus=options["gpus"])
+                run = dryfit.run(
+                    module="accelerate.commands.launch", argv=launch, gpu=options["gpu"], gpus=options["gpus"]
+                )
         yield {
             "job": name,
             "gpu": options["gpu"],

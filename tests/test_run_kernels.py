@@ -76,3 +76,9 @@ def test_a_kernel_whose_result_cannot_be_guessed_is_a_limit(dry_run):
             built = load_inline("fast", "std::vector<at::Tensor> parts(at::Tensor x);", "// CUDA")
             built.parts(torch.ones(8, device="cuda"))
         """)
+
+
+def test_emptying_the_cache_gives_free_segments_back(dry_run):
+    script = "torch.ones(2**24, device='cuda')\n{}\ntorch.ones(2**25, device='cuda')"
+    kept, emptied = (dry_run(script.format(line)) for line in ("", "torch.cuda.empty_cache()"))
+    assert (kept.peak_reserved_bytes, emptied.peak_reserved_bytes) == (192 * MIB, 128 * MIB)

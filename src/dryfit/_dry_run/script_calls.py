@@ -108,11 +108,11 @@ class ScriptCalls(PythonCalls):
         """Return the tensor on a device, as `Tensor.to` does."""
         with torch_private.without_function_modes():
             if device == self.device_of(tensor):
-                return tensor.to(dtype=dtype, **options)
+                return Tensor.to(tensor, dtype=dtype, **options)  # a subclass's own `to` is what called this
             stays_hollow = isinstance(tensor, nn.Parameter) or (tensor.requires_grad and torch.is_grad_enabled())
             is_real = device == CPU and not (stays_hollow or tensor.nbytes > self.max_real_bytes)
             with self._log.placing(device):
-                moved = tensor.to(CPU if is_real else META, dtype, **options | {"copy": True})
+                moved = Tensor.to(tensor, CPU if is_real else META, dtype, **options | {"copy": True})
             if moved.is_meta and isinstance(tensor, nn.Parameter) and torch_internals.local_tensor(moved) is moved:
                 cell_of(moved).recipe = None
             return moved

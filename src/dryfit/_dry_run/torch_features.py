@@ -11,6 +11,7 @@ from dryfit._dry_run import torch_internals
 from dryfit._dry_run.script_calls import ScriptCalls
 from dryfit._dry_run.script_log import ScriptLog
 from dryfit._dry_run.script_modules import ScriptModules
+from dryfit._ir.trace import EMPTY_CACHE
 
 _LEGACY_TYPES = ("Float", "Double", "Half", "BFloat16", "Long", "Int", "Short", "Char", "Byte", "Bool")
 
@@ -26,6 +27,7 @@ def replace_features(log: ScriptLog, calls: ScriptCalls, modules: ScriptModules)
 
     replacements: dict[str, Callable[..., Any]] = {
         "synchronize": lambda *_, **__: log.synchronize(),
+        "empty_cache": lambda: log.append(EMPTY_CACHE, ()),
         "set_device set_device_index set_device_idx": set_device,
         "current_device current_device_index current_device_idx": lambda: calls.gpu_index,
         "reset_peak_memory_stats reset_max_memory_allocated": reset_peak,

@@ -9,7 +9,7 @@ from dryfit._estimate.allocator import Allocator, Block, ExpandableAllocator, Ou
 from dryfit._estimate.scratch import cublas_workspace_bytes, scratch_bytes, uses_cublas
 from dryfit._hardware.gpus import Gpu
 from dryfit._ir.program import Program
-from dryfit._ir.trace import LIFETIME, Op, Role
+from dryfit._ir.trace import EMPTY_CACHE, LIFETIME, Kernel, Op, Role
 
 
 class ReplayPoint(NamedTuple):
@@ -37,7 +37,7 @@ class Replay:
         self.peak_allocated_bytes = 0
         self.peak_position = -1  # counted in ops from the start
         self._gpu = gpu
-        self._scratch_sizes = cache(lambda kernel: [size for size in scratch_bytes(kernel) if size])
+        self._scratch_sizes = cache(_scratch_sizes)
 
     def fits(self, steps: int) -> bool:
         """Run the steps, and return whether they finish without running out of memory."""
@@ -75,6 +75,8 @@ class Replay:
                     if replaced is not None:
                         free(replaced)
             held = [allocate(size) for size in sizes] if (sizes := scratch_sizes(op.kernel)) else ()
+            if sizes is None:
+                allocator.empty_cache()
             if allocator.allocated_bytes > self.peak_allocated_bytes:
                 self.peak_allocated_bytes, self.peak_position = allocator.allocated_bytes, position
             if observe:
@@ -110,6 +112,11 @@ class Replay:
         for step in range(1, steps + 1):
             for part in self.program.first_step if step == 1 else self.program.later_step:
                 yield step, part.ops
+
+
+def _scratch_sizes(kernel: Kernel) -> list[int] | None:
+    """Return what a kernel allocates while it runs, or None if it empties the allocator's cache."""
+    return None if kernel.name == EMPTY_CACHE.name else [size for size in scratch_bytes(kernel) if size]
 
 
 def default_steps(program: Program) -> int:

@@ -35,7 +35,7 @@ Kind = Literal[
 _PATTERNS: dict[Kind, str] = {
     "free": r"(new_)?empty(_like|_strided|_permuted)?|resize(_as)?|set|lift_fresh|_assert_\w+|is_same_size"
     r"|_linalg_check_errors|_record_function_\w+|_has_compatible_shallow_copy_type|record_stream",
-    "sync": r"_local_scalar_dense|equal|allclose|synchronize",
+    "sync": r"_local_scalar_dense|equal|allclose|synchronize|empty_cache",
     "matmul": r"(add|b|baddb|addb)?mm|(add)?mv|addr|v?dot|_addmm_activation|_(scaled|int|grouped|scaled_grouped)_mm"
     r"|_trilinear|_euclidean_dist|linalg_solve_triangular",
     "convolution": r"_?convolution(_backward)?|conv_tbc|_?deform_conv2d(_backward)?",

@@ -114,6 +114,7 @@ class Kernel:
 ENTER = Kernel("dryfit.enter", trait="marker")  # a module's call begins
 EXIT = Kernel("dryfit.exit", trait="marker")
 GRADIENT_READY = Kernel("dryfit.gradient_ready", trait="marker")  # reads the weight, writes its gradient
+EMPTY_CACHE = Kernel("dryfit.empty_cache")  # the allocator gives its free segments back
 LIFETIME = Kernel("dryfit.lifetime", trait="marker")  # only allocates or frees
 
 

@@ -33,7 +33,8 @@ def _launch(
         loaded, stored = _accesses(kernel)
         read = {name: tensor for name, tensor in tensors.items() if name in loaded or name not in stored}
         written = [tensor for name, tensor in tensors.items() if name in stored]
-        record_unknown(session.log, f"triton.{kernel.fn.__name__}", read, written)
+        file = kernel.fn.__module__.rpartition(".")[2].replace("__main__", "")
+        record_unknown(session.log, ".".join(filter(None, ("triton", file, kernel.fn.__name__))), read, written)
     return SimpleNamespace(n_regs=32, n_spills=0, metadata=SimpleNamespace(shared=1), _init_handles=lambda: None)
 
 
