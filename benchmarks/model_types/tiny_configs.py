@@ -17,7 +17,10 @@ EXPERTS = 8
 _WIDTHS = ("hidden_size", "d_model", "n_embd", "embed_dim", "dim", "emb_dim")
 _HEADS = re.compile(r"(num_|n_|(en|de)coder_(num_)?)(attention_)?heads?")
 _KEY_VALUE_HEADS = re.compile(r".*(key_value|kv)_heads")
-_IS_WIDTH = re.compile(r"(?!.*(head|image|vocab|position|window|chunk|codebook)).*(size|dims?|d_model|n_embd|width)")
+_IS_WIDTH = re.compile(
+    r"(?!.*(head|image|vocab|position|window|chunk|codebook)).*(size|dims?|d_model|n_embd|width)"
+    r"|.*_(out|conv)_channels?"
+)
 _INNER = re.compile(r".*(intermediate_size|intermediate_dim|ffn_dim|ffn_hidden_size|d_ff|dff|d_inner|mlp_dim)(_mlp)?")
 _DEPTH = re.compile(r"(num_|n_)?((en|de)coder_|conf_)?(num_)?(hidden_)?layers?|depth")
 _EXPERTS = re.compile(r"(moe_)?(num_|n_)(local_|routed_)?experts")
@@ -48,7 +51,7 @@ def tiny_settings(model_type: str) -> Iterator[tuple[str, Settings]]:
     if towers := {name: {} for name in _TOWERS if default.get(name, True) is None}:
         default = config_class(**towers).to_dict()
     for name, steps in {
-        "narrow and shallow": (_shorter, _fill_gaps, _fewer_entries, _narrower, _shallower),
+        "narrow and shallow": (_shorter, _fill_gaps, _fewer_entries, _narrower, _shallower, _match_outputs),
         "narrow text and shallow": (_shorter, _fill_gaps, _fewer_entries, _narrower_text, _shallower),
         "narrow": (_fill_gaps, _fewer_entries, _narrower),
         "shallow": (_fill_gaps, _fewer_entries, _shallower),
@@ -188,3 +191,14 @@ def _shallower(parts: list[Settings]) -> None:
             for name, value in part.items():
                 if name not in lists and _LAYER_NUMBERS.fullmatch(name) and isinstance(value, list):
                     part[name] = sorted({min(n, kept - 1) for n in value if type(n) is int}) or value
+
+
+def _match_outputs(parts: list[Settings]) -> None:
+    """Restore the sizes that follow from a tower's width: of layers that it joins, or of pixels that it shuffles."""
+    for part in parts:
+        if "intermediate_layers_indices" in part:
+            part["vision_output_dim"] = part["hidden_size"] * (len(part["intermediate_layers_indices"]) + 1)
+            part["num_global_layers"] = 1
+        elif "pixel_shuffle_ratio" in part and "projector_output_dim" in part:
+            part["intermediate_size"] = int(part["hidden_size"] / part["pixel_shuffle_ratio"] ** 2)
+            part["vision_output_dim"] = part["projector_output_dim"]

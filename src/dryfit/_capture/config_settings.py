@@ -41,10 +41,10 @@ def nested_setting(config: Any, *names: str, default: Any = None) -> Any:
 
 def contexts_of(model: Any) -> Contexts:
     config = model.config
-    decoder = setting(config, "decoder", "decoder_config", "generator", default=config).get_text_config()
+    decoder = (_part(config, "decoder", "decoder_config", "generator") or config).get_text_config()
     answer = _positions(model, setting(decoder, "max_decoder_position_embeddings", *_CONTEXT_NAMES))
-    encoder = setting(config, "encoder", "encoder_config", "text_encoder", "question_encoder", default=decoder)
-    if not hasattr(encoder, "sub_configs") or model.main_input_name != "input_ids":  # its positions are no tokens
+    encoder = _part(config, "encoder", "encoder_config", "text_encoder", "question_encoder") or decoder
+    if model.main_input_name != "input_ids":  # its positions are no tokens
         return Contexts(answer, answer)
     prompt = setting(encoder.get_text_config(), "max_encoder_position_embeddings", *_CONTEXT_NAMES)
     return Contexts(_positions(model, prompt), answer)
@@ -53,6 +53,11 @@ def contexts_of(model: Any) -> Contexts:
 def context_length(model: Any) -> int | None:
     """Return the most tokens that every part of the model takes."""
     return min(filter(None, contexts_of(model)), default=None)
+
+
+def _part(config: Any, *names: str) -> Any:
+    """Return the first nested config with one of these names. Some models keep a plain dict there."""
+    return next((part for name in names if hasattr(part := setting(config, name), "sub_configs")), None)
 
 
 def _positions(model: Any, length: Any) -> int | None:
@@ -67,7 +72,7 @@ def _positions(model: Any, length: Any) -> int | None:
 
 def ordinary_token(config: Any) -> int:
     """Return a token id with no special meaning. A padding token, for example, would trigger a mask."""
-    special = set()
+    special: set[int] = set()
     for part in nested_configs(config):
         for name, value in vars(part).items():
             if name.endswith(("_token_id", "_token_index", "_index")):

@@ -1,5 +1,6 @@
 """Prepares a picture with transformers' own image processor, which knows how a model resizes, tiles and cuts it."""
 
+import math
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from typing import Any
@@ -82,7 +83,10 @@ def image_candidates(model: Any, side: int, count: int, side_files: Mapping[str,
             f"The image processor needs torchvision, so no image is cut into tiles. {install_line('vision')}"
         )
     pixels = (setting(vision, "num_channels", default=3), *[own_side(model) or side] * 2)
-    for shape in ((count, *pixels), (1, count, *pixels)):
+    shapes = [(count, *pixels), (1, count, *pixels)]
+    if isinstance(patch := setting(vision, "patch_size"), int) and patch > 0:  # as flat patches
+        shapes.append((1, count * math.ceil(pixels[1] / patch) ** 2, pixels[0] * patch**2))
+    for shape in shapes:
         tensors = as_arguments({"pixel_values": unknown(*shape)}, accepted)
         yield Features(tensors, ("Each image goes through the tower whole, with no tiles",), (*warnings,))
 
@@ -150,6 +154,8 @@ def _processed(model: Any, processor: Any, side: int, count: int) -> dict[str, T
         return as_arguments(outputs, forward_parameters(model))
 
     one = sample(1)
+    if not any(tensor.is_meta for tensor in one.values()):
+        raise ValueError(f"{type(processor).__name__} makes no pixels that the model takes")
     if count == 1:
         return one
     return {name: _extended(one[name], tensor, count) for name, tensor in sample(2).items()}

@@ -1,7 +1,7 @@
 """Prepares a stretch of audio with transformers' own feature extractor, or else in the usual layouts."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -53,7 +53,7 @@ def audio_candidates(model: Any, seconds: float, side_files: Mapping[str, Any]) 
     takes_waveform_only = not any(name in accepted for name in AUDIO_ARGUMENTS[:-1])
     samples, channels = math.ceil(seconds * rate), setting(model.config, "audio_channels", default=1)
     waveforms = [{"input_values": unknown(*shape)} for shape in ((1, samples), (1, channels, samples))]
-    makers = [lambda: waveforms] if takes_waveform_only else []
+    makers: list[Callable[[], Iterable[dict[str, Any]]]] = [lambda: waveforms] if takes_waveform_only else []
     makers += [lambda: _windows(model, seconds), lambda: _extracted(model, seconds, saved)]
     makers += [lambda: _spectrograms(model, seconds), lambda: [] if takes_waveform_only else waveforms]
     for make in makers:
