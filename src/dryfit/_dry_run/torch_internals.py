@@ -36,6 +36,8 @@ def default_device_for(function: Any) -> torch.device | None:
 
 def local_tensor(tensor: Tensor) -> Tensor:
     """Return the plain tensor that holds a wrapper's data on this GPU, such as a DTensor's shard."""
+    while _C._functorch.is_functorch_wrapped_tensor(tensor):  # under vmap or grad
+        tensor = _C._functorch.get_unwrapped(tensor)
     while hasattr(tensor, "__tensor_flatten__"):
         tensor = getattr(tensor, tensor.__tensor_flatten__()[0][0])
     return tensor
