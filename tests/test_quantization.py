@@ -150,6 +150,15 @@ def test_fsdp_does_not_shard_gptqs_buffers(traces):
     assert min(point.contents.weights for point in result.timeline) > (ATTENTION + MLP) * GROUPED
 
 
+def test_fsdp_shards_bitsandbytes_codes_and_not_its_scales(traces):
+    whole, sharded = (
+        sum(part.frozen_bytes for part in dryfit.memory(traces["llama"], **options).weights_by_module)
+        for options in ({"quant": "nf4"}, {"quant": "nf4", "parallel": "fsdp=2"})
+    )
+    scale_bytes = 4 * (ATTENTION + MLP) // 64
+    assert sharded == (whole - scale_bytes) // 2 + scale_bytes
+
+
 def test_decoding_reads_packed_experts_in_place(config_file):
     large = config_file(MIXTRAL | {"hidden_size": 4096, "intermediate_size": 14336, "num_attention_heads": 32})
     plain, packed = (

@@ -47,7 +47,7 @@ def _quantized(trace: Trace) -> Trace:
             _, spec, storage = trace.parameters[number]
             if not why_expanded:
                 nbytes = scheme.nbytes(layer.shape)
-                edit.resize(storage, nbytes, unsharded_bytes=nbytes if scheme.is_in_buffers else 0)
+                edit.resize(storage, nbytes, unsharded_bytes=scheme.unsharded_bytes(layer.shape))
                 packed[number] = Scheme(8 * nbytes / (spec.numel or 1), scheme.method)
             elif quantizer.keeps_scales_when_expanded and layer.family != "experts":
                 edit.resize(storage, spec.nbytes + scheme.scale_bytes(layer.shape))

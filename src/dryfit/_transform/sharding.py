@@ -65,7 +65,7 @@ def _assumptions(trace: Trace, units: Units, held: dict[int, list[Parameter]]) -
     if units.batch_norms:
         yield "Each batch norm is sharded as its own unit in fp32, since it raises with 16-bit weights under FSDP"
     if any(storage.unsharded_bytes for storage in trace.storages):
-        yield "GPTQ and AWQ hold their weights in buffers, which FSDP does not shard: each GPU keeps all of them"
+        yield "FSDP shards only parameters, so each GPU keeps bitsandbytes' scales, or GPTQ's or AWQ's weights, whole"
     dtypes = dtypes_of(trace.workload)
     if dtypes.has_master_copy and trace.workload.mode == "train":
         yield (

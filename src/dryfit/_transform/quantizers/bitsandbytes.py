@@ -32,10 +32,10 @@ class BitsAndBytes(Quantizer):
         return (self.bnb_4bit_quant_type or "fp4") if self.load_in_4bit else "int8"
 
     def choices(self, loading: Loading) -> Choices:
-        scheme = Scheme(8, "int8", scale_bits=32)
+        scheme = Scheme(8, "int8", scale_bits=32, unsharded="scales")
         if self.load_in_4bit:
             scale_bits = _DOUBLE_SCALE_BITS if self.bnb_4bit_use_double_quant else 32
-            scheme = Scheme(4, "expand", _BLOCK, scale_bits)
+            scheme = Scheme(4, "expand", _BLOCK, scale_bits, unsharded="scales")
         skips = loading.skips(self.llm_int8_skip_modules)
         for layer in loading.layers:
             is_replaced = layer.family in ("linear", "conv1d") or loading.unstacks(layer, "bitsandbytes")

@@ -90,9 +90,7 @@ class Awq(Quantizer):
 
 def _grouped(bits: int, group_size: int | None, loading: Loading) -> Scheme:
     """The kernels that can be trained through expand the weight. All of them hold it in buffers."""
-    return Scheme(
-        bits, "expand" if loading.is_training else "fused", groups_of(group_size), 16 + bits, is_in_buffers=True
-    )
+    return Scheme(bits, "expand" if loading.is_training else "fused", groups_of(group_size), 16 + bits, unsharded="all")
 
 
 def _is_skipped(layer: Layer, skips: SkipList) -> bool:

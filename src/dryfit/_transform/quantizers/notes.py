@@ -12,7 +12,7 @@ from dryfit._transform.quantizers.bitsandbytes import BitsAndBytes
 from dryfit._transform.quantizers.conversion import Conversion
 from dryfit._transform.quantizers.layers import Layer
 from dryfit._transform.weight_products import WeightUses
-from dryfit._workload.mesh import gathers_in_16_bits, mesh_of
+from dryfit._workload.mesh import gathers_in_16_bits
 
 
 class Notes:
@@ -55,15 +55,6 @@ class Notes:
         if self._conversions and not all(one.chosen and one.why_expanded for one in self._conversions):
             yield from self._of_what_is_left(self._conversions[0].quantizer.name)
         workload = self._trace.workload
-        if self._uses_bitsandbytes and mesh_of(workload).policy.parameters.is_sharded:
-            choices = self._chosen.values()
-            scale_bytes = sum(
-                scheme.scale_bytes(layer.shape) * self._multiples[layer.module] for layer, scheme in choices
-            )
-            yield (
-                f"FSDP leaves all of bitsandbytes' scales on each GPU, {_size(scale_bytes)}, "
-                "and only a GPU's share of them is counted"
-            )
         has_wide_outputs = self._uses_bitsandbytes and workload.dtypes.autocasts and not gathers_in_16_bits(workload)
         if has_wide_outputs and WIDE_OUTPUTS_FACT not in self._trace.facts:
             yield (

@@ -19,7 +19,7 @@ class Scheme(NamedTuple):
     block: tuple[int, int] | int = (1, WHOLE)  # outputs by inputs, or a run of the flattened matrix
     scale_bits: float = 0  # for each block, with its zero point
     input_bits: int = 0  # for each input: GPTQ's index of its group, or AWQ's scale
-    is_in_buffers: bool = False  # and not in parameters, which are all that FSDP shards
+    unsharded: Literal["nothing", "scales", "all"] = "nothing"  # FSDP shards parameters, and not what lies beside them
 
     def code_bytes(self, shape: tuple[int, ...]) -> int:
         return math.ceil(math.prod(shape) * self.code_bits / 8)
@@ -35,6 +35,9 @@ class Scheme(NamedTuple):
 
     def nbytes(self, shape: tuple[int, ...]) -> int:
         return self.code_bytes(shape) + self.scale_bytes(shape)
+
+    def unsharded_bytes(self, shape: tuple[int, ...]) -> int:
+        return {"nothing": 0, "scales": self.scale_bytes(shape), "all": self.nbytes(shape)}[self.unsharded]
 
 
 def groups_of(size: int | None) -> tuple[int, int]:
