@@ -216,7 +216,7 @@ def test_a_script_that_gives_no_answer_is_told_why(dry_run, capfd, code, message
     with pytest.raises(dryfit.DryfitError, match=message):
         dry_run(code)
     traceback = capfd.readouterr().err
-    assert ('File "train.py"' in traceback) == message.endswith("own error")
+    assert ('train.py", line' in traceback) == message.endswith("own error")
     assert "_dry_run" not in traceback
 
 

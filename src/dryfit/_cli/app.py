@@ -1,6 +1,7 @@
 """The typer application that holds all the commands."""
 
 import logging
+import sys
 from importlib.metadata import version
 from typing import Annotated
 
@@ -49,6 +50,8 @@ def run() -> int | None:
     except typer.TyperException as error:
         if reason := error.format_message():  # there is none once the help has been printed
             sentence = reason if reason.endswith(("?", ")")) else f"{reason.rstrip('.')}."
-            print_error(f"{sentence} --help lists the flags.")
+            is_scripts = sys.argv[1:2] == ["run"] and "--" not in sys.argv and reason.startswith("No such option")
+            advice = "A script's own arguments go after --." if is_scripts else "--help lists the flags."
+            print_error(f"{sentence} {advice}")
         return BAD_INPUT
     return status

@@ -1,6 +1,7 @@
 """Runs the script as Python would, and ends the process with a record of what it did."""
 
 import os
+import random
 import runpy
 import signal
 import sys
@@ -9,6 +10,9 @@ import traceback
 from contextlib import suppress
 from pathlib import Path
 from typing import NoReturn
+
+import numpy as np
+import torch
 
 from dryfit._base.errors import summarize
 from dryfit._capture.askers import is_users_file
@@ -37,6 +41,9 @@ def run_job(folder: Path) -> NoReturn:
         stopping.acquire()  # for good, so that no other thread or signal stops it twice
         try:
             torch_internals.leave_modes()
+            if ending == "timeout" and not session.steps.step_ends():  # its trace may be long, and is of no use
+                missed = "finish a step" if session.log.storage_bytes else "reach the GPU"
+                leave(ScriptRecord(ending=ending, cause=missed, stopped_at=session.log.lines.running()))
             trace, record = session.finish(ending)
             (folder / TRACE_FILE).write_text(trace_text(trace), encoding="utf-8")
         except Exception as error:
@@ -65,12 +72,15 @@ def run_job(folder: Path) -> NoReturn:
 
 def _run_script(job: ScriptJob) -> None:
     """Run it in a `__main__` that outlives it, so that its models can still be counted and its classes pickled."""
+    os.environ["MPLBACKEND"] = "Agg"  # a plot's window would wait to be closed
+    for seed in (random.seed, np.random.seed, torch.default_generator.manual_seed):
+        seed(0)  # so that a result repeats
     sys.argv[:] = [job.script, *job.argv]
     sys.path.insert(0, str(Path.cwd() if job.is_module else Path(job.script).resolve().parent))
     if job.is_module:
         _KEPT.append(runpy.run_module(job.script, run_name="__main__", alter_sys=True))
     else:
-        _KEPT.append(runpy.run_path(job.script, run_name="__main__"))
+        _KEPT.append(runpy.run_path(str(Path(job.script).absolute()), run_name="__main__"))
 
 
 _KEPT: list[object] = []

@@ -12,7 +12,8 @@ from dryfit._capture.log import TooManyOps
 _OWN_FOLDER = str(Path(__file__).parents[1])
 _NEEDS_A_REAL_GPU = re.compile(
     r"\bmeta\b|NVIDIA driver|not compiled with CUDA|No CUDA GPUs|CUDA (error|driver)|libcuda|active drivers|"
-    r"Cannot access (storage|data pointer)|must be a CUDA tensor|Sparse(Csr)?Meta|NestedTensorMeta",
+    r"Cannot access (storage|data pointer)|must be a CUDA tensor|Sparse(Csr)?Meta|NestedTensorMeta|"
+    r"does not support dense gradients",
     re.IGNORECASE,
 )
 # dryfit checks these itself, as the GPU would.

@@ -56,7 +56,7 @@ class Repeat(NamedTuple):
 
 class ScriptRecord(BaseModel):
     ending: Ending
-    cause: str = ""  # of an error or a limit
+    cause: str = ""  # of an error or a limit; at a timeout, what the script failed to do
     stopped_at: Line | None = None
     step_ends: list[int] = []  # for each step, how many of the trace's ops had run by its end
     lines: list[Line] = []

@@ -30,7 +30,7 @@ from dryfit._report.output import check_destinations, write_output
 from dryfit._workload.option import Option
 from dryfit._workload.workload import MAX_GPUS
 
-DEFAULT_TIMEOUT_SECONDS = 600
+DEFAULT_TIMEOUT_SECONDS = 300
 
 
 @command()

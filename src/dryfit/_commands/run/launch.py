@@ -36,13 +36,13 @@ def record_script(job: ScriptJob, limit_seconds: float) -> Recorded:
         if not (folder / RECORD_FILE).exists():
             raise _vanished(job, ending.status, limit_seconds if ending.timed_out else None)
         record = ScriptRecord.model_validate_json((folder / RECORD_FILE).read_bytes())
-        _check_ending(job, record)
+        _check_ending(job, record, limit_seconds)
         trace = load_trace(f"of {job.script}", (folder / TRACE_FILE).read_text(encoding="utf-8"))
         changes = [FileChange(path=shown_path(str(change.path)), action=change.action) for change in layer.changes()]
         skipped = layer.skipped_commands()
     for index in record.communicating_ops:
         trace.ops[index].stream = "communication"
-    _check_progress(job, record, trace, limit_seconds)
+    _check_use_of_gpu(job, record, trace)
     return Recorded(job, trace, record, changes, skipped)
 
 
@@ -60,7 +60,7 @@ def _vanished(job: ScriptJob, status: int, limit_seconds: float | None) -> Dryfi
     )
 
 
-def _check_ending(job: ScriptJob, record: ScriptRecord) -> None:
+def _check_ending(job: ScriptJob, record: ScriptRecord, limit_seconds: float) -> None:
     if record.ending == "error":
         raise ScriptError(f"{job.script} {record.cause}{_place(record)}. This is the script's own error; see above.")
     if record.ending == "limit":
@@ -68,15 +68,14 @@ def _check_ending(job: ScriptJob, record: ScriptRecord) -> None:
             f"dryfit cannot follow {job.script}{_place(record)} ({record.cause}). This is a limit of dryfit's, and the "
             "script may well run on a real GPU. Switch that feature off for the dry run; --debug shows the traceback."
         )
-
-
-def _check_progress(job: ScriptJob, record: ScriptRecord, trace: Trace, limit_seconds: float) -> None:
     if record.ending == "timeout" and not record.step_ends:
-        missed = "finish a step" if trace.storages else "reach the GPU"
         raise ModelError(
-            f"{job.script} did not {missed} in the time limit of {limit_seconds:g} s, and was stopped{_place(record)}. "
-            "Raise --timeout, or give it less to do first."
+            f"{job.script} did not {record.cause} in the time limit of {limit_seconds:g} s, and was stopped"
+            f"{_place(record)}. Raise --timeout, or give it less data."
         )
+
+
+def _check_use_of_gpu(job: ScriptJob, record: ScriptRecord, trace: Trace) -> None:
     if not trace.storages:
         how = "trains on the CPU, and has put" if record.ending == "steps" else "ended, and put"
         raise ModelError(
