@@ -82,6 +82,25 @@ def test_the_script_believes_in_the_card(dry_run):
     assert result.peak_allocated_bytes == pytest.approx(2 * 4 * 30000**2 + 4 * 4096**2, rel=0.005)
 
 
+@pytest.mark.parametrize(
+    "code",
+    [
+        "assert nn.LazyLinear(4).cuda()(x).is_cuda",
+        "torch.jit.script(model.cpu()).cuda()(x).sum().backward()",
+        "(model(x).cpu() - torch.ones(10)).sum().backward()\nassert model[0].weight.grad.is_cuda",
+        "with torch.autograd.graph.save_on_cpu(pin_memory=True):\n    before = torch.cuda.memory_allocated()\n"
+        "    loss = model(x.repeat(99, 1)).sum()\nassert torch.cuda.memory_allocated() - before == 512\n"
+        "loss.backward()",
+        "from torch.nn.attention import *\nq = torch.ones(1, 1, 4096, 64).cuda()\nwith sdpa_kernel(SDPBackend.MATH):\n"
+        "    F.scaled_dot_product_attention(q, q, q)\nassert torch.cuda.max_memory_allocated() > 4 * 4096**2",
+        "from concurrent.futures import *\nassert ThreadPoolExecutor().submit(torch.ones(2).cuda).result().is_cuda",
+        "assert torch.func.vmap(torch.func.grad(lambda row: model(row.cuda()).sum()))(x).shape == x.shape",
+    ],
+)
+def test_rarer_parts_of_torch_behave_as_on_a_gpu(dry_run, code):
+    assert dry_run(SETUP + code).steps == 0
+
+
 def test_a_large_model_on_the_cpu_takes_no_host_memory_and_keeps_its_ties(dry_run):
     result = dry_run("""
         import psutil

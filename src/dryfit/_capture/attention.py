@@ -6,6 +6,7 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor
 
+from dryfit._capture.askers import PRETENCE
 from dryfit._capture.traced_gpu import TRACED_GPU
 
 aten = torch.ops.aten
@@ -26,14 +27,27 @@ class AttentionCall(NamedTuple):
     dropout: float
     is_training: bool
     is_grouped: bool  # several query heads share each key head
+    switched_off: frozenset[Backend] = frozenset()  # as by sdpa_kernel
 
 
 def choose_backend(call: AttentionCall, capability: int) -> Backend:
-    if capability // 10 in (9, 10) and _cudnn_accepts(call):
-        return "cudnn"
-    if _flash_accepts(call, capability):
-        return "flash"
-    return "efficient" if _efficient_accepts(call, capability) else "math"
+    accepts: dict[Backend, bool] = {
+        "cudnn": (capability // 10 in (9, 10) or call.switched_off >= {"flash", "efficient"}) and _cudnn_accepts(call),
+        "flash": _flash_accepts(call, capability),
+        "efficient": _efficient_accepts(call, capability),
+    }
+    return next((backend for backend in accepts if accepts[backend] and backend not in call.switched_off), "math")
+
+
+def _switched_off() -> frozenset[Backend]:
+    """Return the kernels that the user's own code has switched off. A named model's trace ignores them."""
+    settings = torch.backends.cuda
+    is_on: dict[Backend, bool] = {
+        "cudnn": settings.cudnn_sdp_enabled(),
+        "flash": settings.flash_sdp_enabled(),
+        "efficient": settings.mem_efficient_sdp_enabled(),
+    }
+    return frozenset(backend for backend in is_on if not is_on[backend] and PRETENCE.get())
 
 
 def _is_half(call: AttentionCall) -> bool:
@@ -96,6 +110,7 @@ def scaled_dot_product_attention(
             float(dropout_p),
             is_training,
             query.shape[1] != key.shape[1],
+            _switched_off(),
         )
         backend = gpu.choose(lambda capability: choose_backend(call, capability), lambda chosen: chosen == "math")
 

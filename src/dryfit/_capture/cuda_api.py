@@ -1,6 +1,7 @@
 """Makes `torch.cuda` and `torch.accelerator` answer for a GPU that is not there."""
 
 import sys
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from functools import wraps
@@ -78,8 +79,7 @@ def _properties(pretence: Pretence) -> SimpleNamespace:
 def _memory_stats(pretence: Pretence) -> dict[str, int]:
     figures = dict(zip(("current", "peak"), pretence.allocated_bytes(), strict=True))
     kinds = ("allocated_bytes", "reserved_bytes", "active_bytes", "requested_bytes")
-    stats = {f"{kind}.all.{when}": nbytes for kind in kinds for when, nbytes in figures.items()}
-    return stats | {"num_alloc_retries": 0, "num_ooms": 0}
+    return defaultdict(int, {f"{kind}.all.{when}": nbytes for kind in kinds for when, nbytes in figures.items()})
 
 
 def _free_and_total_bytes(pretence: Pretence) -> tuple[int, int]:
@@ -138,7 +138,11 @@ def stand_in_for(real: Any, answer: Callable[[Pretence], Any]) -> Any:
             return _answering(real, answer, *args, **kwargs)
 
         def __instancecheck__(cls, instance: object) -> bool:
-            return isinstance(instance, real) if cls is stand_in else bool(super().__instancecheck__(instance))
+            if cls is not stand_in:
+                return bool(super().__instancecheck__(instance))
+            return isinstance(instance, real) or (
+                type(instance) in (Stream, Event) and type(instance).__name__ == real.__name__
+            )
 
     stand_in = Answering(real.__name__, (real,), {"__module__": real.__module__})
     return stand_in

@@ -13,7 +13,7 @@ _OWN_FOLDER = str(Path(__file__).parents[1])
 _NEEDS_A_REAL_GPU = re.compile(
     r"\bmeta\b|NVIDIA driver|not compiled with CUDA|No CUDA GPUs|CUDA (error|driver)|libcuda|active drivers|"
     r"Cannot access (storage|data pointer)|must be a CUDA tensor|Sparse(Csr)?Meta|NestedTensorMeta|"
-    r"does not support dense gradients",
+    r"does not support dense gradients|layout set as Sparse",
     re.IGNORECASE,
 )
 # dryfit checks these itself, as the GPU would.
@@ -24,7 +24,7 @@ def is_limit(error: BaseException) -> bool:
     """Return whether the script would not have raised this on a real GPU."""
     if isinstance(error, DryfitError | TooManyOps):
         return True
-    frames = traceback.extract_tb(error.__traceback__)
+    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if "_containment" not in frame.filename]
     if not frames or frames[-1].name in _CHECKS:
         return False
     is_raised_by_user = is_users_file(frames[-1].filename) and re.search(r"\b(raise|assert)\b", frames[-1].line or "")

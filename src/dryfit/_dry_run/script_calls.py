@@ -3,7 +3,8 @@
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from functools import partial
+from typing import Any, cast
 from unittest.mock import patch
 
 import torch
@@ -54,7 +55,9 @@ class ScriptCalls(PythonCalls):
             Tensor.pin_memory: lambda _, args, kwargs: args[0],
             Tensor.__repr__: self._repr,
             Tensor.data.__set__: self._set_data,  # type: ignore[attr-defined]
-            torch_internals.CAN_SET_DATA: lambda *_: True,
+            torch_internals.CAN_SET_DATA: lambda func, args, _: (
+                func(*args) or not torch_internals.is_held_by_script(args[0])
+            ),
             torch_internals.CHECKS_ARGUMENTS: self._passing_check,
         }
 
@@ -104,12 +107,16 @@ class ScriptCalls(PythonCalls):
             plain = torch_internals.local_tensor(tensor)
             return cell_of(plain).device or torch.device("cuda", self.gpu_index)
 
-    def moved(self, tensor: Tensor, device: torch.device, dtype: Any = None, **options: Any) -> Tensor:
+    def moved(
+        self, tensor: Tensor, device: torch.device, dtype: Any = None, is_hollow: bool = False, **options: Any
+    ) -> Tensor:
         """Return the tensor on a device, as `Tensor.to` does."""
         with torch_private.without_function_modes():
             if device == self.device_of(tensor):
                 return Tensor.to(tensor, dtype=dtype, **options)  # a subclass's own `to` is what called this
-            stays_hollow = isinstance(tensor, nn.Parameter) or (tensor.requires_grad and torch.is_grad_enabled())
+            if tensor.is_meta and tensor.requires_grad and torch.is_grad_enabled():
+                return cast("Tensor", _Move.apply(tensor, self, device, dtype, options))
+            stays_hollow = is_hollow or isinstance(tensor, nn.Parameter)
             is_real = device == CPU and not (stays_hollow or tensor.nbytes > self.max_real_bytes)
             with self._log.placing(device):
                 moved = Tensor.to(tensor, CPU if is_real else META, dtype, **options | {"copy": True})
@@ -120,7 +127,7 @@ class ScriptCalls(PythonCalls):
     def _move(self, func: Any, args: _Call, kwargs: _Keywords) -> Any:
         tensor, *rest = args
         named = dict(kwargs)
-        copy = named.pop("copy", False)
+        copy = rest.pop() if [type(each) for each in rest[-2:]] == [bool, bool] else named.pop("copy", False)
         device, dtype, non_blocking, layout = torch_internals.parse_to(*map(self._as_device, rest), **named)
         if rest and isinstance(rest[0], Tensor):
             device = self.device_of(rest[0])
@@ -181,7 +188,7 @@ class ScriptCalls(PythonCalls):
         else:
             torch_internals.replace_content(tensor, content)
         if tensor.is_meta and isinstance(tensor, nn.Parameter) and torch_internals.local_tensor(tensor) is tensor:
-            cell_of(tensor).recipe = None
+            cell_of(content).recipe = None
             self._weights.note(tensor)
 
     def _read_and_steer(self, func: Any, args: _Call, kwargs: _Keywords) -> Any:
@@ -207,6 +214,19 @@ class ScriptCalls(PythonCalls):
         if tensor.nbytes > _MAX_REAL_BYTES:
             return f"tensor(..., size={tuple(tensor.shape)}{place})"
         return f"{func(self._on_host(tensor), **kwargs)[:-1]}{place})"
+
+
+class _Move(torch.autograd.Function):
+    """A move between two devices that are both meta to torch, whose gradient must be moved back."""
+
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor, calls: ScriptCalls, device: torch.device, dtype: Any, options: Any) -> Tensor:
+        ctx.back = partial(calls.moved, device=calls.device_of(tensor), dtype=tensor.dtype, is_hollow=True)
+        return calls.moved(tensor, device, dtype, is_hollow=True, **options)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        return ctx.back(gradient), None, None, None, None
 
 
 def _holds_tensors(data: Any) -> bool:

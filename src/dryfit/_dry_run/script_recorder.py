@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
+from torch.nn.parameter import is_lazy
 from torch.overrides import TorchFunctionMode
 
 from dryfit._capture import torch_private
@@ -22,6 +23,7 @@ from dryfit._ir.flops import matrix_flops
 _MAX_COMPUTED_FLOPS = 10**8  # the result of a larger product is unknown, so that reading it costs no arithmetic
 _MAX_KEPT_FLOATS = 2**20  # a larger batch of images or features is unknown too, so that no copy of it is kept
 _ONE_OP_AT_A_TIME = threading.RLock()
+_COPY = torch.ops.aten.copy_.default
 _COMPARISONS = ("gt", "ge", "lt", "le")
 _SCALER_OPS = ("_amp_foreach_non_finite_check_and_unscale_", "_amp_update_scale_")
 
@@ -43,7 +45,13 @@ class ScriptRecorder(Recorder):
         kwargs = kwargs or {}
         if any(map(torch_internals.dispatches_itself, types)):  # as DTensor does, into plain ops that come back here
             return NotImplemented
+        if kwargs.get("pin_memory"):
+            kwargs = kwargs | {"pin_memory": False}
         with torch_private.without_function_modes():
+            if args and is_lazy(args[0]):  # it is empty, and refuses questions about its shape
+                return func(*args, **kwargs)
+            if func is _COPY and _is_offloaded(*args[:2]):
+                return args[0]
             if handler := self.handlers.get(func.namespace):
                 with torch_private.without_layers():
                     return handler(func, args, kwargs)
@@ -83,6 +91,13 @@ class ScriptRecorder(Recorder):
             return view.evaluate() if view else torch.tensor(stand_in_number(self.log), device="cpu")
 
         define_constant(result, bool(op(*map(on_host, args))), frozenset({Assumed.THRESHOLD}))
+
+
+def _is_offloaded(buffer: Tensor, source: Any) -> bool:
+    """Return whether a copy fills a large host buffer with unknown values. Left untouched, it takes no host memory."""
+    return (
+        not buffer.is_meta and buffer.numel() > _MAX_KEPT_FLOATS and isinstance(source, Tensor) and is_unknown(source)
+    )
 
 
 def _arrives_unknown(tensor: Tensor) -> bool:

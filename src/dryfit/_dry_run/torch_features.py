@@ -1,5 +1,6 @@
 """Makes the parts of torch that would reach for a real GPU work without one."""
 
+from collections import defaultdict
 from collections.abc import Callable
 from functools import partial, wraps
 from typing import Any
@@ -43,7 +44,9 @@ def replace_features(log: ScriptLog, calls: ScriptCalls, modules: ScriptModules)
         Generator=_generator_class(torch.Generator),
         set_default_tensor_type=partial(_set_default_tensor_type, torch.set_default_tensor_type),
     )
+    vars(torch.cuda)["default_generators"] = defaultdict(partial(torch.Generator, "cuda"))
     torch_internals.load_without_pinning()
+    torch_internals.in_saving_hooks(calls)
     torch_internals.checkpoint_without_devices()
 
 

@@ -1,6 +1,7 @@
 """The private torch APIs that only a dry run uses, so that a new torch release can break only this file."""
 
 import sys
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any
@@ -22,7 +23,7 @@ parse_to: Callable[..., tuple[Any, ...]] = _C._nn._parse_to
 # These run below the script, and build or save tensors by what they really are.
 UNDERLYING_MODULES = (
     *("torch._tensor", "torch.serialization", "torch.storage", "torch.multiprocessing.reductions"),
-    "torch.backends.cudnn",
+    *("torch.backends.cudnn", "torch.profiler", "torch.autograd.profiler"),
     *("torch._subclasses", "torch._library", "torch._custom_op", "torch._functorch", "torch._meta_registrations"),
     *("torch._refs", "torch._prims", "torch._decomp", "torch._dynamo", "torch._inductor", "torch.utils.cpp_extension"),
 )
@@ -45,6 +46,14 @@ def local_tensor(tensor: Tensor) -> Tensor:
 
 def dispatches_itself(kind: Any) -> bool:
     return kind.__torch_dispatch__ is not _C._disabled_torch_dispatch_impl
+
+
+def is_held_by_script(parameter: Tensor) -> bool:
+    """Return whether TorchScript's C++ holds a parameter that a module is moving, so that it must be replaced."""
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()) if frame.f_code.co_name == "_apply")
+    return parameter._use_count() > 1 and any(
+        isinstance(frame.f_locals.get("self"), torch.jit.ScriptModule) for frame in frames
+    )
 
 
 def replace_content(tensor: Tensor, content: Tensor) -> None:
@@ -88,6 +97,21 @@ def around_backward(mode: TorchFunctionMode, run: Callable[[Callable[[], Any], A
         return run(go, roots)
 
     autograd._engine_run_backward = replacement
+
+
+def in_saving_hooks(mode: TorchFunctionMode) -> None:
+    """Turn the function mode on in the hooks that offload saved tensors. They run inside an op, where it is off."""
+    hooks = torch.autograd.graph.saved_tensors_hooks
+    initialize = hooks.__init__
+
+    def __init__(self: Any, pack_hook: Callable[..., Any], unpack_hook: Callable[..., Any]) -> None:
+        def pack(tensor: Tensor) -> Any:
+            with _C._EnableTorchFunction(), nullcontext() if mode in _get_current_function_mode_stack() else mode:
+                return pack_hook(tensor)
+
+        initialize(self, pack_hook if type(self).__module__ == "torch.utils.checkpoint" else pack, unpack_hook)
+
+    hooks.__init__ = __init__  # type: ignore[method-assign]
 
 
 def around_module_calls(run: Callable[..., Any]) -> None:

@@ -3,6 +3,7 @@
 import shlex
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import groupby
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from dryfit._base.printable import printable
@@ -10,6 +11,8 @@ from dryfit._results.base import Result
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
+
+_CONTEXT_LINES = 3
 
 
 @dataclass
@@ -34,6 +37,13 @@ class Listing(NamedTuple):
 
     title: str
     lines: list[ListingLine]
+
+    def stretches(self) -> list[tuple[bool, list[ListingLine]]]:
+        """Return the runs of lines, each with whether it is folded away for being long and far from any figure."""
+        marked = [line.number for line in self.lines if line.figure or line.note]
+        near = {number + offset for number in marked for offset in range(-_CONTEXT_LINES, _CONTEXT_LINES + 1)}
+        runs = [(is_near, list(run)) for is_near, run in groupby(self.lines, lambda line: line.number in near)]
+        return [(not is_near and len(run) > 2 * _CONTEXT_LINES, run) for is_near, run in runs]
 
 
 @dataclass

@@ -1,7 +1,7 @@
 """Builds the report for a memory estimate."""
 
 import math
-from itertools import groupby
+from itertools import groupby, pairwise
 from typing import TYPE_CHECKING
 
 from dryfit._commands.memory.result import Contents, Memory, TimelinePoint
@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 _TENSORS_SHOWN = 5
+_MAX_PHASES_A_STEP = 12
 _MODULES_SHOWN = 6
 
 
@@ -105,8 +106,10 @@ def _widened(memory: Memory) -> list[TimelinePoint]:
 
 
 def _spans(points: list[TimelinePoint]) -> list[tuple[int, str, int, int]]:
-    """Return each run of one phase as (step, phase, first point, last point)."""
-    runs = groupby(enumerate(points), lambda item: (item[1].step, item[1].phase))
+    """Return each run of one phase as (step, phase, first point, last point), or each step if those are too many."""
+    changes = sum(before.phase != after.phase for before, after in pairwise(points))
+    by_step = changes > _MAX_PHASES_A_STEP * points[-1].step
+    runs = groupby(enumerate(points), lambda item: (item[1].step, "step" if by_step else item[1].phase))
     return [(step, phase, (span := list(run))[0][0], span[-1][0]) for (step, phase), run in runs]
 
 
