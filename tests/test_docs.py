@@ -36,6 +36,7 @@ def parse_only(arguments):
 @pytest.mark.parametrize("page", [page for page in PAGES if "```" in page.read_text()], ids=lambda page: page.stem)
 def test_the_examples_run(cli, page, tmp_path, monkeypatch, request):
     shutil.copy(ROOT / "README.md", tmp_path)
+    shutil.copytree(ROOT / "examples", tmp_path / "examples")
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("XDG_DATA_HOME", str(tmp_path))
     request.addfinalizer(USER_RULES.clear)

@@ -1,5 +1,7 @@
 """Builds the result of a dry run from its record."""
 
+from collections import defaultdict
+from itertools import groupby
 from typing import Any
 
 from dryfit._commands.memory.breakdown import replayed
@@ -81,12 +83,24 @@ def unit_warnings(estimate: ScriptEstimate) -> list[str]:
 
 def _thinned(timeline: list[TimelinePoint]) -> list[TimelinePoint]:
     """Return about a thousand points of each step, since an evaluation or an accumulation may have very many."""
-    kept = []
-    for step in dict.fromkeys(point.step for point in timeline):
-        points = [point for point in timeline if point.step == step]
-        heights = [point.allocated_bytes + (point.event == "peak") for point in points]
-        kept += [points[index] for index in sorted({*downsampled(heights), len(points) - 1})]
-    return kept
+    steps: defaultdict[int, list[TimelinePoint]] = defaultdict(list)
+    for (step, phase), run in groupby(timeline, lambda point: (point.step, point.phase)):
+        first, *others = run
+        # An optimizer has a point for each of its ops, and the built-in one has about three.
+        steps[step] += (
+            [first, max(others[:-1], key=_height), others[-1]]
+            if len(others) > 2 and phase == "optimizer"
+            else [first, *others]
+        )
+    return [
+        points[index]
+        for points in steps.values()
+        for index in sorted({*downsampled(list(map(_height, points))), len(points) - 1})
+    ]
+
+
+def _height(point: TimelinePoint) -> int:
+    return point.allocated_bytes + (point.event == "peak")
 
 
 def _growth_warnings(figures: dict[str, Any], growing: list[GrowingLine]) -> list[str]:
