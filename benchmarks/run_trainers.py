@@ -36,10 +36,10 @@ JOBS = {
     "1b chunked loss": ("llama-3.2-1b", {"chunked_loss": True}),
     "1b 8-bit optimizer": ("llama-3.2-1b", {"optimizer": "adamw-8bit"}),
     "1b lora": ("llama-3.2-1b", {"lora": 16, "gpu": "l40s"}),
-    "8b lora lean": ("llama-3.1-8b", LEAN | {"lora": 16, "gpu": "a100"}),
-    "8b qlora lean": ("llama-3.1-8b", LEAN | {"lora": 16, "gpu": "l4", "quant": "nf4"}),
+    "8b lora lean": ("llama-3-8b", LEAN | {"lora": 16, "gpu": "a100"}),
+    "8b qlora lean": ("llama-3-8b", LEAN | {"lora": 16, "gpu": "l4", "quant": "nf4"}),
     "1b ddp": ("llama-3.2-1b", {"gpus": 4, "parallel": "ddp", "batch": 2, "global_batch": 16}),
-    "8b fsdp": ("llama-3.1-8b", LEAN | {"gpus": 8, "parallel": "fsdp", "global_batch": 16, "precision": "amp-bf16"}),
+    "8b fsdp": ("llama-3-8b", LEAN | {"gpus": 8, "parallel": "fsdp", "global_batch": 16, "precision": "amp-bf16"}),
 }
 IMPORTS = "import peft, torch\nfrom transformers import AutoModelForCausalLM, Trainer, TrainingArguments\n"
 FINE_TUNE = """
@@ -116,7 +116,7 @@ def cost_of(*arguments: str) -> tuple[float, float, int]:
 
 def cost_rows(words: list[str]) -> Iterator[dict[str, object]]:
     with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
-        write_checkpoint("llama-3.1-8b")
+        write_checkpoint("llama-3-8b")
         imports = min(cost_of("-c", IMPORTS) for _ in range(2))
         for name, (adapters, settings) in FINE_TUNES.items():
             if words and name not in words:

@@ -35,7 +35,7 @@ def model_files_with(name: str, modules: Iterable[nn.Module]) -> list[Any]:
 
 
 @contextmanager
-def experts_as_on_cuda(gpu: TracedGpu) -> Iterator[None]:
+def experts_as_on_cuda(gpu: TracedGpu, device_type: str = "meta") -> Iterator[None]:
     """Make transformers choose its expert kernels by the traced GPU's bandwidth and capability."""
     experts = sys.modules.get("transformers.integrations.moe")
     with ExitStack() as stack:
@@ -47,7 +47,7 @@ def experts_as_on_cuda(gpu: TracedGpu) -> Iterator[None]:
                 has_native_kernel = gpu.choose(lambda capability: capability // 10 in (9, 10), lambda _: None)
                 return gpu.bandwidth_gbs() * 1e9, has_native_kernel
 
-            stack.enter_context(patch.dict(experts._DEVICE_STRATEGIES, meta=strategy))
+            stack.enter_context(patch.dict(experts._DEVICE_STRATEGIES, {device_type: strategy}))
         if experts is not None and hasattr(experts, "_weighted_sum"):
             stack.enter_context(patch.object(experts, "_weighted_sum", _with_few_chunks(experts._weighted_sum, gpu)))
         yield

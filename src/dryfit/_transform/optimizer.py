@@ -1,5 +1,6 @@
 """The optimizer's state, temporaries and passes over memory, as torch and bitsandbytes run it on CUDA."""
 
+from functools import cache
 from typing import NamedTuple
 
 from dryfit._ir.trace import LIFETIME, Kernel, Label, Op, Parameter, Role, TensorSpec
@@ -50,8 +51,12 @@ def optimizer_ops(edit: Edit, trained: list[Parameter], workload: Workload) -> t
     every_step = []
     if workload.dtypes.scales_loss:  # GradScaler divides the gradients, and the host waits to hear of overflows
         every_step += [Op(sweep("optimizer_unscale", 2, 1), "optimizer"), Op(_SYNC, "optimizer")]
-    update = sweep("optimizer_update", rule.passes, rule.sweeps)
-    every_step.append(Op(update, "optimizer", allocates=temporaries, frees=temporaries))
+    if workload.optimizer == "adamw-8bit":  # bitsandbytes updates one tensor at a time, and waits for each
+        update_of = cache(lambda nbytes: sweep_kernel("optimizer_update", rule.passes * nbytes, 1, rule.sweeps))
+        every_step += [Op(kernel, "optimizer") for p in trained for kernel in (update_of(p.spec.nbytes), _SYNC)]
+    else:
+        update = sweep("optimizer_update", rule.passes, rule.sweeps)
+        every_step.append(Op(update, "optimizer", allocates=temporaries, frees=temporaries))
     return [Op(LIFETIME, "optimizer", allocates=state)], every_step
 
 

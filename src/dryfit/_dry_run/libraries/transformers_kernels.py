@@ -25,7 +25,7 @@ def replace_kernels(session: "ScriptSession", library: Any) -> None:
 
     session.model_hooks.append(scans.stand_in_for_good)
     session.finish_hooks.append(write_notes)
-    when_imported("transformers.integrations.moe", lambda _: enter(experts_as_on_cuda(session.gpu)))
+    when_imported("transformers.integrations.moe", lambda _: enter(experts_as_on_cuda(session.gpu, "cuda")))
     if hasattr(library, "kernelize"):
         replace(library, "kernelize", lambda *_, **__: session.log.assumptions.append(_HUB_KERNELS_NOTE))
 

@@ -156,6 +156,13 @@ class Trainer(transformers.Trainer):
                 state.fsdp_plugin.set_mixed_precision(state.mixed_precision)
             self.is_fsdp_enabled = True
 
+    def create_optimizer(self, *args: Any, **kwargs: Any) -> Any:
+        optimizer = super().create_optimizer(*args, **kwargs)
+        if manager := getattr(optimizer, "mng", None):  # bitsandbytes' own
+            # Trainer has asked for 32-bit state for the embeddings, 6 bytes more for each weight than the plan counts.
+            manager.module_weight_config_triple.clear()
+        return optimizer
+
     def save_final_model(self) -> None:
         if self.is_fsdp_enabled:  # with a sharded state dict, save_model writes nothing
             self.accelerator.state.fsdp_plugin.set_state_dict_type("FULL_STATE_DICT")
