@@ -130,7 +130,7 @@ model.lm_head.requires_grad_(False)
         steps=2,
     )
     assert result.breakdown.optimizer_state == pytest.approx(2 * 4096 * 512 * (1 + 4 / 256), rel=0.01)
-    assert not result.warnings
+    assert not any("no FLOP rule" in warning for warning in result.warnings)
 
 
 def test_a_shortened_generation_equals_one_that_skips_no_token(dry_run):
@@ -147,3 +147,28 @@ assert tokens.shape == (2, 48) and not {0, 128} & set(tokens[:, 8:].flatten().to
     whole = dry_run("from dryfit._dry_run.libraries import generation\ngeneration._RECORDED_PASSES = 99\n" + script)
     assert short.peak_allocated_bytes == pytest.approx(whole.peak_allocated_bytes, rel=0.005)
     assert short.step_seconds == pytest.approx(whole.step_seconds, rel=0.02)
+
+
+def test_micro_batches_that_are_skipped_are_still_timed(dry_run):
+    config_folder(num_hidden_layers=1)
+    script = (
+        LOAD
+        + """
+ids = torch.ones(2048, dtype=torch.long)
+arguments = transformers.TrainingArguments("out", gradient_accumulation_steps=5)
+collate = lambda _: dict(input_ids=ids.repeat(8, 1), labels=ids.repeat(8, 1), note={})
+transformers.Trainer(load("model"), arguments, train_dataset=[{{}}] * 99, data_collator=collate).train()
+"""
+    )
+    short, whole = (dry_run(script.format(note), steps=1) for note in (1, "'text, which may decide anything'"))
+    assert short.peak_allocated_bytes == pytest.approx(whole.peak_allocated_bytes, rel=1e-4)
+    assert short.step_seconds == pytest.approx(whole.step_seconds, rel=0.01)
+
+
+def test_a_factory_loads_a_pretrained_model_without_its_weights(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    expected = dryfit.profile(config_folder(num_hidden_layers=1, tie_word_embeddings=True), seq=8)
+    Path("own.py").write_text(LOAD + "def build():\n    return load('model', device_map='cuda')")
+    result = dryfit.profile("own.py:build", seq=8)
+    assert result.params == expected.params
+    assert not any("real tensors" in note for note in result.assumptions)

@@ -10,7 +10,16 @@ from torch import Tensor, nn
 
 from dryfit._models.headers import Headers
 
-_STORED_DTYPES = {"F16": torch.float16, "BF16": torch.bfloat16, "F32": torch.float32, "F64": torch.float64}
+# By the names that safetensors gives them.
+_TORCH_NAMES = (
+    "F64=float64 F32=float32 F16=float16 BF16=bfloat16 I64=int64 I32=int32 I16=int16 I8=int8 U64=uint64 U32=uint32 "
+    "U16=uint16 U8=uint8 BOOL=bool C64=complex64 F8_E4M3=float8_e4m3fn F8_E5M2=float8_e5m2 F8_E8M0=float8_e8m0fnu "
+    "F8_E4M3FNUZ=float8_e4m3fnuz F8_E5M2FNUZ=float8_e5m2fnuz"
+)
+DTYPES: dict[str, torch.dtype] = {
+    pair.split("=")[0]: getattr(torch, pair.split("=")[1]) for pair in _TORCH_NAMES.split()
+}
+_STORED_DTYPES = {name: DTYPES[name] for name in ("F16", "BF16", "F32", "F64")}
 
 
 def loaded_dtype(config: Any, settings: Mapping[str, Any], headers: Headers) -> Any:

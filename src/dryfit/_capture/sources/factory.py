@@ -5,7 +5,7 @@ import importlib.util
 import inspect
 import sys
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 from types import ModuleType
@@ -50,8 +50,9 @@ def run_factory(spec: str, building: Building) -> tuple[FactoryOutput, list[str]
         except Exception as error:  # for one, transformers refuses to load weights onto the meta device
             if building is not weightless:
                 raise
-            returned = factory()
-            assumptions.append(f"The factory was run with real tensors, as it fails without ({summarize(error)})")
+            if (returned := _with_unread_checkpoints(factory)) is None:
+                returned = factory()
+                assumptions.append(f"The factory was run with real tensors, as it fails without ({summarize(error)})")
 
     if isinstance(returned, Mapping):
         built = FactoryOutput(*map(returned.get, FactoryOutput._fields))
@@ -63,6 +64,16 @@ def run_factory(spec: str, building: Building) -> tuple[FactoryOutput, list[str]
             "(model, args, kwargs), or a dict with the keys model, args, kwargs and loss."
         )
     return built, assumptions
+
+
+def _with_unread_checkpoints(factory: Any) -> Any:
+    """Return what the factory builds if `from_pretrained` reads only configs and headers, or None if that fails too."""
+    if library := sys.modules.get("transformers.modeling_utils"):
+        from dryfit._capture.sources.unread_checkpoint import pretrained_on_meta
+
+        with suppress(Exception), pretrained_on_meta(library), weightless():
+            return factory()
+    return None
 
 
 def _check_arguments(name: str, factory: Any, args: list[Any], kwargs: dict[str, Any]) -> None:

@@ -45,13 +45,20 @@ def _scales(tensor: Tensor, block: int) -> Tensor:
     return blank(-(tensor.numel() // -block))
 
 
+def _as_weights(tensors: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
+    """Count the scales with the weights, although no module lists them."""
+    for tensor in tensors:
+        TRACED_GPU.get().log.storage_of(tensor, "buffer")
+    return tensors
+
+
 def _quantize_4bit(weight: Tensor, block: int, kind: str, storage: torch.dtype) -> Any:
     packed = blank(-(weight.numel() // (-2 * storage.itemsize)), 1, dtype=storage)
-    return _recorded("quantize", weight, packed, _scales(weight, block))
+    return _as_weights(_recorded("quantize", weight, packed, _scales(weight, block)))
 
 
 def _quantize_blockwise(tensor: Tensor, code: Tensor, block: int) -> Any:
-    return _recorded("quantize", tensor, blank(*tensor.shape, dtype=torch.uint8), _scales(tensor, block))
+    return _as_weights(_recorded("quantize", tensor, blank(*tensor.shape, dtype=torch.uint8), _scales(tensor, block)))
 
 
 def _dequantize_4bit(

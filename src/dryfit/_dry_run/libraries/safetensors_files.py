@@ -10,10 +10,10 @@ from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
-import torch
 from torch import Tensor
 
 from dryfit._capture import torch_private
+from dryfit._capture.sources.dtypes import DTYPES
 from dryfit._dry_run.hollow_weights import REAL_WEIGHT_BYTES
 from dryfit._dry_run.libraries.hollow import hollow_tensor
 from dryfit._dry_run.libraries.replacing import replace
@@ -23,14 +23,6 @@ if TYPE_CHECKING:
     from dryfit._dry_run.script_session import ScriptSession
 
 _HOLLOW_KEY = "dryfit.hollow"
-_TORCH_NAMES = (
-    "F64=float64 F32=float32 F16=float16 BF16=bfloat16 I64=int64 I32=int32 I16=int16 I8=int8 U64=uint64 U32=uint32 "
-    "U16=uint16 U8=uint8 BOOL=bool C64=complex64 F8_E4M3=float8_e4m3fn F8_E5M2=float8_e5m2 F8_E8M0=float8_e8m0fnu "
-    "F8_E4M3FNUZ=float8_e4m3fnuz F8_E5M2FNUZ=float8_e5m2fnuz"
-)
-DTYPES: dict[str, torch.dtype] = {
-    pair.split("=")[0]: getattr(torch, pair.split("=")[1]) for pair in _TORCH_NAMES.split()
-}
 _STORED_NAMES = {dtype: name for name, dtype in DTYPES.items()}
 Listing = Mapping[str, tuple[str, Sequence[int]]]  # each tensor's dtype, as safetensors names it, and its shape
 

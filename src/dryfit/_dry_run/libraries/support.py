@@ -21,6 +21,7 @@ _ON_IMPORT = (
     ("transformers.modeling_utils", "transformers_kernels.replace_kernels"),
     ("transformers.modeling_utils", "flash_attention.offer_to_transformers"),
     ("transformers.generation.utils", "generation.replace_generate"),
+    ("transformers.trainer", "accumulation.skip_repeats"),
     ("kernels", "transformers_kernels.refuse_downloads"),
     ("flash_attn.flash_attn_interface", "flash_attention.replace_in_package"),
     ("diffusers.models.modeling_utils", "diffusers_weights.replace_loading"),
