@@ -39,6 +39,7 @@ class ScriptLog(Log):
         self.current_stream: Callable[[], int] = lambda: 0
         self.storage_streams: list[int] = []
         self.sync_lines: dict[int, int] = {}
+        self.early_starts: dict[int, int] = {}
         self.repeats: list[Repeat] = []
         self.gpu_indices: set[int] = set()
         self.warnings: list[str] = []

@@ -184,6 +184,7 @@ class ScriptSession:
             sync_lines=log.sync_lines,
             communicating_ops=[index for index, op in enumerate(ops) if op.stream != "compute"],
             repeats=log.repeats,
+            early_starts=log.early_starts,
             branches=list(self.branches.taken.values()),
             keepers=keepers,
             expandable_segments=any(

@@ -63,6 +63,7 @@ class ScriptRecord(BaseModel):
     storage_lines: list[int] = []  # for each storage, the index of the line that allocated it
     sync_lines: dict[int, int] = {}  # for each op that waits for the GPU, the index of its line
     communicating_ops: list[int] = []  # those that run on the communication stream
+    early_starts: dict[int, int] = {}  # for a collective that need not wait for all earlier ops, how many it waits for
     repeats: list[Repeat] = []
     branches: list[Branch] = []
     keepers: list[Keeper] = []

@@ -28,7 +28,7 @@ class ScriptEstimate:
         self.steady = range(*[0, *ends][-2:]) if ends else range(op_count)
         self.startup = range(ends[0]) if len(ends) > 1 else None
         self.growth_by_line = growth_by_line(self.trace, recorded.record)
-        self._repeats = recorded.record.repeats
+        self._repeats, self._early_starts = recorded.record.repeats, recorded.record.early_starts
         self._bounds = [0, *ends[:-1], op_count]
 
     @cached_property
@@ -52,10 +52,13 @@ class ScriptEstimate:
         """Return the time of some of the ops, as one step."""
         times = {(start, end): times for start, end, times in self._repeats if span.start <= start < end <= span.stop}
         cuts = sorted({span.start, span.stop, *(cut for repeated in times for cut in repeated)})
-        parts = [Part(self._as_run(self.trace.ops[slice(*ends)]), times.get(ends, 1)) for ends in pairwise(cuts)]
+        parts = [Part(self._as_run(range(*ends)), times.get(ends, 1)) for ends in pairwise(cuts)]
         trace = replace(self.trace, ops=[op for part in parts for op in part.ops])
         return speed_of(Program(trace, self.program.mesh, parts, parts), self.gpu)
 
-    def _as_run(self, ops: list[Op]) -> list[Op]:
+    def _as_run(self, span: range) -> list[Op]:
+        """Return the ops in the order in which the GPU starts them, fused as it runs them."""
+        order = sorted(span, key=lambda index: self._early_starts.get(index, index + 0.5))
+        ops = [self.trace.ops[index] for index in order]
         trace = replace(self.trace, ops=with_sweeps(ops))
         return (fuse(trace) if trace.workload.compile else trace).ops

@@ -27,6 +27,8 @@ class Links:
         log.ops[-1].writes = (token,)
         if is_async or is_on_side:
             log.ops[-1].stream = "communication"
+        if is_on_side and name == "all_gather":  # as FSDP's, which the host issues long before the GPU gets there
+            log.early_starts[len(log.ops) - 1] = max(stream.ready_at, next(reversed(log.sync_lines), 0) + 1)
         if not is_async:
             stream.token = token if is_on_side else stream.token
         elif not is_on_side:

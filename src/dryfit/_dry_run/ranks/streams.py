@@ -44,6 +44,10 @@ class Streams:
             vars(owner).update(set_stream=self.switch_to)
         vars(torch.cuda).update(stream=_context_of, StreamContext=_context_of)
 
+    def ready_at(self, stream: Any) -> int:
+        """Return how many of the recorded ops must have run before a stream's next work can."""
+        return len(self._log.ops) if stream is self.default else getattr(stream, "ready_at", len(self._log.ops))
+
     def new_stream(self) -> "_Stream":
         stream = _Stream(device="cpu")
         stream.streams, stream.number, stream.entered_from = self, next(self._numbers), []
@@ -71,6 +75,7 @@ class _Stream(cuda_api.Stream):
     number: int
     entered_from: list["_Stream"]
     token = NO_TOKEN  # of the latest collective that its work comes after
+    ready_at = 0  # how many of the default stream's ops its work comes after
     __eq__, __ne__, __hash__ = object.__eq__, object.__ne__, object.__hash__
 
     def __enter__(self) -> Self:
@@ -82,6 +87,7 @@ class _Stream(cuda_api.Stream):
         self.streams.switch_to(self.entered_from.pop())
 
     def wait_event(self, event: Any) -> None:
+        self.ready_at = max(self.ready_at, self.streams.ready_at(event))
         self.streams.wait_for(getattr(event, "token", NO_TOKEN), self)
 
     wait_stream = wait_event
@@ -96,10 +102,12 @@ class _Event(cuda_api.Event):
     def __init__(self, streams: Streams) -> None:
         super().__init__()
         self.streams, self.token = streams, NO_TOKEN
+        self.ready_at = 0
 
     def record(self, stream: Any = None) -> None:
         super().record(stream)
+        self.ready_at = self.streams.ready_at(stream or self.streams.current)
         self.token = getattr(stream or self.streams.current, "token", NO_TOKEN)
 
     def wait(self, stream: Any = None) -> None:
-        self.streams.wait_for(self.token, stream)
+        (stream if isinstance(stream, _Stream) else self.streams.current).wait_event(self)
