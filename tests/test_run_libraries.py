@@ -160,7 +160,7 @@ collate = lambda _: dict(input_ids=ids.repeat(8, 1), labels=ids.repeat(8, 1), no
 transformers.Trainer(load("model"), arguments, train_dataset=[{{}}] * 99, data_collator=collate).train()
 """
     )
-    short, whole = (dry_run(script.format(note), steps=1) for note in (1, "'text, which may decide anything'"))
+    short, whole = (dry_run(script.format(note), steps=2) for note in (1, "'text, which may decide anything'"))
     assert short.peak_allocated_bytes == pytest.approx(whole.peak_allocated_bytes, rel=1e-4)
     assert short.step_seconds == pytest.approx(whole.step_seconds, rel=0.01)
 

@@ -21,6 +21,7 @@ _IGNORED_LABEL = -100
 def skip_repeats(session: "ScriptSession", library: Any) -> None:
     log = session.log
     repeatable: dict[Hashable, int] = {}  # the index of each kind of micro-batch among the log's repeats
+    seen: set[Hashable] = set()
 
     def training_step(real: Any, trainer: Any, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         if trainer.args.gradient_accumulation_steps < 3 or (contents := _contents_of(inputs)) is None:
@@ -35,8 +36,12 @@ def skip_repeats(session: "ScriptSession", library: Any) -> None:
             return loss
         start, repeats, allocated_bytes = len(log.ops), len(log.repeats), log.allocated_bytes
         loss = real(trainer, model, inputs, *args, **kwargs)
+        seen.add(contents)
         # One that leaves more than its loss behind, as the first does its gradients, stands for no other.
-        if log.allocated_bytes <= allocated_bytes + _LOSS_BYTES and len(log.repeats) == repeats:
+        # That can wait for the last step while all are alike, since the last then needs the most.
+        steps_left = min(session.job.steps - len(session.steps.step_ends()), trainer.state.max_steps - kind[1])
+        can_wait = steps_left > 1 and len(seen) == 1
+        if (can_wait or log.allocated_bytes <= allocated_bytes + _LOSS_BYTES) and len(log.repeats) == repeats:
             repeatable[kind] = repeats
             log.repeats.append(Repeat(start, len(log.ops), 1))
         return loss

@@ -56,7 +56,7 @@ def _decode(
     passes = _Passes(session.log, (stopping_criteria.max_length or 0) - input_ids.shape[-1])
     keeps_states = generation_config.output_attentions or generation_config.output_hidden_states
     with _ordinary_tokens(session, generation_config), passes.sampled(model, is_on=not keeps_states):
-        return real(model, input_ids, logits_processor, stopping_criteria, generation_config, **kwargs)
+        return real(model, input_ids, passes.sampling(logits_processor), stopping_criteria, generation_config, **kwargs)
 
 
 @contextmanager
@@ -92,6 +92,7 @@ class _Passes:
         self._log, self._left = log, tokens
         self._stride = -(tokens // -_RECORDED_PASSES)
         self._skipped = 0
+        self._times = 1  # that the latest pass stands for, which is 0 if it was skipped
         self._last: tuple[type, dict[str, Any], torch.Size, torch.dtype] | None = None
 
     @contextmanager
@@ -105,10 +106,26 @@ class _Passes:
             vars(model).pop("forward", None)
             vars(model).update({"forward": own} if own else {})
 
+    def sampling(self, processors: Any) -> Any:
+        """Return the logits processors, to be skipped with the passes. A script's own may count on every token."""
+        if not all(type(processor).__module__.startswith("transformers.") for processor in processors):
+            return processors
+
+        def process(own: Any, input_ids: Tensor, scores: Tensor, **kwargs: Any) -> Any:
+            return self._repeated(processors, input_ids, scores, **kwargs) if self._times else scores
+
+        return type("Sampled", (type(processors),), {"__call__": process})(processors)
+
+    def _repeated(self, function: Any, /, *args: Any, **kwargs: Any) -> Any:
+        start, result = len(self._log.ops), function(*args, **kwargs)
+        if self._times > 1:
+            self._log.repeats.append(Repeat(start, len(self._log.ops), self._times))
+        return result
+
     def _run(self, forward: Any, *args: Any, **kwargs: Any) -> Any:
         self._left -= 1
         if self._last and self._left > 0 and self._left % self._stride:
-            self._skipped += 1
+            self._skipped, self._times = self._skipped + 1, 0
             kind, caches, shape, dtype = self._last
             logits = blank(*shape, dtype=dtype)
             with torch_private.without_function_modes():
@@ -117,11 +134,8 @@ class _Passes:
         if self._last and self._skipped:
             for cache in self._last[1].values():
                 _lengthen(cache, self._skipped)
-        start = len(self._log.ops)
-        outputs = forward(*args, **kwargs)
-        if self._skipped:
-            self._log.repeats.append(Repeat(start, len(self._log.ops), self._skipped + 1))
-        self._skipped, self._last = 0, None
+        self._times, self._skipped, self._last = self._skipped + 1, 0, None
+        outputs = self._repeated(forward, *args, **kwargs)
         caches = {name: value for name, value in outputs.items() if _layers_of(value)}
         is_decoding = any(_is_one_token(kwargs.get(name)) for name in ("input_ids", "decoder_input_ids"))
         if is_decoding and caches and all(map(_can_lengthen, caches.values())):
