@@ -119,7 +119,8 @@ class ScriptCalls(PythonCalls):
             stays_hollow = is_hollow or isinstance(tensor, nn.Parameter)
             is_real = device == CPU and not (stays_hollow or tensor.nbytes > self.max_real_bytes)
             with self._log.placing(device):
-                moved = Tensor.to(tensor, CPU if is_real else META, dtype, **options | {"copy": True})
+                options["copy"] = True
+                moved = Tensor.to(tensor, CPU if is_real else META, dtype, **options)
             if moved.is_meta and isinstance(tensor, nn.Parameter) and torch_internals.local_tensor(moved) is moved:
                 cell_of(moved).recipe = None
             return moved

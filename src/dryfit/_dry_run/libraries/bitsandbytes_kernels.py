@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from functools import cache
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import torch
 from torch import Tensor
@@ -12,6 +12,7 @@ from dryfit._capture.scans.recording import blank, record
 from dryfit._capture.traced_gpu import TRACED_GPU
 from dryfit._capture.values import cell_of
 from dryfit._dry_run.libraries.replacing import replace
+from dryfit._dry_run.script_log import ScriptLog
 from dryfit._ir.trace import Kernel, TensorSpec
 
 if TYPE_CHECKING:
@@ -113,7 +114,7 @@ def _int8_quantize(tensor: Tensor, threshold: float = 0.0) -> Any:
     if threshold:
         cell_of(tensor).recipe = None
         (tensor.abs() >= threshold).any().item()
-        TRACED_GPU.get().log.assumptions.append(_OUTLIERS_NOTE)
+        cast(ScriptLog, TRACED_GPU.get().log).assumptions.append(_OUTLIERS_NOTE)
         outliers = tensor.new_empty(0, dtype=torch.int64)
     scales = blank(tensor.shape[:-1].numel())
     return *_recorded("quantize", tensor, blank(*tensor.shape, dtype=torch.int8), scales), outliers

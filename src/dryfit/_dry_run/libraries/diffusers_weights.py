@@ -20,7 +20,7 @@ _WEIGHT_SUFFIXES = (".safetensors", ".bin", ".flashpack")
 def replace_loading(session: "ScriptSession", library: Any) -> None:
     real = library.ModelMixin.from_pretrained.__func__
 
-    def from_pretrained(kind: Any, pretrained_model_name_or_path: Any, **options: Any) -> Any:
+    def from_pretrained(kind: Any, /, pretrained_model_name_or_path: Any, **options: Any) -> Any:
         folder = Path(pretrained_model_name_or_path, options.get("subfolder") or "")
         if not (folder / kind.config_name).is_file() or any(f.suffix in _WEIGHT_SUFFIXES for f in folder.iterdir()):
             return real(kind, pretrained_model_name_or_path, **options)
