@@ -55,7 +55,8 @@ def _checkpoint_blocks(model: Any, workload: Workload) -> None:
             "peft cannot checkpoint under prefix tuning, whose prefix is a cache. Drop --checkpointing."
         )
     if getattr(model, "supports_gradient_checkpointing", False):
-        model.activation_checkpointing_enable({"use_reentrant": False})
+        enable = getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable
+        enable({"use_reentrant": False})
         return
     if is_diffusers_model(model) and model._supports_gradient_checkpointing:
         model.enable_gradient_checkpointing()

@@ -3,7 +3,7 @@
 import logging
 import sys
 from importlib.metadata import version
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
@@ -22,6 +22,9 @@ from dryfit._commands.split import cli as split
 from dryfit._commands.trace import cli as trace
 from dryfit._commands.weights import cli as weights
 from dryfit._console.running import print_error
+
+# It is click's class or typer's copy of it, depending on typer's version.
+_UsageError: Any = typer.BadParameter.__base__
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 for _command in (dry_run, plan, profile, memory, speed, rank, split, trace, bench, calibrate, show, catalog):
@@ -47,7 +50,7 @@ def run() -> int | None:
     logging.getLogger("matplotlib").setLevel(logging.ERROR)  # it remarks on its font cache, and on a read-only home
     try:
         status: int | None = app(prog_name="dryfit", standalone_mode=False)
-    except typer.TyperException as error:
+    except _UsageError as error:
         if reason := error.format_message():  # there is none once the help has been printed
             sentence = reason if reason.endswith(("?", ")")) else f"{reason.rstrip('.')}."
             is_scripts = sys.argv[1:2] == ["run"] and "--" not in sys.argv and reason.startswith("No such option")

@@ -43,7 +43,8 @@ def _nested_dtype(settings: Mapping[str, Any]) -> torch.dtype | None:
 
 def keep_in_fp32(model: Any, dtype: torch.dtype) -> None:
     """Widen the modules that the model's class keeps in fp32 under this dtype. `_from_config` leaves them narrow."""
-    plan = model._get_dtype_plan(dtype)
+    # The first releases of transformers 5 have one plan for every dtype.
+    plan = model._get_dtype_plan(dtype) if hasattr(model, "_get_dtype_plan") else model.dtype_plan
     if not plan:
         return
     pattern = re.compile("|".join(glob.replace("*", ".*") for glob in plan))

@@ -70,10 +70,9 @@ def as_if_loaded(built: Any, dtype: torch.dtype) -> Any:
     for name in JOB["untied"]:
         owner, _, attribute = name.rpartition(".")
         setattr(built.get_submodule(owner), attribute, torch.nn.Parameter(built.get_parameter(name).detach().clone()))
+    kept_wide = built._get_dtype_plan(dtype) if hasattr(built, "_get_dtype_plan") else built.dtype_plan
     for name, tensor in built.state_dict(keep_vars=True).items():
-        if tensor.is_floating_point() and any(
-            re.search(p.replace("*", ".*"), name) for p in built._get_dtype_plan(dtype)
-        ):
+        if tensor.is_floating_point() and any(re.search(glob.replace("*", ".*"), name) for glob in kept_wide):
             tensor.data = tensor.data.float()
     return built
 
