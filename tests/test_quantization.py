@@ -222,7 +222,7 @@ def test_skip_lists_match_as_in_transformers():
     names = ["lm_head", "model.layers.1.mlp.gate", "model.layers.11.mlp.gate_proj", "model.visual.fc1"]
     entries = ["lm_head", "model.layers.1", "model.layers.1.", "gate", "visual", "c1", "model.*.mlp.gate", "a|model"]
     for entry in entries:
-        skips = patterns.SkipList([entry], patterns.Matcher())
+        skips = patterns.SkipList([entry], patterns.Matcher(), by_prefix=not should_convert_module("ab", ["a"]))
         assert [name not in skips for name in names] == [should_convert_module(name, [entry]) for name in names]
 
 

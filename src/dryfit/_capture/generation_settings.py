@@ -92,10 +92,11 @@ def generation_notes(config: Any) -> tuple[list[str], list[str]]:
     off = _turned_off(config)
     usual = {"num_beams": 1, "num_return_sequences": 1, "do_sample": False, "use_cache": True}
     usual |= dict.fromkeys(("cache_implementation", "prefill_chunk_size", "max_cache_len"))  # type: ignore[arg-type]
+    known = vars(type(config)())  # an older transformers keeps the settings that it lacks, and ignores them
     followed = [
         f"{name}={value}"
         for name, default in usual.items()
-        if name not in off and (value := getattr(config, name, None)) not in (None, default)
+        if name in known and name not in off and (value := getattr(config, name, None)) not in (None, default)
     ]
     assumptions = [f"Generation follows the model's own settings: {', '.join(followed)}"] if followed else []
     if has_fixed_cache(config):

@@ -47,7 +47,7 @@ def pretrained_in(tree: ModelTree) -> list[Pretrained]:
 
 
 def _of_transformers(name: str, model: Any) -> Pretrained:
-    from transformers.quantizers import base
+    from transformers.quantizers import base, quantizers_utils
 
     stated = _stated(model.config) or _stated(model.config.get_text_config(decoder=True))
     default_skips = None
@@ -59,6 +59,7 @@ def _of_transformers(name: str, model: Any) -> Pretrained:
         quantization=stated,
         is_converted=bool(getattr(model, "is_quantized", False)),
         default_skips=default_skips,
+        skips_by_prefix=not quantizers_utils.should_convert_module("gate_proj", ["gate"]),
         kept_in_fp32=sorted(model._keep_in_fp32_modules or ()),
         renamed=dict(_renamings(model, stated)) if stated else {},
         unstacked_by={

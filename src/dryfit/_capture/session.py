@@ -17,6 +17,7 @@ from dryfit._capture.askers import Pretence
 from dryfit._capture.autocast import cuda_autocast_on_meta, transformers_autocast_on_meta
 from dryfit._capture.block_attention import block_attention_on_meta
 from dryfit._capture.cuda_api import pretending
+from dryfit._capture.early_transformers import tying_on_meta
 from dryfit._capture.finish import drop_unused_outside_parameters, restore_in_place_ops, storages_of
 from dryfit._capture.fsdp import unit_facts
 from dryfit._capture.isolation import PROCESS_LOCK, isolated
@@ -172,7 +173,7 @@ def weightless() -> Iterator[None]:
     """Build a model on the meta device. Tensors that its constructor reads still have values."""
     log = Log()
     try:
-        with PROCESS_LOCK, torch.device("meta"), PythonCalls(log, is_building=True), Recorder(log):
+        with PROCESS_LOCK, tying_on_meta(), torch.device("meta"), PythonCalls(log, is_building=True), Recorder(log):
             yield
     finally:
         log.close()

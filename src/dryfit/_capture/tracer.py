@@ -62,8 +62,9 @@ class Tracer:
                 return with_idle_parts_named(trace or self._whole(source, workload, gpu))
         except TooManyOps as error:
             # Not a ModelError, after which callers try another batch or run the model for real.
+            causes = "".join(f"{note} " for note in getattr(error, "__notes__", ()))
             raise DryfitError(
-                f"{self._spec.name} runs {error}, which is the limit of a trace. "
+                f"{self._spec.name} runs {error}, which is the limit of a trace. {causes}"
                 "Use a shorter --seq or --input, or check that its loops end; --debug shows where it was stopped."
             ) from error
 

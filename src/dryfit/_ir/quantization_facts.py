@@ -24,6 +24,7 @@ class Pretrained(BaseModel, defer_build=True):
     quantization: dict[str, Any] | None = None  # what its checkpoint states
     is_converted: bool = False  # a quantizer had replaced its layers before it was traced
     default_skips: tuple[str, ...] | None = None  # None if no library was asked
+    skips_by_prefix: bool = False  # an older transformers skips every module whose name begins with an entry
     kept_in_fp32: tuple[str, ...] = ()
     renamed: dict[str, str] = {}  # the model's name for each of the checkpoint's, where they differ
     unstacked_by: dict[str, tuple[str, ...]] = {}  # the methods that load a kind of experts as linear layers

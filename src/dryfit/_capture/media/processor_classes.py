@@ -17,7 +17,7 @@ def family_of(instance: object) -> str:
 
 
 def image_processor_names(model: Any) -> list[ByBackend]:
-    table = _table("image_processing_auto", "IMAGE_PROCESSOR")
+    table = _image_processor_table()
     takes_grid = not {"grid_thw", "image_grid_thw"}.isdisjoint(forward_parameters(model))
     return _listed(model, table) + ([table["qwen2_vl"]] if takes_grid else [])  # whose form such models took over
 
@@ -31,8 +31,8 @@ def named_image_processor(saved: Mapping[str, Any]) -> Any:
     """Return the class that a file names, if it is one of transformers' own."""
     name = str(saved.get("image_processor_type") or saved.get("feature_extractor_type"))
     name = name.removesuffix("Fast").removesuffix("Pil").replace("FeatureExtractor", "ImageProcessor")
-    listed = _table("image_processing_auto", "IMAGE_PROCESSOR").values()
-    return _for_best_backend(next((names for names in listed if names.get("torchvision") == name), {}))
+    listed = _image_processor_table().values()
+    return _for_best_backend(next((names for names in listed if {name, f"{name}Fast"} & set(names.values())), {}))
 
 
 def feature_extractors(model: Any) -> list[Any]:
@@ -46,6 +46,14 @@ def whole_processor(model: Any) -> Any:
 
 def _table(file: str, kind: str) -> Any:
     return getattr(importlib.import_module(f"transformers.models.auto.{file}"), f"{kind}_MAPPING_NAMES")
+
+
+def _image_processor_table() -> dict[str, ByBackend]:
+    """Return the class names by model type. Early releases of transformers 5 list them as pairs."""
+    return {
+        kind: dict(zip(("pil", "torchvision"), names, strict=True)) if isinstance(names, tuple) else names
+        for kind, names in _table("image_processing_auto", "IMAGE_PROCESSOR").items()
+    }
 
 
 def _listed(model: Any, table: Mapping[str, Any]) -> list[Any]:

@@ -9,6 +9,7 @@ from unittest.mock import patch
 
 from torch import Tensor, nn
 
+from dryfit._capture.log import TooManyOps
 from dryfit._capture.operators import tensors_of
 from dryfit._capture.scans import convolution, delta_rule, loops, mamba, mamba2, mlstm, rwkv
 from dryfit._ir.scans import KERNEL_PACKAGES_FACT
@@ -26,6 +27,10 @@ class _StandIn(NamedTuple):
 _CONV, _MAMBA, _FLA = ("causal-conv1d",), ("mamba-ssm",), ("flash-linear-attention",)
 _HUB_KERNELS = ("kernels", "ninja")
 _SEAM_DECORATOR = "use_kernel_func_from_hub_with_fallback"
+_NO_SEAMS = (
+    "The scans are traced as plain PyTorch, which takes more memory and time than the fused kernels. "
+    "To predict those needs transformers 5.15 or newer"
+)
 # By the names that transformers' model files give to the functions under that decorator.
 DECORATED = {
     "causal_conv1d_fn": _StandIn(convolution.causal_conv1d_fn, _CONV),
@@ -60,7 +65,12 @@ class ScanKernels:
             for module in model.modules():
                 for owner, name, replacement in self._replacements(module):
                     stack.enter_context(patch.object(owner, name, replacement))
-            yield
+            try:
+                yield
+            except TooManyOps as error:
+                if _NO_SEAMS in self._warnings:
+                    error.add_note(f"{_NO_SEAMS}.")
+                raise
 
     def stand_in_for_good(self, model: nn.Module) -> None:
         """Put the stand-ins in place for the rest of the process, without keeping the model alive."""
@@ -108,6 +118,8 @@ class ScanKernels:
 
     def _replacements_in_file(self, file: Any) -> Iterator[tuple[Any, str, Any]]:
         stand_ins = DECORATED if hasattr(file, _SEAM_DECORATOR) else {}
+        if self._is_fused and not stand_ins and any(hasattr(file, name) for name in DECORATED):
+            self._warnings[_NO_SEAMS] = None
         for name, stand_in in (stand_ins | {"rwkv_linear_attention": _StandIn(self._wkv, _HUB_KERNELS)}).items():
             if hasattr(file, name):
                 yield file, name, self._either(getattr(file, name), stand_in)

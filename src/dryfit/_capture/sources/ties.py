@@ -6,6 +6,7 @@ from typing import Any
 from torch import nn
 
 from dryfit._base.errors import DryfitError
+from dryfit._capture.early_transformers import ties_stored_copies
 from dryfit._capture.sources.stored_tensors import Match
 from dryfit._models.headers import Headers
 
@@ -23,7 +24,11 @@ def untied_by_checkpoint(model: Any, headers: Headers, match: Match) -> list[str
     for names in groups.values():
         stored = [(name, match.sources[name][0]) for name in names if name in match.sources]
         try:
-            untied += [name for name, key in stored[1:] if not headers.hold_equal_values(stored[0][1], key)]
+            untied += [
+                name
+                for name, key in stored[1:]
+                if not (ties_stored_copies() and headers.hold_equal_values(stored[0][1], key))
+            ]
         except (OSError, DryfitError):
             return None
     return untied

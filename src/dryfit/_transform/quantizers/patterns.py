@@ -41,15 +41,19 @@ class SkipList:
     """The modules that a list such as `modules_to_not_convert` names, by transformers' `should_convert_module`.
 
     An entry is the end of a name, or a regular expression for a module and all inside it. One that is no regular
-    expression, such as *.gate, is read with wildcards.
+    expression, such as *.gate, is read with wildcards. With `by_prefix` an entry may stop short of a dot, as in older
+    releases, where mlp.gate also names mlp.gate_proj.
     """
 
-    def __init__(self, entries: Iterable[str], matcher: Matcher) -> None:
+    def __init__(self, entries: Iterable[str], matcher: Matcher, *, by_prefix: bool = False) -> None:
         self._entries, self._matcher = set(entries), matcher
-        self._patterns = [_skip_pattern(entry) for entry in self._entries if not _PLAIN_NAME.fullmatch(entry)]
+        self._boundary = "" if by_prefix else _BOUNDARY
+        self._patterns = [
+            _skip_pattern(entry, self._boundary) for entry in self._entries if not _PLAIN_NAME.fullmatch(entry)
+        ]
 
     def __contains__(self, name: str) -> bool:
-        starts = (name[: dot.start()] for dot in re.finditer(r"\.", name))
+        starts = (name[: end.start()] for end in re.finditer(r"\." if self._boundary else ".", name))
         ends = (name[index:] for index in range(len(name)))
         is_named = not (self._entries.isdisjoint(starts) and self._entries.isdisjoint(ends))
         return is_named or any(self._matcher.starts(pattern, name) for pattern in self._patterns)
@@ -61,12 +65,12 @@ def tails(name: str) -> list[str]:
     return [".".join(parts[index:]) for index in range(len(parts))]
 
 
-def _skip_pattern(entry: str) -> str:
+def _skip_pattern(entry: str, boundary: str) -> str:
     try:
         _compiled(entry)
     except BadPattern:
         return fnmatch.translate(entry)
-    return f"(?:{entry}){_BOUNDARY}"
+    return f"(?:{entry}){boundary}"
 
 
 @lru_cache(maxsize=4096)

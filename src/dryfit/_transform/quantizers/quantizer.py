@@ -33,7 +33,8 @@ class Loading(NamedTuple):
     def skips(self, stated: Names, *, adds_defaults: bool = False) -> SkipList:
         """Return what is left unconverted. As in transformers, a stated list takes the place of the default one."""
         defaults = self.default_skips if stated is None or adds_defaults else ()
-        return SkipList((*defaults, *self.with_renamed(stated or ()), *self.model.kept_in_fp32), self.matcher)
+        entries = (*defaults, *self.with_renamed(stated or ()), *self.model.kept_in_fp32)
+        return SkipList(entries, self.matcher, by_prefix=self.model.skips_by_prefix)
 
     def unstacks(self, layer: Layer, method: str) -> bool:
         """Whether transformers loads these experts as one linear layer each, for a checkpoint of this method."""

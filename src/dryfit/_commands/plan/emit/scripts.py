@@ -18,7 +18,6 @@ _VERSIONS = {
     "s3fs": "2026.9.0",
     "gcsfs": "2026.12.0",
     "bitsandbytes": "0.51.0",
-    "kernels": "0.19.3",
     "deepspeed": "0.20.4",
     "flash-linear-attention": "0.6.2",
 }
@@ -71,11 +70,13 @@ def requirements(job: EmittedJob, rental: Rental) -> str:
         "s3fs": bucket and bucket.startswith("s3:"),
         "gcsfs": bucket and bucket.startswith("gs:"),
         "bitsandbytes": methods & {"nf4", "int8", "bitsandbytes"} or workload.optimizer == "adamw-8bit",
-        "kernels": "fp8" in methods,
         "deepspeed": job.uses_deepspeed,
         "flash-linear-attention": "flash-linear-attention" in kernel_packages(job.trace.facts),
     }
-    return "".join(f"{name}=={_version(job, name)}\n" for name in _VERSIONS if is_needed.get(name, True))
+    # Each release of transformers works with only some of kernels, so it is left to choose.
+    names = {"transformers": "transformers[kernels]"} if "fp8" in methods else {}
+    needed = (name for name in _VERSIONS if is_needed.get(name, True))
+    return "".join(f"{names.get(name, name)}=={_version(job, name)}\n" for name in needed)
 
 
 def compiled_packages(job: EmittedJob) -> list[str]:

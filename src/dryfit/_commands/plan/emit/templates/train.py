@@ -60,6 +60,8 @@ def quantization(stored_as: str | None, compute_dtype: torch.dtype) -> dict[str,
         config = transformers.Mxfp4Config(dequantize=True)
     elif stored_as == "compressed-tensors":
         config = transformers.CompressedTensorsConfig(dequantize=True)
+        if not hasattr(config, "dequantize"):  # before transformers 5.15
+            config.run_compressed = False
     else:
         return {}
     return {"quantization_config": config}
@@ -177,6 +179,8 @@ def parse_arguments() -> tuple[Any, argparse.Namespace]:
     own.add_argument("--check", action="store_true")
     flags, others = own.parse_known_args()
     defaults = json.loads(Path("trainer_args.json").read_text(encoding="utf-8"))
+    if not hasattr(transformers.TrainingArguments, "activation_checkpointing"):  # it has its older name
+        defaults = {key.replace("activation_check", "gradient_check"): value for key, value in defaults.items()}
     if flags.smoke:
         defaults |= {"max_steps": JOB["smoke_steps"], "save_strategy": "no", "logging_steps": 1}
     if flags.check:  # it must run where there is no GPU
