@@ -82,6 +82,9 @@ def build(folder: Path, versions: dict[str, str]) -> Path:
                 if not (site / top).exists():
                     (site / top).symlink_to(package.locate_file(top))
     python = folder / "bin/python"
+    torchrun = folder / "bin/torchrun"  # the linked torch's own would start this environment's Python
+    torchrun.write_text(f'#!/bin/sh\nexec "{python}" -m torch.distributed.run "$@"\n')
+    torchrun.chmod(0o755)
     pins = [f"{name}=={version}" for name, version in versions.items()]
     subprocess.run([python, "-m", "pip", "install", "--no-compile", "--editable", ROOT, *pins, *FOR_TESTS], check=True)
     subprocess.run([python, "-m", "pip", "check"], check=True)

@@ -82,7 +82,10 @@ def load_huggingface(spec: ModelSpec, building: Building, *, reads_weights: bool
 
 
 def _built(model_class: Any, config: Any, dtype: Any) -> Any:
-    model = model_class._from_config(copy.deepcopy(config), dtype=dtype)
+    config = copy.deepcopy(config)
+    for part in filter(None, (config, *(getattr(config, name, None) for name in config.sub_configs))):
+        part.dtype = dtype or part.dtype  # as from_pretrained does; an older _from_config leaves inner models their own
+    model = model_class._from_config(config, dtype=dtype)
     keep_in_fp32(model, dtype)
     return model
 

@@ -92,6 +92,7 @@ def offer_to_transformers(session: "ScriptSession", library: Any) -> None:
         )
         return attn_implementation
 
-    stand_ins = flash_attn_func, flash_attn_varlen_func, None, flash._pad_input, flash._unpad_input
+    with_cache = (None,) if hasattr(flash, "_flash_with_kvcache_fn") else ()  # older releases expect one fewer
+    stand_ins = flash_attn_func, flash_attn_varlen_func, *with_cache, flash._pad_input, flash._unpad_input
     replace(flash, "_lazy_imports", lambda *_, **__: stand_ins)
     replace(library.PreTrainedModel, "_check_and_adjust_attn_implementation", choose)

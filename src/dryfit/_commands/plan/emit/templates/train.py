@@ -88,6 +88,8 @@ def base_model(arguments: Any) -> Any:
     compute_dtype = DTYPES.get(JOB["precision"].removeprefix("amp-"), torch.float32)
     # FSDP casts weights to the compute dtype as it gathers them, which would scramble packed ones of another dtype.
     dtype = compute_dtype if USES_FSDP and is_quantized else DTYPES.get(JOB["precision"], torch.float32)
+    for part in filter(None, (config, *(getattr(config, name, None) for name in config.sub_configs))):
+        part.dtype = dtype  # an older _from_config leaves inner models their own
     options = {"dtype": dtype, "attn_implementation": JOB["attention"]}
     device = torch.device("cpu") if USES_FSDP else arguments.device  # under FSDP no GPU may hold the whole model
     if USES_FSDP and not is_quantized and arguments.process_index > 0:  # the first process sends it its shards
