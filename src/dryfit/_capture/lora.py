@@ -33,7 +33,8 @@ def add_lora(model: Any, workload: Workload, device: torch.device) -> list[str]:
     if config.target_parameters:
         notes.append("peft adapts stacked experts by adding to a copy of their weights in each call")
     if idle:
-        notes.append(f"peft adapts nothing for {', '.join(idle)}: it does not map them onto this model's experts")
+        reason = f"version {peft.__version__} does not map them onto this model's experts"
+        notes.append(f"peft adapts nothing for {', '.join(idle)}: {reason}")
     return notes
 
 
