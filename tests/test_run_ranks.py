@@ -124,7 +124,7 @@ def work(rank, ranks):
 """
     result = dry_run(code + launch, gpus=4, rank=3)
     assert (result.params, result.workload.gpus) == (8 * 3 + 3, 4)
-    assert any(warning.startswith("train.py:6 picks a model by rank") for warning in result.warnings)
+    assert any(warning.startswith("train.py:6 builds or runs a model on some ranks") for warning in result.warnings)
 
 
 def test_a_pipelines_first_stage_runs_and_says_that_ranks_differ(dry_run):

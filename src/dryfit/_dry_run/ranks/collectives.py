@@ -93,7 +93,7 @@ class Collectives:
 
     def _run_functional(self, op: Any, name: str, named: _Named, args: tuple[Any, ...], kwargs: _Named) -> Any:
         group = named["group_name"]
-        group = _resolve_process_group(group) if isinstance(group, str) else group
+        group = _resolve_process_group(named["group_name"]) if isinstance(group, str) else group
         inputs = _operands(named, _INPUTS)
         if describe(op).mutated or name in _POINT_TO_POINT:
             result = named.get("out", args[0])

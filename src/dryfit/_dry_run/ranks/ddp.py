@@ -4,8 +4,8 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
+from torch._C._distributed_c10d import Logger, Reducer
 from torch.nn.parallel import DistributedDataParallel
 
 from dryfit._capture.shape_rules import SHAPE_RULES
@@ -22,8 +22,8 @@ def follow_ddp(log: ScriptLog) -> None:
         return result
 
     replace(DistributedDataParallel, "_ddp_init_helper", making_buckets)
-    replace(dist.Reducer, "_rebuild_buckets", making_buckets)
-    replace(dist.Logger, "set_runtime_stats_and_log", lambda *_: None)  # it would warn that it has no timer
+    replace(Reducer, "_rebuild_buckets", making_buckets)
+    replace(Logger, "set_runtime_stats_and_log", lambda *_: None)  # it would warn that it has no timer
     SHAPE_RULES.update(
         {
             aten.batch_norm_stats.default: lambda batch, *_: _for_each_channel(batch, 2),

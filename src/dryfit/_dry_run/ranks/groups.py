@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch._C._distributed_c10d import FakeProcessGroup
+from torch._C._distributed_c10d import FakeProcessGroup, HashStore
 from torch.distributed import distributed_c10d as c10d
 
 from dryfit._dry_run.libraries.replacing import replace
@@ -73,7 +73,7 @@ def _split_group(_: Any, parent_pg: Any = None, split_ranks: Any = (), *__: Any,
     return dist.GroupMember.NON_GROUP_MEMBER if own is None else dist.new_group([members[rank] for rank in own])
 
 
-class _LocalStore(dist.HashStore):
+class _LocalStore(HashStore):
     """A store that only this process uses, and so never waits for another."""
 
     host, port = "localhost", 29500
@@ -81,5 +81,5 @@ class _LocalStore(dist.HashStore):
     def __init__(self, *_: Any, **__: Any) -> None:
         super().__init__()
 
-    def wait(self, *_: Any) -> None:  # type: ignore[override]
+    def wait(self, *_: Any) -> None:
         return None

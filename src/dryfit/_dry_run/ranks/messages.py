@@ -102,7 +102,7 @@ def _peer(call: dict[str, Any], role: str) -> int:
     """Return the global rank that a call names as `src` or `dst`, or else the group's first."""
     if call.get(role) is not None:
         return int(call[role])
-    return dist.get_process_group_ranks(call.get("group"))[call.get(f"group_{role}") or 0]  # type: ignore[no-any-return]
+    return dist.get_process_group_ranks(call.get("group"))[call.get(f"group_{role}") or 0]
 
 
 def _patch_pipelining(package: Any) -> None:

@@ -109,7 +109,7 @@ class Rank:
             yield "The step's time leaves out waiting for other ranks, such as a pipeline's bubble"
         elif self._branch and self._groups.world_size > 1:
             place = f"{Path(self._branch.file).name}:{self._branch.number}"
-            yield f"{place} picks a model by rank, so ranks may differ. {others}"
+            yield f"{place} builds or runs a model on some ranks only. {others}"
         for rank in sorted(self._messages.silent_ranks):
             yield f"An object from rank {rank} could not be had, so the script went on with its own placeholder"
         if self._fsdp.offloads:
