@@ -100,7 +100,7 @@ objects = [None] * ranks
 dist.all_gather_object(objects, {"seen": 5})
 assert objects == [{"seen": 5}] * 16
 assert list(torch.utils.data.DistributedSampler(range(32), shuffle=False)) == [9, 25]
-dist.barrier()
+dist.barrier(device_ids=[1])
 dist.all_reduce(torch.ones(2**28, device="cuda"))
 """
     result = dry_run(JOIN + checks, gpus=16, rank=9, torchrun=True, network=8)

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch._C._distributed_c10d import FakeProcessGroup, HashStore
+from torch._C._distributed_c10d import BarrierOptions, FakeProcessGroup, HashStore
 from torch.distributed import distributed_c10d as c10d
 
 from dryfit._dry_run.libraries.replacing import replace
@@ -29,6 +29,7 @@ class Groups:
         replace(c10d, "split_group", _split_group)
         replace(c10d, "is_nccl_available", lambda *_: True)
         replace(c10d, "_get_pg_default_device", _default_device)
+        replace(dist.ProcessGroup, "barrier", _barrier)
         for name in vars(dist.ProcessGroup).copy():
             if name.startswith(_COMMUNICATING):
                 replace(dist.ProcessGroup, name, self._collectives.with_waiting)
@@ -61,6 +62,13 @@ class Groups:
 
 def _fake_backend(group: Any, _: Any) -> Any:
     return FakeProcessGroup._create_internal(group.group_rank, group.group_size)
+
+
+def _barrier(barrier: Callable[..., Any], group: Any, *_: Any, **__: Any) -> Any:
+    """Drop the options, since torch would make a tensor on the GPU that they name."""
+    options = BarrierOptions()
+    options.device = torch.device("cpu")
+    return barrier(group, opts=options)
 
 
 def _default_device(_: Any, group: Any = None) -> torch.device:
