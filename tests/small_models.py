@@ -46,6 +46,8 @@ MINI_T5 = {
     "vocab_size": 64,
     "decoder_start_token_id": 0,
 }
+# Each of these that a plan is left to choose doubles the passes that it traces.
+PLAIN_PASS = {"checkpointing": False, "chunked_loss": False}
 LLAMA_LINEAR_PARAMS = 3 * (2 * 256 * 256 + 2 * 256 * 128 + 3 * 256 * 704)
 LLAMA_NORM_PARAMS = 7 * 256
 LLAMA_PARAMS = LLAMA_LINEAR_PARAMS + 2 * 1024 * 256 + LLAMA_NORM_PARAMS

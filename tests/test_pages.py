@@ -8,7 +8,7 @@ import shutil
 import subprocess
 
 import pytest
-from small_models import LLAMA, meta_blocks
+from small_models import LLAMA, PLAIN_PASS, meta_blocks
 from torch import nn
 
 import dryfit
@@ -40,7 +40,7 @@ frame.onload = () => {{
 def plan_page(tmp_path_factory):
     folder = tmp_path_factory.mktemp("page")
     (folder / "<img src=x>.json").write_text(json.dumps(LLAMA))
-    options = {"tokens": 1e9, "provider": "aws,nebius", "max_gpus": 2, "global_batch": 64}
+    options = {"tokens": 1e9, "provider": "aws,nebius", "max_gpus": 2, "global_batch": 64, "batch": 16} | PLAIN_PASS
     return dryfit.plan(folder / "<img src=x>.json", output=folder / "plan.html", **options), folder / "plan.html"
 
 
@@ -75,9 +75,9 @@ def test_in_a_browser_it_sorts_fits_a_phone_and_follows_the_theme(plan_page, tmp
 def test_results_display_in_notebooks_as_tables_and_charts(plan_page):
     options = {"input": "256", "gpu": "l4"}
     results = [
-        command(meta_blocks(), **options) for command in (dryfit.profile, dryfit.memory, dryfit.speed, dryfit.rank)
+        command(meta_blocks(1), **options) for command in (dryfit.profile, dryfit.memory, dryfit.speed, dryfit.rank)
     ]
-    results += [plan_page[0], dryfit.split(meta_blocks(), parts=2, **options), dryfit.weights.plan("gpt2")]
+    results += [plan_page[0], dryfit.split(meta_blocks(2), parts=2, **options), dryfit.weights.plan("gpt2")]
     results += [dryfit.bench(nn.Linear(2, 2), input="2", time_budget=1e-3), dryfit.compare(results[2], results[2])]
     for result in results:
         fragment = result._repr_html_()

@@ -7,6 +7,7 @@ from small_models import LLAMA, meta_blocks
 
 import dryfit
 
+ONE_BLOCK = LLAMA | {"num_hidden_layers": 1}
 NO_LARGER = "It does not fit on 1, and no larger instance is listed, nor machines that join"
 
 
@@ -40,7 +41,7 @@ def test_a_plans_flags_reproduce_it(gpt2_plan, cli, position):
 
 def test_given_flags_are_pinned(config_file):
     pinned = {"batch": 3, "gpus": 2, "precision": "bf16", "checkpointing": True, "parallel": "fsdp"}
-    result = dryfit.plan(config_file(LLAMA), samples=600, epochs=2, global_batch=24, optimizer="sgd", **pinned)
+    result = dryfit.plan(config_file(ONE_BLOCK), samples=600, epochs=2, global_batch=24, optimizer="sgd", **pinned)
     assert result.samples == 1200
     for plan in result.plans:
         assert plan.to_dict().items() >= (pinned | {"accumulate": 4}).items()
@@ -51,7 +52,7 @@ def test_given_flags_are_pinned(config_file):
 
 
 def test_without_a_size_it_sorts_by_cost_per_sample():
-    result = dryfit.plan(meta_blocks(), args=(torch.ones(4, 256),), provider="aws,nebius")
+    result = dryfit.plan(meta_blocks(1), args=(torch.ones(4, 256),), provider="aws,nebius", max_gpus=8)
     costs = [plan.usd_per_hour / plan.samples_per_second for plan in result.plans[1:]]
     assert costs == sorted(costs)
     assert {(plan.hours, plan.usd) for plan in result.plans} == {(None, None)}
@@ -59,7 +60,8 @@ def test_without_a_size_it_sorts_by_cost_per_sample():
 
 
 def test_a_model_too_large_for_one_card_is_sharded_or_ruled_out():
-    (plan,) = dryfit.plan("llama-3.2-3b", gpu="rtx-4090", seq=512, global_batch=8, parallel="fsdp").plans
+    leanest = {"batch": 1, "checkpointing": True, "chunked_loss": True}
+    (plan,) = dryfit.plan("llama-3.2-3b", gpu="rtx-4090", seq=512, global_batch=8, parallel="fsdp", **leanest).plans
     assert plan.gpus >= 4
 
 
@@ -78,7 +80,7 @@ def test_when_nothing_fits_it_names_the_nearest_and_the_changes_that_would_fit(c
 
 
 def test_generation_is_priced_by_the_tokens_that_it_makes(config_file):
-    (plan,) = dryfit.plan(config_file(LLAMA), mode="generate", seq=16, new_tokens=50, tokens=1e6, gpu="l4").plans
+    (plan,) = dryfit.plan(config_file(ONE_BLOCK), mode="generate", seq=16, new_tokens=50, tokens=1e6, gpu="l4").plans
     assert plan.steps == math.ceil(1e6 / 50 / plan.batch / plan.gpus)
     assert plan.hours == pytest.approx(
         plan.startup_hours + plan.steps * plan.batch * plan.gpus / plan.samples_per_second / 3600
@@ -126,20 +128,20 @@ def test_flags_override_what_a_saved_trace_brings(config_file, tmp_path, cli):
 
 def test_one_cards_caveat_stays_with_that_card(tmp_path):
     (tmp_path / "prices.csv").write_text("gpu,usd_per_hour\nmi250,1\n")
-    plans = dryfit.plan(meta_blocks(), input="256", prices=tmp_path / "prices.csv", max_gpus=1).plans
+    plans = dryfit.plan(meta_blocks(1), input="256", batch=256, prices=tmp_path / "prices.csv", max_gpus=1).plans
     assert [plan.gpu for plan in plans if any("two devices" in warning for warning in plan.warnings)] == ["mi250"]
 
 
 @pytest.mark.parametrize("samples", [3, 5000])
 def test_an_inference_job_takes_no_less_than_its_steps(samples, cli, config_file):
-    model = config_file(LLAMA)
+    model = config_file(ONE_BLOCK)
     (plan,) = dryfit.plan(model, mode="infer", seq=64, samples=samples, gpu="l40s", by="time", max_gpus=16).plans
     assert plan.hours * 3600 >= json.loads(cli("speed", model, *plan.flags, "--json").stdout)["step_seconds"] * 0.75
     assert plan.gpus * plan.batch <= max(samples / 10, 8)
 
 
 def test_a_share_of_an_instance_is_said_to_be_one():
-    (plan,) = dryfit.plan(meta_blocks(), input="256", gpu="rtx-a5000", gpus=1).plans
+    (plan,) = dryfit.plan(meta_blocks(1), input="256", batch=256, gpu="rtx-a5000", gpus=1).plans
     assert (plan.instance, plan.usd_per_hour) == (None, 2.16 / 8)
     assert any("renting may cost more" in warning for warning in plan.warnings)
 

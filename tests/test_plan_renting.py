@@ -5,12 +5,12 @@ import math
 import shlex
 
 import pytest
-from small_models import LLAMA
+from small_models import LLAMA, PLAIN_PASS
 
 import dryfit
 
 MODEL = LLAMA | {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 2}
-PINNED = {"seq": 512, "batch": 16, "checkpointing": False, "chunked_loss": False}
+PINNED = {"seq": 512, "batch": 16} | PLAIN_PASS
 OFFERS = """provider,instance,gpu,gpus,usd_per_hour,joins,network,date,spot_price
 pods,p1,h100-sxm,1,2,no,,2020-01-01,1
 pods,p8,h100-sxm,8,16,no,,2020-01-01,8
@@ -148,6 +148,7 @@ def test_the_answer_fits_one_screen_and_its_next_command_runs(files, cli, tmp_pa
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr("dryfit._report.terminal._PIPED_WIDTH", width)
     job = ["plan", files[0], "--prices", files[1], "--provider", "pods,fabric", "--tokens", "10B", "--batch", 16]
+    job += ["--checkpointing", "--chunked-loss"]
     brief, whole = cli(*job).stdout, cli(*job, "--verbose").stdout
     next_command = next(line for line in brief.splitlines() if line.startswith("Next"))
     emitted = cli(*shlex.split(next_command)[2:]).stdout

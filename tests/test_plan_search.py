@@ -5,7 +5,7 @@ import math
 from itertools import product
 
 import pytest
-from small_models import LLAMA, MIXTRAL
+from small_models import LLAMA, MIXTRAL, PLAIN_PASS
 
 import dryfit
 from dryfit._commands.plan import api
@@ -16,9 +16,9 @@ from dryfit._predict.shared_work import SharedWork
 
 PRICES = {("linked", 1): 2.0, ("linked", 2): 3.6, ("linked", 4): 8.0, ("plain", 2): 1.0, ("plain", 4): 2.1}
 USABLE_GIB = {"linked": 6, "plain": 4.5}
-# Eight blocks are enough for the planner to fold them.
-MODEL = LLAMA | {"hidden_size": 1024, "intermediate_size": 4096, "num_hidden_layers": 8, "vocab_size": 8192}
-SAMPLES, GLOBAL_BATCH = 1e6, 8
+# Seven blocks are enough for the planner to fold them.
+MODEL = LLAMA | {"hidden_size": 1024, "intermediate_size": 5120, "num_hidden_layers": 7, "vocab_size": 8192}
+SAMPLES, GLOBAL_BATCH = 1e6, 4
 
 
 @pytest.fixture(scope="module")
@@ -41,12 +41,12 @@ def world(tmp_path_factory):
 def everything(world):
     """(card, dollars, hours, joules for a sample) of every set-up that fits."""
     session, rows = ModelSession(world[0], None, None, None, world[1] | {"precision": "amp-bf16"}), []
-    shared, kinds = SharedWork(), ("ddp", "zero1", "zero2", "fsdp", "hybrid")
+    misfits, shared, kinds = 0, SharedWork(), ("ddp", "zero1", "zero2", "fsdp", "hybrid")
     for ((card, gpus), usd), stages, tensor, kind in product(PRICES.items(), (1, 2, 4), (1, 2, 4), kinds):
         replicas, remainder = divmod(gpus, stages * tensor)
         if remainder or (replicas == 1 and kind != "ddp") or (kind == "hybrid" and replicas < 4):
             continue
-        for batch, checkpointing in product((1, 2, 4, 8), (False, True)):
+        for batch, checkpointing in product((1, 2, 4), (False, True)):
             if (accumulate := GLOBAL_BATCH // replicas // batch) < stages:
                 continue
             parallel = "ddp=2,fsdp=2" if kind == "hybrid" else f"pipeline={stages},{kind}={replicas},tensor={tensor}"
@@ -59,6 +59,9 @@ def everything(world):
                 speed = step.speed()
                 hours = SAMPLES / speed.samples_per_second / 3600
                 rows.append((card, hours * usd, hours, speed.joules_per_sample))
+            else:
+                misfits += 1
+    assert misfits and len(rows) > 50  # so that memory has a say, and there is much to choose from
     return rows
 
 
@@ -115,7 +118,7 @@ def test_ties_are_named_and_the_simplest_is_among_them(world):
 
 
 def test_ones_own_machine_needs_no_price(config_file):
-    result = dryfit.plan(config_file(LLAMA), gpu="rtx-3070", gpus=3, global_batch=12, samples=1e5)
+    result = dryfit.plan(config_file(LLAMA), gpu="rtx-3070", gpus=3, global_batch=12, samples=1e5, **PLAIN_PASS)
     (plan,) = result.plans
     assert (plan.gpus, plan.usd, plan.provider) == (3, None, None)
     assert plan.hours == pytest.approx(12 * math.ceil(1e5 / 12) / plan.samples_per_second / 3600)
@@ -132,7 +135,7 @@ DEEP_EXPERTS = MIXTRAL | {"hidden_size": 1024, "intermediate_size": 1024, "num_h
 @pytest.mark.parametrize(
     ("settings", "options"),
     [
-        (MODEL, {"global_batch": 8, "by": "time"}),
+        (MODEL, {"global_batch": GLOBAL_BATCH, "by": "time"}),
         (MODEL, {"global_batch": 4, "parallel": "pipeline=2,tensor=2", "lora": 4}),
         # Experts run other kernels at a small batch than at a large one, so neither may be scaled to the other.
         (DEEP_EXPERTS, {"mode": "generate", "new_tokens": 3, "samples": 5e3, "max_gpus": 2}),
@@ -163,4 +166,6 @@ def test_when_the_budget_ends_it_shows_fewer_rows_and_says_so(world, everything,
 
 
 def test_the_cache_changes_no_answer(world):
-    assert planned(world, by="energy").to_dict() == planned(world, by="energy", no_cache=True).to_dict()
+    job = {"by": "energy", "gpus": 2, "batch": 1, "checkpointing": False}
+    first, again, uncached = (planned(world, **job, no_cache=no_cache).to_dict() for no_cache in (False, False, True))
+    assert first == again == uncached and first["plans"]
