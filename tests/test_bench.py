@@ -5,6 +5,7 @@ import json
 import random
 import re
 from contextlib import nullcontext
+from functools import partial
 from unittest import mock
 
 import pytest
@@ -248,9 +249,13 @@ def test_transformers_workloads_run(config_file, options):
 
 
 @pytest.mark.parametrize(("parallel", "samples"), [("ddp", 4), ("fsdp", 4), ("pipeline", 2)])
-def test_it_runs_on_torch_distributed(config_file, parallel, samples):
+@pytest.mark.usefixtures("forked")
+def test_it_runs_on_torch_distributed(config_file, monkeypatch, parallel, samples):
     if parallel == "pipeline" and not torch_private.pipelines_can_train():
         pytest.skip("training a pipeline needs torch 2.13")
+    if parallel != "ddp":  # one start of new interpreters is enough
+        forking = partial(torch.multiprocessing.start_processes, start_method="forkserver")
+        monkeypatch.setattr("dryfit._commands.bench.launching.spawn", forking)
     options = {"gpus": 2, "parallel": parallel, "phase": "forward,forward+backward,step", "device": "cpu"}
     result = dryfit.bench(config_file(GPT2), seq=4, batch=2, time_budget=0.01, **options)
     assert [(run.status, run.samples) for run in result.runs] == [("done", samples)] * 3

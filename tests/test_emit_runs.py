@@ -29,6 +29,8 @@ from dryfit._commands.plan.emit.data import find_data
 
 WORDS = [f"w{number}" for number in range(40)]
 STEPS = 24
+PROGRAMS = Path(sys.executable).parent
+TELL_THE_CALL = "import json, os, sys; print(json.dumps([sys.argv[1:], os.getcwd(), dict(os.environ)]))"
 JOB = {"seq": 8, "global_batch": 8, "batch": 2, "gpu": "rtx-3070", "gpus": 2, "precision": "fp32"}
 
 
@@ -65,16 +67,31 @@ def inputs(tmp_path_factory):
     return SimpleNamespace(model=model, data=data)
 
 
-def start(folder, *arguments, **variables):
+def launch_of(folder, arguments, variables):
     environment = os.environ | {
-        "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
+        "PATH": f"{PROGRAMS}{os.pathsep}{os.environ['PATH']}",
         "HF_HUB_OFFLINE": "1",
         "HF_DATASETS_CACHE": str(folder / "cache"),
         "OMP_NUM_THREADS": "1",
     }
-    command = [folder / "launch.sh", "--use_cpu", "--learning_rate", "0.01", *arguments]
+    return [folder / "launch.sh", "--use_cpu", "--learning_rate", "0.01", *arguments], environment | variables
+
+
+def start(folder, *arguments, **variables):
+    command, environment = launch_of(folder, arguments, variables)
     with (folder / "log").open("w") as log:
-        return subprocess.Popen(command, env=environment | variables, stdout=log, stderr=subprocess.STDOUT)
+        return subprocess.Popen(command, env=environment, stdout=log, stderr=subprocess.STDOUT)
+
+
+def start_forked(forked, folder, *arguments, **variables):
+    """launch.sh finds a stand-in for accelerate, which tells how it was called. The real one then runs in a fork."""
+    command, environment = launch_of(folder, arguments, variables)
+    stand_in = folder / ".venv/bin/accelerate"
+    stand_in.parent.mkdir(parents=True)
+    stand_in.write_text(f"#!/usr/bin/env python3\n{TELL_THE_CALL}")
+    stand_in.chmod(0o755)
+    words, cwd, environment = json.loads(subprocess.check_output(command, env=environment))
+    return forked([PROGRAMS / "accelerate", *words], folder / "log", cwd=cwd, env=environment)
 
 
 def kill(process):
@@ -100,9 +117,9 @@ def free_port():
         return str(free.getsockname()[1])
 
 
-def start_nodes(folders, *arguments):
+def start_nodes(forked, folders, *arguments):
     place = {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
-    return [start(folder, *arguments, NODE_RANK=str(rank), **place) for rank, folder in enumerate(folders)]
+    return [start_forked(forked, folder, *arguments, NODE_RANK=str(n), **place) for n, folder in enumerate(folders)]
 
 
 def loss_on_counting(model):
@@ -129,14 +146,14 @@ def test_a_ddp_job_learns_its_data_and_saves_a_model_that_loads(inputs, ddp_run)
     assert "the plan is for" not in log
 
 
-def test_fsdp_on_two_machines_that_are_lost_ends_with_the_weights_of_an_unbroken_ddp_run(inputs, ddp_run, tmp_path):
+def test_fsdp_on_two_lost_machines_ends_with_the_weights_of_an_unbroken_ddp_run(forked, inputs, ddp_run, tmp_path):
     """The machines share only the bucket. This job also has the chunked loss and checkpointing, and the other not."""
     options = JOB | {"parallel": "fsdp", "gpus_per_node": 1, "chunked_loss": True, "checkpointing": True}
     bucket, emitted = tmp_path / "bucket", tmp_path / "job"
     dryfit.plan(inputs.model, **options, samples=8 * STEPS, data=inputs.data, bucket=str(bucket), emit=emitted)
     lost, new = ([shutil.copytree(emitted, tmp_path / f"{name}{rank}") for rank in (0, 1)] for name in ("lost", "new"))
 
-    running, deadline = start_nodes(lost, "--save_steps", "4"), time.monotonic() + 200
+    running, deadline = start_nodes(forked, lost, "--save_steps", "4"), time.monotonic() + 200
     try:
         while len(list(bucket.glob("*/checkpoint-4/complete-*"))) < 2:
             assert all(node.poll() is None for node in running), (lost[0] / "log").read_text()
@@ -151,7 +168,7 @@ def test_fsdp_on_two_machines_that_are_lost_ends_with_the_weights_of_an_unbroken
     (half_written / "complete-1").unlink()
     complete = max(int(f.name[11:]) for f in kept.glob("checkpoint-*") if len(list(f.glob("complete-*"))) == 2)
 
-    running = start_nodes(new, "--save_steps", "4")
+    running = start_nodes(forked, new, "--save_steps", "4")
     try:
         logs = [finish(folder, node) for folder, node in zip(new, running, strict=True)]
     finally:

@@ -1,7 +1,6 @@
 """Large known tensors are computed in pieces, with the same answers and without real memory that grows."""
 
 import json
-import subprocess
 import sys
 
 import pytest
@@ -120,7 +119,8 @@ print(json.dumps(large - small))
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads the peak in Linux's unit")
-def test_real_memory_does_not_grow_with_the_batch_or_the_length(config_file):
-    run = subprocess.run([sys.executable, "-c", GROWTH, config_file(TINY_LLAMA)], capture_output=True, text=True)
-    assert run.returncode == 0, run.stderr
-    assert json.loads(run.stdout) < 400 * 1024  # KiB; the token ids alone are 4 GiB
+def test_real_memory_does_not_grow_with_the_batch_or_the_length(config_file, forked, tmp_path):
+    script, log = tmp_path / "growth.py", tmp_path / "log"
+    script.write_text(GROWTH)
+    assert forked([script, config_file(TINY_LLAMA)], log).wait(timeout=240) == 0, log.read_text()
+    assert json.loads(log.read_text().splitlines()[-1]) < 400 * 1024  # KiB; the token ids alone are 4 GiB

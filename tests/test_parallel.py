@@ -1,6 +1,4 @@
 import json
-import subprocess
-import sys
 from pathlib import Path
 
 import pytest
@@ -22,10 +20,11 @@ def state(result):
     return {"weights": contents.weights, "gradients": contents.gradients, "optimizer_state": contents.optimizer_state}
 
 
-def test_sharding_equals_real_ddp_and_fsdp2_on_gloo():
-    script = Path(__file__).with_name("uneven_ranks.py")
-    output = subprocess.run([sys.executable, script], capture_output=True, text=True, check=True, timeout=240).stdout
-    real = json.loads(output.splitlines()[-1])
+def test_sharding_equals_real_ddp_and_fsdp2_on_gloo(forked, tmp_path):
+    status = forked([Path(__file__).with_name("uneven_ranks.py")], tmp_path / "log").wait(timeout=240)
+    log = (tmp_path / "log").read_text()
+    assert status == 0, log
+    (real,) = (json.loads(line) for line in log.splitlines() if line.startswith("{"))
     for name, options in {"ddp": {}, "fsdp": {}, "fsdp mixed": {"precision": "amp-bf16"}}.items():
         options |= {"args": (torch.ones(2, 10),), "gpus": RANKS, "parallel": name.split()[0]}
         assert state(dryfit.memory(uneven_model(), **options)) == real[name]

@@ -1,6 +1,5 @@
 """Pipelines in real processes, against the undivided model."""
 
-import subprocess
 import sys
 from pathlib import Path
 
@@ -17,11 +16,10 @@ trains = pytest.mark.skipif(not torch_private.pipelines_can_train(), reason="tra
 
 
 @pytest.fixture(scope="module")
-def run(tmp_path_factory):
+def run(forked, tmp_path_factory):
     folder = tmp_path_factory.mktemp("ranks")
-    command = [sys.executable, pipeline_ranks.__file__, folder]
     logs = [folder / f"{rank}.log" for rank in range(3)]
-    ranks = [subprocess.Popen([*command, str(rank)], stderr=log.open("w")) for rank, log in enumerate(logs)]
+    ranks = [forked([pipeline_ranks.__file__, folder, rank], log) for rank, log in enumerate(logs)]
     try:
         return folder, [rank.wait(timeout=240) for rank in ranks], [log.read_text() for log in logs]
     finally:
@@ -55,14 +53,14 @@ def test_when_a_rank_dies_the_others_end_with_an_error(run):
 
 
 @trains
-def test_the_example_trains_under_torchrun(tmp_path):
+def test_the_example_trains_under_torchrun(forked, tmp_path):
     from_config(GPT2).save_pretrained(tmp_path)
     script = Path(__file__).parents[1] / "examples/train_pipeline.py"
-    launch = [sys.executable, "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"]
-    command = [*launch, "--nproc-per-node=2", script, tmp_path, "--seq=16"]
-    done = subprocess.run(command, capture_output=True, text=True, timeout=240)
-    losses = [float(line.split()[-1]) for line in done.stdout.splitlines() if line.startswith("step")]
-    assert len(losses) == 5, done.stderr
+    launch = [Path(sys.executable).with_name("torchrun"), "--standalone", "--local-addr=127.0.0.1"]
+    forked([*launch, "--nproc-per-node=2", script, tmp_path, "--seq=16"], tmp_path / "log").wait(timeout=240)
+    log = (tmp_path / "log").read_text()
+    losses = [float(line.split()[-1]) for line in log.splitlines() if line.startswith("step")]
+    assert len(losses) == 5, log
     assert losses == sorted(losses, reverse=True)
 
 

@@ -98,8 +98,8 @@ def test_a_table_that_cannot_be_read_names_the_cause(tmp_path, content, message)
 
 @pytest.mark.parametrize("name", ["table.json", "table.csv"])
 def test_predictions_equal_speed_and_export_as_a_table(config_file, tmp_path, cli, name):
-    model = config_file(LLAMA)
-    ranking = dryfit.rank(model, "uniskip", gpu="RTX 4090,t4", seq=32, export_table=tmp_path / name)
+    model = config_file(LLAMA | {"num_hidden_layers": 1})
+    ranking = dryfit.rank(model, "uniskip", gpu="RTX 4090,t4", seq=4, export_table=tmp_path / name)
     systems = by_name(ranking)
     assert len(systems) == 8
     four = systems["4x rtx-4090"]

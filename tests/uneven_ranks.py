@@ -55,4 +55,4 @@ def run(rank, folder):
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as folder:
-        torch.multiprocessing.spawn(run, (folder,), RANKS)
+        torch.multiprocessing.start_processes(run, (folder,), RANKS, start_method="fork")
