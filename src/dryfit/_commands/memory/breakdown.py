@@ -146,8 +146,10 @@ class _TimelineObserver:
                 continue
             if op.kernel is EXIT and op.phase in FORWARD_PHASES:
                 forward.add(index)
-            elif op.phase == "backward" and op.kernel.trait != "marker" and self._trace.modules[module].parameters:
-                backward[op.call] = index
+            elif op.phase == "backward" and op.kernel.trait != "marker":
+                # A script's modules do not list their parameters.
+                is_sampled = self._trace.modules[module].parameters or self.replay.program.recorded_steps
+                backward |= {op.call: index} if is_sampled else {}
         return forward | set(backward.values())
 
     def _sample(self, point: ReplayPoint, event: str) -> None:
