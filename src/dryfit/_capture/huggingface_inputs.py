@@ -25,6 +25,7 @@ DEFAULT_NEW_TOKENS = 128
 _LEAST_DEFAULT_TEXT = 128  # tokens beside those of images and audio
 _TRANSCRIPT_TOKENS = 64
 _CHOICES = 4
+_VIDEO_FRAMES = 8
 # A model with one of these takes an image as patches, which its processor cuts.
 _PATCH_ARGUMENTS = {"grid_thw", "image_grid_thw", "image_grid_hw", "spatial_shapes", "target_sizes", "image_sizes"}
 _PATCH_ARGUMENTS |= {"pixel_position_ids", "flattened_patches"}
@@ -163,6 +164,9 @@ def _pixels(model: Any, config: Any, workload: Workload, example: Example) -> Te
     example.resolved["image"] = height if height == width else None
     is_pair = type(model).__name__.endswith("KeypointMatching")
     frames = 2 if is_pair else setting(config, "num_frames", "frames_per_clip")
+    if not frames and model.main_input_name == "pixel_values_videos":
+        frames = _VIDEO_FRAMES
+        example.assumptions.append(f"Each video has {frames} frames; --input gives another shape")
     channels = setting(config, "num_channels", default=3)
     return unknown(workload.micro_batch, *([frames] if frames else []), channels, height, width)
 
