@@ -162,8 +162,7 @@ def _pixels(model: Any, config: Any, workload: Workload, example: Example) -> Te
     size = workload.image or setting(config, "image_size", default=DEFAULT_IMAGE_SIDE)
     height, width = (size, size) if isinstance(size, int) else size
     example.resolved["image"] = height if height == width else None
-    is_pair = type(model).__name__.endswith("KeypointMatching")
-    frames = 2 if is_pair else setting(config, "num_frames", "frames_per_clip")
+    frames = setting(config, "num_frames", "frames_per_clip")
     if not frames and model.main_input_name == "pixel_values_videos":
         frames = _VIDEO_FRAMES
         example.assumptions.append(f"Each video has {frames} frames; --input gives another shape")
