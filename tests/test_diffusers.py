@@ -70,7 +70,9 @@ def test_training_encodes_without_gradients_and_trains_the_denoiser(saved):
     assert result.trainable_params == count(pipeline.unet)
     assert result.params == count(pipeline.unet, pipeline.vae, pipeline.text_encoder)
     assert any("safety_checker" in line for line in result.assumptions)
-    assert dryfit.profile(folder).params == count(*models_of(pipeline))
+    inference = dryfit.profile(folder)
+    assert inference.params == count(*models_of(pipeline))
+    assert "vae." not in " ".join([*result.warnings, *inference.warnings])
 
 
 def test_a_denoiser_alone_takes_its_latents_from_the_vae_beside_it(saved):

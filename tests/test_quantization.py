@@ -274,7 +274,34 @@ def test_the_weights_are_those_that_bitsandbytes_loads(tmp_path):
     scales = [parameter.quant_state.absmax for parameter in real.parameters() if hasattr(parameter, "quant_state")]
     expected = sum(tensor.nbytes for tensor in (*real.parameters(), *scales))
     assert dryfit.profile(tmp_path, seq=8, quant="nf4").param_bytes == expected
-    assert "Pass its folder" in " ".join(dryfit.profile(real, seq=8).warnings)
+    assert dryfit.profile(real, seq=8).param_bytes == expected
+
+
+@pytest.mark.parametrize(
+    "quant, settings", [("nf4", "load_in_4bit=True, bnb_4bit_compute_dtype='bfloat16'"), ("int8", "load_in_8bit=True")]
+)
+def test_a_factory_that_quantizes_costs_what_its_folder_does(tmp_path, quant, settings):
+    transformers.LlamaForCausalLM._from_config(transformers.AutoConfig.for_model(**LLAMA)).save_pretrained(tmp_path)
+    (tmp_path / "load.py").write_text(
+        "from transformers import AutoModelForCausalLM, BitsAndBytesConfig\n"
+        f"def build(): return AutoModelForCausalLM.from_pretrained({str(tmp_path)!r}, "
+        f"quantization_config=BitsAndBytesConfig({settings}))"
+    )
+    built = dryfit.memory(f"{tmp_path}/load.py:build", seq=64, lora=4)
+    assert built.peak_allocated_bytes == dryfit.memory(tmp_path, seq=64, lora=4, quant=quant).peak_allocated_bytes
+    assert not built.warnings and "real tensors" not in " ".join(built.assumptions)
+
+
+def test_bitsandbytes_layers_in_a_module_of_ones_own():
+    import bitsandbytes
+
+    narrow = bitsandbytes.nn.Linear4bit(64, 128, bias=False, compress_statistics=False)
+    wide = bitsandbytes.nn.Linear8bitLt(128, 32, bias=False, has_fp16_weights=False)
+    model = torch.nn.Sequential(narrow, wide, torch.nn.Linear(32, 4, bias=False)).to("cpu")
+    result = dryfit.profile(model, args=(torch.randn(2, 64),))
+    assert result.param_bytes == 64 * 128 * 4.5 / 8 + (128 * 32 + 4 * 32) + 4 * 32 * 4
+    assert result.forward_flops == 2 * 2 * (64 * 128 + 128 * 32 + 32 * 4)
+    assert model[0] is narrow and model[1] is wide
 
 
 def test_a_layer_that_the_checkpoint_holds_whole_is_counted_whole(tmp_path):

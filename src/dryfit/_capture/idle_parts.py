@@ -7,8 +7,9 @@ from contextlib import suppress
 from dataclasses import replace
 
 from dryfit._capture.assumptions import Assumed
+from dryfit._capture.diffusion.step import AUTOENCODERS
 from dryfit._ir.folding import NotFoldable, unfolded
-from dryfit._ir.module_tree import children_of, parameters_under
+from dryfit._ir.module_tree import children_of, frozen_parts, parameters_under
 from dryfit._ir.trace import Trace
 from dryfit._workload.option import in_words
 
@@ -45,6 +46,7 @@ def _idle_parts(trace: Trace) -> Iterator[tuple[str, int]]:
     modules, has_run = trace.modules, _modules_that_ran(trace, unread)
     children, held = children_of(modules), parameters_under(modules)
     is_routed = any(note.startswith(Assumed.ROUTING.value) for note in trace.assumptions)
+    autoencoders = set(frozen_parts(trace)).intersection(AUTOENCODERS)
     total = sum(parameter.spec.numel for parameter in trace.parameters)
     for index, module in enumerate(modules):
         if has_run[index]:
@@ -56,7 +58,8 @@ def _idle_parts(trace: Trace) -> Iterator[tuple[str, int]]:
             has_twin = any(has_run[other] and modules[other].kind == module.kind for other in children[module.parent])
             may_be_picked = "expert" in module.name.lower() or (is_routed and module.name[-1].isdigit())
             is_replaced = module.name.endswith(".original_module")  # peft runs the copy that it trains
-            if not ((has_twin and may_be_picked) or is_replaced):
+            is_other_half = modules[module.parent].name in autoencoders  # a step only encodes, or only decodes
+            if not ((has_twin and may_be_picked) or is_replaced or is_other_half):
                 yield module.name, sum(trace.parameters[number].spec.numel for number in own)
 
 

@@ -1,11 +1,12 @@
 """Asks a model's library what its quantizers would leave alone, so that a trace can be quantized without it."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from typing import Any
 
 from torch import nn
 
+from dryfit._capture.live_bitsandbytes import unpacked_settings
 from dryfit._capture.module_calls import ModelTree
 from dryfit._capture.transformers_support import is_transformers_model
 from dryfit._ir.quantization_facts import PRETRAINED_FACT, SUBCLASSES_FACT, Pretrained
@@ -34,16 +35,24 @@ def quantization_facts(tree: ModelTree) -> dict[str, Any]:
 
 
 def pretrained_in(tree: ModelTree) -> list[Pretrained]:
-    """Return the outermost models of transformers and diffusers."""
+    """Return the outermost models of transformers and diffusers, and then the rest if bitsandbytes is in it."""
     models: list[Pretrained] = []
+    rest = []
     for module, instance in zip(tree.modules, tree.instances, strict=True):
         if any(not model.name or module.name.startswith(f"{model.name}.") for model in models):
             continue
         if is_transformers_model(instance):
-            models.append(_of_transformers(module.name, instance))
+            models.append(_as_unpacked(module.name, instance.modules()) or _of_transformers(module.name, instance))
         elif any(base.__module__.startswith("diffusers.models.modeling_") for base in type(instance).__mro__):
-            models.append(_of_diffusers(module.name, instance))
-    return models
+            models.append(_as_unpacked(module.name, instance.modules()) or _of_diffusers(module.name, instance))
+        else:
+            rest.append(instance)
+    return [*models, own] if (own := _as_unpacked("", rest)) else models
+
+
+def _as_unpacked(name: str, modules: Iterable[nn.Module]) -> Pretrained | None:
+    settings = unpacked_settings(modules)
+    return Pretrained(name=name, quantization=settings, is_unpacked=True) if settings else None
 
 
 def _of_transformers(name: str, model: Any) -> Pretrained:

@@ -14,6 +14,7 @@ from dryfit._capture import torch_private
 from dryfit._capture.assumptions import Assumed
 from dryfit._capture.boxes import Box
 from dryfit._capture.diffusion.support import trained_part
+from dryfit._capture.live_bitsandbytes import is_of_bitsandbytes
 from dryfit._capture.nested import PLAIN_TYPES, copy_with_tensors
 from dryfit._capture.shape_rules import channels_last_format
 from dryfit._capture.source import Source
@@ -29,7 +30,7 @@ def main_dtype(model: nn.Module) -> torch.dtype:
     for parameter in model.parameters():
         if isinstance(parameter, nn.UninitializedParameter):
             raise ModelError("The model has lazy layers that have no shape yet. Call it once, then pass it again.")
-        if parameter.is_floating_point() and parameter.element_size() > 1:
+        if parameter.is_floating_point() and parameter.element_size() > 1 and not is_of_bitsandbytes(parameter):
             sizes[parameter.dtype] += parameter.numel()
     return max(sizes, key=sizes.__getitem__, default=torch.float32)
 

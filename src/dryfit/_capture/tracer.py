@@ -20,6 +20,7 @@ from dryfit._capture.failures import ForwardError, preparation_failure, run_fail
 from dryfit._capture.fsdp import cast_as_gathered
 from dryfit._capture.idle_parts import with_idle_parts_named
 from dryfit._capture.isolation import isolated
+from dryfit._capture.live_bitsandbytes import unpack_layers
 from dryfit._capture.log import TooManyOps
 from dryfit._capture.media.images import processor_side
 from dryfit._capture.operators import dtype_name
@@ -174,6 +175,7 @@ def _trace(source: Source, workload: Workload, gpu: Gpu, pretence: Pretence | No
     workload = workload.model_copy(update={"batch": workload.micro_batch, "precision": precision} | example.resolved)
 
     with standing_in(model, twins):
+        unpack_layers(model, dtype)
         assumptions = [*source.assumptions, *adapt(model, workload, new_dtype, torch.device("meta"))]
         facts: dict[str, Any] = dict(source.facts)
         if gathers_in_16_bits(workload):

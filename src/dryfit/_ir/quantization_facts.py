@@ -23,6 +23,7 @@ class Pretrained(BaseModel, defer_build=True):
     name: str = ""
     quantization: dict[str, Any] | None = None  # what its checkpoint states
     is_converted: bool = False  # a quantizer had replaced its layers before it was traced
+    is_unpacked: bool = False  # bitsandbytes had, and plain layers under its classes' names were traced for them
     default_skips: tuple[str, ...] | None = None  # None if no library was asked
     skips_by_prefix: bool = False  # an older transformers skips every module whose name begins with an entry
     kept_in_fp32: tuple[str, ...] = ()

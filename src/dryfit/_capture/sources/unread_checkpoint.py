@@ -52,15 +52,17 @@ def unread_checkpoints(
 @contextmanager
 def pretrained_on_meta(library: Any) -> Iterator[None]:
     """Let `from_pretrained` run while a model is built without weights. Its device map is ignored."""
+    get_hf_quantizer = library.get_hf_quantizer
 
-    def without_quantizer(config: Any, quantization: Any, device_map: Any, *_: Any, **__: Any) -> Any:
-        if quantization or getattr(config, "quantization_config", None):
+    def only_bitsandbytes(*args: Any, **kwargs: Any) -> Any:
+        quantizer, config, _ = get_hf_quantizer(*args, **kwargs)
+        if quantizer and quantizer.quantization_config.quant_method != "bitsandbytes":
             raise DryfitError("a quantizer needs real weights")
-        return None, config, device_map
+        return quantizer, config, None
 
     with (
         unread_checkpoints(library, lambda shape, dtype: blank(*shape, dtype=dtype)),
-        patch.multiple(library, check_and_set_device_map=lambda _: None, get_hf_quantizer=without_quantizer),
+        patch.multiple(library, check_and_set_device_map=lambda _: None, get_hf_quantizer=only_bitsandbytes),
         patch.object(library.PreTrainedModel, "set_use_kernels", lambda *_, **__: None),
     ):
         yield
