@@ -7,6 +7,7 @@ from collections import namedtuple
 import pytest
 import torch
 import torch.nn.functional as F
+import transformers
 from torch import nn
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
@@ -59,6 +60,7 @@ def with_streams(_, x):
         lambda _, x: x.device.type == "cuda",
         lambda _, x: "cuda" in str(x.device),
         lambda _, x: x.get_device() >= 0,
+        lambda _, x: x.type(x.type()).type() == "torch.cuda.FloatTensor",
         lambda self, x: (
             next(self.parameters()).device == x.device == torch.zeros(1, device=x.device).to(x.device).device
         ),
@@ -292,3 +294,17 @@ def test_the_largest_weights_and_their_copies_have_names(config_file, options):
     parts = {part.module: part.trained_bytes for part in result.weights_by_module}
     assert list(parts) == ["model.embed_tokens", "model.layers", "model.norm", "lm_head"]
     assert parts["lm_head"] == 4 * 4096 * 32 // result.workload.gpus
+
+
+def test_a_pretrained_model_inside_a_wrapper_is_put_in_training_mode(tmp_path):
+    config = transformers.GPT2Config(n_embd=16, n_layer=1, n_head=2, vocab_size=32)
+
+    def activations(inner):
+        wrapper = Lambda(lambda self, ids: self.inner(ids).last_hidden_state, inner=inner)
+        result = dryfit.memory(wrapper, args=(torch.ones(8, 64, dtype=torch.long),))
+        return max(point.contents.activations for point in result.timeline)
+
+    transformers.GPT2Model(config).save_pretrained(tmp_path)
+    loaded = transformers.GPT2Model.from_pretrained(tmp_path)
+    assert activations(loaded) == activations(transformers.GPT2Model(config))  # with dropout's masks
+    assert not loaded.training

@@ -292,6 +292,15 @@ def test_a_factory_that_quantizes_costs_what_its_folder_does(tmp_path, quant, se
     assert not built.warnings and "real tensors" not in " ".join(built.assumptions)
 
 
+def test_a_factory_loads_a_quantized_checkpoint_without_its_library(tmp_path):
+    folder_of(tmp_path, LLAMA | {"quantization_config": {"quant_method": "gptq", "bits": 4, "group_size": 128}})
+    (tmp_path / "load.py").write_text(
+        f"import transformers\ndef build(): return transformers.AutoModelForCausalLM.from_pretrained({str(tmp_path)!r})"
+    )
+    built = dryfit.profile(f"{tmp_path}/load.py:build", seq=8)
+    assert built.param_bytes == dryfit.profile(tmp_path, seq=8).param_bytes < 2 * built.params
+
+
 def test_bitsandbytes_layers_in_a_module_of_ones_own():
     import bitsandbytes
 

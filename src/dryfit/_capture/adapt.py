@@ -10,6 +10,7 @@ from torch.utils.checkpoint import checkpoint
 
 from dryfit._base.errors import WorkloadError
 from dryfit._capture.diffusion.support import is_diffusers_model, prepare_frozen_parts, trained_part
+from dryfit._capture.hub_kernels import same_kernels
 from dryfit._capture.lora import add_lora
 from dryfit._capture.module_calls import ModelTree
 from dryfit._capture.sources.sentence_backbone import transformers_in
@@ -21,11 +22,11 @@ from dryfit._workload.workload import Workload
 def adapt(model: Any, workload: Workload, dtype: torch.dtype | None, device: torch.device) -> list[str]:
     """Modify the model in place for the workload, and return the assumptions made."""
     assumptions = []
-    with suppress(NotImplementedError):  # an exported module has its mode built in
+    with suppress(NotImplementedError), same_kernels(model):  # an exported module has its mode built in
         if workload.mode != "train":
             model.eval()
-        elif not model.training:  # a model that is training already may have parts that are frozen on purpose
-            model.train()
+        else:
+            _start_training(model)
     for part in filter(is_transformers_model, model.modules()):
         part.config.dtype = dtype or part.config.dtype
     assumptions += prepare_frozen_parts(model, workload)
@@ -37,6 +38,19 @@ def adapt(model: Any, workload: Workload, dtype: torch.dtype | None, device: tor
         if workload.checkpointing:
             _checkpoint_blocks(part, workload)
     return assumptions
+
+
+def _start_training(model: nn.Module) -> None:
+    """A model that is training already may have parts that are frozen on purpose, so those keep their mode.
+
+    But `from_pretrained` returns its model in eval mode, and a wrapper around it, such as peft's, starts out training.
+    """
+    if not model.training:
+        model.train()
+    for part in model.modules():
+        is_pretrained = is_transformers_model(part) or is_diffusers_model(part)
+        if is_pretrained and not part.training and any(weight.requires_grad for weight in part.parameters()):
+            part.train()
 
 
 def _set_attention(model: Any, workload: Workload) -> None:

@@ -149,7 +149,10 @@ class PythonCalls(TorchFunctionMode):
             wanted = getattr(torch, wanted.rpartition(".")[2])
         if isinstance(wanted, type) and args[0].is_meta:
             return args[0].to(wanted.dtype)  # type: ignore[attr-defined]
-        return func(*args, **kwargs)
+        answer, pretence = func(*args, **kwargs), PRETENCE.get()
+        if isinstance(answer, str) and pretence and not self._is_building and pretence.convinces(sys._getframe(1)):
+            return answer.replace(".meta.", ".cuda.")
+        return answer
 
     def _where(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Answer a question about a tensor's device."""

@@ -58,7 +58,7 @@ def _as_unpacked(name: str, modules: Iterable[nn.Module]) -> Pretrained | None:
 def _of_transformers(name: str, model: Any) -> Pretrained:
     from transformers.quantizers import base, quantizers_utils
 
-    stated = _stated(model.config) or _stated(model.config.get_text_config(decoder=True))
+    stated = stated_quantization(model.config)
     default_skips = None
     with suppress(AttributeError, IndexError, NotImplementedError):  # a user's subclass may be only half set up
         default_skips = sorted(base.get_keys_to_not_convert(model))
@@ -83,6 +83,11 @@ def _of_diffusers(name: str, model: Any) -> Pretrained:
     """diffusers has no head to skip."""
     kept = sorted(model._keep_in_fp32_modules or ())
     return Pretrained(name=name, quantization=_stated(model.config), default_skips=(), kept_in_fp32=kept)
+
+
+def stated_quantization(config: Any) -> dict[str, Any] | None:
+    """Return the quantization settings in a transformers config, or else in its text config."""
+    return _stated(config) or _stated(config.get_text_config(decoder=True))
 
 
 def _stated(config: Any) -> dict[str, Any] | None:

@@ -15,10 +15,12 @@ import torch
 from torch import Tensor
 
 from dryfit._base.errors import DryfitError
+from dryfit._capture.quantization import stated_quantization
 from dryfit._capture.scans.recording import blank
 from dryfit._capture.sources.dtypes import DTYPES, loaded_dtype
 from dryfit._capture.sources.stored_tensors import match_tensors
 from dryfit._capture.sources.ties import untied_by_checkpoint, untied_by_config
+from dryfit._ir.quantization_facts import Pretrained
 from dryfit._models.headers import WEIGHTS_FILE, Headers, read_headers
 from dryfit._models.repository import Repository
 
@@ -54,8 +56,10 @@ def pretrained_on_meta(library: Any) -> Iterator[None]:
     """Let `from_pretrained` run while a model is built without weights. Its device map is ignored."""
     get_hf_quantizer = library.get_hf_quantizer
 
-    def only_bitsandbytes(*args: Any, **kwargs: Any) -> Any:
-        quantizer, config, _ = get_hf_quantizer(*args, **kwargs)
+    def only_bitsandbytes(config: Any, quantization: Any, *args: Any, **kwargs: Any) -> Any:
+        if not quantization and Pretrained(quantization=stated_quantization(config)).method != "bitsandbytes":
+            return None, config, None  # the trace is quantized as the config says, like that of a folder
+        quantizer, config, _ = get_hf_quantizer(config, quantization, *args, **kwargs)
         if quantizer and quantizer.quantization_config.quant_method != "bitsandbytes":
             raise DryfitError("a quantizer needs real weights")
         return quantizer, config, None
@@ -114,7 +118,8 @@ def _load(
     checkpoint = checkpoint_files[0] if checkpoint_files else None
     if state_dict is not None or not isinstance(checkpoint, _Checkpoint):
         return real(model, state_dict, checkpoint_files, load_config, **kwargs)
-    if checkpoint.headers.is_whole and not quantizes_again:
+    is_left_whole = not quantizer and stated_quantization(model.config)
+    if checkpoint.headers.is_whole and not (quantizes_again or is_left_whole):
         return real(model, _as_stored(make, model, checkpoint.headers, load_config), None, load_config, **kwargs)
     if quantizes_again:
         quantizer.pre_quantized = False
