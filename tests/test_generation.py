@@ -43,6 +43,11 @@ def test_the_cache_holds_every_sequence(folder_with, generation, tokens):
     assert memory.warnings == []
 
 
+def test_an_encoder_decoder_needs_no_start_token(folder_with):
+    stated = dryfit.profile(folder_with({"num_beams": 3, "decoder_start_token_id": 1}, MINI_T5), **FLAGS)
+    assert dryfit.profile(folder_with({"num_beams": 3}, MINI_T5), **FLAGS).forward_flops == stated.forward_flops
+
+
 @pytest.mark.parametrize(
     ("settings", "generation"),
     [

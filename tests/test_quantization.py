@@ -310,6 +310,8 @@ def test_bitsandbytes_layers_in_a_module_of_ones_own():
     result = dryfit.profile(model, args=(torch.randn(2, 64),))
     assert result.param_bytes == 64 * 128 * 4.5 / 8 + (128 * 32 + 4 * 32) + 4 * 32 * 4
     assert result.forward_flops == 2 * 2 * (64 * 128 + 128 * 32 + 32 * 4)
+    as_int8 = dryfit.profile(model[:2], args=(torch.randn(2, 64),), quant="int8")
+    assert as_int8.param_bytes == (64 + 4) * 128 + (128 + 4) * 32
     assert model[0] is narrow and model[1] is wide
 
 

@@ -75,6 +75,8 @@ def generation_options(config: Any, new_tokens: int) -> dict[str, Any]:
     """Return the `generate` options that make exactly this many tokens, in the way that the config says."""
     options: dict[str, Any] = {"min_new_tokens": new_tokens, "max_new_tokens": new_tokens, **_turned_off(config)}
     options |= {name: None for name in _EARLY_ENDS if getattr(config, name, None) is not None}
+    if config.decoder_start_token_id is None and config.bos_token_id is None:
+        options["decoder_start_token_id"] = 0  # an encoder-decoder's caller must give one, and any costs the same
     return options | ({"disable_compile": True} if has_fixed_cache(config) else {})
 
 

@@ -35,14 +35,14 @@ class BitsAndBytes(Quantizer):
         wide = Scheme(8, "int8", scale_bits=32, unsharded="scales")
         scale_bits = _DOUBLE_SCALE_BITS if self.bnb_4bit_use_double_quant else 32
         narrow = Scheme(4, "expand", _BLOCK, scale_bits, unsharded="scales")
-        if loading.model.is_unpacked:
-            by_kind = {"Linear4bit": narrow, "Linear8bitLt": wide}
+        by_kind = {"Linear4bit": narrow, "Linear8bitLt": wide} if loading.model.is_unpacked else {}
+        if by_kind and loading.is_prequantized:  # and not converted anew by --quant
             yield from ((layer, by_kind[layer.kind]) for layer in loading.layers if layer.kind in by_kind)
             return
         skips = loading.skips(self.llm_int8_skip_modules)
         for layer in loading.layers:
             is_replaced = layer.family in ("linear", "conv1d") or loading.unstacks(layer, "bitsandbytes")
-            if is_replaced and layer.name not in skips:
+            if (is_replaced or layer.kind in by_kind) and layer.name not in skips:
                 yield layer, narrow if self.load_in_4bit else wide
 
     def why_expanded(self, loading: Loading) -> str | None:
