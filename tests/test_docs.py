@@ -43,7 +43,8 @@ def test_the_examples_run(cli, page, tmp_path, monkeypatch, request):
     for mark, language, text in BLOCK.findall(page.read_text()):
         runs = not mark or (mark == "slow" and RUNS_SLOW)
         if mark.startswith("file: "):
-            Path(mark.removeprefix("file: ")).write_text(text)
+            (path := Path(mark.removeprefix("file: "))).parent.mkdir(exist_ok=True)
+            path.write_text(text)
         elif language == "python":
             code = compile(text, page.name, "exec")
             if runs:

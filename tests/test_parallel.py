@@ -128,4 +128,4 @@ def test_ddp_has_buckets_for_parameters_that_get_no_gradient():
     model = Net(lambda m, x: m.used(x), used=linear(256, 4), idle=linear(256, 100))
     result = dryfit.memory(model, args=X, gpus=2)
     assert state(result)["gradients"] == 4 * 256 * (2 * 4 + 100)
-    assert "find_unused_parameters" in result.warnings[0]
+    assert any("find_unused_parameters" in warning for warning in result.warnings)

@@ -163,6 +163,12 @@ def test_a_second_model_counts_and_a_deleted_one_does_not(dry_run):
     ] == 4 * PARAMS
 
 
+def test_the_parameters_are_those_of_the_steps_and_not_of_a_model_that_is_loaded_afterwards(dry_run):
+    afterwards = "del model, opt, out, loss\nnn.Linear(256, 2).cuda()(x)"
+    result = dry_run(loop().replace("range(1000)", "range(2)") + afterwards)
+    assert (result.steps, result.params, result.trainable_params) == (2, PARAMS, PARAMS)
+
+
 def test_stand_ins_keep_the_loop_on_its_path_and_are_listed(dry_run):
     guards = [
         "if torch.isnan(loss) or loss > 50: raise RuntimeError",

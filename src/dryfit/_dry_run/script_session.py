@@ -153,7 +153,7 @@ class ScriptSession:
             hook()
         keepers = find_keepers(log, step_ends, self.steps.graph_marks) if len(step_ends) > 1 else []
         ops = log.ops[: step_ends[-1]] if ending == "steps" and step_ends else log.ops
-        parameters = self.weights.in_use(ops)
+        parameters = self.weights.in_use(ops[: step_ends[-1]] if step_ends else ops)
         params, trainable_params = self.rank.count_params(parameters)
         restore_in_place_ops(log)
         if self.pretence.was_asked_which:

@@ -48,7 +48,7 @@ def dispatches_itself(kind: Any) -> bool:
     return kind.__torch_dispatch__ is not _C._disabled_torch_dispatch_impl
 
 
-def is_held_by_script(parameter: Tensor) -> bool:
+def is_held_by_script(parameter: Any) -> bool:
     """Return whether TorchScript's C++ holds a parameter that a module is moving, so that it must be replaced."""
     frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()) if frame.f_code.co_name == "_apply")
     return parameter._use_count() > 1 and any(

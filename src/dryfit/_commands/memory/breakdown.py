@@ -139,7 +139,8 @@ class _TimelineObserver:
 
     def _find_module_ends(self, ops: list[Op]) -> set[int]:
         """Return the ops that end a leaf module's forward, or the backward of a leaf that has parameters."""
-        forward, backward = set(), {}
+        forward: set[int] = set()
+        backward: dict[int, int] = {}
         for index, op in enumerate(ops):
             module = self._trace.module_of(op)
             if op.call == NO_CALL or not self._is_leaf[module]:

@@ -18,9 +18,9 @@ _Words = Annotated[
 
 
 @command_for(app, lambda: dryfit.run)
-def run(words: _Words = None, json: Json = False, debug: Debug = False, **options: Any) -> None:
+def run(argv: _Words = None, json: Json = False, debug: Debug = False, **options: Any) -> None:
     """Dry-run your own script, unedited, on a GPU that you do not have."""
-    argv = list(words or ())
+    argv = list(argv or ())
     script = None if "module" in options or not argv else argv.pop(0)
     with working(debug, spinner=False):
         try:

@@ -9,6 +9,7 @@ from dryfit._ir.trace import Trace
 
 # A leak that takes longer to fill the GPU is only warned of, since most end with their epoch.
 FIT_HORIZON_STEPS = 1000
+_SURE_GROWTH_BYTES = 2**20  # less than this, seen only once, is more likely a metric that was made late
 
 
 def growth_by_line(trace: Trace, record: ScriptRecord) -> Counter[int]:
@@ -22,6 +23,8 @@ def growth_by_line(trace: Trace, record: ScriptRecord) -> Counter[int]:
                     change[record.storage_lines[storage]] += sign * rounded_bytes(trace.storages[storage].nbytes)
         changes.append(change)
     if not changes or min(change.total() for change in changes) <= 0:
+        return Counter()
+    if len(changes) == 1 and changes[0].total() < _SURE_GROWTH_BYTES:
         return Counter()
     # Batches of uneven length move every line's bytes. Only a leak also leaves more tensors alive.
     counts = [
