@@ -1,6 +1,7 @@
 """The warning that names the parts of a model that never ran."""
 
 import torch
+from small_models import Net
 from torch import nn
 from torch.nn import functional
 
@@ -12,23 +13,12 @@ from dryfit._models.find_model import find_model
 from dryfit._workload.workload import Workload
 
 
-class Parts(nn.Module):
-    def __init__(self, run, **parts):
-        super().__init__()
-        self.run = run
-        for name, part in parts.items():
-            setattr(self, name, part)
-
-    def forward(self, x):
-        return self.run(self, x)
-
-
 def linear():
     return nn.Linear(8, 8, bias=False)
 
 
 def warnings_of(run, **parts):
-    return dryfit.profile(Parts(run, **parts), args=(torch.ones(1, 8),)).warnings
+    return dryfit.profile(Net(run, **parts), args=(torch.ones(1, 8),)).warnings
 
 
 def test_only_the_topmost_idle_module_and_a_large_loose_parameter_are_named():
@@ -55,7 +45,7 @@ def test_experts_that_no_token_picked_are_not_named():
 
 
 def test_a_folded_trace_names_the_idle_parts_of_every_block():
-    model = nn.Sequential(*(Parts(lambda m, x: m.used(x), used=linear(), spare=linear()) for _ in range(12)))
+    model = nn.Sequential(*(Net(lambda m, x: m.used(x), used=linear(), spare=linear()) for _ in range(12)))
     tracer, gpu = Tracer(find_model(model)), find_gpu(DEFAULT_GPU, known_gpus(None, ()))
     folded, whole = (tracer(Workload(model="blocks", input="8"), gpu, folded=folded) for folded in (True, False))
     assert len(folded.parameters) < len(whole.parameters)

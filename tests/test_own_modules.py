@@ -8,22 +8,12 @@ import pytest
 import torch
 import torch.nn.functional as F
 import transformers
+from small_models import Net
 from torch import nn
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
 import dryfit
-
-
-class Lambda(nn.Module):
-    def __init__(self, function, **parts):
-        super().__init__()
-        self.function = function
-        for name, part in parts.items():
-            setattr(self, name, part)
-
-    def forward(self, *args):
-        return self.function(self, *args)
 
 
 @pytest.fixture
@@ -37,7 +27,7 @@ def factory(tmp_path):
 
 def two_paths(is_on_gpu):
     choose = lambda self, x: self.wide(x) if is_on_gpu(self, x) else self.narrow(x)  # noqa: E731
-    return Lambda(choose, wide=nn.Linear(16, 64), narrow=nn.Linear(16, 4))
+    return Net(choose, wide=nn.Linear(16, 64), narrow=nn.Linear(16, 4))
 
 
 WIDE, NARROW, ROWS = 2 * 2 * 16 * 64, 2 * 2 * 16 * 4, (torch.randn(2, 16),)
@@ -104,7 +94,7 @@ def test_a_factorys_files_hear_of_the_gpu_and_do_not_keep_it(factory):
 @pytest.mark.parametrize("lengths", [[5, 3, 2], [2, 5, 3]])
 def test_a_packed_sequence_costs_only_its_real_steps(lengths):
     packed = pack_padded_sequence(torch.randn(5, 3, 8), lengths, enforce_sorted=lengths[0] == 5)
-    model = Lambda(lambda self, words: pad_packed_sequence(self.rnn(words)[0])[0], rnn=nn.LSTM(8, 16))
+    model = Net(lambda self, words: pad_packed_sequence(self.rnn(words)[0])[0], rnn=nn.LSTM(8, 16))
     step_flops = 2 * 4 * 16 * (8 + 16)
     result = dryfit.profile(model, args=packed, mode="train")
     assert (result.workload.batch, result.forward_flops) == (3, 10 * step_flops)
@@ -116,7 +106,7 @@ def test_a_graphs_edges_and_their_features_grow_with_its_nodes():
         return torch.zeros_like(nodes).index_add(0, edges[1], self.message(nodes[edges[0]]) * weights)
 
     graph = (torch.randn(10, 16), torch.arange(80).view(2, 40) % 10, torch.randn(40, 1))
-    result = dryfit.profile(Lambda(messages, message=nn.Linear(16, 16)), args=graph, batch=20)
+    result = dryfit.profile(Net(messages, message=nn.Linear(16, 16)), args=graph, batch=20)
     assert result.forward_flops == 2 * 80 * 16 * 16
 
 
@@ -134,12 +124,12 @@ def test_a_graphs_edges_and_their_features_grow_with_its_nodes():
     ],
 )
 def test_sizes_that_depend_on_the_batch_follow_it(function, args, flops):
-    model = Lambda(function, rnn=nn.GRU(8, 8, batch_first=True))
+    model = Net(function, rnn=nn.GRU(8, 8, batch_first=True))
     assert dryfit.profile(model, args=args, batch=12).forward_flops == flops
 
 
 def test_an_input_that_may_follow_the_batch_and_is_not_resized_is_named():
-    model = Lambda(lambda self, nodes, sources: self.message(nodes[sources]), message=nn.Linear(16, 16))
+    model = Net(lambda self, nodes, sources: self.message(nodes[sources]), message=nn.Linear(16, 16))
     args = (torch.randn(10, 16), torch.arange(43) % 10)
     assert any("43 have no batch axis" in warning for warning in dryfit.profile(model, args=args, batch=20).warnings)
     assert any("43" in w for w in dryfit.memory(model, args=args, gpu="t4", find_max_batch=True).warnings)
@@ -165,7 +155,7 @@ def test_a_loss_among_the_outputs_is_what_is_trained_on(wrap):
     def scalar(output):
         return next(leaf for leaf in torch.utils._pytree.tree_leaves(output) if leaf.requires_grad and not leaf.dim())
 
-    model, args = Lambda(classify, head=nn.Linear(64, 4096)), (torch.randn(512, 64), torch.zeros(512, dtype=torch.long))
+    model, args = Net(classify, head=nn.Linear(64, 4096)), (torch.randn(512, 64), torch.zeros(512, dtype=torch.long))
     found, told = (dryfit.memory(model, args=args, precision="amp-bf16", loss=loss) for loss in (None, scalar))
     assert found.peak_allocated_bytes == told.peak_allocated_bytes
 
@@ -176,7 +166,7 @@ def test_a_penalty_among_the_outputs_does_not_leave_the_rest_untrained():
         return self.decoder(code), code.square().mean()
 
     result = dryfit.profile(
-        Lambda(autoencode, encoder=nn.Linear(16, 4), decoder=nn.Linear(4, 16)), args=ROWS, mode="train"
+        Net(autoencode, encoder=nn.Linear(16, 4), decoder=nn.Linear(4, 16)), args=ROWS, mode="train"
     )
     assert result.backward_flops == 3 * NARROW
 
@@ -222,7 +212,7 @@ def attention(function, **parts):
     def attend(self, x):
         return function(self, *self.qkv(x).view(len(x), -1, 3, 2, 32).permute(2, 0, 3, 1, 4))
 
-    return Lambda(attend, qkv=nn.Linear(64, 192, bias=False), **parts)
+    return Net(attend, qkv=nn.Linear(64, 192, bias=False), **parts)
 
 
 def causal(batch, head, query, key):
@@ -257,7 +247,7 @@ def test_the_blocks_that_a_mask_skips_take_no_time():
     flex, x = torch.compile(flex_attention), torch.randn(16, 2048, 64)
 
     def seconds(mask):
-        model = Lambda(
+        model = Net(
             lambda self, x, mask: self.attention(x),
             attention=attention(lambda self, *qkv: flex(*qkv, None, self.mask), mask=mask),
         )
@@ -274,13 +264,13 @@ def test_packed_attention_counts_each_sequence_apart():
         return varlen_attn(*self.qkv(x).view(-1, 3, 2, 32).unbind(1), ends, ends, 70, 70)
 
     args = (torch.randn(100, 64), torch.tensor([0, 30, 100], dtype=torch.int32))
-    result = dryfit.profile(Lambda(attend, qkv=nn.Linear(64, 192)), args=args, mode="train", precision="bf16")
+    result = dryfit.profile(Net(attend, qkv=nn.Linear(64, 192)), args=args, mode="train", precision="bf16")
     assert result.forward_flops == 2 * 100 * 64 * 192 + 2 * 2 * 64 * (30**2 + 70**2)
     assert not result.uncounted_ops
 
 
 def test_weights_are_broken_down_by_submodule_and_by_whether_they_are_trained():
-    model = Lambda(lambda self, x: self.head(self.body(x)), body=nn.Linear(16, 64), head=nn.Linear(64, 4))
+    model = Net(lambda self, x: self.head(self.body(x)), body=nn.Linear(16, 64), head=nn.Linear(64, 4))
     model.body.weight.requires_grad_(False)
     parts = [tuple(part.model_dump().values()) for part in dryfit.memory(model, args=ROWS).weights_by_module]
     assert parts == [("body", 4 * 64, 4 * 16 * 64), ("head", 4 * 65 * 4, 0)]
@@ -300,7 +290,7 @@ def test_a_pretrained_model_inside_a_wrapper_is_put_in_training_mode(tmp_path):
     config = transformers.GPT2Config(n_embd=16, n_layer=1, n_head=2, vocab_size=32)
 
     def activations(inner):
-        wrapper = Lambda(lambda self, ids: self.inner(ids).last_hidden_state, inner=inner)
+        wrapper = Net(lambda self, ids: self.inner(ids).last_hidden_state, inner=inner)
         result = dryfit.memory(wrapper, args=(torch.ones(8, 64, dtype=torch.long),))
         return max(point.contents.activations for point in result.timeline)
 

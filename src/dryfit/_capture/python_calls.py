@@ -33,7 +33,7 @@ def _on_meta(device: Any) -> Any:
     return _META if type(device) is int else device
 
 
-def _to_host(tensor: Tensor) -> Tensor:
+def to_host(tensor: Tensor) -> Tensor:
     return tensor.detach().to("cpu") if tensor.is_meta else tensor
 
 
@@ -106,7 +106,7 @@ class PythonCalls(TorchFunctionMode):
             self._log.phase = earlier_phase
 
     def _read(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        return func(_to_host(args[0]), *args[1:], **kwargs)
+        return func(to_host(args[0]), *args[1:], **kwargs)
 
     def _from_data(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Build a tensor from Python data on the CPU and then move it, since a meta constructor drops the data."""
@@ -114,7 +114,7 @@ class PythonCalls(TorchFunctionMode):
         if len(args) <= position or isinstance(args[position], Tensor):
             return func(*args, **kwargs)
         device = kwargs.get("device") or (args[0].device if position else torch.get_default_device())
-        data = tree_map_only(Tensor, _to_host, args[position])
+        data = tree_map_only(Tensor, to_host, args[position])
         requires_grad = kwargs.pop("requires_grad", False)
         built = func(*args[:position], data, *args[position + 1 :], **kwargs | {"device": "cpu"})
         return built.to(device).requires_grad_(requires_grad)

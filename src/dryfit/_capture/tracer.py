@@ -1,7 +1,6 @@
 """Traces one model under any number of workloads, building it only once."""
 
 import sys
-from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
 from typing import Any
@@ -15,21 +14,19 @@ from dryfit._capture.askers import Pretence, forget_users_modules
 from dryfit._capture.bitsandbytes_layers import answer_in_input_dtype
 from dryfit._capture.cuda_api import pretending
 from dryfit._capture.diffusion.support import trained_part
-from dryfit._capture.examples import GivenInputs, parse_input
 from dryfit._capture.failures import ForwardError, preparation_failure, run_failure
 from dryfit._capture.fsdp import cast_as_gathered
 from dryfit._capture.idle_parts import with_idle_parts_named
 from dryfit._capture.isolation import isolated
 from dryfit._capture.live_bitsandbytes import unpack_layers
 from dryfit._capture.log import TooManyOps
-from dryfit._capture.media.images import processor_side
 from dryfit._capture.operators import dtype_name
+from dryfit._capture.readings import other_readings
 from dryfit._capture.repeated_blocks import find_repeats, shortened
 from dryfit._capture.session import RecordingSession
 from dryfit._capture.source import Example, Source
 from dryfit._capture.sources.load import load_source
 from dryfit._capture.stand_in import Cast, MetaTwins, standing_in, weight_dtypes
-from dryfit._capture.transformers_support import is_transformers_model
 from dryfit._capture.unused_options import unused_input_options, unused_model_options
 from dryfit._hardware.gpus import Gpu
 from dryfit._ir.folding import REPEATS_FACT, Repeat
@@ -37,7 +34,6 @@ from dryfit._ir.quantization_facts import WIDE_OUTPUTS_FACT
 from dryfit._ir.sharding_units import GATHERED_DTYPE_FACT
 from dryfit._ir.trace import Trace
 from dryfit._models.model_spec import ModelSpec
-from dryfit._workload.consumer import MEDIA_OPTIONS
 from dryfit._workload.lora_targets import may_single_out_blocks
 from dryfit._workload.mesh import gathers_in_16_bits
 from dryfit._workload.precision import uniform_precision
@@ -83,7 +79,7 @@ class Tracer:
         try:
             return _trace(source, workload, gpu, pretence)
         except ForwardError as error:
-            for other_source, other_workload, notes in _other_readings(source, workload):
+            for other_source, other_workload, notes in other_readings(source, workload):
                 with suppress(ForwardError, WorkloadError):
                     return _trace(other_source, other_workload, gpu, self._pretence(gpu)).assuming(*notes)
             if pretence and pretence.was_asked:
@@ -130,36 +126,6 @@ def _off_gpu_warning(error: ModelError) -> str:
         f"The model asks whether it has CUDA, and its CUDA path cannot run here ({cause}). "
         "Its path for other devices was traced, and may differ in memory and time"
     )
-
-
-def _other_readings(source: Source, workload: Workload) -> Iterator[tuple[Source, Workload, list[str]]]:
-    """What else the user may have meant, to try before reporting that the model raised."""
-    shapes = [parse_input(text) for text in workload.input]
-    batches = {shape[0] if len(shape) > 1 else None for shape, _ in shapes}
-    if len(batches) == 1 and None not in batches and workload.batch in (None, *batches):
-        samples = tuple("x".join(map(str, shape[1:])) + (f":{dtype_name(t)}" if t else "") for shape, t in shapes)
-        yield source, workload.replace(batch=batches.pop(), input=samples), ["The first axis of --input is the batch"]
-    if isinstance(source.example, GivenInputs) and workload.batch:
-        yield replace(source, example=replace(source.example, reading="every axis")), workload, []
-        yield replace(source, example=replace(source.example, reading="not squares")), workload, []
-    if is_transformers_model(source.model) and workload.mode != "generate":
-
-        def without_cache(workload: Workload) -> Example:
-            example = source.example(workload)
-            return replace(example, kwargs=example.kwargs | {"use_cache": False})
-
-        note = "The model raises with its key-value cache on, so it runs with use_cache=False"
-        yield replace(source, example=without_cache), workload, [note]
-    if is_transformers_model(source.model) and not (workload.image or workload.images or workload.audio):
-        resolved = source.example(workload).resolved
-        if "image" in resolved and "images" not in resolved and (side := processor_side(source.model)):
-            note = f"The model raises on a side of {resolved['image']}, so images have its processor's {side}"
-            yield source, workload.replace(image=side), [note]
-        if "seq" in resolved and (given := MEDIA_OPTIONS & resolved.keys()):
-            note = "The input is text alone, since the model raises on images or audio; --images or --audio shows why"
-            with suppress(WorkloadError):  # it may not run without them
-                source.example(text_alone := workload.replace(**dict.fromkeys(given, 0)))
-                yield source, text_alone, [note]
 
 
 def _trace(source: Source, workload: Workload, gpu: Gpu, pretence: Pretence | None) -> Trace:

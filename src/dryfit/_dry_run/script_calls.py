@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from dryfit._capture import torch_private
 from dryfit._capture.askers import Pretence
 from dryfit._capture.assumptions import Assumed
-from dryfit._capture.python_calls import PythonCalls
+from dryfit._capture.python_calls import PythonCalls, to_host
 from dryfit._capture.values import cell_of, is_unknown
 from dryfit._dry_run import torch_internals
 from dryfit._dry_run.branches import Branches
@@ -156,13 +156,10 @@ class ScriptCalls(PythonCalls):
         if isinstance(data, Tensor):
             built = func(*args[:position], data, *args[position + 1 :], **kwargs, device=data.device)
         else:
-            on_host = torch_private.tree_map_only(Tensor, self._on_host, data) if _holds_tensors(data) else data
+            on_host = torch_private.tree_map_only(Tensor, to_host, data) if _holds_tensors(data) else data
             built = func(*args[:position], on_host, *args[position + 1 :], **kwargs, device=CPU)
         built = self.moved(built, self.resolved(device))
         return built.requires_grad_() if requires_grad else built
-
-    def _on_host(self, tensor: Tensor) -> Tensor:
-        return tensor.detach().to(CPU) if tensor.is_meta else tensor
 
     def _type(self, func: Any, args: _Call, kwargs: _Keywords) -> Any:
         """Handle `Tensor.type`, whose legacy types, such as torch.cuda.FloatTensor, name a device too."""
@@ -194,7 +191,7 @@ class ScriptCalls(PythonCalls):
 
     def _read_and_steer(self, func: Any, args: _Call, kwargs: _Keywords) -> Any:
         operands = [torch_internals.local_tensor(each) for each in args if isinstance(each, Tensor) and each.is_meta]
-        value = func(self._on_host(args[0])) if func is Tensor.tolist else func(*args, **kwargs)
+        value = func(to_host(args[0])) if func is Tensor.tolist else func(*args, **kwargs)
         guesses = {guess for each in operands for guess in _guesses_behind(each)}
         if not guesses:
             return value
@@ -214,7 +211,7 @@ class ScriptCalls(PythonCalls):
         place = "" if self.device_of(tensor) == CPU else f", device='{self.device_of(tensor)}'"
         if tensor.nbytes > _MAX_REAL_BYTES:
             return f"tensor(..., size={tuple(tensor.shape)}{place})"
-        return f"{func(self._on_host(tensor), **kwargs)[:-1]}{place})"
+        return f"{func(to_host(tensor), **kwargs)[:-1]}{place})"
 
 
 class _Move(torch.autograd.Function):

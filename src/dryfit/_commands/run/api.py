@@ -16,7 +16,7 @@ from dryfit._commands.run import view  # noqa: F401  (importing registers the la
 from dryfit._commands.run.estimate import ScriptEstimate
 from dryfit._commands.run.largest_argument import given_value, largest_value
 from dryfit._commands.run.launch import record_script
-from dryfit._commands.run.pricing import cheapest_offer, on_gpu, runs_alike_on
+from dryfit._commands.run.pricing import cheapest_rental, on_gpu, runs_alike_on
 from dryfit._commands.run.report import run_of, unit_warnings
 from dryfit._commands.run.result import DryRun
 from dryfit._console.command import command
@@ -112,7 +112,7 @@ def run(
                 else run_again(other)
                 for other in {other.id: other for other in other_cards if other != card}.values()
             ]
-            rentals = [cheapest_offer(price_list.offers, each.gpu, estimate.trace.workload.gpus) for each in estimates]
+            rentals = [cheapest_rental(price_list.offers, each.gpu, estimate.trace.workload.gpus) for each in estimates]
             warnings = [*price_list.warnings, *age_warnings(rental[0] for rental in rentals if rental)]
             warnings += (warning for each in estimates[1:] for warning in unit_warnings(each))
             result = _adding(result, warnings, on_gpus=list(map(on_gpu, estimates, rentals)))

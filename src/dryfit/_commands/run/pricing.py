@@ -14,7 +14,7 @@ def runs_alike_on(choice: KernelChoice, gpu: Gpu) -> bool:
     return gpu.kernel_family in choice.alike_on and choice.bandwidth_gbs in (None, gpu.bandwidth_gbs)
 
 
-def cheapest_offer(offers: Sequence[Offer], gpu: Gpu, gpus: int) -> tuple[Offer, int] | None:
+def cheapest_rental(offers: Sequence[Offer], gpu: Gpu, gpus: int) -> tuple[Offer, int] | None:
     """Return the cheapest way to rent this many GPUs: an offer, and how many of its machines."""
     ways = [(offer, -(-gpus // offer.gpus)) for offer in offers if offer.gpu == gpu.id]
     possible = [(offer, machines) for offer, machines in ways if machines == 1 or offer.joins]
