@@ -28,9 +28,11 @@ class WorkloadOptions(TypedDict, total=False):
 def keyword_type(declared):
     if declared.choices:
         return "Literal[" + ", ".join(f'"{choice}"' for choice in declared.choices) + "]"
+    if get_origin(declared.type) is tuple and declared.option.metavar == "FILE":
+        return "str | os.PathLike[str] | Sequence[str | os.PathLike[str]]"
     if get_origin(declared.type) is tuple:
         return "str | Sequence[str]"
-    if declared.option.metavar == "FILE":
+    if declared.option.metavar in ("FILE", "PATH_OR_ID"):
         return "str | os.PathLike[str]"
     return " | ".join(kind.__name__ for kind in declared.member_types)
 

@@ -66,7 +66,7 @@ def test_the_first_releases_options_are_those_that_it_stored():
 NEW_OPTION = """    dropout: Annotated[
         float | None, Field(ge=0, lt=1), WorkloadOption("Odd rate.", group="optimizer", stage="capture")
     ] = None
-    offload: Annotated[
+    spill: Annotated[
         Literal["weights"] | None, WorkloadOption("Odd place.", group="optimizer", stage="rewrite")
     ] = None
 """
@@ -84,26 +84,26 @@ USES_NEW_OPTION = """
         done = CliRunner().invoke(app, [words[0], sys.argv[1], *words[1:]], catch_exceptions=False)
         return done.exit_code, done.output
 
-    status, printed = cli("memory", "--offload", "weights", "--json")
-    assert status == 0 and '"offload": "weights"' in printed, printed
-    assert dryfit.memory(sys.argv[1], offload="weights").workload.flags()[-2:] == ["--offload", "weights"]
+    status, printed = cli("memory", "--spill", "weights", "--json")
+    assert status == 0 and '"spill": "weights"' in printed, printed
+    assert dryfit.memory(sys.argv[1], spill="weights").workload.flags()[-2:] == ["--spill", "weights"]
     assert "Odd place" in cli("memory", "--help")[1] and "Odd place" in dryfit.memory.__doc__
-    assert "--offload cannot be 'x'" in cli("memory", "--offload", "x")[1]
+    assert "--spill cannot be 'x'" in cli("memory", "--spill", "x")[1]
     assert "--dropout cannot be 1.5" in cli("memory", "--dropout", "1.5")[1]
     assert "--dropout would change the trace" in cli("memory", "--dropout", "0.5")[1]
 
     plain = Workload(model="")
     assert _key(plain.replace(dropout=0.5), False) != _key(plain, False)
-    assert _key(plain.replace(offload="weights"), False) == _key(plain, False)
-    assert all("offload" in text for text in generated.files().values())
+    assert _key(plain.replace(spill="weights"), False) == _key(plain, False)
+    assert all("spill" in text for text in generated.files().values())
 
     for command in ("profile", "speed", "rank", "plan", "bench", "split --parts 2", "trace -o never"):
-        status, printed = cli(*command.split(), "--offload", "weights")
-        assert status == 2 and f"{command.split()[0]} cannot honour --offload" in printed, printed
+        status, printed = cli(*command.split(), "--spill", "weights")
+        assert status == 2 and f"{command.split()[0]} cannot honour --spill" in printed, printed
         assert "Odd place" not in cli(*command.split(), "--help")[1]
-    assert "A real run cannot honour --offload" in cli("memory", "--offload", "weights", "--measure")[1]
+    assert "A real run cannot honour --spill" in cli("memory", "--spill", "weights", "--measure")[1]
     try:
-        check_launchable(plain.replace(offload="weights"))
+        check_launchable(plain.replace(spill="weights"))
     except dryfit.DryfitError as error:
         print(error)
 """
@@ -114,7 +114,7 @@ def test_a_new_option_needs_only_its_declaration_and_a_consumer_that_honours_it(
     package = shutil.copytree(ROOT / "src/dryfit", tmp_path / "dryfit")
     for name, old, new in (
         ("_workload/workload.py", "\n    def replace(", NEW_OPTION + "\n    def replace("),
-        ("_commands/memory/api.py", "honours=", 'honours={"dropout", "offload"} | '),
+        ("_commands/memory/api.py", "honours=", 'honours={"dropout", "spill"} | '),
     ):
         (package / name).write_text((package / name).read_text().replace(old, new))
     done = subprocess.run(
@@ -125,7 +125,7 @@ def test_a_new_option_needs_only_its_declaration_and_a_consumer_that_honours_it(
         text=True,
     )
     assert done.returncode == 0, done.stderr
-    assert "--emit cannot honour --offload" in done.stdout
+    assert "--emit cannot honour --spill" in done.stdout
 
 
 @pytest.mark.parametrize(
@@ -315,4 +315,4 @@ def test_each_precision_has_its_dtypes():
     amp = Workload(model="", precision="amp-fp16")
     assert dtypes_of(amp)[:4] == ("float32", "float16", "float32", "float32")
     assert dtypes_of(amp.replace(parallel="fsdp=2"))[:4] == ("float16", "float16", "float16", "float32")
-    assert [precision for precision, dtypes in DTYPES.items() if dtypes.scales_loss] == ["amp-fp16"]
+    assert [precision for precision, dtypes in DTYPES.items() if dtypes.scales_loss] == ["amp-fp16", "mixed-fp16"]

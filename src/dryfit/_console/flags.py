@@ -11,7 +11,7 @@ from typer.core import TyperCommand
 from dryfit._console.command import CommandOptions, options_of
 from dryfit._console.shared_options import OUTPUT
 from dryfit._workload.option import Declaration, Option, flag
-from dryfit._workload.workload import OptionGroup
+from dryfit._workload.workload import OptionGroup, WorkloadOption
 
 _PANEL_ORDER = (None, *get_args(OptionGroup), OUTPUT)
 _METAVARS = {bool: "", int: "N", float: "X", str: "NAME"}
@@ -95,7 +95,7 @@ def _parameter(declared: Declaration[Option], *, hidden: bool) -> inspect.Parame
     option = declared.option
     parsed_as = next((kind for kind in (bool, int, float) if declared.member_types == (kind,)), str)
     spelling = flag(declared.name)
-    if declared.default is True:
+    if declared.default is True or (declared.is_switch and isinstance(option, WorkloadOption)):  # a trainer may set it
         spelling += f"/{flag(f'no_{declared.name}')}"
     settings = typer.Option(
         spelling,

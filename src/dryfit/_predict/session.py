@@ -14,17 +14,17 @@ from dryfit._models.find_model import find_model
 from dryfit._predict.traces import Traces, holds_for
 from dryfit._results.base import Answer
 from dryfit._transform.cache_schemes import with_cache_precision
-from dryfit._workload.consumer import FIRST_RELEASE_OPTIONS, MEDIA_OPTIONS, PIPELINE_OPTIONS, Consumer, ignored_warning
+from dryfit._workload.consumer import PIPELINE_OPTIONS, PREDICTED_OPTIONS, Consumer, ignored_warning
 from dryfit._workload.mesh import gathers_in_16_bits, resolved
 from dryfit._workload.option import flag
 from dryfit._workload.precision import uniform_precision
 from dryfit._workload.request import given_options, request_of
-from dryfit._workload.workload import CAPTURE_FIELDS, Workload
+from dryfit._workload.workload import CAPTURE_FIELDS, Workload, defaults_of
 
 Loss = Callable[[Any], Any]
 AnswerT = TypeVar("AnswerT", bound=Answer)
 
-_ANY_PREDICTION = Consumer("A prediction", honours=MEDIA_OPTIONS | FIRST_RELEASE_OPTIONS)
+_ANY_PREDICTION = Consumer("A prediction", honours=PREDICTED_OPTIONS)
 _NO_AUTOCAST_WARNING = (
     "An earlier dryfit made this trace without the autocast that FSDP keeps on, so its memory may be low. "
     "Trace the model again"
@@ -63,7 +63,8 @@ class ModelSession:
         self._traces = Traces(self.spec, uses_cache=not options.get("no_cache"))
         self.cache = self._traces.cache
 
-        base = self.saved.workload if self.saved else Workload(model=self.spec.name, mode=consumer.default_mode)
+        usual = defaults_of(self.spec.name, consumer.default_mode, given.get("trainer", "plain"))
+        base = self.saved.workload if self.saved else usual
         self.workload, self.pinned, self.warnings = request_of(consumer, base, given)
         self._check_one_adapter(self.workload)
         if self.saved is not None:
@@ -139,7 +140,7 @@ def _unused_options(trace: Trace) -> list[str]:
 
 def _as_captured(workload: Workload) -> Workload:
     """Return the simplest workload that runs the same ops."""
-    if workload.dtypes.allows_tf32:
+    if workload.dtypes.allows_tf32 or workload.dtypes.has_master_copy:
         return workload.replace(precision=uniform_precision(workload.dtypes.compute))
     return workload
 

@@ -69,7 +69,9 @@ def pass_key(trace: Trace) -> Hashable:
     workload, mesh = trace.workload, mesh_of(trace.workload)
     is_quantized = workload.quant or checkpoint_method(trace)
     quantization = is_quantized and (workload.quant, mesh.sharding)  # some formats cannot be sharded
-    return id(trace.ops), trace.warnings, workload.precision, quantization, lacking_formats(trace), mesh.tensor
+    splitting = (mesh.tensor, mesh.context, mesh.expert, workload.sequence_parallel)
+    formats = (workload.precision, workload.fp8, quantization, lacking_formats(trace))
+    return id(trace.ops), trace.warnings, formats, splitting
 
 
 def program_key(trace: Trace) -> Hashable:

@@ -20,6 +20,14 @@ FIRST_RELEASE_OPTIONS = frozenset(
 )
 
 MEDIA_OPTIONS = frozenset({"images", "audio"})
+LENGTH_OPTIONS = frozenset({"data", "mean_seq", "packing"})
+TRAINER_OPTIONS = LENGTH_OPTIONS | frozenset(
+    {"trainer", "config", "objective", "habit", "keep_gathered", "sequence_parallel", "recompute", "offload"}
+    | {"fp8", "loss_kernel", "fused_kernels", "lora_dropout"}
+)
+PREDICTED_OPTIONS = (
+    FIRST_RELEASE_OPTIONS | MEDIA_OPTIONS | TRAINER_OPTIONS | {"network"}
+)  # all that the estimator reads
 
 # These say which model is meant, and are applied as it is found, so every consumer honours them.
 _MODEL_OPTIONS = frozenset({"revision"})

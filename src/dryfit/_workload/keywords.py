@@ -17,8 +17,8 @@ class WorkloadOptions(TypedDict, total=False):
     audio: float | None
     input: str | Sequence[str] | None
     new_tokens: int | None
-    precision: Literal["fp32", "tf32", "amp-fp16", "amp-bf16", "fp16", "bf16"] | None
-    optimizer: Literal["adamw", "adamw-fused", "adamw-8bit", "adam", "sgd", "sgd-momentum", "none"] | None
+    precision: Literal["fp32", "tf32", "amp-fp16", "amp-bf16", "fp16", "bf16", "mixed-fp16", "mixed-bf16"] | None
+    optimizer: Literal["adamw", "adamw-fused", "adamw-8bit", "paged-adamw-8bit", "adam", "adafactor", "muon", "sgd", "sgd-momentum", "none"] | None  # fmt: skip  # noqa: E501
     gpu: str | None
     hardware: str | os.PathLike[str] | None
     gpus: int | None
@@ -36,7 +36,22 @@ class WorkloadOptions(TypedDict, total=False):
     compile: bool | None
     lora: int | None
     lora_targets: str | Sequence[str] | None
-    quant: Literal["nf4", "int8", "fp8", "gptq", "awq", "q0f16", "q0f32", "q3f16_0", "q3f16_1", "q4f16_0", "q4f16_1", "q4f32_1"] | None  # fmt: skip  # noqa: E501
+    quant: Literal["nf4", "nf4-double", "int8", "fp8", "gptq", "awq", "q0f16", "q0f32", "q3f16_0", "q3f16_1", "q4f16_0", "q4f16_1", "q4f32_1"] | None  # fmt: skip  # noqa: E501
     chunked_loss: bool | None
     keep_grads: bool | None
+    trainer: Literal["plain", "transformers", "trl", "axolotl", "llamafactory", "torchtitan", "megatron"] | None
+    config: str | os.PathLike[str] | Sequence[str | os.PathLike[str]] | None
+    objective: Literal["sft", "dpo", "grpo"] | None
+    habit: str | Sequence[str] | None
+    data: str | os.PathLike[str] | None
+    mean_seq: int | None
+    packing: bool | None
+    keep_gathered: bool | None
+    sequence_parallel: bool | None
+    recompute: str | None
+    offload: str | Sequence[str] | None
+    fp8: Literal["tensorwise", "rowwise", "mxfp8"] | None
+    loss_kernel: Literal["plain", "chunked", "fused-linear", "in-place", "compiled"] | None
+    fused_kernels: bool | None
+    lora_dropout: float | None
     no_cache: bool | None

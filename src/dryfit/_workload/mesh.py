@@ -11,7 +11,7 @@ from dryfit._workload.precision import Dtypes
 from dryfit._workload.sharding_policy import SHARDING_POLICIES, UNSHARDED, ShardingPolicy
 from dryfit._workload.workload import MAX_GPUS, MAX_MICROBATCHES, Workload
 
-Axis = Literal["tensor", "shard", "replicate", "pipeline"]
+Axis = Literal["tensor", "context", "shard", "replicate", "pipeline"]
 AXES: tuple[Axis, ...] = get_args(Axis)  # innermost first: neighbours along `tensor` have consecutive ranks
 
 # The kinds that --parallel names, and the axis that each one sizes.
@@ -20,8 +20,10 @@ _AXIS_OF_KIND: dict[str, Axis] = {
     "ddp": "replicate",
     **dict.fromkeys(SHARDING_POLICIES, "shard"),
     "tensor": "tensor",
+    "context": "context",
     "pipeline": "pipeline",
 }
+EXPERT = "expert"  # it divides the data-parallel ranks, and so has no axis of its own
 
 
 class Group(NamedTuple):
@@ -41,6 +43,8 @@ class Mesh(NamedTuple):
     sharding: str | None = None  # the name of the policy on the `shard` axis
     in_one_process: bool = False
     pipeline: int = 1
+    context: int = 1
+    expert: int = 1
 
     def degree(self, axis: Axis) -> int:
         degree: int = getattr(self, axis)
@@ -65,17 +69,24 @@ class Mesh(NamedTuple):
         """The data-parallel degree: how many different micro-batches are in work at once."""
         return self.replicate * self.shard
 
+    @property
+    def sharding_group(self) -> Group:
+        """The ranks that share out what is sharded. Those that split a sequence hold the same weights, and join in."""
+        return self.group("shard", "context") if self.context > 1 else self.group("shard")
+
     def spelled(self) -> str | None:
         """Return the value of --parallel that gives this mesh on `gpus` GPUs."""
         replication = "dataparallel" if self.in_one_process else "ddp"
-        degrees = ((replication, self.replicate), (self.sharding, self.shard), ("tensor", self.tensor))
-        used = [(kind, degree) for kind, degree in (("pipeline", self.pipeline), *degrees) if degree > 1]
+        outer = (("pipeline", self.pipeline), (replication, self.replicate), (self.sharding, self.shard))
+        inner = (("context", self.context), ("tensor", self.tensor), (EXPERT, self.expert))
+        used = [(kind, degree) for kind, degree in (*outer, *inner) if kind and (degree > 1 or kind == self.sharding)]
         return (used[0][0] if len(used) == 1 else ",".join(f"{kind}={degree}" for kind, degree in used)) or None
 
 
 def mesh_of(workload: Workload) -> Mesh:
     """Return the mesh that --parallel and --gpus describe. Several GPUs alone mean DDP."""
-    mesh = _parse_mesh(workload.parallel or "ddp", None if workload.gpus == 1 else workload.gpus)
+    gpus = None if workload.gpus == 1 else workload.gpus
+    mesh = _parse_mesh(workload.parallel or "ddp", gpus, shards_on_one_gpu(workload))
     if mesh.in_one_process and (mesh.gpus > workload.gpus_per_node or workload.mode == "generate"):
         raise WorkloadError("nn.DataParallel works within one node, and does not generate. Use --parallel ddp.")
     if mesh.sharding and not mesh.policy.parameters.is_sharded and workload.mode != "train":
@@ -83,13 +94,17 @@ def mesh_of(workload: Workload) -> Mesh:
     return mesh
 
 
+def shards_on_one_gpu(workload: Workload) -> bool:
+    """Return whether FSDP or DeepSpeed counts even with one rank: a trainer runs it then, or it offloads."""
+    return workload.trainer != "plain" or bool(workload.offload)
+
+
 def parse_degrees(text: str) -> dict[str, int | None]:
     """Return each kind that a value of --parallel names, with its degree if it has one."""
     degrees: dict[str, int | None] = {}
     for part in text.lower().replace(" ", "").split(","):
         kind, has_degree, degree = part.partition("=")
-        if kind not in _AXIS_OF_KIND:
-            kinds = tuple(_AXIS_OF_KIND)
+        if kind not in (kinds := (*_AXIS_OF_KIND, EXPERT)):
             raise WorkloadError(f"--parallel has no kind {kind!r}.{suggest(kind, kinds)} Use {', '.join(kinds)}.")
         if kind in degrees or (has_degree and not (degree.isdecimal() and len(degree) < 9 and int(degree) > 0)):
             raise WorkloadError(f"--parallel cannot be {text!r}. Name each kind once, as in fsdp=8,tensor=4.")
@@ -98,9 +113,12 @@ def parse_degrees(text: str) -> dict[str, int | None]:
 
 
 @lru_cache(maxsize=4096)
-def _parse_mesh(text: str, gpus: int | None) -> Mesh:
+def _parse_mesh(text: str, gpus: int | None, keeps_sharding: bool) -> Mesh:
     """Parse --parallel. One kind may go without a degree, and then takes the GPUs that are left."""
     degrees = parse_degrees(text)
+    experts = degrees.pop(EXPERT, 1)
+    if experts != 1 and all(degrees.values()) and {"shard", "replicate"}.isdisjoint(map(_AXIS_OF_KIND.get, degrees)):
+        degrees["ddp"] = None if gpus else experts
     kind_of_axis = {_AXIS_OF_KIND[kind]: kind for kind in degrees}
     if len(kind_of_axis) < len(degrees) or ("dataparallel" in degrees and len(degrees) > 1):
         raise WorkloadError(f"--parallel {text} mixes kinds that exclude each other. Keep one of them.")
@@ -113,13 +131,18 @@ def _parse_mesh(text: str, gpus: int | None) -> Mesh:
     if total % fixed or (not unsized and total != fixed) or total > MAX_GPUS:
         raise WorkloadError(f"--parallel {text} multiplies to {fixed}, and --gpus is {gpus or 1}. Make them agree.")
     sizes = dict.fromkeys(AXES, 1) | {axis: degrees[kind] or total // fixed for axis, kind in kind_of_axis.items()}
+    expert_ranks = sizes["replicate"] * sizes["shard"] * sizes["context"]
+    if experts and expert_ranks % experts:
+        raise WorkloadError(f"--parallel {text} has {expert_ranks} data-parallel ranks, and expert must divide them.")
     return Mesh(
         replicate=sizes["replicate"],
         shard=sizes["shard"],
         tensor=sizes["tensor"],
-        sharding=kind_of_axis["shard"] if sizes["shard"] > 1 else None,
+        sharding=kind_of_axis.get("shard") if keeps_sharding or sizes["shard"] * sizes["context"] > 1 else None,
         in_one_process="dataparallel" in degrees and total > 1,
         pipeline=sizes["pipeline"],
+        context=sizes["context"],
+        expert=experts or expert_ranks,
     )
 
 

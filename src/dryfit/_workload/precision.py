@@ -2,7 +2,7 @@
 
 from typing import Literal, NamedTuple
 
-Precision = Literal["fp32", "tf32", "amp-fp16", "amp-bf16", "fp16", "bf16"]
+Precision = Literal["fp32", "tf32", "amp-fp16", "amp-bf16", "fp16", "bf16", "mixed-fp16", "mixed-bf16"]
 
 
 class Dtypes(NamedTuple):
@@ -13,10 +13,7 @@ class Dtypes(NamedTuple):
     reduction: str  # of the gradients that GPUs exchange
     master: str  # of the weights that the optimizer updates, and of its state
     allows_tf32: bool = False  # in fp32 matrix products; torch allows it in convolutions anyway
-
-    @property
-    def autocasts(self) -> bool:
-        return self.compute != self.master
+    autocasts: bool = False
 
     @property
     def has_master_copy(self) -> bool:
@@ -35,10 +32,12 @@ class Dtypes(NamedTuple):
 DTYPES: dict[Precision, Dtypes] = {
     "fp32": Dtypes("float32", "float32", "float32", "float32"),
     "tf32": Dtypes("float32", "float32", "float32", "float32", allows_tf32=True),
-    "amp-fp16": Dtypes("float32", "float16", "float32", "float32"),
-    "amp-bf16": Dtypes("float32", "bfloat16", "float32", "float32"),
+    "amp-fp16": Dtypes("float32", "float16", "float32", "float32", autocasts=True),
+    "amp-bf16": Dtypes("float32", "bfloat16", "float32", "float32", autocasts=True),
     "fp16": Dtypes("float16", "float16", "float16", "float16"),
     "bf16": Dtypes("bfloat16", "bfloat16", "bfloat16", "bfloat16"),
+    "mixed-fp16": Dtypes("float16", "float16", "float16", "float32"),
+    "mixed-bf16": Dtypes("bfloat16", "bfloat16", "bfloat16", "float32"),
 }
 
 

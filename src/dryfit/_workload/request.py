@@ -6,11 +6,15 @@ from typing import Any, NamedTuple
 
 from dryfit._base.errors import WorkloadError
 from dryfit._workload.consumer import Consumer, Ignored, ignored_warning
-from dryfit._workload.mesh import check_pipeline_options, mesh_of, parse_degrees
+from dryfit._workload.habits.known import check_habits
+from dryfit._workload.mesh import EXPERT, check_pipeline_options, mesh_of, parse_degrees, shards_on_one_gpu
 from dryfit._workload.option import flag, in_words
+from dryfit._workload.sharding_policy import SHARDING_POLICIES
 from dryfit._workload.workload import OPTIONS, Mode, Workload, validated
 
 _ACTIVITIES: dict[Mode, str] = {"train": "training", "infer": "inference", "generate": "generation"}
+
+_SAME_MATTER = ({"checkpointing", "recompute"}, {"chunked_loss", "loss_kernel"})  # giving one settles both
 
 
 class Request(NamedTuple):
@@ -34,6 +38,8 @@ def request_of(consumer: Consumer, base: Workload, given: Mapping[str, Any]) -> 
     workload = _overridden(base, given)
     _check_requirements(workload)
     _check_counts_agree(workload, given)
+    _check_choices_agree(given)
+    check_habits(workload)
     consumer.check(workload)
     names, warnings = set(given), []
     is_count_fixed = "gpus" in given or not consumer.chooses_gpus
@@ -47,6 +53,8 @@ def request_of(consumer: Consumer, base: Workload, given: Mapping[str, Any]) -> 
         warnings.append(f"{idle} in --parallel was ignored: the rest takes all {mesh_of(workload).gpus} GPUs")
     if "microbatches" in given:
         names.add("accumulate")
+    for pair in _SAME_MATTER:
+        names |= pair if names & pair else set()
     return Request(workload, frozenset(names), warnings)
 
 
@@ -64,6 +72,12 @@ def _overridden(saved: Workload, given: Mapping[str, Any]) -> Workload:
         stale.add("gpus")
     if given.keys() & {"gpus", "parallel", "schedule"}:
         stale |= {"at", "chunks"}
+    if "checkpointing" in given:
+        stale.add("recompute")
+    if "lora" in given and given["lora"] is None:
+        stale |= {"lora_targets", "lora_dropout"}
+    if "habit" in given:
+        given = {**given, "habit": saved.habit + given["habit"]}
     if saved.microbatches and mesh_of(saved.without(stale).replace(**given)).pipeline == 1:
         stale |= {"microbatches", "schedule"}
     return saved.without(stale).replace(**given)
@@ -97,12 +111,26 @@ def _check_counts_agree(workload: Workload, given: Mapping[str, Any]) -> None:
         raise WorkloadError("In a pipeline, the --microbatches are what accumulates. Drop --accumulate.")
 
 
+def _check_choices_agree(given: Mapping[str, Any]) -> None:
+    if given.get("checkpointing") and given.get("recompute"):
+        raise WorkloadError("--checkpointing recomputes every block, and --recompute only a part. Keep one.")
+    if (
+        "chunked_loss" in given
+        and given.get("loss_kernel")
+        and given["chunked_loss"] != (given["loss_kernel"] == "chunked")
+    ):
+        raise WorkloadError("--chunked-loss and --loss-kernel name different losses. Keep one.")
+
+
 def _idle_kind(workload: Workload) -> str | None:
     """Return the kind of parallelism that was to take the GPUs that are left, if none are."""
     degrees = parse_degrees(workload.parallel) if workload.parallel else {}
+    degrees.pop(EXPERT, None)
     if math.prod(filter(None, degrees.values())) < mesh_of(workload).gpus:
         return None
-    return next((kind for kind, degree in degrees.items() if degree is None), None)
+    return next(
+        (kind for kind, degree in degrees.items() if degree is None and kind != mesh_of(workload).sharding), None
+    )
 
 
 def _ignored_by_all(is_count_fixed: bool) -> Iterator[Ignored]:
@@ -117,7 +145,9 @@ def _ignored_by_all(is_count_fixed: bool) -> Iterator[Ignored]:
 
 
 def _has_one_gpu(workload: Workload) -> bool:
-    return workload.gpus == 1 and not names_gpu_count(workload.parallel)
+    kinds = parse_degrees(workload.parallel) if workload.parallel else {}
+    is_sharded_anyway = shards_on_one_gpu(workload) and not SHARDING_POLICIES.keys().isdisjoint(kinds)
+    return workload.gpus == 1 and not any(kinds.values()) and not is_sharded_anyway
 
 
 def _ignored_in_other_modes(name: str) -> Ignored:

@@ -32,5 +32,6 @@ UNSHARDED = ShardingPolicy()
 SHARDING_POLICIES = {
     "zero1": ShardingPolicy(_WHOLE, _WHOLE, _SHARDED, "after_update"),
     "zero2": ShardingPolicy(_WHOLE, _SHARDED, _SHARDED, "after_update"),
+    "zero3": ShardingPolicy(_SHARDED, _SHARDED, _SHARDED, "before_use"),
     "fsdp": ShardingPolicy(_SHARDED, _SHARDED, _SHARDED, "before_use"),
 }

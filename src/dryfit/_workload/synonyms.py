@@ -59,7 +59,6 @@ PRECISIONS = Synonyms(
 OPTIMIZERS = Synonyms(
     {"adamw": "adamw_torch", "adamw-fused": "adamw_torch_fused", "adamw-8bit": "adamw_bnb_8bit adamw_8bit"},
     near={
-        "paged_adamw_8bit": "its state can move to the host. The nearest is adamw-8bit, which keeps it on the GPU",
         "paged_adamw_32bit": "its state can move to the host. The nearest is adamw-fused, which keeps it on the GPU",
         "adamw_torch_8bit adamw_torch_4bit": "torchao's state has another layout. The nearest is adamw-8bit",
         "adamw_apex_fused adamw_anyprecision": "its buffers are not torch's. The nearest is adamw-fused",
@@ -82,9 +81,16 @@ PARALLEL_KINDS = Synonyms(
         "fsdp": "fsdp2 full_shard",
         "zero1": "zero-1 deepspeed_stage_1",
         "zero2": "zero-2 deepspeed_stage_2",
+        "zero3": "zero-3 deepspeed_stage_3",
         "tensor": "tp",
+        "context": "cp",
+        "expert": "ep",
         "pipeline": "pp",
     },
-    near={"shard_grad_op": "it keeps the weights gathered through a step, which fsdp does not. The nearest is zero2"},
+    near={"shard_grad_op": "it keeps the weights gathered through a step. Use fsdp with --keep-gathered"},
 )
+TRAINERS = Synonyms({"transformers": "hf trainer", "llamafactory": "llama-factory", "megatron": "megatron-lm"})
+
+OFFLOADS = Synonyms({"weights": "params parameters", "optimizer": "optim", "activations": "activation"})
+
 SCHEDULES = Synonyms({"interleaved": "Interleaved1F1B"})

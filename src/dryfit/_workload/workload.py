@@ -15,16 +15,25 @@ from dryfit._workload import synonyms
 from dryfit._workload.option import Declaration, Option, flag, option_in
 from dryfit._workload.precision import DTYPES, Dtypes, Precision
 from dryfit._workload.quantities import Length
+from dryfit._workload.trainer_defaults import TRAINER_DEFAULTS
 
 Mode = Literal["train", "infer", "generate"]
-Optimizer = Literal["adamw", "adamw-fused", "adamw-8bit", "adam", "sgd", "sgd-momentum", "none"]
+Trainer = Literal["plain", "transformers", "trl", "axolotl", "llamafactory", "torchtitan", "megatron"]
+Objective = Literal["sft", "dpo", "grpo"]
+Optimizer = Literal[
+    "adamw", "adamw-fused", "adamw-8bit", "paged-adamw-8bit", "adam", "adafactor", "muon", "sgd", "sgd-momentum", "none"
+]
+Offloaded = Literal["optimizer", "weights", "activations"]
+Fp8Recipe = Literal["tensorwise", "rowwise", "mxfp8"]
+LossKernel = Literal["plain", "chunked", "fused-linear", "in-place", "compiled"]
 Attention = Literal["eager", "sdpa"]
 ScheduleName = Literal["gpipe", "1f1b", "interleaved"]
 Quant = Literal[
-    "nf4", "int8", "fp8", "gptq", "awq", "q0f16", "q0f32", "q3f16_0", "q3f16_1", "q4f16_0", "q4f16_1", "q4f32_1"
-]
+    "nf4", "nf4-double", "int8", "fp8", "gptq", "awq",
+    "q0f16", "q0f32", "q3f16_0", "q3f16_1", "q4f16_0", "q4f16_1", "q4f32_1",
+]  # fmt: skip
 
-OptionGroup = Literal["inputs", "precision", "recomputation", "optimizer", "parallelism", "cluster"]
+OptionGroup = Literal["inputs", "trainer", "precision", "recomputation", "optimizer", "parallelism", "cluster"]
 # The first stage that reads an option. One that capture reads is part of a trace's key, and a saved trace fixes it.
 Stage = Literal["capture", "rewrite", "estimate"]
 
@@ -56,6 +65,30 @@ def _one_or_many(value: object) -> object:
 
 def _comma_separated(value: object) -> object:
     return tuple(part.strip() for part in value.split(",") if part.strip()) if isinstance(value, str) else value
+
+
+def _paths_as_text(value: object) -> object:
+    paths = (value,) if isinstance(value, str | os.PathLike) else value
+    return tuple(map(_path_as_text, paths)) if isinstance(paths, list | tuple) else paths
+
+
+def _settings(value: Any) -> object:
+    """Return NAME=VALUE texts in the order of their names. Of two with one name, the later counts."""
+    texts = _one_or_many(value)
+    if not (isinstance(texts, list | tuple) and all(isinstance(text, str) for text in texts)):
+        return texts
+    parts = (text.partition("=") for text in texts)
+    by_name = {name.strip().replace("-", "_"): setting.strip() for name, _, setting in parts}
+    return tuple(f"{name}={by_name[name]}" for name in sorted(by_name))
+
+
+def _offloaded(value: object) -> object:
+    names = () if value == NONE else _comma_separated(value)
+    return tuple(sorted(set(map(str, names)))) if isinstance(names, list | tuple) else names
+
+
+NONE = "none"  # as an option's value, it takes back what a trainer or its config file sets
+Clearable = BeforeValidator(lambda value: None if value == NONE else value)
 
 
 class Workload(BaseModel):
@@ -202,7 +235,8 @@ class Workload(BaseModel):
     parallel: Annotated[
         str | None,
         WorkloadOption(
-            "dataparallel, ddp, zero1, zero2, fsdp, tensor, pipeline, or a product such as fsdp=8,tensor=4.",
+            "dataparallel, ddp, zero1, zero2, zero3, fsdp, tensor, context, pipeline, expert, "
+            "or a product such as fsdp=8,tensor=4.",
             default="ddp",
             metavar="KINDS",
             synonyms=synonyms.PARALLEL_KINDS,
@@ -279,6 +313,7 @@ class Workload(BaseModel):
     lora: Annotated[
         int | None,
         Field(ge=1, le=2**16),
+        Clearable,
         WorkloadOption(
             "Train only LoRA adapters of this rank, through peft.", metavar="RANK", group="optimizer", stage="capture"
         ),
@@ -298,6 +333,7 @@ class Workload(BaseModel):
     ] = ()
     quant: Annotated[
         Quant | None,
+        Clearable,
         WorkloadOption(
             "How weights are quantized; the names with a q are MLC's.",
             default="as the checkpoint is",
@@ -324,6 +360,157 @@ class Workload(BaseModel):
             modes=("train",),
         ),
     ] = False
+    trainer: Annotated[
+        Trainer,
+        WorkloadOption(
+            "The program that trains. It sets defaults and the loop's habits; any other option wins over it.",
+            synonyms=synonyms.TRAINERS,
+            group="trainer",
+            stage="capture",
+            modes=("train",),
+        ),
+    ] = "plain"
+    config: Annotated[
+        tuple[str, ...],
+        BeforeValidator(_paths_as_text),
+        WorkloadOption(
+            "An accelerate or DeepSpeed file that goes with MODEL. Repeat it for each file.",
+            metavar="FILE",
+            repeats=True,
+            group="trainer",
+            stage="estimate",
+            modes=("train",),
+        ),
+    ] = ()
+    objective: Annotated[
+        Objective,
+        WorkloadOption(
+            "What is minimized; sft is the model's own loss.", group="trainer", stage="capture", modes=("train",)
+        ),
+    ] = "sft"
+    habit: Annotated[
+        tuple[str, ...],
+        BeforeValidator(_settings),
+        WorkloadOption(
+            "Change one of the trainer's finer settings, such as a buffer's size. Repeat it for each.",
+            metavar="NAME=VALUE",
+            repeats=True,
+            group="trainer",
+            stage="capture",
+            modes=("train",),
+        ),
+    ] = ()
+    data: Annotated[
+        str | None,
+        BeforeValidator(_path_as_text),
+        WorkloadOption(
+            "The samples, for their lengths: a file, a folder or a Hub id. --seq is then the cap.",
+            metavar="PATH_OR_ID",
+            group="inputs",
+            stage="estimate",
+            modes=("train",),
+        ),
+    ] = None
+    mean_seq: Annotated[
+        int | None,
+        Field(ge=1, le=MAX_SEQ),
+        Length,
+        WorkloadOption(
+            "The mean tokens in a sample, for want of --data. --seq is then the cap.",
+            group="inputs",
+            stage="estimate",
+            modes=("train",),
+        ),
+    ] = None
+    packing: Annotated[
+        bool,
+        WorkloadOption(
+            "Fill each row of --seq tokens with several samples.", group="inputs", stage="estimate", modes=("train",)
+        ),
+    ] = False
+    keep_gathered: Annotated[
+        bool,
+        WorkloadOption(
+            "FSDP keeps each unit's weights gathered from forward to backward.",
+            group="parallelism",
+            stage="rewrite",
+            modes=("train",),
+        ),
+    ] = False
+    sequence_parallel: Annotated[
+        bool,
+        WorkloadOption(
+            "Under tensor parallelism, shard norms and dropout along the sequence.",
+            group="parallelism",
+            stage="rewrite",
+            modes=("train",),
+        ),
+    ] = False
+    recompute: Annotated[
+        str | None,
+        Field(pattern=r"^(selective|every=[1-9]\d{0,3})$"),
+        Clearable,
+        WorkloadOption(
+            "Recompute less than --checkpointing does: selective, as the trainer means it, or every=N blocks.",
+            metavar="KIND",
+            group="recomputation",
+            stage="capture",
+            modes=("train",),
+        ),
+    ] = None
+    offload: Annotated[
+        tuple[Offloaded, ...],
+        BeforeValidator(_offloaded),
+        WorkloadOption(
+            "What waits in host memory: optimizer, weights or activations, named with commas.",
+            metavar="NAMES",
+            synonyms=synonyms.OFFLOADS,
+            group="optimizer",
+            stage="rewrite",
+            modes=("train",),
+        ),
+    ] = ()
+    fp8: Annotated[
+        Fp8Recipe | None,
+        Clearable,
+        WorkloadOption(
+            "Run the blocks' matrix products in fp8, scaled in this way.",
+            group="precision",
+            stage="rewrite",
+            modes=("train",),
+        ),
+    ] = None
+    loss_kernel: Annotated[
+        LossKernel | None,
+        WorkloadOption(
+            "How a language model's head and loss run.",
+            default="plain",
+            group="recomputation",
+            stage="capture",
+            modes=("train",),
+        ),
+    ] = None
+    fused_kernels: Annotated[
+        bool,
+        WorkloadOption(
+            "Fuse norms, rotary embeddings and gated activations, as Liger and Transformer Engine do.",
+            group="recomputation",
+            stage="capture",
+            modes=("train",),
+        ),
+    ] = False
+    lora_dropout: Annotated[
+        float | None,
+        Field(ge=0, lt=1),
+        WorkloadOption(
+            "The dropout before each adapter.",
+            default="0",
+            metavar="SHARE",
+            group="optimizer",
+            stage="capture",
+            needs="lora",
+        ),
+    ] = None
 
     def replace(self, **changes: Any) -> Self:
         """Return a copy with these options changed. Only the changes are validated, since searches call it often.
@@ -335,11 +522,24 @@ class Workload(BaseModel):
             name: value if name in current and value is current[name] else validated(name, value)
             for name, value in changes.items()
         }
-        changed = self.model_copy(update=changes)
+        changed = self.model_copy(update=self._implied_by(changes) | changes)
         if changed.mode != "train" or changed.microbatches in (None, changed.accumulate):
             return changed
         count = changes.get("microbatches") or changes.get("accumulate") or changed.microbatches
         return changed.model_copy(update={"microbatches": count, "accumulate": count})
+
+    def _implied_by(self, changes: Mapping[str, Any]) -> dict[str, Any]:
+        """Return the changes that keep two options on the same matter in step."""
+        implied: dict[str, Any] = {}
+        if changes.get("checkpointing"):
+            implied["recompute"] = None
+        if changes.get("recompute"):
+            implied["checkpointing"] = False
+        if "loss_kernel" in changes:
+            implied["chunked_loss"] = changes["loss_kernel"] == "chunked"
+        elif self.loss_kernel and changes.get("chunked_loss", self.chunked_loss) != self.chunked_loss:
+            implied["loss_kernel"] = "chunked" if changes["chunked_loss"] else "plain"
+        return implied
 
     def without(self, names: Collection[str]) -> Self:
         """Return a copy with these options at their defaults."""
@@ -351,10 +551,14 @@ class Workload(BaseModel):
 
     def flags(self, always: Collection[str] = ()) -> list[str]:
         """Return the flags that reproduce this workload. Those in `always` appear even at their default."""
-        names = {*self.options_set(), *always}
+        usual = defaults_of(self.model, "train", self.trainer).replace(trainer="plain")
+        names = {name for name in OPTIONS if getattr(self, name) != getattr(usual, name)} | set(always)
+        if self.loss_kernel:
+            names.discard("chunked_loss")  # which says the same
         if self.microbatches:
             names.discard("accumulate")  # which says the same
-        return [word for name in OPTIONS if name in names for word in flag_words(name, getattr(self, name))]
+        values = {name: getattr(self, name) for name in OPTIONS if name in names}
+        return [word for name, value in values.items() for word in flag_words(name, value, getattr(usual, name))]
 
     @property
     def micro_batch(self) -> int:
@@ -371,7 +575,7 @@ class Workload(BaseModel):
 
     @property
     def uses_bitsandbytes(self) -> bool:
-        return self.quant in ("nf4", "int8")
+        return self.quant in ("nf4", "nf4-double", "int8")
 
     @property
     def compute_dtype(self) -> str:
@@ -393,6 +597,13 @@ _NoCache = Annotated[bool, Option("Neither read nor write the trace cache.")]
 NO_CACHE: Declaration[Option] = Declaration("no_cache", _NoCache, False, option_in(_NoCache))
 
 
+def defaults_of(model: str, mode: Mode, trainer: Trainer = "plain") -> Workload:
+    """Return the workload that a trainer runs when it is told nothing. Every trainer but the plain loop only trains."""
+    return Workload(model=model, mode=mode if trainer == "plain" else "train").replace(
+        trainer=trainer, **TRAINER_DEFAULTS[trainer]
+    )
+
+
 def validated(name: str, value: Any) -> Any:
     """Return an option's value as its declared type. A bad value or an unknown name raises WorkloadError."""
     if name in OPTIONS:
@@ -402,11 +613,13 @@ def validated(name: str, value: Any) -> Any:
     raise WorkloadError(f"There is no option {name!r}.{suggest(name, OPTIONS)}")
 
 
-def flag_words(name: str, value: Any) -> list[str]:
-    """Return the words of a command line that give an option this value."""
+def flag_words(name: str, value: Any, usual: Any = None) -> list[str]:
+    """Return the words of a command line that give an option this value, where it would otherwise be `usual`."""
     declared = OPTIONS[name]
     if declared.is_switch:
-        return [flag(name)] if value else []
+        return [flag(name)] if value else [flag(f"no_{name}")] if usual else []
+    if value in (None, ()) and usual:
+        return [flag(name), "ddp" if name == "parallel" else NONE]
     if declared.option.repeats:
         return [word for item in value for word in (flag(name), item)]
     if isinstance(value, float):

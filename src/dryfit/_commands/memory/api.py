@@ -23,12 +23,12 @@ from dryfit._report.output import Destination, check_destinations, write_output
 from dryfit._report.progress import progress
 from dryfit._runtime.real_run import REAL_RUN, unquantized_run_warnings
 from dryfit._tables.memory_log import memory_log_text
-from dryfit._workload.consumer import FIRST_RELEASE_OPTIONS, MEDIA_OPTIONS, Consumer
+from dryfit._workload.consumer import PREDICTED_OPTIONS, Consumer
 from dryfit._workload.keywords import WorkloadOptions
 from dryfit._workload.option import Option
 from dryfit._workload.workload import MAX_BATCH, MAX_SEQ, Workload
 
-_MEMORY = Consumer("memory", honours=MEDIA_OPTIONS | FIRST_RELEASE_OPTIONS | {"network"})
+_MEMORY = Consumer("memory", honours=PREDICTED_OPTIONS)
 
 
 @command(_MEMORY)

@@ -18,7 +18,7 @@ from dryfit._commands.plan.candidates import Candidates
 from dryfit._commands.plan.changes import changes_that_fit
 from dryfit._commands.plan.durations import Hours, HoursOrZero
 from dryfit._commands.plan.emit.chunked_loss import supports_chunked_loss
-from dryfit._commands.plan.emit.options import Bucket, Checkpoint, Data, Emit, Tokenizer
+from dryfit._commands.plan.emit.options import Bucket, Checkpoint, Emit, Tokenizer
 from dryfit._commands.plan.emit.request import emit_request
 from dryfit._commands.plan.emit.sizes import checkpoint_bytes, download_bytes, host_bytes
 from dryfit._commands.plan.emit.write import emit_job
@@ -42,7 +42,7 @@ from dryfit._predict.session import Loss, ModelSession
 from dryfit._report.document import Document
 from dryfit._report.output import check_destinations, write_output
 from dryfit._report.progress import progress
-from dryfit._workload.consumer import FIRST_RELEASE_OPTIONS, MEDIA_OPTIONS, Consumer
+from dryfit._workload.consumer import PREDICTED_OPTIONS, Consumer
 from dryfit._workload.keywords import WorkloadOptions
 from dryfit._workload.mesh import mesh_of
 from dryfit._workload.option import Option
@@ -50,7 +50,7 @@ from dryfit._workload.quantities import Dollars, Quantity
 from dryfit._workload.request import names_gpu_count
 from dryfit._workload.workload import MAX_BATCH, Workload
 
-_PLAN = Consumer("plan", honours=MEDIA_OPTIONS | FIRST_RELEASE_OPTIONS | {"network"}, chooses_gpus=True)
+_PLAN = Consumer("plan", honours=PREDICTED_OPTIONS, chooses_gpus=True)
 
 
 _JOB_OPTIONS = (
@@ -116,7 +116,6 @@ def plan(
     prices: Prices = None,
     live_prices: LivePrices = False,
     emit: Emit = None,
-    data: Data = None,
     checkpoint: Checkpoint = None,
     tokenizer: Tokenizer = None,
     bucket: Bucket = None,
@@ -134,7 +133,7 @@ def plan(
     session = ModelSession(model, args, kwargs, loss, workload, _PLAN)
     _check_gpu_limit(session, max_gpus)
     _check_global_batch_is_reachable(session, global_batch)
-    request = emit_request(session, emit, data=data, checkpoint=checkpoint, tokenizer=tokenizer, bucket=bucket)
+    request = emit_request(session, emit, checkpoint=checkpoint, tokenizer=tokenizer, bucket=bucket)
     price_list = known_prices(prices, live_prices, session.gpus, spot=spot)
     card = session.workload.gpu if "gpu" in session.pinned else None
     offers = offers_by_card(price_list.offers, session.gpus, card, provider, vendor)

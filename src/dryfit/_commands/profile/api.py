@@ -19,17 +19,17 @@ from dryfit._ir.trace import Kernel
 from dryfit._predict.session import Loss, ModelSession
 from dryfit._report.output import check_destinations, write_output
 from dryfit._transform.quantize import quantize
-from dryfit._workload.consumer import FIRST_RELEASE_OPTIONS, MEDIA_OPTIONS, PIPELINE_OPTIONS, Consumer, Ignored
+from dryfit._workload.consumer import PIPELINE_OPTIONS, PREDICTED_OPTIONS, Consumer, Ignored
 from dryfit._workload.keywords import WorkloadOptions
 from dryfit._workload.mesh import gathers_in_16_bits
 from dryfit._workload.option import Option
 
-_OF_THE_LOOP = ("optimizer", "accumulate", "keep_grads")
-_OF_THE_CLUSTER = ("gpus_per_node", *PIPELINE_OPTIONS)
+_OF_THE_LOOP = ("optimizer", "accumulate", "keep_grads", "offload")
+_OF_THE_CLUSTER = ("gpus_per_node", "keep_gathered", "sequence_parallel", *PIPELINE_OPTIONS)
 _ONE_GPU = "profile counts the whole model on one GPU (`dryfit memory` and `dryfit speed` spread it)"
 _PROFILE = Consumer(
     "profile",
-    honours=MEDIA_OPTIONS | FIRST_RELEASE_OPTIONS - {*_OF_THE_LOOP, *_OF_THE_CLUSTER, "compile"},
+    honours=PREDICTED_OPTIONS - {*_OF_THE_LOOP, *_OF_THE_CLUSTER, "compile", "network"},
     ignores=(
         # Mixed precision under FSDP runs other ops, so there --gpus and --parallel do change the counts.
         Ignored(

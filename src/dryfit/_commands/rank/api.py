@@ -26,7 +26,7 @@ from dryfit._predict.session import Loss, ModelSession
 from dryfit._report.output import Destination, check_destinations, write_output
 from dryfit._report.progress import progress
 from dryfit._tables.numbers import MAX_NUMBER
-from dryfit._workload.consumer import FIRST_RELEASE_OPTIONS, MEDIA_OPTIONS, Consumer
+from dryfit._workload.consumer import PREDICTED_OPTIONS, Consumer
 from dryfit._workload.keywords import WorkloadOptions
 from dryfit._workload.mesh import mesh_of
 from dryfit._workload.option import Option, flag
@@ -35,7 +35,7 @@ from dryfit._workload.workload import MAX_GPUS
 
 _COUNTS = (1, 2, 4, 8)
 _FIGURES = ("throughput", "per_dollar", "per_watt")
-_RANK = Consumer("rank", honours=MEDIA_OPTIONS | FIRST_RELEASE_OPTIONS | {"network"}, chooses_gpus=True)
+_RANK = Consumer("rank", honours=PREDICTED_OPTIONS, chooses_gpus=True)
 _Underscored = BeforeValidator(lambda value: value.replace("-", "_") if isinstance(value, str) else value)
 
 

@@ -15,11 +15,11 @@ from dryfit._predict.predict import predict
 from dryfit._predict.session import Loss, ModelSession
 from dryfit._report.output import Destination, check_destinations, write_output
 from dryfit._results.speed import Speed
-from dryfit._workload.consumer import FIRST_RELEASE_OPTIONS, MEDIA_OPTIONS, Consumer
+from dryfit._workload.consumer import PREDICTED_OPTIONS, Consumer
 from dryfit._workload.keywords import WorkloadOptions
 from dryfit._workload.option import Option
 
-_SPEED = Consumer("speed", honours=MEDIA_OPTIONS | FIRST_RELEASE_OPTIONS | {"network"})
+_SPEED = Consumer("speed", honours=PREDICTED_OPTIONS)
 
 
 @command(_SPEED)

@@ -32,7 +32,7 @@ from dryfit._pipeline.pieces import Pieces
 from dryfit._pipeline.pipeline import Pipeline
 from dryfit._predict.session import Loss, ModelSession
 from dryfit._report.output import Destination, check_destinations, write_output
-from dryfit._workload.consumer import FIRST_RELEASE_OPTIONS, MEDIA_OPTIONS, Consumer
+from dryfit._workload.consumer import FIRST_RELEASE_OPTIONS, MEDIA_OPTIONS, PREDICTED_OPTIONS, Consumer
 from dryfit._workload.keywords import WorkloadOptions
 from dryfit._workload.mesh import mesh_of, parse_degrees, resolved
 from dryfit._workload.option import Option, flag
@@ -43,7 +43,7 @@ from dryfit._workload.workload import Workload
 MAX_PARTS = 1024
 _MOST_CUTS_BY_MEMORY = 2000  # its bounds prune less than the others', so the search grows as the square
 _INFO_OPTIONS = ("seq", "at", "microbatches", "no_cache")
-_SPLIT = Consumer("split", honours=MEDIA_OPTIONS | FIRST_RELEASE_OPTIONS | {"network"}, default_mode="infer")
+_SPLIT = Consumer("split", honours=PREDICTED_OPTIONS, default_mode="infer")
 _EXPORT = Consumer(
     "--export",
     honours=MEDIA_OPTIONS | FIRST_RELEASE_OPTIONS - {"lora", "lora_targets", "quant"},

@@ -8,10 +8,10 @@ from dryfit._ir.trace import Trace
 from dryfit._ir.trace_file import save_trace
 from dryfit._predict.session import Loss, ModelSession
 from dryfit._report.output import Destination, check_destinations
-from dryfit._workload.consumer import FIRST_RELEASE_OPTIONS, MEDIA_OPTIONS, Consumer
+from dryfit._workload.consumer import PREDICTED_OPTIONS, Consumer
 from dryfit._workload.keywords import WorkloadOptions
 
-_TRACE = Consumer("trace", honours=MEDIA_OPTIONS | FIRST_RELEASE_OPTIONS | {"network"})
+_TRACE = Consumer("trace", honours=PREDICTED_OPTIONS)
 
 
 @command(_TRACE)

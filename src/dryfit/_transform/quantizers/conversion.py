@@ -34,6 +34,12 @@ _QUANTIZERS: dict[str, type[Quantizer]] = {
 # The quantization_config that each value of --quant stands for.
 _SETTINGS: dict[str, dict[str, Any]] = {
     "nf4": {"quant_method": "bitsandbytes", "load_in_4bit": True, "bnb_4bit_quant_type": "nf4"},
+    "nf4-double": {
+        "quant_method": "bitsandbytes",
+        "load_in_4bit": True,
+        "bnb_4bit_quant_type": "nf4",
+        "bnb_4bit_use_double_quant": True,
+    },
     "int8": {"quant_method": "bitsandbytes", "load_in_8bit": True},
     "fp8": {"quant_method": "fp8"},
     "gptq": {"quant_method": "gptq", "bits": 4, "group_size": 128},

@@ -16,7 +16,9 @@ _LAUNCHABLE_KINDS = {"ddp", "fsdp", "zero1", "zero2"}
 
 EMIT = Consumer(
     "--emit",
-    honours=MEDIA_OPTIONS | FIRST_RELEASE_OPTIONS - {"keep_grads", "channels_last", *PIPELINE_OPTIONS} | {"network"},
+    honours=MEDIA_OPTIONS
+    | FIRST_RELEASE_OPTIONS - {"keep_grads", "channels_last", *PIPELINE_OPTIONS}
+    | {"network", "data"},
     only_values={
         "optimizer": tuple(TRAINER_OPTIMIZERS),
         "precision": ("fp32", "tf32", "amp-fp16", "amp-bf16", "fp16", "bf16"),

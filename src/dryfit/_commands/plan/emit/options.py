@@ -8,15 +8,6 @@ from dryfit._report.output import Destination
 from dryfit._workload.option import Option
 
 Emit = Annotated[Destination, Option("Write the files that run the best plan.", metavar="DIR", group=OUTPUT)]
-Data = Annotated[
-    FilePath | None,
-    Option(
-        "What the emitted job trains on: a file, a folder or a Hub id.",
-        default="none, so it does a short smoke run",
-        metavar="PATH_OR_ID",
-        group=OUTPUT,
-    ),
-]
 Checkpoint = Annotated[
     FilePath | None,
     Option(

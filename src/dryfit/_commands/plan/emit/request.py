@@ -42,12 +42,12 @@ def emit_request(
     session: ModelSession,
     folder: FilePath | None,
     *,
-    data: FilePath | None,
     checkpoint: FilePath | None,
     tokenizer: FilePath | None,
     bucket: str | None,
 ) -> EmitRequest | None:
     """Return the request, or None without --emit. Warnings of ignored options are added to the session's."""
+    data = session.workload.data if folder is not None else None
     options = {"data": data, "checkpoint": checkpoint, "tokenizer": tokenizer, "bucket": bucket}
     given = [name for name, value in options.items() if value is not None]
     if folder is None:

@@ -1,0 +1,13 @@
+"""The habits of FSDP and of offloading."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from dryfit._workload.habits.group import Habits
+from dryfit._workload.workload import Trainer
+
+
+@dataclass(frozen=True)
+class FsdpHabits(Habits):
+    by_trainer: ClassVar[Mapping[Trainer, Mapping[str, Any]]] = {}

@@ -1,0 +1,13 @@
+"""The habits of DPO and GRPO."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from dryfit._workload.habits.group import Habits
+from dryfit._workload.workload import Trainer
+
+
+@dataclass(frozen=True)
+class ObjectiveHabits(Habits):
+    by_trainer: ClassVar[Mapping[Trainer, Mapping[str, Any]]] = {}
