@@ -21,7 +21,7 @@ def context_bytes(gpu: Gpu, mesh: Mesh, is_training: bool) -> int:
     """Return the bytes that the process takes outside the allocator: the CUDA context and NCCL's communicators."""
     if gpu.device != "cuda":
         return 0
-    degrees = (mesh.replicate if is_training else 1, mesh.shard, mesh.tensor, mesh.pipeline)
+    degrees = (mesh.replicate if is_training else 1, mesh.shard, mesh.tensor, mesh.pipeline, mesh.context, mesh.expert)
     groups = sum(degree > 1 for degree in degrees)
     nccl = _FIRST_COMMUNICATOR_BYTES + (groups - 1) * _LATER_COMMUNICATOR_BYTES if groups else 0
     return (_LARGE_CONTEXT_BYTES if (gpu.capability or 90) >= 90 else _CONTEXT_BYTES) + nccl

@@ -93,8 +93,9 @@ class Chain:
         self.captured = stages[0][0]
         self.workload = workload = self.captured.workload
         self.mesh, self.schedule = mesh_of(workload), PipelineSchedule.of(workload)
-        # Tensor parallelism and FSDP work on a block at a time.
-        self.whole_blocks = whole_blocks or self.mesh.tensor > 1 or self.mesh.policy.gradients.is_sharded
+        # Tensor, context and expert parallelism and FSDP work on a block at a time.
+        splits_blocks = self.mesh.tensor * self.mesh.context * self.mesh.expert > 1
+        self.whole_blocks = whole_blocks or splits_blocks or self.mesh.policy.gradients.is_sharded
         self.cuts = Cuts(self.captured)
         offered = self._candidate_cuts(most_cuts)
         kinds = {gpu: trace for trace, gpu in reversed(stages)}
@@ -153,7 +154,7 @@ class Chain:
     def link(self, chunk: int, other_chunk: int) -> Link:
         """Return the link between the stages that run two chunks."""
         stages = chunk % self.schedule.stages, other_chunk % self.schedule.stages
-        first, second = (stage * self.mesh.replicas * self.mesh.tensor for stage in stages)
+        first, second = (stage * self.mesh.gpus // self.mesh.pipeline for stage in stages)
         gpus = self.stage_costs[stages[0]].gpu, self.stage_costs[stages[1]].gpu
         return Link.between(gpus, (first, second), Nodes.of(self.workload))
 

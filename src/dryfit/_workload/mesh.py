@@ -9,6 +9,7 @@ from dryfit._workload.consumer import PIPELINE_OPTIONS
 from dryfit._workload.option import flag
 from dryfit._workload.precision import Dtypes
 from dryfit._workload.sharding_policy import SHARDING_POLICIES, UNSHARDED, ShardingPolicy
+from dryfit._workload.trainer_defaults import BUILT_ON_TRAINER
 from dryfit._workload.workload import MAX_GPUS, MAX_MICROBATCHES, Workload
 
 Axis = Literal["tensor", "context", "shard", "replicate", "pipeline"]
@@ -24,6 +25,9 @@ _AXIS_OF_KIND: dict[str, Axis] = {
     "pipeline": "pipeline",
 }
 EXPERT = "expert"  # it divides the data-parallel ranks, and so has no axis of its own
+# What a trainer does with the state of ranks that split a sequence, unless another kind is named. torchtitan and
+# accelerate always shard it. Megatron's recipes turn the distributed optimizer on.
+_SHARDING_UNDER_CONTEXT = {"torchtitan": "fsdp", "megatron": "zero1", **dict.fromkeys(BUILT_ON_TRAINER, "fsdp")}
 
 
 class Group(NamedTuple):
@@ -32,6 +36,18 @@ class Group(NamedTuple):
     axes: tuple[Axis, ...]
     ranks: int
     stride: int = 1  # the distance between neighbouring ranks, which decides the links that they use
+
+    def thinned(self, step: int) -> "Group":
+        """Return the group of every `step`-th rank."""
+        return Group(self.axes, self.ranks // step, self.stride * step)
+
+
+class Holders(NamedTuple):
+    """The data-parallel ranks that have a weight in common. A group of one rank runs no collective."""
+
+    sharding: Group  # those among which FSDP or ZeRO shares it out
+    replicas: Group  # those that have the same share
+    everyone: Group  # both together
 
 
 class Mesh(NamedTuple):
@@ -74,6 +90,23 @@ class Mesh(NamedTuple):
         """The ranks that share out what is sharded. Those that split a sequence hold the same weights, and join in."""
         return self.group("shard", "context") if self.context > 1 else self.group("shard")
 
+    @property
+    def expert_group(self) -> Group:
+        """The ranks among which a layer's experts are divided: the nearest ones that work on different tokens."""
+        return self.group("context", "shard", "replicate")._replace(ranks=self.expert)
+
+    def holders(self, *, of_experts: bool = False) -> Holders:
+        """Return the ranks that hold the same weight. Under expert parallelism fewer of them hold the same expert."""
+        everyone = self.group("context", "shard", "replicate")
+        sharding, replicas = (self.sharding_group, self.group("replicate"))
+        if not self.sharding:
+            sharding, replicas = self.group("shard"), everyone
+        expert_ranks = self.expert if of_experts else 1
+        from_shards = math.gcd(expert_ranks, sharding.ranks)
+        return Holders(
+            sharding.thinned(from_shards), replicas.thinned(expert_ranks // from_shards), everyone.thinned(expert_ranks)
+        )
+
     def spelled(self) -> str | None:
         """Return the value of --parallel that gives this mesh on `gpus` GPUs."""
         replication = "dataparallel" if self.in_one_process else "ddp"
@@ -87,6 +120,8 @@ def mesh_of(workload: Workload) -> Mesh:
     """Return the mesh that --parallel and --gpus describe. Several GPUs alone mean DDP."""
     gpus = None if workload.gpus == 1 else workload.gpus
     mesh = _parse_mesh(workload.parallel or "ddp", gpus, shards_on_one_gpu(workload))
+    if mesh.context > 1 and not mesh.sharding and mesh.replicate == 1 and workload.mode == "train":
+        mesh = mesh._replace(sharding=_SHARDING_UNDER_CONTEXT.get(workload.trainer))
     if mesh.in_one_process and (mesh.gpus > workload.gpus_per_node or workload.mode == "generate"):
         raise WorkloadError("nn.DataParallel works within one node, and does not generate. Use --parallel ddp.")
     if mesh.sharding and not mesh.policy.parameters.is_sharded and workload.mode != "train":
