@@ -8,6 +8,7 @@ from dryfit._base.errors import ModelError
 from dryfit._estimate.timing.collectives import Nodes
 from dryfit._estimate.timing.device import Device
 from dryfit._estimate.timing.kernel_time import Constants, fitted_constants
+from dryfit._estimate.timing.offload import offload_assumption
 from dryfit._estimate.timing.products import multiplied_dtype
 from dryfit._estimate.timing.schedule import KernelCost, Span, StepTimeline, costs_of
 from dryfit._estimate.timing.uncertainty import range_of, regime_of
@@ -19,7 +20,7 @@ from dryfit._results.base import basis_of
 from dryfit._results.speed import Bound, Speed
 
 # Shares of the card's power limit. They are usual figures, and were not measured.
-POWER_SHARES: dict[Bound, float] = {"compute": 0.95, "memory": 0.75, "communication": 0.4, "host": 0.3}
+POWER_SHARES: dict[Bound, float] = {"compute": 0.95, "memory": 0.75, "communication": 0.4, "host": 0.3, "offload": 0.3}
 _PHASE_NAMES = {"first_decode": "decode", "last_decode": "decode"}
 
 
@@ -54,6 +55,8 @@ def speed_from(timeline: StepTimeline, program: Program, gpu: Gpu, constants: Co
     if not seconds:
         raise ModelError(f"{workload.model} runs nothing on the GPU, so it has no speed. Check its inputs.")
     waits = {"host": timeline.host_wait_seconds, "communication": timeline.link_wait_seconds}
+    if timeline.offload_seconds:
+        waits["offload"] = timeline.offload_wait_seconds
     by_kind: defaultdict[str, float] = defaultdict(float, waits)
     by_bound: dict[Bound, float] = {"compute": 0.0, "memory": 0.0, **waits}  # type: ignore[dict-item]
     for kernel, spent in timeline.by_kernel.items():
@@ -118,6 +121,8 @@ def _assumptions(program: Program, gpu: Gpu) -> list[str]:
         notes.append(
             f"Cards in a node are linked at {gpu.link_gbs:g} GB/s each way, a figure that is mostly unverified"
         )
+    if workload.offload:
+        notes.append(offload_assumption(gpu, workload))
     if mesh.gpus > workload.gpus_per_node:
         gigabits = 8 * Nodes.of(workload).network_gbs(gpu)
         notes.append(f"Each node of {workload.gpus_per_node} has {gigabits:,.0f} Gb/s to the others (--network)")

@@ -64,6 +64,14 @@ def module_multiples(trace: Trace) -> list[int]:
     return multiples
 
 
+def parameter_counts(trace: Trace) -> tuple[int, int]:
+    """Return how many parameters the whole model has, and how many of them are trained."""
+    multiples = module_multiples(trace)
+    copies = {number: multiples[index] for index, module in enumerate(trace.modules) for number in module.parameters}
+    counts = [(own.spec.numel * copies.get(n, 1), own.spec.requires_grad) for n, own in enumerate(trace.parameters)]
+    return sum(count for count, _ in counts), sum(count for count, is_trained in counts if is_trained)
+
+
 def whole_op_count(trace: Trace) -> int:
     """Return about how many ops the whole model's trace has."""
     multiples = module_multiples(trace)

@@ -26,6 +26,7 @@ Kind = Literal[
     "sort",
     "optimizer",
     "communication",
+    "offload",
     "sync",
     "free",
     "unknown",
@@ -64,6 +65,7 @@ _PATTERNS: dict[Kind, str] = {
     r"_noise|hardshrink|softshrink|relu|abs|eq|ne|gt|ge|lt|le)(_forward|_backward)?|fake_quantize\w+|fused",
     "optimizer": r"optimizer_\w+",
     "communication": "|".join(COLLECTIVE_NAMES),
+    "offload": r"to_host|to_gpu|cpu_work",
 }
 _DATA_DEPENDENT_SIZES = ("aten.nonzero", "aten.masked_select", "aten.bincount", "aten._unique2", "torchvision.nms")
 _NAMESPACES = ("aten", "torchvision", "profiler", "dryfit")

@@ -27,7 +27,7 @@ Role = Literal["weight", "buffer", "input", "activation", "gradient", "optimizer
 # What torch itself says of an operator. A marker is a point in time and does no work.
 Trait = Literal["marker", "view", "pointwise", "reduction", "other"]
 # Ops on one stream run in order. An op waits for those on other streams that wrote what it reads.
-Stream = Literal["compute", "communication"]
+Stream = Literal["compute", "communication", "transfer"]  # the last copies to and from the host
 
 FORWARD_PHASES = ("forward", "prefill", "first_decode", "last_decode")
 BACKWARD_PHASES = ("recompute", "backward")

@@ -89,6 +89,8 @@ def _op_faults(trace: Trace, ops: list[Op], mesh: Mesh) -> Iterator[str]:
             faults += _operand_faults(trace, op)
         if op.stream == "communication" and kind_of(op.kernel) != "communication":
             faults.append("computes on the communication stream")
+        if op.stream == "transfer" and "pinned" not in op.kernel.arguments:
+            faults.append("computes on the transfer stream")
         yield from (f"{_describe(trace, index, op)} {fault}" for fault in faults)
 
 

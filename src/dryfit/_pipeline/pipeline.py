@@ -55,6 +55,11 @@ class Pipeline:
         fullness = [(not footprint.fits, footprint.peak_allocated_bytes) for footprint in self.footprints]
         return fullness.index(max(fullness))
 
+    def programs(self) -> list[Program]:
+        """Return each stage's program."""
+        stages = self.chain.schedule.stages
+        return [self.chain.program(stage, self.chunks[stage::stages]) for stage in range(stages)]
+
     def fullest_program(self) -> Program:
         """Return the fullest stage's program, with the pipeline's assumptions attached."""
         stage, stages = self.fullest_stage, self.chain.schedule.stages

@@ -92,6 +92,9 @@ def _seconds_of(loop: LoopSummary, costs: dict[Kernel, KernelCost]) -> list[floa
     contention = fitted_constants()["collectives"]["contention"]
     busy, link = [0.0] * STRETCHES, [0.0] * STRETCHES
     for stretch, kernel, runs, overlaps, is_awaited in loop.kernels:
+        if offloading := costs[kernel].offload_seconds:  # a copy that overlaps may be hidden wholly
+            busy[stretch] += 0 if overlaps else runs * offloading
+            continue
         seconds = runs * (costs[kernel].collective_seconds or _MERGED_COPY_SLACK * costs[kernel].time.seconds)
         busy[stretch] += seconds * contention if overlaps else seconds
         link[stretch] += seconds if overlaps and is_awaited else 0

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from functools import cached_property
 
+from dryfit._estimate.host_memory import offloaded_bytes
 from dryfit._estimate.memory import Footprint, footprint_of
 from dryfit._estimate.speed import speed_of
 from dryfit._estimate.timing.schedule import Span
@@ -10,6 +11,7 @@ from dryfit._hardware.gpus import Gpu
 from dryfit._ir.program import Program
 from dryfit._ir.trace import Trace
 from dryfit._pipeline.pipeline import Pipeline
+from dryfit._predict.host_memory import host_bytes
 from dryfit._predict.shared_work import SharedWork
 from dryfit._results.speed import Speed
 from dryfit._workload.mesh import mesh_of
@@ -40,6 +42,18 @@ class Prediction:
     def fullest_program(self) -> Program:
         """The program of the rank that needs the most memory."""
         return self.pipeline.fullest_program() if self.pipeline else self._shared.program(self._trace)
+
+    @cached_property
+    def host_bytes(self) -> int:
+        """The host memory that the fullest machine needs for training, with all its ranks."""
+        workload = self._trace.workload
+        if not workload.offload:
+            return host_bytes(self._trace, workload)
+        programs = self.pipeline.programs() if self.pipeline else [self.fullest_program]
+        by_rank = [nbytes for nbytes in map(offloaded_bytes, programs) for _ in range(workload.gpus // len(programs))]
+        size = workload.gpus_per_node
+        fullest = max(sum(by_rank[first : first + size]) for first in range(0, workload.gpus, size))
+        return host_bytes(self._trace, workload, fullest)
 
     def footprint(self, steps: int | None = None, *, expandable: bool = False, spare_share: float = 0.0) -> Footprint:
         """Return the fullest GPU's peaks. The step fits only if every GPU leaves `spare_share` of its memory unused."""

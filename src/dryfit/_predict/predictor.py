@@ -17,6 +17,7 @@ from dryfit._ir.folding import NotFoldable, folds_of, repeats_of, unfolded, whol
 from dryfit._ir.quantization_facts import with_lacking_formats
 from dryfit._ir.trace import Trace
 from dryfit._predict.effort import Effort
+from dryfit._predict.host_memory import host_bytes
 from dryfit._predict.pass_summary import PassSummary, summary_of_pass
 from dryfit._predict.predict import Prediction, predict
 from dryfit._predict.session import ModelSession
@@ -32,7 +33,7 @@ SEARCHED_COUNTS = ("gpus", "accumulate")  # always spelled out in flags, since a
 
 # A fold that is exact for one value of these is so for the others, if its two middle blocks still match.
 _VARIED_FIELDS = ("batch", "seq", "precision", "checkpointing", "chunked_loss")
-_SPEED, _VERDICT = TypeAdapter(Speed), TypeAdapter(bool)
+_SPEED, _VERDICT, _BYTES = TypeAdapter(Speed), TypeAdapter(bool), TypeAdapter(int)
 _FOOTPRINT = TypeAdapter(tuple[Footprint | None, int])  # with the count of ops that were replayed
 
 Figures = TypeVar("Figures")
@@ -90,6 +91,13 @@ class Predictor:
             workspace_bytes = cublas_workspace_bytes(self.session.gpu(workload))
             self.effort.spend("replay", ops, once_for=(program_key(trace), workspace_bytes))
         return footprint
+
+    def host_bytes(self, workload: Workload) -> int:
+        """Return the host memory that a machine needs. With offloading it reuses the program of `footprint`."""
+        trace = self._traced(workload)[0]
+        if not workload.offload:
+            return host_bytes(trace, trace.workload)
+        return self._cached(_BYTES, "host bytes", trace, lambda: self._prediction(trace).host_bytes)
 
     def _prediction(self, trace: Trace) -> Prediction:
         """A pipeline's speed and footprint both come from its cuts, so the latest prediction is kept."""

@@ -6,7 +6,7 @@ from pydantic import Field
 
 from dryfit._results.base import Result
 
-Bound = Literal["compute", "memory", "host", "communication"]
+Bound = Literal["compute", "memory", "host", "communication", "offload"]
 
 
 class Speed(Result):
@@ -27,6 +27,7 @@ class Speed(Result):
     mfu: float
     joules_per_sample: float
     fits: bool | None = None
+    host_bytes: int = 0  # that one machine needs, where something is offloaded
     bubble: float | None = None  # of a pipeline: the share of its GPUs' time that they wait for each other
     measured_on: list[str] = Field(default_factory=list)  # the GPUs with measured runs of this kind behind the model
     seconds_by_phase: dict[str, float]

@@ -2,7 +2,7 @@
 
 from typing import Literal, NamedTuple
 
-MemoryDevice = Literal["gpu", "host"]
+MemoryDevice = Literal["gpu", "host", "pinned"]  # the last is host memory from torch's pinned allocator
 
 # When sharded parameters become whole again: once a step, after each rank has updated its slice, or for each unit of
 # the model just before it runs.

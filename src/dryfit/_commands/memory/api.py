@@ -70,12 +70,13 @@ def memory(
         session.warnings += unquantized_run_warnings(session.spec)
     gpu = session.gpu(session.workload)
     trace = session.trace(session.workload)
-    result = memory_of(predict(trace, gpu).fullest_program, gpu, steps, expandable=expandable_segments)
+    prediction = predict(trace, gpu)
+    result = memory_of(prediction.fullest_program, gpu, steps, expandable=expandable_segments)
 
     def estimate(changed: Workload, expandable: bool) -> Footprint:
         return predict(session.trace(changed), gpu).footprint(steps, expandable=expandable)
 
-    found: dict[str, Any] = {}
+    found: dict[str, Any] = {"host_bytes": prediction.host_bytes} if trace.workload.offload else {}
     if find_max_batch:
         found["max_batch"] = largest_size(session, trace.workload, "batch", MAX_BATCH, steps, expandable_segments)
         if found["max_batch"]:  # such as of an input that could not be resized

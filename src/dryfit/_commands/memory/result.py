@@ -73,6 +73,7 @@ class Memory(Result):
     fits: bool | None
     headroom_bytes: int | None
     capacity_bytes: int | None
+    host_bytes: int = 0  # that one machine needs, where something is offloaded
     max_batch: int | None = None
     max_seq: int | None = None
     steps: int

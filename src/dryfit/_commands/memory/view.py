@@ -28,6 +28,8 @@ def memory_document(memory: Memory) -> Document:
         ("Peak reserved", units.size(memory.peak_reserved_bytes)),
         ("Fits", _verdict(memory)),
     ]
+    if memory.host_bytes:
+        document.headline.append(("Host memory", f"{units.size(memory.host_bytes)} on each machine"))
     if (measured := memory.measured) is not None:
         error = memory.peak_allocated_bytes / (measured.peak_allocated_bytes or 1) - 1
         peak = f"{units.size(measured.peak_allocated_bytes)} allocated on {measured.machine.name}"

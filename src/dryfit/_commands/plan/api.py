@@ -20,7 +20,7 @@ from dryfit._commands.plan.durations import Hours, HoursOrZero
 from dryfit._commands.plan.emit.chunked_loss import supports_chunked_loss
 from dryfit._commands.plan.emit.options import Bucket, Checkpoint, Emit, Tokenizer
 from dryfit._commands.plan.emit.request import emit_request
-from dryfit._commands.plan.emit.sizes import checkpoint_bytes, download_bytes, host_bytes
+from dryfit._commands.plan.emit.sizes import checkpoint_bytes, download_bytes
 from dryfit._commands.plan.emit.write import emit_job
 from dryfit._commands.plan.job import MAX_GPUS, Job, global_batch_of, samples_in_job
 from dryfit._commands.plan.machines import Vendor, offers_by_card
@@ -36,6 +36,7 @@ from dryfit._console.shared_options import OUTPUT, LivePrices, Output, Prices
 from dryfit._hardware.price_file import known_prices
 from dryfit._hardware.prices import Offer
 from dryfit._predict.effort import Effort
+from dryfit._predict.host_memory import host_bytes
 from dryfit._predict.predict import predict
 from dryfit._predict.predictor import Predictor
 from dryfit._predict.session import Loss, ModelSession

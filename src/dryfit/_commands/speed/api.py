@@ -14,6 +14,7 @@ from dryfit._pipeline.timetable import slots_of
 from dryfit._predict.predict import predict
 from dryfit._predict.session import Loss, ModelSession
 from dryfit._report.output import Destination, check_destinations, write_output
+from dryfit._results.base import basis_of
 from dryfit._results.speed import Speed
 from dryfit._workload.consumer import PREDICTED_OPTIONS, Consumer
 from dryfit._workload.keywords import WorkloadOptions
@@ -44,9 +45,9 @@ def speed(
     result = prediction.speed(None if perfetto is None else spans.append)
     fits = prediction.footprint().fits
     warnings = result.warnings if fits else ["It does not fit; `dryfit memory` says what would help", *result.warnings]
-    result = result.model_copy(
-        update={"fits": fits, "warnings": warnings, "basis": result.basis | {"fits": "predicted"}}
-    )
+    found = {"fits": fits} | ({"host_bytes": prediction.host_bytes} if trace.workload.offload else {})
+    basis = result.basis | basis_of(predicted=found)
+    result = result.model_copy(update={**found, "warnings": warnings, "basis": basis})
     result = session.with_warnings(result)
     write_output(output, result)
     if perfetto is not None and prediction.pipeline:

@@ -8,7 +8,7 @@ from dryfit._ir.kinds import kind_of
 from dryfit._ir.trace import Trace
 from dryfit._pipeline.timetable import Slot
 
-_LANES = ("phase", "compute", "communication")
+_LANES = ("phase", "compute", "communication", "transfer")
 
 
 def _event(lane: int, name: str, start: float, seconds: float, **details: object) -> dict[str, object]:
@@ -36,4 +36,5 @@ def chrome_trace(trace: Trace, spans: Iterable[Span]) -> str:
         if lane == "compute":
             began = phases.pop()[1] if phases and phases[-1][0] == op.phase else start
             phases.append((op.phase, began, start + seconds))
-    return _file(trace, _LANES, events + [_event(0, phase, start, end - start) for phase, start, end in phases])
+    lanes = _LANES if trace.workload.offload else _LANES[:-1]
+    return _file(trace, lanes, events + [_event(0, phase, start, end - start) for phase, start, end in phases])

@@ -16,10 +16,12 @@ _BOUNDS = {
     "memory": "the GPU's memory bandwidth",
     "host": "the host launching kernels; a larger batch or --compile helps",
     "communication": "communication; a larger batch or --accumulate may help",
+    "offload": "offloading; a larger batch may help",
 }
 _WAITS = {
     "host": "waiting for the host",
     "communication": "waiting for other GPUs",
+    "offload": "waiting for offloading",
     "pipeline": "waiting for other stages",
 }
 
@@ -38,6 +40,8 @@ def speed_document(speed: Speed) -> Document:
     for label, seconds in (("First token", speed.first_token_seconds), ("Each later one", speed.next_token_seconds)):
         if seconds is not None:
             document.headline.append((label, units.duration(seconds)))
+    if speed.host_bytes:
+        document.headline.append(("Host memory", f"{units.size(speed.host_bytes)} on each machine"))
     if speed.bubble is not None:
         document.headline.append(("Bubble", f"{speed.bubble:.1%} of the GPUs' time; `dryfit split` draws it"))
     document.headline += [

@@ -4,6 +4,7 @@ import math
 from collections.abc import Mapping
 from typing import Literal, NamedTuple
 
+from dryfit._estimate.timing.offload import PCIE_3_GBS
 from dryfit._hardware.gpus import Gpu
 from dryfit._ir.collectives import COLLECTIVE_NAMES, group_of
 from dryfit._ir.trace import Kernel
@@ -11,7 +12,6 @@ from dryfit._workload.workload import Workload
 
 LinkKind = Literal["nvlink", "pcie", "network"]
 
-_PCIE_3_GBS = 15.75
 _NETWORK_LATENCY_SECONDS = 20e-6
 _NETWORK_EFFICIENCY = 0.8
 
@@ -76,4 +76,4 @@ def _gbs_within_node(gpu: Gpu, ranks: int, stride: int, constants: Mapping[str, 
     # Two GPUs talk directly over PCIe. More than two, and GeForce cards, go through the host.
     is_direct = ranks * stride <= 2 and "GeForce" not in gpu.name
     efficiency = constants["pcie_pair_efficiency" if is_direct else "pcie_shared_efficiency"]
-    return _PCIE_3_GBS * math.pow(2, gpu.pcie_generation - 3) * efficiency
+    return PCIE_3_GBS * math.pow(2, gpu.pcie_generation - 3) * efficiency

@@ -21,6 +21,7 @@ _UNCERTAINTIES = {
     "pcie": (1.0, "The cards talk over PCIe, where measured hosts differ more than tenfold"),
     "network": (0.45, "The step waits for the network, which differs from cluster to cluster"),
     "nvlink": (0.25, ""),
+    "offload": (0.7, "The step waits for copies to the host or for its CPU, and hosts differ severalfold"),
     "kernels": (0.5, "Much of the time is in kinds of kernel that no measurement covers"),
     "scans": (0.9, "Much of the time is in scan kernels, whose times are judged from their source and not measured"),
 }
@@ -72,6 +73,9 @@ def _widths(
         is_covered = is_probed(kernel, gpu) if gpu.calibration else not _is_unmeasured(kernel, kind)
         if kind == "scan" or not is_covered:
             uncertain_seconds["scans" if kind == "scan" else "kernels"] += seconds
+    if timeline.offload_seconds:  # as with collectives, a copy that is hidden here would show on a slower host
+        hidden_seconds = min(timeline.offload_seconds, timeline.seconds)
+        uncertain_seconds["offload"] = max(timeline.offload_wait_seconds, 0.3 * hidden_seconds)
     on_links = sum(timeline.link_seconds.values())
     for kernel, seconds in timeline.link_seconds.items():
         # A collective that is hidden here would show on a slower link.

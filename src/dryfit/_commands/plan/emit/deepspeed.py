@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from dryfit._base.errors import WorkloadError
 from dryfit._commands.plan.emit.job import EmittedJob
-from dryfit._commands.plan.emit.traced_model import parameter_counts
+from dryfit._ir.folding import parameter_counts
 from dryfit._report import units
 
 _BUCKET_ELEMENTS = 25_000_000  # its default of 5e8 would take 4 GB

@@ -11,9 +11,10 @@ import yaml
 from dryfit._commands.plan.emit.clouds import OWN_STORES
 from dryfit._commands.plan.emit.job import EmittedJob
 from dryfit._commands.plan.emit.rental import Rental
-from dryfit._commands.plan.emit.sizes import disk_bytes, host_bytes
+from dryfit._commands.plan.emit.sizes import disk_bytes
 from dryfit._commands.plan.emit.weights import is_local
 from dryfit._hardware.providers import skypilot_accelerator
+from dryfit._predict.host_memory import host_bytes
 
 _IDLE_MINUTES = 5
 _MOUNT = "/bucket"

@@ -1,18 +1,9 @@
 """Reads from a trace, which may be folded, what the emitted job must know of the model."""
 
-from dryfit._ir.folding import module_multiples
 from dryfit._ir.trace import EXIT, GRADIENT_READY, Module, Trace
 from dryfit._workload.lora_targets import ALL_LINEAR, target_modules
 
 LABEL_SHIFT = "aten.constant_pad_nd"  # transformers pads the labels and drops the first, to predict the next token
-
-
-def parameter_counts(trace: Trace) -> tuple[int, int]:
-    """Return how many parameters the whole model has, and how many of them are trained."""
-    multiples = module_multiples(trace)
-    copies = {number: multiples[index] for index, module in enumerate(trace.modules) for number in module.parameters}
-    counts = [(own.spec.numel * copies.get(n, 1), own.spec.requires_grad) for n, own in enumerate(trace.parameters)]
-    return sum(count for count, _ in counts), sum(count for count, is_trained in counts if is_trained)
 
 
 def last_module_and_loss(trace: Trace) -> tuple[Module, set[str]]:

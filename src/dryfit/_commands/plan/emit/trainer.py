@@ -6,7 +6,8 @@ from typing import Any
 from dryfit._commands.plan.emit.job import EmittedJob
 from dryfit._commands.plan.emit.launchable import TRAINER_OPTIMIZERS
 from dryfit._commands.plan.emit.sizes import CHECKPOINTS_KEPT, checkpoint_bytes, seconds_between_checkpoints
-from dryfit._commands.plan.emit.traced_model import has_unused_parameters, lora_targets, parameter_counts
+from dryfit._commands.plan.emit.traced_model import has_unused_parameters, lora_targets
+from dryfit._ir.folding import parameter_counts
 from dryfit._ir.trace import UNTIED_FACT
 from dryfit._workload.precision import uniform_precision
 
