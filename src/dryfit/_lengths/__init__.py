@@ -1,0 +1,1 @@
+"""The lengths of real samples, and the batches that a trainer makes of them."""

@@ -1,0 +1,159 @@
+"""Reads a row of a data set as what the model would be given: token ids, a text, a chat, or a pair of those."""
+
+import json
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+from dryfit._base.errors import DryfitError
+from dryfit._lengths.data_files import Row
+from dryfit._workload.option import in_words
+from dryfit._workload.workload import Objective
+
+Chat = list[dict[str, Any]]
+Content = int | str | Chat  # a count of tokens, a text or a chat
+
+_CHAT_COLUMNS = ("messages", "conversations", "conversation")
+_PROMPT_COLUMNS = ("prompt", "question", "problem", "instruction", "query")
+_ANSWER_COLUMNS = ("completion", "output", "response", "answer", "solution")
+_SHAREGPT_ROLES = {"human": "user", "gpt": "assistant", "observation": "tool", "function_call": "assistant"}
+
+
+class Sample(NamedTuple):
+    """One row. A preference pair has two sequences. `size` is in bytes, or in tokens if the row is tokenized."""
+
+    place: str
+    sequences: tuple[Content, ...]
+    size: int
+    tools: Any = None
+
+
+def sample_of(row: Row, objective: Objective) -> Sample:
+    """Return what a row gives this objective. A row that gives it nothing raises DryfitError, which names the row."""
+    if not isinstance(row.columns, Mapping):
+        raise DryfitError(f'{row.place} is no JSON object. Write each as {{"text": "..."}}.')
+    columns = {name: value for name, value in row.columns.items() if value is not None}
+    sequences = _READERS[objective](columns, row.place)
+    tools = _from_cell(columns.get("tools")) or None
+    return Sample(row.place, sequences, max(map(size_of, sequences)) + (len(str(tools)) if tools else 0), tools)
+
+
+def size_of(sequence: Content) -> int:
+    if isinstance(sequence, list):
+        return sum(size_of(str(value)) for turn in sequence for value in turn.values())
+    return len(sequence.encode(errors="replace")) if isinstance(sequence, str) else sequence
+
+
+def _supervised(columns: Mapping[str, Any], place: str) -> tuple[Content, ...]:
+    if "input_ids" in columns:
+        return (_token_count(columns, "input_ids", place),)
+    if name := _first(columns, _CHAT_COLUMNS):
+        return ([*_system_turn(columns), *_chat(columns[name], name, place)],)
+    if "text" in columns:
+        return (_part(columns, "text", place, may_be_chat=False),)
+    if (answer := _first(columns, (*_ANSWER_COLUMNS, "chosen"))) and (prompt := _prompt(columns, place)) is not None:
+        return (_joined(prompt, _part(columns, answer, place)),)
+    texts = [name for name, value in columns.items() if isinstance(value, str)]
+    if len(texts) == len(columns) == 1:
+        return (columns[texts[0]],)
+    raise _lacking(columns, place, "training needs text, messages, input_ids, or prompt and completion")
+
+
+def _preference(columns: Mapping[str, Any], place: str) -> tuple[Content, ...]:
+    if not {"chosen", "rejected"} <= columns.keys():
+        raise _lacking(columns, place, "DPO needs chosen and rejected")
+    prompt = _prompt(columns, place)
+    sides = (_part(columns, side, place) for side in ("chosen", "rejected"))
+    # A side that has a user's turn repeats the prompt.
+    return tuple(side if prompt is None or _has_user_turn(side) else _joined(prompt, side) for side in sides)
+
+
+def _prompt_alone(columns: Mapping[str, Any], place: str) -> tuple[Content, ...]:
+    if (prompt := _prompt(columns, place)) is None:
+        raise _lacking(columns, place, "GRPO needs a prompt")
+    return (prompt,)
+
+
+_READERS = {"sft": _supervised, "dpo": _preference, "grpo": _prompt_alone}
+
+
+def _prompt(columns: Mapping[str, Any], place: str) -> str | Chat | None:
+    """Return `prompt` as it is. Other columns, such as Alpaca's, become a chat, since a trainer wraps them too."""
+    name = _first(columns, (*_PROMPT_COLUMNS, *_CHAT_COLUMNS, "input"))
+    if name is None:
+        return None
+    prompt = _part(columns, name, place)
+    if isinstance(prompt, list):
+        return [*_system_turn(columns), *prompt]
+    if name == "prompt":
+        return prompt
+    context = [str(columns[other]) for other in ("input", "context") if other != name and columns.get(other)]
+    history = _from_cell(columns.get("history"))
+    earlier = [str(said) for pair in history for said in pair] if isinstance(history, list) else []
+    turns = [{"role": ("user", "assistant")[number % 2], "content": said} for number, said in enumerate(earlier)]
+    return [*_system_turn(columns), *turns, {"role": "user", "content": "\n".join([prompt, *context])}]
+
+
+def _part(columns: Mapping[str, Any], name: str, place: str, *, may_be_chat: bool = True) -> str | Chat:
+    value = _from_cell(columns[name]) if may_be_chat else columns[name]
+    turns = [value] if isinstance(value, Mapping) else value
+    if may_be_chat and isinstance(turns, list) and turns and all(isinstance(turn, Mapping) for turn in turns):
+        return _chat(turns, name, place)
+    if isinstance(columns[name], str | int | float):
+        return str(columns[name])
+    raise DryfitError(f"{place} needs a string in {name!r}. Repair it.")
+
+
+def _chat(value: Any, name: str, place: str) -> Chat:
+    turns = _from_cell(value)
+    if not (isinstance(turns, list) and all(isinstance(t, Mapping) and ("role" in t or "from" in t) for t in turns)):
+        raise DryfitError(f'{place} needs a list such as [{{"role": "user", "content": "..."}}] in {name!r}. Repair it.')
+    return [_turn(turn) for turn in turns]
+
+
+def _turn(turn: Mapping[str, Any]) -> dict[str, Any]:
+    if "role" not in turn:
+        return {"role": _SHAREGPT_ROLES.get(str(turn["from"]), turn["from"]), "content": str(turn.get("value") or "")}
+    content = turn.get("content") or ""
+    if isinstance(content, list):  # of texts and images
+        content = "".join(str(part.get("text") or "") if isinstance(part, Mapping) else str(part) for part in content)
+    return {name: value for name, value in turn.items() if value is not None} | {"content": str(content)}
+
+
+def _joined(prompt: str | Chat, answer: str | Chat) -> str | Chat:
+    if isinstance(prompt, str) and isinstance(answer, str):
+        return prompt + answer
+    asked = [{"role": "user", "content": prompt}] if isinstance(prompt, str) else prompt
+    return asked + ([{"role": "assistant", "content": answer}] if isinstance(answer, str) else answer)
+
+
+def _token_count(columns: Mapping[str, Any], name: str, place: str) -> int:
+    ids = _from_cell(columns[name])
+    if not (isinstance(ids, list) and set(map(type, ids)) <= {int} and min(ids, default=0) >= 0):
+        raise DryfitError(f"{place} needs a list of token ids in {name!r}. Repair it.")
+    return len(ids)
+
+
+def _from_cell(value: Any) -> Any:
+    """Return the list that a table's cell holds as JSON, or else the value itself."""
+    if isinstance(value, str) and value.startswith("["):
+        with suppress(ValueError, RecursionError):
+            return json.loads(value)
+    return value
+
+
+def _system_turn(columns: Mapping[str, Any]) -> Chat:
+    return [{"role": "system", "content": str(columns["system"])}] if columns.get("system") else []
+
+
+def _has_user_turn(side: str | Chat) -> bool:
+    return isinstance(side, list) and any(turn["role"] == "user" for turn in side)
+
+
+def _first(columns: Mapping[str, Any], names: tuple[str, ...]) -> str | None:
+    return next((name for name in names if name in columns), None)
+
+
+def _lacking(columns: Mapping[str, Any], place: str, need: str) -> DryfitError:
+    has = in_words([repr(name) for name in columns]) or "no columns"
+    return DryfitError(f"{place} has {has}, and {need}. Rename or add a column, or give --mean-seq instead of --data.")
