@@ -336,7 +336,7 @@ def test_what_cannot_be_emitted_is_refused(tmp_path, monkeypatch, config_file, c
     ("name", "content", "message"),
     [
         ("a.jsonl", b'{"text": "a"}\n{"text": "b"\n', "Line 2"),
-        ("a.jsonl", b'{"text": "a"}\n{"body": "b"}\n', "Record 2 .* a string"),
+        ("a.jsonl", b'{"text": "a"}\n{"body": "b"}\n', "Line 2 .* a string"),
         ("a.jsonl", b'{"messages": ["a"]}', "role"),
         ("a.jsonl", b'{"input_ids": [1, "a"]}', "token ids"),
         ("a.json", b'["a"]', "no JSON object"),

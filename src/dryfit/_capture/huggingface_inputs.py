@@ -18,6 +18,7 @@ from dryfit._capture.media.sequence import least_length, token_inputs
 from dryfit._capture.media.sounds import USUAL_SECONDS, window_seconds
 from dryfit._capture.media.towers import Towers, UnknownForm
 from dryfit._capture.source import Example
+from dryfit._workload.habits.batching import BatchingHabits
 from dryfit._workload.workload import Workload
 
 MAX_DEFAULT_SEQ = 2048
@@ -56,6 +57,8 @@ def example_for(model: Any, workload: Workload, *, with_labels: bool, towers: To
         if channels := setting(setting(model.config, "decoder_config"), "num_channels"):  # of audio tokens
             example.kwargs["decoder_input_ids"] = filled((*tokens.shape, channels), 1)
     example.kwargs |= required_inputs(model, example.kwargs, workload.micro_batch)
+    if BatchingHabits.of(workload).padding_mask and "attention_mask" in accepted and "input_ids" in example.kwargs:
+        example.kwargs["attention_mask"] = _padding_mask(example.kwargs["input_ids"])
     if with_labels and workload.mode == "train":
         example.kwargs |= labels_for(model, accepted, example, workload.micro_batch)
         if labels is not None and example.kwargs.get("labels") is example.kwargs["input_ids"]:
@@ -155,6 +158,12 @@ def _tokens(model: Any, workload: Workload, example: Example) -> Tensor:
         content = torch.full((length,), content, dtype=torch.int32, device="cpu")
         content[-1] = end
     return filled((workload.micro_batch, length), content)
+
+
+def _padding_mask(tokens: Tensor) -> Tensor:
+    """Return a mask that hides each row's last token, since transformers drops a mask that hides nothing."""
+    length = tokens.shape[-1]
+    return filled(tokens.shape, torch.arange(length, device="cpu") < max(length - 1, 1))
 
 
 def _pixels(model: Any, config: Any, workload: Workload, example: Example) -> Tensor:

@@ -128,7 +128,7 @@ class Batches:
         if habits.varlen_attention or self._wraps:
             return False
         is_one_row = workload.micro_batch == 1 and workload.objective == "sft" and not self.packs
-        return not is_one_row or bool((self._padded_tokens(1).mean() > self._tokens.mean() + 1))
+        return not is_one_row or bool(self._padded_tokens(1).mean() > self._tokens.mean() + 1)
 
     def _padded_tokens(self, batch: int) -> Floats:
         """Return the length of the rows of many shuffled micro-batches."""

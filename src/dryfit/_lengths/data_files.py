@@ -46,7 +46,9 @@ def rows_in(files: list[Path], suffix: str) -> Iterator[Row]:
         sizes = [file.stat().st_size for file in files]
         for file, size in zip(files, sizes, strict=True):
             refuse_lfs_pointer(file)
-            for place, columns, share in _parquet_rows(file) if suffix == ".parquet" else _text_rows(file, suffix, size):
+            for place, columns, share in (
+                _parquet_rows(file) if suffix == ".parquet" else _text_rows(file, suffix, size)
+            ):
                 yield Row(f"{place} of {file}", columns, (earlier_bytes + share * size) / max(sum(sizes), 1))
             earlier_bytes += size
     except UnicodeDecodeError as error:

@@ -73,7 +73,9 @@ def measured_distribution(data: str, tokenizer: Tokenizer, objective: Objective,
         return _measured(data, rows_on_hub(hub[1], hub[2]), MAX_HUB_ROWS, tokenizer, objective)
     files, suffix = files_at(path)
     local = Path(tokenizer.source).glob("*") if tokenizer.source else ()
-    stamps = [(file.resolve(), file.stat().st_size, file.stat().st_mtime_ns) for file in (*files, *local) if file.exists()]
+    stamps = [
+        (file.resolve(), file.stat().st_size, file.stat().st_mtime_ns) for file in (*files, *local) if file.exists()
+    ]
     cache = Cache((stamps, tokenizer, objective)) if uses_cache else None
     if cache and (text := cache.get(data)):
         return _STORED.validate_json(text)
@@ -133,7 +135,7 @@ def _tokenizer_of(named: Tokenizer) -> tuple[Any, list[str]]:
 
 
 def _longest_tokens(draw: Draw, tokens: list[int]) -> int:
-    """Allow for a sample that was not tokenized: it is no larger than the smallest of the largest, but may be denser."""
+    """Allow for a sample that was not tokenized: it is smaller than all of the largest, but may be denser."""
     if not draw.largest:
         return max(tokens)
     sizes = np.array([sample.size for sample in draw.drawn + draw.largest])

@@ -107,7 +107,9 @@ def _part(columns: Mapping[str, Any], name: str, place: str, *, may_be_chat: boo
 def _chat(value: Any, name: str, place: str) -> Chat:
     turns = _from_cell(value)
     if not (isinstance(turns, list) and all(isinstance(t, Mapping) and ("role" in t or "from" in t) for t in turns)):
-        raise DryfitError(f'{place} needs a list such as [{{"role": "user", "content": "..."}}] in {name!r}. Repair it.')
+        raise DryfitError(
+            f'{place} needs a list such as [{{"role": "user", "content": "..."}}] in {name!r}. Repair it.'
+        )
     return [_turn(turn) for turn in turns]
 
 

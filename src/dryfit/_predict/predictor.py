@@ -22,6 +22,7 @@ from dryfit._predict.pass_summary import PassSummary, summary_of_pass
 from dryfit._predict.predict import Prediction, predict
 from dryfit._predict.session import ModelSession
 from dryfit._predict.shared_work import SharedWork, pass_key, program_key
+from dryfit._predict.uneven import is_uneven, mixed_speed
 from dryfit._results.speed import Speed
 from dryfit._transform.program import as_stored
 from dryfit._workload.consumer import PIPELINE_OPTIONS
@@ -52,6 +53,7 @@ class Predictor:
 
     def summary(self, workload: Workload) -> PassSummary:
         """Return what the bounds need to know of one rank's pass."""
+        workload = self.session.longest_batch(workload)
         key = ("failure", workload.model_dump_json(include=set(CAPTURE_FIELDS)), workload.parallel, workload.gpu)
         if self._cache and (reason := self._cache.get(key)):  # finding it out again would import torch
             raise ModelError(reason)
@@ -67,6 +69,8 @@ class Predictor:
         return self._prediction(self._traced(workload)[0])
 
     def speed(self, workload: Workload) -> Speed:
+        if is_uneven(workload):
+            return mixed_speed(workload, self.session.batches(workload), self.speed)
         trace, summary = self._traced(workload)
         self._spend_on_program(trace, summary)
         self.effort.spend("schedule", summary.whole_ops, once_for=trace.workload)
@@ -114,6 +118,7 @@ class Predictor:
 
     def _traced(self, workload: Workload) -> tuple[Trace, PassSummary]:
         """Return the workload's trace, which is folded where that is exact, and the summary of its pass."""
+        workload = self.session.longest_batch(workload)
         if self._folds_exactly(workload):
             trace = self.session.trace(workload, folded=True)
             if summary := self._summary(trace):

@@ -10,9 +10,11 @@ from dryfit._hardware.hardware_file import known_gpus
 from dryfit._ir.quantization_facts import with_lacking_formats
 from dryfit._ir.sharding_units import GATHERED_DTYPE_FACT
 from dryfit._ir.trace import ADAPTER_FACT, Trace
+from dryfit._lengths.batches import SAMPLE_OPTIONS, Batches
 from dryfit._models.find_model import find_model
 from dryfit._predict.traces import Traces, holds_for
-from dryfit._results.base import Answer
+from dryfit._predict.uneven import SampleLengths, is_uneven
+from dryfit._results.base import Answer, Result
 from dryfit._transform.cache_schemes import with_cache_precision
 from dryfit._workload.consumer import PIPELINE_OPTIONS, PREDICTED_OPTIONS, Consumer, ignored_warning
 from dryfit._workload.mesh import gathers_in_16_bits, resolved
@@ -62,6 +64,7 @@ class ModelSession:
             raise WorkloadError("A saved trace has its inputs and its loss. Drop args, kwargs and loss.")
         self._traces = Traces(self.spec, uses_cache=not options.get("no_cache"))
         self.cache = self._traces.cache
+        self._lengths = SampleLengths(self.spec, uses_cache=not options.get("no_cache"))
 
         usual = defaults_of(self.spec.name, consumer.default_mode, given.get("trainer", "plain"))
         base = self.saved.workload if self.saved else usual
@@ -92,7 +95,40 @@ class ModelSession:
 
         They are kept off the traces, whose warnings are cached and saved, and would come back in other runs.
         """
+        result = self.with_lengths(result)
         return result.model_copy(update={"warnings": [*self.warnings, *result.warnings]})
+
+    def with_lengths(self, result: AnswerT) -> AnswerT:
+        """Return a result of the longest batch as one of the uneven samples that were asked about, if any were."""
+        if not (is_uneven(self.workload) and isinstance(result, Result)) or result.lengths is not None:
+            return result
+        batches = self.batches(self.workload)
+        update = {
+            "workload": self._uneven_again(result.workload),
+            "lengths": batches.summary(result.workload.micro_batch),
+            "assumptions": [*batches.distribution.assumptions, *result.assumptions],
+            "warnings": [*batches.distribution.warnings, *result.warnings],
+        }
+        return result.model_copy(update=update)
+
+    def batches(self, workload: Workload) -> Batches:
+        """Return the batches of a workload with --data or --mean-seq. Without --seq, the model decides the cap."""
+        if self.saved is not None:
+            raise WorkloadError("A saved trace has one length. Pass the model itself with --data or --mean-seq.")
+        cap_tokens = workload.seq or self.trace(workload.without(SAMPLE_OPTIONS), folded=True).workload.seq
+        if cap_tokens is None:
+            raise WorkloadError(f"{workload.model} takes no tokens, so --data and --mean-seq do not apply. Drop them.")
+        return self._lengths.batches(workload, cap_tokens)
+
+    def longest_batch(self, workload: Workload) -> Workload:
+        """Return the workload on even rows, as long as those of its longest batch."""
+        return self.batches(workload).even(workload) if is_uneven(workload) else workload
+
+    def _uneven_again(self, traced: Workload) -> Workload:
+        if not is_uneven(self.workload):
+            return traced
+        asked = self.workload.model_dump(include={*SAMPLE_OPTIONS, "habit"})
+        return traced.replace(**asked, seq=self.batches(self.workload).cap_tokens)
 
     def gpu(self, workload: Workload) -> Gpu:
         """Return the workload's GPU, or the one whose kernels are traced when it names none."""
@@ -100,7 +136,7 @@ class ModelSession:
 
     def trace(self, workload: Workload, *, folded: bool = False) -> Trace:
         """Return the captured run, carrying the whole of `workload` with what the model decides filled in."""
-        gpu, workload = self.gpu(workload), resolved(workload)
+        gpu, workload = self.gpu(workload), resolved(self.longest_batch(workload))
         self._check_one_adapter(workload)
         if self.saved is None:
             trace = self._traces.get(_as_captured(workload).replace(model=self.spec.name), gpu, folded=folded)
@@ -122,7 +158,7 @@ class ModelSession:
         workload = self.workload.without({"gpus", "parallel", "accumulate"} - self.pinned)
         trace = self.trace(workload.replace(gpu=None), folded=folded)
         kept = workload.model_dump(include={"gpu", "parallel", *PIPELINE_OPTIONS})
-        return replace(trace, workload=trace.workload.replace(**kept))
+        return replace(trace, workload=self._uneven_again(trace.workload).replace(**kept))
 
     def _warn_of_unused(self, workload: Workload, trace: Trace) -> None:
         for name in _unused_options(trace):

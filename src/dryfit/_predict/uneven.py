@@ -3,15 +3,18 @@
 import os
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 from dryfit._estimate.speed import step_figures
 from dryfit._lengths.batches import Batches
 from dryfit._lengths.distribution import Distribution, Tokenizer, assumed_distribution, measured_distribution
 from dryfit._models.model_spec import ModelSpec
+from dryfit._results.base import Result
 from dryfit._results.speed import Speed
 from dryfit._workload.habits.batching import BatchingHabits
 from dryfit._workload.workload import Workload
+
+ResultT = TypeVar("ResultT", bound=Result)
 
 
 def is_uneven(workload: Workload) -> bool:
@@ -28,15 +31,14 @@ class SampleLengths:
 
     def batches(self, workload: Workload, cap_tokens: int) -> Batches:
         habits, source = BatchingHabits.of(workload), (workload.data, workload.tokenizer, workload.objective)
-        packs = workload.packing and workload.objective == "sft"
-        key = (source, workload.mean_seq, cap_tokens, habits, packs)
+        key = (source, workload.mean_seq, cap_tokens, habits, workload.packing)
         if key not in self._batches:
             if workload.data is not None and source not in self._measured:
                 self._measured[source] = measured_distribution(
                     workload.data, self._tokenizer(workload), workload.objective, uses_cache=self._uses_cache
                 )
             lengths = self._measured.get(source) or assumed_distribution(workload.mean_seq or cap_tokens, cap_tokens)
-            self._batches[key] = Batches(lengths, cap_tokens, habits, packs=packs)
+            self._batches[key] = Batches(lengths, cap_tokens, habits, packs=workload.packing)
         return self._batches[key]
 
     def _tokenizer(self, workload: Workload) -> Tokenizer:
@@ -78,11 +80,13 @@ def mixed_speed(workload: Workload, batches: Batches, speed_of: Callable[[Worklo
     return longest.model_copy(update=figures)
 
 
-def packing_saving(speed: Speed, workload: Workload, speed_of: Callable[[Workload], Speed]) -> float | None:
-    """Return the share of a sample's time that packing would save. `speed_of` predicts uneven rows too."""
-    if workload.packing or workload.objective != "sft":
-        return None
-    return 1 - (speed.tokens_per_second or 0) / (speed_of(workload.replace(packing=True)).tokens_per_second or 1)
+def with_packing_saving(result: ResultT, workload: Workload, speed_of: Callable[[Workload], Speed]) -> ResultT:
+    """Add the share of a token's time that packing would save. `speed_of` predicts uneven rows too."""
+    if result.lengths is None or workload.packing or workload.objective != "sft":
+        return result
+    padded, packed = (speed_of(workload.replace(packing=packs)).tokens_per_second or 1 for packs in (False, True))
+    lengths = result.lengths.model_copy(update={"packing_saves_share": 1 - padded / packed})
+    return result.model_copy(update={"lengths": lengths})
 
 
 def _mixed(tables: Sequence[tuple[float, Mapping[str, float]]]) -> dict[str, float]:

@@ -6,6 +6,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict, Field
 
+from dryfit._results.lengths import Lengths
 from dryfit._workload.workload import Workload
 
 RESULT_FORMAT_VERSION = 1
@@ -40,6 +41,7 @@ class Result(Answer):
     """A result that is about one workload."""
 
     workload: Workload
+    lengths: Lengths | None = None  # with --data or --mean-seq
 
 
 def basis_of(

@@ -20,7 +20,7 @@ FIRST_RELEASE_OPTIONS = frozenset(
 )
 
 MEDIA_OPTIONS = frozenset({"images", "audio"})
-LENGTH_OPTIONS = frozenset({"data", "mean_seq", "packing"})
+LENGTH_OPTIONS = frozenset({"data", "tokenizer", "mean_seq", "packing"})
 TRAINER_OPTIONS = LENGTH_OPTIONS | frozenset(
     {"trainer", "config", "objective", "habit", "keep_gathered", "sequence_parallel", "recompute", "offload"}
     | {"fp8", "loss_kernel", "fused_kernels", "lora_dropout"}

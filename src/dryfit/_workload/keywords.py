@@ -44,6 +44,7 @@ class WorkloadOptions(TypedDict, total=False):
     objective: Literal["sft", "dpo", "grpo"] | None
     habit: str | Sequence[str] | None
     data: str | os.PathLike[str] | None
+    tokenizer: str | os.PathLike[str] | None
     mean_seq: int | None
     packing: bool | None
     keep_gathered: bool | None

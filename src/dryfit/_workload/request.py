@@ -72,6 +72,8 @@ def _overridden(saved: Workload, given: Mapping[str, Any]) -> Workload:
         stale.add("gpus")
     if given.keys() & {"gpus", "parallel", "schedule"}:
         stale |= {"at", "chunks"}
+    if "mean_seq" in given:
+        stale |= {"data", "tokenizer"}
     if "checkpointing" in given:
         stale.add("recompute")
     if "lora" in given and given["lora"] is None:
@@ -112,6 +114,8 @@ def _check_counts_agree(workload: Workload, given: Mapping[str, Any]) -> None:
 
 
 def _check_choices_agree(given: Mapping[str, Any]) -> None:
+    if {"data", "mean_seq"} <= given.keys():
+        raise WorkloadError("--data and --mean-seq both give the samples' lengths. Keep one.")
     if given.get("checkpointing") and given.get("recompute"):
         raise WorkloadError("--checkpointing recomputes every block, and --recompute only a part. Keep one.")
     if (
@@ -137,6 +141,7 @@ def _ignored_by_all(is_count_fixed: bool) -> Iterator[Ignored]:
     for name, declared in OPTIONS.items():
         if declared.option.warns_in_other_modes:
             yield _ignored_in_other_modes(name)
+    yield Ignored(("packing",), "pairs and prompts are not packed", when=lambda asked: asked.objective != "sft")
     if is_count_fixed:
         # In training the micro-batches still accumulate, and so are not ignored. `resolved` drops the option.
         reason = "there is only one GPU (--gpus sets the count)"

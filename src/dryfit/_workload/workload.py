@@ -122,7 +122,7 @@ class Workload(BaseModel):
         Field(ge=1, le=MAX_SEQ),
         Length,
         WorkloadOption(
-            "Tokens in a sample, with no padding; when generating, in the prompt. 8k is 8192.",
+            "Tokens in a sample, or their cap with --data; when generating, in the prompt. 8k is 8192.",
             default="the model's context, 2048 at most",
             group="inputs",
             stage="capture",
@@ -409,6 +409,19 @@ class Workload(BaseModel):
             group="inputs",
             stage="estimate",
             modes=("train",),
+        ),
+    ] = None
+    tokenizer: Annotated[
+        str | None,
+        BeforeValidator(_path_as_text),
+        WorkloadOption(
+            "The tokenizer of --data: a folder or a Hub id.",
+            default="the model's own",
+            metavar="PATH_OR_ID",
+            group="inputs",
+            stage="estimate",
+            modes=("train",),
+            needs="data",
         ),
     ] = None
     mean_seq: Annotated[

@@ -29,6 +29,7 @@ from dryfit._workload.option import Option
 from dryfit._workload.workload import MAX_BATCH, MAX_SEQ, Workload
 
 _MEMORY = Consumer("memory", honours=PREDICTED_OPTIONS)
+_TIGHT_SHARE = 0.15
 
 
 @command(_MEMORY)
@@ -59,7 +60,7 @@ def memory(
     Not fitting is an answer, with remedies unless `remedies=False`. With `require_fit=True` it raises DoesNotFit.
     `measure=True` also runs the steps on `device`, and puts what they took in `measured`.
     """
-    check_destinations(output, mib_csv, inputs=[model, workload.get("hardware")])
+    check_destinations(output, mib_csv, inputs=[model, workload.get("data"), workload.get("hardware")])
     session = ModelSession(model, args, kwargs, loss, workload, _MEMORY)
     if session.workload.gpu is None and (find_max_batch or find_max_seq or require_fit):
         raise WorkloadError("What fits depends on the card. Add --gpu; `dryfit hardware` lists them.")
@@ -71,7 +72,8 @@ def memory(
     gpu = session.gpu(session.workload)
     trace = session.trace(session.workload)
     prediction = predict(trace, gpu)
-    result = memory_of(prediction.fullest_program, gpu, steps, expandable=expandable_segments)
+    result = session.with_lengths(memory_of(prediction.fullest_program, gpu, steps, expandable=expandable_segments))
+    result = _with_fragmentation_warning(result)
 
     def estimate(changed: Workload, expandable: bool) -> Footprint:
         return predict(session.trace(changed), gpu).footprint(steps, expandable=expandable)
@@ -107,6 +109,18 @@ def memory(
     if require_fit and not result.fits:
         raise DoesNotFit(result)
     return result
+
+
+def _with_fragmentation_warning(result: Memory) -> Memory:
+    """The allocator is replayed on the longest batch alone, while a real run also leaves it blocks of other sizes."""
+    is_tight = result.fits and (result.headroom_bytes or 0) < _TIGHT_SHARE * (result.capacity_bytes or 0)
+    if result.lengths is None or result.workload.packing or result.expandable_segments or not is_tight:
+        return result
+    warning = (
+        "It fits narrowly, and batches of changing length fragment memory more than is counted here. "
+        "Set PYTORCH_ALLOC_CONF=expandable_segments:True"
+    )
+    return result.model_copy(update={"warnings": [warning, *result.warnings]})
 
 
 def _measured(session: ModelSession, predicted: Memory, device_name: str | None) -> Recording:

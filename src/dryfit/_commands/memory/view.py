@@ -9,6 +9,7 @@ from dryfit._commands.memory.timelines import aligned_positions, byte_scale, dow
 from dryfit._report import units
 from dryfit._report.charts import INK, PALETTE
 from dryfit._report.document import Document, Table, document_for
+from dryfit._report.lengths import lengths_lines
 from dryfit._report.views import view_of
 
 if TYPE_CHECKING:
@@ -27,6 +28,7 @@ def memory_document(memory: Memory) -> Document:
         ("Peak allocated", f"{units.size(memory.peak_allocated_bytes)}, in {memory.peak_phase}{place}"),
         ("Peak reserved", units.size(memory.peak_reserved_bytes)),
         ("Fits", _verdict(memory)),
+        *lengths_lines(memory),
     ]
     if memory.host_bytes:
         document.headline.append(("Host memory", f"{units.size(memory.host_bytes)} on each machine"))

@@ -11,6 +11,7 @@ from pydantic import BeforeValidator, Field
 
 from dryfit._base.collector import collector_paused
 from dryfit._base.errors import WorkloadError
+from dryfit._base.text_file import FilePath
 from dryfit._commands.memory.breakdown import memory_of
 from dryfit._commands.memory.view import memory_document
 from dryfit._commands.plan.answer import plan_of
@@ -18,7 +19,7 @@ from dryfit._commands.plan.candidates import Candidates
 from dryfit._commands.plan.changes import changes_that_fit
 from dryfit._commands.plan.durations import Hours, HoursOrZero
 from dryfit._commands.plan.emit.chunked_loss import supports_chunked_loss
-from dryfit._commands.plan.emit.options import Bucket, Checkpoint, Emit, Tokenizer
+from dryfit._commands.plan.emit.options import Bucket, Checkpoint, Emit
 from dryfit._commands.plan.emit.request import emit_request
 from dryfit._commands.plan.emit.sizes import checkpoint_bytes, download_bytes
 from dryfit._commands.plan.emit.write import emit_job
@@ -65,7 +66,7 @@ def _lowered(value: object) -> object:
 
 
 @command(_PLAN)
-def plan(
+def plan(  # type: ignore[misc]  # its signature has always named `data` and `tokenizer`, which are the workload's
     model: object,
     *,
     args: Any = None,
@@ -117,8 +118,9 @@ def plan(
     prices: Prices = None,
     live_prices: LivePrices = False,
     emit: Emit = None,
+    data: FilePath | None = None,
     checkpoint: Checkpoint = None,
-    tokenizer: Tokenizer = None,
+    tokenizer: FilePath | None = None,
     bucket: Bucket = None,
     verbose: Annotated[bool, Option("Print every card and assumption, and not one screen.", group=OUTPUT)] = False,
     output: Output = None,
@@ -130,11 +132,11 @@ def plan(
     """
     given = {name: value for name, value in locals().items() if name in _JOB_OPTIONS}
     _check_job_size(tokens, samples, epochs, budget, deadline)
-    check_destinations(output, inputs=[model, prices, workload.get("hardware")])
-    session = ModelSession(model, args, kwargs, loss, workload, _PLAN)
+    check_destinations(output, inputs=[model, prices, data, workload.get("hardware")])
+    session = ModelSession(model, args, kwargs, loss, {**workload, "data": data, "tokenizer": tokenizer}, _PLAN)
     _check_gpu_limit(session, max_gpus)
     _check_global_batch_is_reachable(session, global_batch)
-    request = emit_request(session, emit, checkpoint=checkpoint, tokenizer=tokenizer, bucket=bucket)
+    request = emit_request(session, emit, checkpoint=checkpoint, bucket=bucket)
     price_list = known_prices(prices, live_prices, session.gpus, spot=spot)
     card = session.workload.gpu if "gpu" in session.pinned else None
     offers = offers_by_card(price_list.offers, session.gpus, card, provider, vendor)

@@ -12,7 +12,9 @@ from dryfit._console.shared_options import OUTPUT, Output
 from dryfit._estimate.timing.schedule import Span
 from dryfit._pipeline.timetable import slots_of
 from dryfit._predict.predict import predict
+from dryfit._predict.predictor import Predictor
 from dryfit._predict.session import Loss, ModelSession
+from dryfit._predict.uneven import is_uneven, with_packing_saving
 from dryfit._report.output import Destination, check_destinations, write_output
 from dryfit._results.base import basis_of
 from dryfit._results.speed import Speed
@@ -35,7 +37,7 @@ def speed(
     **workload: Unpack[WorkloadOptions],
 ) -> Speed:
     """Predict the time of one step on `gpu`, with a range, even if the step does not fit."""
-    check_destinations(output, perfetto, inputs=[model, workload.get("hardware")])
+    check_destinations(output, perfetto, inputs=[model, workload.get("data"), workload.get("hardware")])
     session = ModelSession(model, args, kwargs, loss, workload, _SPEED)
     if session.workload.gpu is None:
         raise WorkloadError("Speed depends on the GPU. Add --gpu, or compare them all with `dryfit rank`.")
@@ -43,6 +45,9 @@ def speed(
     prediction = predict(trace, gpu)
     spans: list[Span] = []
     result = prediction.speed(None if perfetto is None else spans.append)
+    if is_uneven(session.workload):
+        speed_of, asked = Predictor(session).speed, session.with_lengths(result).workload
+        result = with_packing_saving(session.with_lengths(speed_of(asked)), asked, speed_of)
     fits = prediction.footprint().fits
     warnings = result.warnings if fits else ["It does not fit; `dryfit memory` says what would help", *result.warnings]
     found = {"fits": fits} | ({"host_bytes": prediction.host_bytes} if trace.workload.offload else {})

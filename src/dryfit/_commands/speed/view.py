@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 from dryfit._report import units
 from dryfit._report.charts import PALETTE
 from dryfit._report.document import Document, Table, document_for
+from dryfit._report.lengths import lengths_lines
 from dryfit._report.views import view_of
 from dryfit._results.speed import Speed
 
@@ -36,6 +37,7 @@ def speed_document(speed: Speed) -> Document:
     document.headline = [
         ("Step", f"{units.duration(speed.step_seconds)} (4 in 5 real runs take {low} to {high})"),
         ("Throughput", throughput),
+        *lengths_lines(speed),
     ]
     for label, seconds in (("First token", speed.first_token_seconds), ("Each later one", speed.next_token_seconds)):
         if seconds is not None:

@@ -2,25 +2,22 @@
 
 import csv
 import gzip
-import json
 import os
-import re
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from dryfit._base.errors import DryfitError, suggest, summarize
 from dryfit._base.text_file import FilePath
+from dryfit._lengths.data_files import SUFFIXES, files_at, rows_in
+from dryfit._lengths.hub_data import HUB_DATA_ID
+from dryfit._lengths.tokens import BYTES_PER_TOKEN
 from dryfit._workload.option import in_words
 
-_TEXT_SUFFIXES = (".jsonl", ".json", ".csv", ".txt")
-_SUFFIXES = (".parquet", *_TEXT_SUFFIXES, *(f"{suffix}.gz" for suffix in _TEXT_SUFFIXES))
-_HUB_ID = re.compile(r"(\w[\w.-]*/\w[\w.-]*)(?::([\w.-]+))?")
 _FORMS = (("input_ids",), ("messages",), ("text",), ("prompt", "completion"))  # in the order that packing.py tries
 _CHECKED_RECORDS = 100_000
-_LARGEST_CHECKED_ARRAY_BYTES = 2**28
-_CHARACTERS_PER_TOKEN = 4
+_LONGEST_HEADER_CHARACTERS = 2**16
 _UNPACKED_TIMES = 5  # an allowance for compression
 _HUB_TIMEOUT_SECONDS = 10
 
@@ -42,20 +39,17 @@ def find_data(given: FilePath) -> DataSet:
     if name and os.path.exists(path):  # noqa: PTH110  (Path.exists raises for a very long name)
         try:
             return _local(path.resolve())
-        except (OSError, EOFError, ValueError, csv.Error, RecursionError) as error:
+        except (OSError, EOFError, ValueError, csv.Error) as error:
             raise DryfitError(f"--data cannot read {name} ({summarize(error)}). Repair it, or name another.") from error
-    if isinstance(given, str) and not name.endswith(_SUFFIXES) and (hub := _HUB_ID.fullmatch(name)):
+    if isinstance(given, str) and not name.endswith(SUFFIXES) and (hub := HUB_DATA_ID.fullmatch(name)):
         return _on_hub(name, hub[1], hub[2])
     raise DryfitError(f"--data finds no {name!r}. Give a local file or folder, or a Hub id such as OWNER/NAME:SUBSET.")
 
 
 def _local(path: Path) -> DataSet:
-    found = [path] if path.is_file() else sorted(file for file in path.iterdir() if file.name[0] != ".")
-    suffix = next((suffix for suffix in _SUFFIXES if any(file.name.endswith(suffix) for file in found)), None)
-    if suffix is None:
-        kinds = in_words([".parquet", *_TEXT_SUFFIXES], "or")
-        raise DryfitError(f"--data takes files that end in {kinds}, and {path} has none. Convert or rename it.")
-    files = [file for file in found if file.name.endswith(suffix)]
+    files, suffix = files_at(path)
+    for file in files if suffix != ".parquet" else ():
+        _check_plainly_saved(file, suffix)
     nbytes, is_packed = sum(file.stat().st_size for file in files), suffix.endswith((".gz", ".parquet"))
     data = DataSet(str(path), suffix, disk_bytes=nbytes * (1 + (2 * _UNPACKED_TIMES if is_packed else 1)))
     if suffix == ".parquet":
@@ -66,18 +60,28 @@ def _local(path: Path) -> DataSet:
         if all(tokens is not None for _, tokens in samples):
             data = data._replace(rough_tokens=sum(tokens or 0 for _, tokens in samples))
         elif not is_packed and ("input_ids",) not in forms:
-            data = data._replace(rough_tokens=nbytes / _CHARACTERS_PER_TOKEN)
+            data = data._replace(rough_tokens=nbytes / BYTES_PER_TOKEN)
     if len(forms) > 1:
         raise DryfitError(f"The files in {path} have different columns. Keep those of one kind.")
     return data._replace(is_tokenized=("input_ids",) in forms) if forms else _unchecked(data, "pyarrow is missing")
+
+
+def _check_plainly_saved(file: Path, suffix: str) -> None:
+    """The job reads its data with `datasets`, which takes only UTF-8, commas and the columns' exact names."""
+    if suffix.startswith(".tsv"):
+        raise DryfitError(f"The emitted job reads no TSV. Save {file} as CSV.")
+    with (gzip.open if suffix.endswith(".gz") else open)(file, "rt", encoding="utf-8-sig", newline="") as text:
+        first_line = text.readline(_LONGEST_HEADER_CHARACTERS)
+    if suffix.startswith(".csv"):
+        _form(next(csv.reader([first_line]), []), f"Read with commas, {file}")
 
 
 def _sample(file: Path, suffix: str, limit: int) -> tuple[tuple[str, ...], float | None]:
     """Check a file's first records. Return the columns to train on, and about how many tokens it has if it ended."""
     form: tuple[str, ...] = ()
     count, tokens = 0, 0.0
-    for count, record in enumerate(islice(_records(file, suffix), limit), 1):
-        where = f"Record {count} of {file}"
+    for count, row in enumerate(islice(rows_in([file], suffix), limit), 1):  # noqa: B007
+        where, record = row.place, row.columns
         if not isinstance(record, dict):
             raise DryfitError(f'{where} is no JSON object. Write each as {{"text": "..."}}.')
         form = form or _form(record, where)
@@ -85,30 +89,6 @@ def _sample(file: Path, suffix: str, limit: int) -> tuple[tuple[str, ...], float
     if not tokens:
         raise DryfitError(f"{file} holds nothing to train on. Name another with --data.")
     return form, tokens if count < limit else None
-
-
-def _records(file: Path, suffix: str) -> Iterator[Any]:
-    with (gzip.open if suffix.endswith(".gz") else open)(file, "rt", encoding="utf-8-sig", newline="") as lines:
-        if suffix.startswith(".txt"):
-            yield from ({"text": line.strip()} for line in lines)
-            return
-        if suffix.startswith(".csv"):
-            csv.field_size_limit(2**31 - 1)  # a field may be a whole document
-            yield from csv.DictReader(lines)
-            return
-        is_array = lines.read(1024).lstrip().startswith("[") and not suffix.startswith(".jsonl")
-        lines.seek(0)
-        if is_array:
-            text = lines.read(_LARGEST_CHECKED_ARRAY_BYTES)
-            if lines.read(1):
-                raise DryfitError(f"{file} is one JSON array, too large to read in pieces. Convert it to JSON Lines.")
-            yield from json.loads(text)
-            return
-        for number, line in enumerate(lines, 1):
-            try:
-                yield from [json.loads(line)] if line.strip() else []
-            except json.JSONDecodeError as error:
-                raise DryfitError(f"Line {number} of {file} is not JSON ({error.msg}). Repair it.") from error
 
 
 def _form(columns: Collection[Any], where: str) -> tuple[str, ...]:
@@ -127,10 +107,10 @@ def _rough_tokens(column: str, value: Any, where: str) -> float:
         expected = "a list of token ids"
     elif column == "messages":
         if isinstance(value, list) and all(isinstance(turn, dict) and "role" in turn for turn in value):
-            return sum(len(f"{turn['role']}{turn.get('content')}") for turn in value) / _CHARACTERS_PER_TOKEN
+            return sum(len(f"{turn['role']}{turn.get('content')}") for turn in value) / BYTES_PER_TOKEN
         expected = 'a list such as [{"role": "user", "content": "..."}]'
     elif isinstance(value, str):
-        return len(value) / _CHARACTERS_PER_TOKEN
+        return len(value) / BYTES_PER_TOKEN
     else:
         expected = "a string"
     raise DryfitError(f"{where} needs {expected} in {column!r}. Repair it.")

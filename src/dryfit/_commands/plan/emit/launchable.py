@@ -1,7 +1,14 @@
 """Refuses the workloads that the emitted job cannot run."""
 
 from dryfit._base.errors import WorkloadError
-from dryfit._workload.consumer import FIRST_RELEASE_OPTIONS, MEDIA_OPTIONS, PIPELINE_OPTIONS, Consumer, Ignored
+from dryfit._workload.consumer import (
+    FIRST_RELEASE_OPTIONS,
+    LENGTH_OPTIONS,
+    MEDIA_OPTIONS,
+    PIPELINE_OPTIONS,
+    Consumer,
+    Ignored,
+)
 from dryfit._workload.mesh import parse_degrees
 from dryfit._workload.workload import Workload
 
@@ -18,7 +25,7 @@ EMIT = Consumer(
     "--emit",
     honours=MEDIA_OPTIONS
     | FIRST_RELEASE_OPTIONS - {"keep_grads", "channels_last", *PIPELINE_OPTIONS}
-    | {"network", "data"},
+    | {"network", *LENGTH_OPTIONS},
     only_values={
         "optimizer": tuple(TRAINER_OPTIMIZERS),
         "precision": ("fp32", "tf32", "amp-fp16", "amp-bf16", "fp16", "bf16"),

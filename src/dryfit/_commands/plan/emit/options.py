@@ -17,10 +17,6 @@ Checkpoint = Annotated[
         group=OUTPUT,
     ),
 ]
-Tokenizer = Annotated[
-    FilePath | None,
-    Option("Its tokenizer: a folder or a Hub id.", default="the checkpoint's", metavar="PATH_OR_ID", group=OUTPUT),
-]
 Bucket = Annotated[
     str | None, Option("Where it keeps its results, such as s3://name or gs://name.", metavar="URL", group=OUTPUT)
 ]

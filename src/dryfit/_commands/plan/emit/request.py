@@ -3,6 +3,7 @@
 import os
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -17,9 +18,12 @@ from dryfit._commands.plan.emit.weights import find_tokenizer, with_checkpoint
 from dryfit._hardware.gpus import Gpu
 from dryfit._ir.quantization_facts import STATED_IN
 from dryfit._ir.trace import Trace
+from dryfit._lengths.batches import SAMPLE_OPTIONS
+from dryfit._lengths.hub_data import HubUnreadable
 from dryfit._models.model_spec import ModelSpec
 from dryfit._models.quantization_files import stated_quantization
 from dryfit._predict.session import ModelSession
+from dryfit._predict.uneven import is_uneven
 from dryfit._workload.consumer import MEDIA_OPTIONS
 from dryfit._workload.option import flag
 from dryfit._workload.workload import Workload
@@ -43,11 +47,10 @@ def emit_request(
     folder: FilePath | None,
     *,
     checkpoint: FilePath | None,
-    tokenizer: FilePath | None,
     bucket: str | None,
 ) -> EmitRequest | None:
     """Return the request, or None without --emit. Warnings of ignored options are added to the session's."""
-    data = session.workload.data if folder is not None else None
+    data, tokenizer = (session.workload.data, session.workload.tokenizer) if folder is not None else (None, None)
     options = {"data": data, "checkpoint": checkpoint, "tokenizer": tokenizer, "bucket": bucket}
     given = [name for name, value in options.items() if value is not None]
     if folder is None:
@@ -65,8 +68,6 @@ def emit_request(
     for name in given:
         if name != "bucket" and session.spec.kind != "config":
             raise WorkloadError(f"{flag(name)} needs a transformers model. Drop it, and edit the emitted train.py.")
-        if name == "tokenizer" and data is None:
-            raise WorkloadError("--tokenizer is for the data. Add --data, or drop it.")
     request = EmitRequest(
         Path(folder),
         with_checkpoint(session.spec, checkpoint),
@@ -80,11 +81,22 @@ def emit_request(
         )
         if request.tokenizer is None and not found.is_tokenized:
             raise WorkloadError(f"{session.spec.name} comes with no tokenizer for the data. Name one with --tokenizer.")
+    samples = session.workload.model_dump(include=set(SAMPLE_OPTIONS))
+    session.workload = session.workload.without(SAMPLE_OPTIONS)  # the checks need no lengths
     if session.spec.kind == "config":
         _check_weights(request, session.workload)
         _keep_to_text(session)
         _check_loss(request, session)
+    _plan_packed_rows(session, session.workload.replace(**samples))
     return request
+
+
+def _plan_packed_rows(session: ModelSession, uneven: Workload) -> None:
+    """The job packs its rows, so the samples' lengths only tell how many there are to a row, and may stay unknown."""
+    if is_uneven(uneven):
+        with suppress(HubUnreadable):
+            session.batches(packed := uneven.replace(packing=True))
+            session.workload = packed
 
 
 def _checked_bucket(bucket: str) -> str:
