@@ -38,7 +38,7 @@ def joules_of(gpu: Gpu, seconds_by_bound: dict[Bound, float]) -> float:
     return gpu.watts * sum(POWER_SHARES[bound] * seconds for bound, seconds in seconds_by_bound.items())
 
 
-def step_figures(seconds: float, spread: float, samples: int) -> dict[str, Any]:
+def step_figures(seconds: float, spread: float, samples: float) -> dict[str, Any]:
     """Return a step's time, range and throughput. `spread` is the factor from the time to either end of the range."""
     return {
         "step_seconds": seconds,
