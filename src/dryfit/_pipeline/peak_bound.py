@@ -4,6 +4,8 @@ The bound is the live bytes of the undivided pass, less those that pieces outsid
 allocator's rounding and kernels' scratch, which only a replay of the stage can add.
 """
 
+from collections import Counter
+
 import numpy as np
 
 from dryfit._estimate.scratch import cublas_workspace_bytes, uses_cublas
@@ -14,6 +16,7 @@ from dryfit._pipeline.buffers import Buffers
 from dryfit._pipeline.cuts import FIRST_PASS
 from dryfit._pipeline.pieces import Floats, Indices, Pieces, SharedRangeSum, running_total
 from dryfit._pipeline.timetable import PipelineSchedule
+from dryfit._transform.program import has_even_update
 
 
 class _RangeMax:
@@ -89,18 +92,20 @@ class PeakBound:
         self._live_bytes = _LiveBytes(
             pieces, [0 if role == "gradient" else size for size, role in zip(sizes, roles, strict=True)]
         )
-        keeps_whole_gradients = self._schedule.has_backward and not undivided.mesh.policy.gradients.is_sharded
+        lasting, gradient_bytes, update_bytes = _training_bytes(undivided)
+        keeps_whole_gradients = gradient_bytes and not undivided.mesh.policy.gradients.is_sharded
         self._with_gradients = _LiveBytes(pieces, sizes) if keeps_whole_gradients else self._live_bytes
 
-        lasting, gradient_bytes, update_bytes = _training_bytes(undivided)
         holders = [pieces.holders[parameter.storage] for parameter in trace.parameters]
         stored = undivided.trace.parameters  # sharded, where FSDP applies
         trained = np.array([p.spec.nbytes if p.spec.requires_grad else 0 for p in stored], float)
         shares = trained / max(trained.sum(), 1) * (1 - 1e-9)
-        weights = np.array([undivided.trace.storages[parameter.storage].nbytes for parameter in stored], float)
+        weights = np.array([undivided.trace.storages[parameter.storage].gpu_bytes for parameter in stored], float)
+        weights += np.array([lasting.pop(parameter.name, 0) for parameter in stored], float)
         others = [(pieces.holders[s], sizes[s]) for s in trace.resident if roles[s] == "buffer"]
         self._resident = SharedRangeSum(
-            pieces.count, [*zip(holders, weights + lasting * shares, strict=True), *others, *_workspaces(pieces, gpu)]
+            pieces.count,
+            [*zip(holders, weights + lasting.total() * shares, strict=True), *others, *_workspaces(pieces, gpu)],
         )
         self._share = SharedRangeSum(pieces.count, zip(holders, shares, strict=True))
         self._gradient_bytes, self._update_bytes = gradient_bytes, update_bytes
@@ -137,15 +142,26 @@ class PeakBound:
         return self._resident.between(starts, ends) + self._buffers.between(starts, ends) + peak
 
 
-def _training_bytes(undivided: Program) -> tuple[int, int, int]:
-    """Return the model's bytes of optimizer state with DDP buckets, of gradients, and of optimizer temporaries."""
-    trace = undivided.trace
-    state = sum(storage.gpu_bytes for storage in trace.storages if storage.role == "optimizer")
-    buckets = sum(trace.storages[s].nbytes for s in trace.resident if trace.storages[s].role == "gradient")
-    gradients = {op.writes[0] for op in trace.ops if op.kernel is GRADIENT_READY}
-    update = [s for op in undivided.later_step[-1].ops if op.phase == "optimizer" for s in op.allocates]
-    gradient_bytes, update_bytes = (sum(trace.storages[s].nbytes for s in own) for own in (gradients, update))
-    return state + buckets, gradient_bytes, update_bytes
+def _training_bytes(undivided: Program) -> tuple[Counter[str], int, int]:
+    """Return the model's bytes of optimizer state with standing buckets, of gradients, and of the update's temporaries.
+
+    The first are by the name of their parameter, or under some other name if they belong to all.
+    """
+    trace, storages = undivided.trace, undivided.trace.storages
+    lasting: Counter[str] = Counter()
+    resident = set(trace.resident)
+    for number, storage in enumerate(storages):
+        if storage.role == "optimizer" or (storage.role == "gradient" and number in resident):
+            lasting[trace.labels[number].name if number in trace.labels else ""] += storage.gpu_bytes
+    first_pass = undivided.first_step[0].ops
+    gradients = {op.writes[0] for op in first_pass if op.kernel is GRADIENT_READY} - resident
+    gradients.difference_update(storage for op in first_pass for storage in op.frees)
+    live_bytes = update_bytes = 0
+    for op in undivided.later_step[-1].ops if has_even_update(trace.workload) else ():
+        live_bytes += sum(storages[s].gpu_bytes for s in op.allocates)
+        update_bytes = max(update_bytes, live_bytes)
+        live_bytes -= sum(storages[s].gpu_bytes for s in op.frees)
+    return lasting, sum(storages[s].gpu_bytes for s in gradients), update_bytes
 
 
 def _workspaces(pieces: Pieces, gpu: Gpu) -> list[tuple[tuple[int, ...], float]]:

@@ -9,8 +9,10 @@ from dataclasses import replace
 from itertools import groupby
 from typing import NamedTuple
 
+from dryfit._ir.experts import is_expert_stack
 from dryfit._ir.folding import module_multiples
 from dryfit._ir.module_tree import ROOT
+from dryfit._ir.outlines import MERGED_FACT, Merged
 from dryfit._ir.program import Program
 from dryfit._ir.sharding_units import fsdp_units
 from dryfit._ir.trace import (
@@ -65,17 +67,17 @@ class LoopSummary(NamedTuple):
 def outline_of(trace: Trace) -> Trace:
     """Return a pass without its work. A folded trace's template gets the weights of all its copies."""
     units, multiples, ready = fsdp_units(trace), module_multiples(trace), gradients_of(trace.ops)
-    groups: defaultdict[tuple[int, str, bool, bool], list[tuple[Parameter, int]]] = defaultdict(list)
+    groups: defaultdict[tuple[int, str, bool, bool, bool], list[tuple[Parameter, int]]] = defaultdict(list)
     owners = {number: index for index, module in enumerate(trace.modules) for number in module.parameters}
     for number, (parameter, unit) in enumerate(zip(trace.parameters, units.of_parameters(trace), strict=True)):
         is_packed = trace.storages[parameter.storage].nbytes < parameter.spec.nbytes
-        key = (unit, parameter.spec.dtype, parameter.storage in ready, is_packed)
+        key = (unit, parameter.spec.dtype, parameter.storage in ready, is_packed, is_expert_stack(parameter))
         groups[key].append((parameter, multiples[owners.get(number, ROOT)]))
 
-    storages, parameters = list[Storage](), list[Parameter]()
+    storages, parameters, merged = list[Storage](), list[Parameter](), Merged()
     numbers_by_unit: defaultdict[int, tuple[int, ...]] = defaultdict(tuple)
     ready_ops: defaultdict[int, list[Op]] = defaultdict(list)
-    for (unit, dtype, is_trained, _), members in groups.items():
+    for (unit, dtype, is_trained, *_), members in groups.items():
         spec = TensorSpec.dense((sum(p.spec.numel * multiple for p, multiple in members),), dtype, is_trained)
         weight, gradient = len(storages), len(storages) + 1
         nbytes = sum(trace.storages[p.storage].nbytes * multiple for p, multiple in members)
@@ -83,6 +85,7 @@ def outline_of(trace: Trace) -> Trace:
         storages.append(Storage(nbytes, "weight", unsharded_bytes=unsharded_bytes))
         numbers_by_unit[unit] += (len(parameters),)
         parameters.append(Parameter(members[0][0].name, spec, weight))
+        merged[parameters[-1].name] = [p for p, multiple in members for _ in range(multiple)]
         if is_trained:
             storages.append(Storage(spec.nbytes, "gradient"))
             index = max(ready[p.storage][0] for p, _ in members)
@@ -103,6 +106,7 @@ def outline_of(trace: Trace) -> Trace:
         storages=storages,
         resident=tuple(parameter.storage for parameter in parameters),
         parameters=parameters,
+        facts={**trace.facts, MERGED_FACT: merged},
         modules=[module._replace(parameters=numbers_by_unit[index]) for index, module in enumerate(trace.modules)],
         calls=[Call(index, (), ()) for index in range(len(trace.modules))],
     )
@@ -123,13 +127,14 @@ def summary_of_loop(outline: Trace, workload: Workload, *, accumulates: bool) ->
 
 
 def _kernels_of(program: Program, ops: list[Op], stretch: int) -> list[LoopKernel]:
-    kernels, read_later = [], set[int]()
+    runs: defaultdict[tuple[Kernel, bool, bool], float] = defaultdict(float)
+    read_later: set[int] = set()
     for op in reversed(ops):
         if op.kernel.trait != "marker":
-            runs, is_awaited = program.trace.repeats(op.phase), not read_later.isdisjoint(op.writes)
-            kernels.append(LoopKernel(stretch, op.kernel, runs, op.stream != "compute", is_awaited))
+            is_awaited = not read_later.isdisjoint(op.writes)
+            runs[op.kernel, op.stream != "compute", is_awaited] += program.trace.repeats(op.phase)
         read_later.update(op.reads)
-    return kernels
+    return [LoopKernel(stretch, kernel, count, *waits) for (kernel, *waits), count in runs.items()]
 
 
 def _bytes_of(program: Program, passes: list[list[Op]]) -> LoopBytes:

@@ -3,7 +3,7 @@
 from functools import cache
 
 from dryfit._ir.trace import Kernel, Op
-from dryfit._transform.optimizer import sweep_kernel
+from dryfit._transform.matrix_optimizers import sweep_kernel
 
 _FUSED_OPTIMIZERS = ("aten._fused_adam", "aten._fused_sgd", "aten._fused_adagrad")
 _ONLY_READ = ("grads", "state_steps", "lr", "grad_scale", "found_inf")

@@ -1,11 +1,35 @@
-"""The optimizer's state, temporaries and passes over memory, as torch and bitsandbytes run it on CUDA."""
+"""The optimizer's state, temporaries and passes over memory, as torch and bitsandbytes run it."""
 
-from functools import cache
+from collections.abc import Iterator
+from functools import lru_cache
 from typing import NamedTuple
 
-from dryfit._ir.trace import LIFETIME, Kernel, Label, Op, Parameter, Role, TensorSpec
+from dryfit._ir.offload import CpuCode
+from dryfit._ir.outlines import is_outline, unmerged
+from dryfit._ir.trace import LIFETIME, Kernel, Label, Op, Parameter, Role, TensorSpec, Trace
 from dryfit._transform.editing import Edit, ceil_div
+from dryfit._transform.matrix_optimizers import SYNC, TensorUpdate, adafactor_update, muon_update, sweep_kernel
+from dryfit._transform.offload import on_cpu
+from dryfit._workload.habits.update import UpdateHabits
+from dryfit._workload.trainer_defaults import BUILT_ON_TRAINER
 from dryfit._workload.workload import Workload
+
+STEP = Op(LIFETIME, "optimizer")  # the place beside which an update's ops are made
+
+
+class Updated(NamedTuple):
+    """A tensor that the optimizer is given."""
+
+    name: str
+    spec: TensorSpec  # of this rank's part
+    shapes: tuple[tuple[int, ...], ...]  # of the whole parameter, or of each that it stands for in an outline
+    is_table: bool = False  # an embedding
+    is_head: bool = False
+
+
+class Update(NamedTuple):
+    state: tuple[int, ...]  # the storages that the first update allocates for good
+    ops: list[Op]
 
 
 class _OptimizerCosts(NamedTuple):
@@ -20,55 +44,127 @@ _RULES = {
     "adamw": _OptimizerCosts(2, True, 20, 8),
     "adam": _OptimizerCosts(2, True, 18, 7),
     "adamw-fused": _OptimizerCosts(2, False, 7, 1),
-    "adamw-8bit": _OptimizerCosts(2, False, 5, 1),
     "sgd-momentum": _OptimizerCosts(1, False, 8, 3),
     "sgd": _OptimizerCosts(0, False, 3, 1),
 }
-_MIN_8BIT_ELEMENTS = 4096
-_8BIT_BLOCK = 256
-_SYNC = Kernel("aten._local_scalar_dense")
+_MIN_8BIT_ELEMENTS, _MIN_PAGED_ELEMENTS = 4096, 100_000
+_8BIT_BLOCK, _8BIT_PASSES = 256, 5
 
 
-def optimizer_ops(edit: Edit, trained: list[Parameter], workload: Workload) -> tuple[list[Op], list[Op]]:
-    """Return the ops that create the optimizer's state in the first step, and the ops of every update."""
-    if workload.optimizer == "none" or not trained:
-        return [], []
-    rule = _RULES[workload.optimizer]
+def as_updated(stored: Trace, parameters: list[Parameter]) -> list[Updated]:
+    """Return parameters, or this rank's shards of them, with what the optimizers ask of the whole ones."""
+    whole = {parameter.name: parameter for parameter in stored.parameters}
+    if is_outline(stored):  # embeddings take more state, and the bounds share it out evenly among the blocks
+        return [
+            Updated(p.name, p.spec, tuple(own.spec.shape for own in unmerged(stored, [whole[p.name]])))
+            for p in parameters
+        ]
+    tables = tables_of(stored)
+    return [
+        Updated(p.name, p.spec, (whole[p.name].spec.shape,), p.name in tables, "lm_head" in p.name) for p in parameters
+    ]
 
-    def storage_for(parameter: Parameter, nbytes: int, role: Role) -> int:
-        storage = edit.new_storage(nbytes, role)
-        edit.labels[storage] = Label(parameter.name, parameter.spec if nbytes == parameter.spec.nbytes else None)
+
+def tables_of(trace: Trace) -> set[str]:
+    """Return the names of the embeddings' weights."""
+    return {f"{module.name}.weight" for module in trace.modules if module.kind.endswith("Embedding")}
+
+
+def preparing_ops(tensors: list[Updated], workload: Workload, cpu_code: CpuCode | None = None) -> list[Op]:
+    """Return the ops that unscale and clip the gradients, where this workload does."""
+    nbytes, ops = sum(tensor.spec.nbytes for tensor in tensors), list[Op]()
+
+    def sweep(name: str, passes: int, sweeps: int) -> Op:
+        kernel = sweep_kernel(name, passes * nbytes, len(tensors), sweeps)
+        return on_cpu(STEP, passes * nbytes, cpu_code) if cpu_code else STEP.beside(kernel)
+
+    if workload.dtypes.scales_loss:  # GradScaler divides the gradients, and the host waits to hear of overflows
+        ops += [sweep("optimizer_unscale", 2, 1), STEP.beside(SYNC)]
+    if UpdateHabits.of(workload).clips_gradients:  # one pass for the norms, and two to scale, whatever the norm is
+        ops.append(sweep("optimizer_clip", 3, 2))
+    return ops
+
+
+def update_of(edit: Edit, tensors: list[Updated], workload: Workload, cpu_code: CpuCode | None = None) -> Update:
+    """Return the optimizer's own work. With `cpu_code`, it runs on the host and keeps its state there."""
+
+    def storage_for(tensor: Updated, nbytes: int, role: Role) -> int:
+        storage = edit.new_storage(nbytes, role, device="host" if cpu_code else "gpu")
+        edit.labels[storage] = Label(tensor.name, tensor.spec if nbytes == tensor.spec.nbytes else None)
         return storage
 
-    sizes = [(p, size) for p in trained for size in _state_sizes(p.spec, workload.optimizer, rule)]
-    state = tuple(storage_for(parameter, size, "optimizer") for parameter, size in sizes)
-    temporaries = tuple(storage_for(p, p.spec.nbytes, "temporary") for p in trained if rule.has_temporary)
-    total_bytes = sum(parameter.spec.nbytes for parameter in trained)
+    state, ops, together = list[int](), list[Op](), list[Updated]()
+    lingering: tuple[int, ...] = ()
+    for tensor in tensors:
+        updates = _one_by_one(tensor, workload)
+        if not updates:
+            together.append(tensor)
+        for sizes, scratch_sizes, kernels, lingers in updates:
+            state += (storage_for(tensor, size, "optimizer") for size in sizes)
+            scratch = tuple(storage_for(tensor, size, "temporary") for size in scratch_sizes)
+            ops += [STEP.beside(LIFETIME, allocates=scratch)] if scratch else []
+            ops += map(_running, kernels)
+            ops += [STEP.beside(LIFETIME, frees=lingering + scratch[lingers:])] if scratch else []
+            lingering = scratch[:lingers]
+    ops += [STEP.beside(LIFETIME, frees=lingering)] if lingering else []
+    if together:
+        name = "adamw" if workload.optimizer == "muon" else workload.optimizer
+        rule, counter = _RULES[name], [4] * (name == "adamw-fused")  # the others keep their step counts on the host
+        state += (
+            storage_for(t, size, "optimizer") for t in together for size in counter + [t.spec.nbytes] * rule.states
+        )
+        # On a CPU, torch updates one tensor at a time, with two temporaries.
+        copied = [max(together, key=lambda tensor: tensor.spec.nbytes)] * 2 if cpu_code else together
+        scratch = tuple(storage_for(t, t.spec.nbytes, "temporary") for t in copied if rule.has_temporary)
+        traffic_bytes = rule.passes * sum(tensor.spec.nbytes for tensor in together)
+        kernel = sweep_kernel("optimizer_update", traffic_bytes, len(together), rule.sweeps)
+        ops.append(STEP.beside(kernel, allocates=scratch, frees=scratch))
+    return Update(tuple(state), [_moved_to_cpu(op, cpu_code) for op in ops] if cpu_code else ops)
 
-    def sweep(name: str, passes: int, sweeps: int) -> Kernel:
-        return sweep_kernel(name, passes * total_bytes, len(trained), sweeps)
 
-    every_step = []
-    if workload.dtypes.scales_loss:  # GradScaler divides the gradients, and the host waits to hear of overflows
-        every_step += [Op(sweep("optimizer_unscale", 2, 1), "optimizer"), Op(_SYNC, "optimizer")]
-    if workload.optimizer == "adamw-8bit":  # bitsandbytes updates one tensor at a time, and waits for each
-        update_of = cache(lambda nbytes: sweep_kernel("optimizer_update", rule.passes * nbytes, 1, rule.sweeps))
-        every_step += [Op(kernel, "optimizer") for p in trained for kernel in (update_of(p.spec.nbytes), _SYNC)]
-    else:
-        update = sweep("optimizer_update", rule.passes, rule.sweeps)
-        every_step.append(Op(update, "optimizer", allocates=temporaries, frees=temporaries))
-    return [Op(LIFETIME, "optimizer", allocates=state)], every_step
+@lru_cache(maxsize=2**12)
+def _running(kernel: Kernel) -> Op:
+    return STEP.beside(kernel)
 
 
-def sweep_kernel(name: str, traffic_bytes: int, tensors: int, sweeps: int) -> Kernel:
-    """Return the kernel of some foreach calls over a list of tensors."""
-    arguments = {"tensors": tensors, "sweeps": sweeps}
-    return Kernel(f"dryfit.{name}", (TensorSpec.flat(traffic_bytes),), ("traffic",), (), arguments)
+def _moved_to_cpu(op: Op, cpu_code: CpuCode) -> Op:
+    traffic_bytes = sum(spec.nbytes for spec in op.kernel.inputs + op.kernel.outputs)
+    return op.running(on_cpu(op, traffic_bytes, cpu_code).kernel) if traffic_bytes else op
 
 
-def _state_sizes(spec: TensorSpec, optimizer: str, rule: _OptimizerCosts) -> list[int]:
-    if optimizer == "adamw-8bit":
-        is_small = spec.numel < _MIN_8BIT_ELEMENTS
-        return [4 * spec.numel] * 2 if is_small else [spec.numel, 4 * ceil_div(spec.numel, _8BIT_BLOCK)] * 2
-    step_counter = [4] if optimizer == "adamw-fused" else []  # the others keep theirs on the host
-    return step_counter + [spec.nbytes] * rule.states
+def _one_by_one(tensor: Updated, workload: Workload) -> list[TensorUpdate]:
+    """Return the updates of an optimizer that takes one tensor at a time, or nothing if it takes all at once."""
+    if workload.optimizer.endswith("adamw-8bit"):  # bitsandbytes waits for each
+        kernel = sweep_kernel("optimizer_update", _8BIT_PASSES * tensor.spec.nbytes, 1, 1)
+        return [TensorUpdate(_8bit_state_sizes(tensor, workload), (), (kernel, SYNC))]
+    if workload.optimizer not in ("adafactor", "muon"):
+        return []
+    share = tensor.spec.numel / max(sum(TensorSpec.dense(shape, "bool").numel for shape in tensor.shapes), 1)
+    if workload.optimizer == "adafactor":
+        is_transformers = workload.trainer in BUILT_ON_TRAINER
+        return [adafactor_update(shape, share, tensor.spec.dtype, is_transformers) for shape in tensor.shapes]
+    if tensor.is_table or tensor.is_head:
+        return []
+    return [muon_update(shape, share, tensor.spec.dtype) for shape in tensor.shapes if len(shape) == 2]
+
+
+def _8bit_state_sizes(tensor: Updated, workload: Workload) -> tuple[int, ...]:
+    numel = tensor.spec.numel
+    if numel < _MIN_8BIT_ELEMENTS or (tensor.is_table and UpdateHabits.of(workload).embedding_state_32bit):
+        return (4 * numel,) * 2
+    return (numel, 4 * ceil_div(numel, _8BIT_BLOCK)) * 2
+
+
+def optimizer_notes(tensors: list[Updated], workload: Workload, *, on_host: bool = False) -> Iterator[str]:
+    if workload.optimizer == "muon":
+        yield "Muon orthogonalizes each whole matrix. AdamW updates the embeddings, the head and all other shapes"
+    elif workload.optimizer == "adafactor":
+        maker = "transformers'" if workload.trainer in BUILT_ON_TRAINER else "torch's"
+        yield f"Adafactor is {maker}, without momentum"
+    elif workload.optimizer == "paged-adamw-8bit" and not on_host:
+        paged = [tensor for tensor in tensors if tensor.spec.numel >= _MIN_PAGED_ELEMENTS]
+        nbytes = sum(2 * _8bit_state_sizes(tensor, workload)[0] for tensor in paged)
+        yield (
+            f"{nbytes / 2**20:,.0f} MiB of paged state is counted as on the GPU, though PyTorch's counters miss it. "
+            "The driver may page it out when memory runs short, which is slow and is not relied on"
+        )

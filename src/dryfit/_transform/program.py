@@ -2,18 +2,19 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import cache
 
-from dryfit._ir.collectives import collective
 from dryfit._ir.program import Part, Program
-from dryfit._ir.trace import LIFETIME, Kernel, Op, TensorSpec, Trace
-from dryfit._transform.editing import Edit, gradients_of, renamed
+from dryfit._ir.trace import LIFETIME, Op, Trace
+from dryfit._transform.editing import Edit
 from dryfit._transform.fusion import fuse
-from dryfit._transform.optimizer import optimizer_ops
+from dryfit._transform.loops.loop import Loop
+from dryfit._transform.loops.megatron import MegatronLoop
+from dryfit._transform.loops.torch_loop import TorchLoop, on_one_rank
 from dryfit._transform.quantize import quantize
-from dryfit._transform.replication import Buckets, data_parallel, uses_ddp
-from dryfit._transform.sharding import shard, shard_numel
 from dryfit._transform.tensor_parallel import tensor_parallel
 from dryfit._workload.mesh import Mesh, mesh_of
+from dryfit._workload.workload import Workload
 
 InFlight = Callable[[Edit, list[Op], list[Op]], list[Part]]  # given the first pass, and the pass that accumulates
 
@@ -32,71 +33,45 @@ def as_stored(captured: Trace) -> Trace:
 
 def loop_of(trace: Trace, *, fusing: bool = False, in_flight: InFlight | None = None) -> Program:
     """Wrap a pass in the loop that runs it. A pipeline stage gives `in_flight`, which orders its micro-batches."""
-    mesh = mesh_of(trace.workload)
-    if mesh.policy.gradients.is_sharded:
-        trace = shard(trace, mesh)
-    elif mesh.in_one_process:
-        trace = data_parallel(trace, mesh)
-    if fusing and trace.workload.compile:
-        trace = fuse(trace)
-    if trace.workload.mode != "train":
-        return Program(trace, mesh, [Part(trace.ops)], [Part(trace.ops)])
-    return _training_program(trace, mesh, in_flight)
+    mesh, fusing = mesh_of(trace.workload), fusing and trace.workload.compile
+    if trace.workload.mode == "train":
+        return _training_program(_loop_class(trace.workload, mesh)(trace, mesh, fusing=fusing), in_flight)
+    trace = on_one_rank(trace, mesh)
+    trace = fuse(trace) if fusing else trace
+    return Program(trace, mesh, [Part(trace.ops)], [Part(trace.ops)])
 
 
-def _training_program(trace: Trace, mesh: Mesh, in_flight: InFlight | None) -> Program:
-    workload, edit = trace.workload, Edit(trace)
-    ready = gradients_of(trace.ops)
-    gradients = tuple({gradient: None for _, gradient in ready.values()})
-    needs_accumulation = workload.accumulate > 1 or workload.keep_grads
-    accumulating = _accumulating(edit, ready) if needs_accumulation else trace.ops
-    buckets = Buckets(edit, mesh) if uses_ddp(mesh) else None
+def _loop_class(workload: Workload, mesh: Mesh) -> type[Loop]:
+    if workload.trainer == "megatron" and not (mesh.policy.gradients.is_sharded or mesh.in_one_process):
+        return MegatronLoop
+    return TorchLoop
 
-    def micro_batches(first: list[Op]) -> list[Part]:
-        """Return a step's passes. DDP reduces only in the last one, as it does under no_sync."""
+
+def has_even_update(workload: Workload) -> bool:
+    """Return whether the update's temporaries are in proportion to all the weights, and not to the largest."""
+    return workload.mode == "train" and workload.optimizer not in ("adafactor", "muon")
+
+
+def _training_program(loop: Loop, in_flight: InFlight | None) -> Program:
+    count, micro_batch = loop.workload.accumulate, cache(loop.micro_batch)
+
+    @cache
+    def passes(is_fresh: bool) -> list[Part]:
+        """Return a step's micro-batches. Those of a fresh step begin without gradients."""
+        first = micro_batch(is_first=is_fresh, is_last=count == 1 and in_flight is None)
         if in_flight is not None:
-            return in_flight(edit, first, accumulating)
-        last = first if workload.accumulate == 1 else accumulating
-        earlier = [Part(first), Part(accumulating, workload.accumulate - 2)] if workload.accumulate > 1 else []
-        return [*(part for part in earlier if part.repeats), Part(buckets.synchronized(last) if buckets else last)]
+            return in_flight(loop.edit, first, micro_batch(is_first=False, is_last=False) if count > 1 else first)
+        middle = [Part(micro_batch(is_first=False, is_last=False), count - 2)] if count > 2 else []
+        return [Part(first), *middle, *([Part(micro_batch(is_first=False, is_last=True))] if count > 1 else [])]
 
-    trained = [parameter for parameter in trace.parameters if parameter.storage in ready]
-    updated = trained
-    if mesh.policy.optimizer_state.is_sharded and not mesh.policy.parameters.is_sharded:  # or they are shards already
-        updated = [p._replace(spec=TensorSpec.dense((shard_numel(p.spec, mesh.shard),), p.spec.dtype)) for p in trained]
-    making_state, update = optimizer_ops(edit, updated, workload)
-    if mesh.policy.gather == "after_update" and update:
-        trained_bytes = sum(parameter.spec.nbytes for parameter in trained)
-        update.append(Op(collective("all_gather", trained_bytes, mesh.group("shard")), "optimizer"))
-
-    fresh = micro_batches(trace.ops)
-    if workload.keep_grads:
-        zeroed = TensorSpec.flat(sum(edit.storages[gradient].nbytes for gradient in gradients))
-        later = [Part([Op(Kernel("aten.zero_", outputs=(zeroed,)), "forward")]), *micro_batches(accumulating)]
-    else:
-        later = [Part([Op(LIFETIME, "forward", frees=gradients)]), *fresh]
-    warnings = trace.warnings + (buckets.warnings if buckets else ())
-    resident = trace.resident + (buckets.storages if buckets else ())
-    return Program(
-        replace(trace, storages=edit.storages, labels=edit.labels, resident=resident, warnings=warnings),
-        mesh,
-        first_step=[*fresh, Part(making_state + update)],
-        later_step=[*later, Part(update)],
+    fresh, later, update = passes(True), passes(not loop.keeps_gradients), loop.update()
+    first_step = [*fresh, Part([Op(LIFETIME, "optimizer", allocates=update.state), *update.ops] if update.ops else [])]
+    later_step = [Part(loop.zero_grad()), *later, Part(update.ops)]
+    trace = replace(
+        loop.trace,
+        storages=loop.edit.storages,
+        labels=loop.edit.labels,
+        resident=tuple(loop.resident),
+        warnings=(*loop.trace.warnings, *loop.warnings),
     )
-
-
-def _accumulating(edit: Edit, ready: dict[int, tuple[int, int]]) -> list[Op]:
-    """Return the pass for when gradients exist already: each new one is added to the old, and freed."""
-    last_ready = {gradient: index for index, gradient in ready.values()}
-    fresh = {}
-    additions: dict[int, Kernel] = {}
-    for gradient, index in last_ready.items():
-        nbytes, _, stream, device, _ = edit.storages[gradient]
-        fresh[gradient] = edit.new_storage(nbytes, "temporary", stream, device)
-        flat = TensorSpec.flat(nbytes)
-        add = additions.setdefault(
-            nbytes, Kernel("aten.add_", (flat, flat), ("self", "other"), (flat,), {}, "pointwise")
-        )
-        operands = (gradient, fresh[gradient])
-        edit.after[index].append(edit.trace.ops[index].beside(add, reads=operands, frees=operands[1:]))
-    return edit.spliced(renamed(op, fresh) for op in edit.trace.ops)
+    return Program(trace.assuming(*loop.assumptions), loop.mesh, first_step, later_step)

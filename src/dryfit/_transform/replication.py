@@ -1,56 +1,63 @@
 """Data parallelism with whole copies of the model: DDP, and nn.DataParallel."""
 
+from collections import Counter
 from collections.abc import Iterable
 
 from dryfit._ir.collectives import collective
+from dryfit._ir.experts import holders_of
 from dryfit._ir.trace import EXIT, GRADIENT_READY, LIFETIME, NO_CALL, Op, Trace
 from dryfit._transform.editing import Edit, copy_kernel, gradients_of, renamed
-from dryfit._workload.mesh import Mesh
+from dryfit._workload.habits.update import UpdateHabits
+from dryfit._workload.mesh import Group, Mesh
+from dryfit._workload.trainer_defaults import BUILT_ON_TRAINER
 
 _FIRST_BUCKET_BYTES = 2**20
-_BUCKET_BYTES = 25 * 2**20
 _COALESCED_BYTES = 10 * 2**20
 
 
 def uses_ddp(mesh: Mesh) -> bool:
     """Whether training on this mesh all-reduces whole gradients. ZeRO-1 is DDP with a sharded optimizer."""
-    return mesh.replicas > 1 and not mesh.policy.gradients.is_sharded and not mesh.in_one_process
+    return mesh.holders().everyone.ranks > 1 and not mesh.policy.gradients.is_sharded and not mesh.in_one_process
 
 
 class Buckets:
     """DDP's second copy of the gradients, in buckets filled in the order that gradients are ready."""
 
     def __init__(self, edit: Edit, mesh: Mesh) -> None:
-        self._mesh = mesh
-        self._sizes = {parameter.storage: parameter.spec.nbytes for parameter in edit.trace.parameters}
-        self._buckets: dict[int, tuple[int, int]] = {}  # by the weight that completes it: its storage and size
-        weights, filled = list(gradients_of(edit.trace.ops)), 0
-        for weight in weights:
-            filled += self._sizes[weight]
-            if filled >= (_BUCKET_BYTES if self._buckets else _FIRST_BUCKET_BYTES) or weight == weights[-1]:
-                self._buckets[weight] = (edit.new_storage(filled, "gradient"), filled)
-                filled = 0
-        used = set(weights)
-        unused = [p for p in edit.trace.parameters if p.spec.requires_grad and p.storage not in used]
+        trace = edit.trace
+        parameters = {parameter.storage: parameter for parameter in trace.parameters}
+        groups = {weight: holders_of(parameters[weight], mesh).everyone for weight in gradients_of(trace.ops)}
+        self._sizes = {weight: parameters[weight].spec.nbytes for weight, group in groups.items() if group.ranks > 1}
+        self._buckets: dict[int, tuple[int, int, Group]] = {}  # by the weight that completes it
+        cap_bytes = UpdateHabits.of(trace.workload).ddp_bucket_cap_mb * 2**20
+        last, filled = {group: weight for weight, group in groups.items()}, Counter[Group]()
+        for weight, nbytes in self._sizes.items():
+            group = groups[weight]
+            filled[group] += nbytes
+            if filled[group] >= (cap_bytes if self._buckets else _FIRST_BUCKET_BYTES) or weight == last[group]:
+                self._buckets[weight] = (edit.new_storage(filled[group], "gradient"), filled.pop(group), group)
+        unused = [p for p in trace.parameters if p.spec.requires_grad and p.storage not in groups]
         idle = edit.new_storage(sum(parameter.spec.nbytes for parameter in unused), "gradient")
-        self.storages = (idle, *(storage for storage, _ in self._buckets.values()))
+        self.storages = (idle, *(storage for storage, _, _ in self._buckets.values()))
+        # Trainer has DDP look for them, unless it checkpoints.
+        finds_unused = trace.workload.trainer in BUILT_ON_TRAINER and not trace.workload.checkpointing
         advice = "gets no gradient, so DDP needs find_unused_parameters=True, or that parameter frozen"
-        self.warnings = tuple(f"{parameter.name} {advice}" for parameter in unused[:1])
+        self.warnings = () if finds_unused else tuple(f"{parameter.name} {advice}" for parameter in unused[:1])
 
     def synchronized(self, ops: list[Op]) -> list[Op]:
         """Return the pass with each bucket reduced as soon as it is full, and the results copied back at its end."""
         copies = {nbytes: copy_kernel(nbytes) for nbytes in set(self._sizes.values())}
-        ready = {index: weight for weight, (index, _) in gradients_of(ops).items()}
+        ready = {index: weight for weight, (index, _) in gradients_of(ops).items() if weight in self._sizes}
         result = []
         for index, op in enumerate(ops):
             result.append(op)
             if index in ready:
                 result.append(op.beside(copies[self._sizes[ready[index]]]))
                 if bucket := self._buckets.get(ready[index]):
-                    reduce = collective("all_reduce", bucket[1], self._mesh.group("shard", "replicate"))
+                    reduce = collective("all_reduce", *bucket[1:])
                     result.append(op.beside(reduce, writes=bucket[:1], stream="communication"))
         return result + [
-            Op(copy_kernel(size), "backward", reads=(storage,)) for storage, size in self._buckets.values()
+            Op(copy_kernel(size), "backward", reads=(storage,)) for storage, size, _ in self._buckets.values()
         ]
 
 

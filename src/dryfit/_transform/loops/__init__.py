@@ -1,0 +1,1 @@
+"""The training loops that programs run around a pass: how each keeps, reduces and applies gradients."""

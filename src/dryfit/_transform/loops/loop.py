@@ -1,0 +1,108 @@
+"""What every training loop provides, and the pass that adds to existing gradients."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
+from functools import cached_property, lru_cache
+
+from dryfit._ir.trace import LIFETIME, Kernel, Label, Op, Role, TensorSpec, Trace
+from dryfit._transform.editing import Edit, gradients_of, renamed
+from dryfit._transform.fusion import fuse
+from dryfit._transform.optimizer import Update
+from dryfit._workload.habits.update import UpdateHabits
+from dryfit._workload.mesh import Mesh
+from dryfit._workload.sharding_policy import MemoryDevice
+
+
+class Loop(ABC):
+    """One rank's training loop. `stored` is the pass as it is given, and `trace` is the pass as this rank runs it.
+
+    A subclass adds its storages to `edit`, and what it has to say to `assumptions` and `warnings`.
+    """
+
+    def __init__(self, stored: Trace, mesh: Mesh, *, fusing: bool = False) -> None:
+        self.stored, self.mesh, self.workload = stored, mesh, stored.workload
+        self.habits = UpdateHabits.of(self.workload)
+        trace = self.distributed()
+        self.trace = fuse(trace) if fusing else trace
+        self.edit = Edit(self.trace)
+        self.ready = gradients_of(self.trace.ops)
+        self.gradients = tuple({gradient: None for _, gradient in self.ready.values()})
+        self.trained = [parameter for parameter in self.trace.parameters if parameter.storage in self.ready]
+        self.resident = list(self.trace.resident)
+        self.assumptions: list[str] = []
+        self.warnings: list[str] = []
+        self.set_up()
+
+    def distributed(self) -> Trace:
+        """Return the pass with the rewrites that must see its ops before they are fused, such as gathering weights."""
+        return self.stored
+
+    @abstractmethod
+    def set_up(self) -> None:
+        """Make what stays allocated from before the first step."""
+
+    @abstractmethod
+    def micro_batch(self, *, is_first: bool, is_last: bool) -> list[Op]:
+        """Return the forward and backward of one of a step's micro-batches. Those of a pipeline are never the last."""
+
+    @abstractmethod
+    def update(self) -> Update:
+        """Return what follows a step's last backward."""
+
+    def zero_grad(self) -> list[Op]:
+        """Return what begins each step but the first."""
+        return []
+
+    @property
+    def keeps_gradients(self) -> bool:
+        """Whether a later step's first micro-batch finds gradients to add to."""
+        return False
+
+    def standing(self, nbytes: int, role: Role, name: str, device: MemoryDevice = "gpu") -> int:
+        """Return a new storage that is never freed."""
+        self.resident.append(self.labelled(nbytes, role, name, device))
+        return self.resident[-1]
+
+    def labelled(self, nbytes: int, role: Role, name: str, device: MemoryDevice = "gpu", stream: int = 0) -> int:
+        storage = self.edit.new_storage(nbytes, role, stream, device)
+        self.edit.labels[storage] = Label(name)
+        return storage
+
+    @cached_property
+    def accumulating(self) -> list[Op]:
+        """The pass for when gradients exist already: each new one is added to the old, and freed."""
+        edit, added = self.edit, dict[int, list[Op]]()
+        last_ready = {gradient: index for index, gradient in self.ready.values()}
+        fresh = {}
+        for gradient, index in last_ready.items():
+            nbytes, _, stream, device, _ = edit.storages[gradient]
+            fresh[gradient] = edit.new_storage(nbytes, "temporary", stream, device)
+            operands = (gradient, fresh[gradient])
+            addition = self.trace.ops[index].beside(adding_kernel(nbytes), reads=operands, frees=operands[1:])
+            added.setdefault(index, []).append(addition)
+        return followed_by((renamed(op, fresh) for op in self.trace.ops), added)
+
+    def warn_of_keep_grads(self, program: str) -> None:
+        if self.workload.keep_grads:
+            self.warnings.append(f"--keep-grads was ignored: {program} manages the gradients itself")
+
+
+def followed_by(ops: Iterable[Op], added: dict[int, list[Op]]) -> list[Op]:
+    """Return the ops, with those of `added` after the op at each of its indices."""
+    result: list[Op] = []
+    for index, op in enumerate(ops):
+        result.append(op)
+        if index in added:
+            result += added[index]
+    return result
+
+
+@lru_cache(maxsize=2**14)
+def adding_kernel(nbytes: int) -> Kernel:
+    """Return the kernel that adds one tensor to another of this size."""
+    flat = TensorSpec.flat(nbytes)
+    return Kernel("aten.add_", (flat, flat), ("self", "other"), (flat,), {}, "pointwise")
+
+
+def freeing(place: Op, *storages: int) -> Op:
+    return place.beside(LIFETIME, frees=storages)
