@@ -19,7 +19,7 @@ from accelerate.utils import get_balanced_memory
 from torch import nn
 
 import dryfit
-from dryfit._models.find_model import builtin_models
+from dryfit._models.architectures import builtin_models
 
 RESULTS = Path(__file__).parent / "results/split.csv"
 MODELS = {

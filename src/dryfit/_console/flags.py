@@ -21,8 +21,8 @@ Model = Annotated[
     typer.Argument(
         metavar="MODEL",
         show_default=False,
-        help="A built-in name, Hugging Face id, folder, config.json, torchvision:NAME, timm:NAME, file.py:factory "
-        "or saved trace.",
+        help="A built-in name, Hugging Face id, folder, config.json, torchvision:NAME, timm:NAME, file.py:factory, "
+        "saved trace, or a config of axolotl, TRL, Trainer, LLaMA-Factory or torchtitan.",
     ),
 ]
 Json = Annotated[bool, typer.Option("--json", metavar="", help="Print the result as JSON.", rich_help_panel="Output")]

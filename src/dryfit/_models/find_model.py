@@ -2,13 +2,9 @@
 
 import os
 import re
-import tomllib
-from collections.abc import Mapping
 from dataclasses import replace
-from functools import cache, partial
-from importlib.resources import files
+from functools import partial
 from pathlib import Path
-from typing import Any
 
 from dryfit._base.errors import DryfitError, ModelError
 from dryfit._base.files import name_of
@@ -17,6 +13,7 @@ from dryfit._ir import trace_file
 from dryfit._ir.trace import Trace
 from dryfit._ir.trace_file import parse_trace
 from dryfit._models.adapter_base import ADAPTER_CONFIG, find_base
+from dryfit._models.architectures import builtin_models, torchtitan_config
 from dryfit._models.headers import WEIGHTS_FILE, read_headers
 from dryfit._models.info_file import looks_like_parts_info, parse_parts_info
 from dryfit._models.model_spec import Adapter, ModelSpec
@@ -30,18 +27,31 @@ from dryfit._results.result_file import saved_format
 _SIDE_FILES = ("generation_config.json", "preprocessor_config.json", "processor_config.json")
 _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
 _FILE_SUFFIXES = (".json", ".trace", ".py", ".pt", ".pth", ".bin", ".safetensors", ".onnx", ".gguf")
-
-
-@cache
-def builtin_models() -> Mapping[str, Mapping[str, Any]]:
-    return tomllib.loads((files(__package__) / "builtin_models.toml").read_text(encoding="utf-8"))
+_TRAINER_SUFFIXES = (".yaml", ".yml", ".toml")
+# No model's config has these, and that of a trainer, accelerate or DeepSpeed has at least one.
+_TRAINER_KEYS = {
+    *("base_model", "model_name_or_path", "output_dir", "per_device_train_batch_size", "training"),
+    *("zero_optimization", "train_batch_size", "train_micro_batch_size_per_gpu", "distributed_type"),
+}
+_YAML_OR_TOML = re.compile(r"^((base_model|model_name_or_path|distributed_type) *:|\[(model|training)\])", re.MULTILINE)
 
 
 def find_model(model: object, revision: str | None = None) -> ModelSpec:
     """Return what MODEL stands for. Only a Hugging Face id, or a trace that was made of one, can have a revision."""
     spec = _classified(model, revision)
-    if revision is not None and not (spec.adapter.headers if spec.adapter else spec).commit and spec.kind != "trace":
+    commit = (spec.adapter.headers if spec.adapter else spec).commit
+    if revision is not None and not commit and spec.kind not in ("trace", "trainer"):
         raise misplaced_revision(spec.name)
+    return spec
+
+
+def find_pretrained(place: str | Path, revision: str | None) -> ModelSpec:
+    """Return the model at a path or a Hub id, as from_pretrained takes them, or else under a built-in name."""
+    if isinstance(place, str) and not _HUB_ID.fullmatch(place):
+        raise ModelError("there is no such folder with a config.json.")
+    spec = _classified(place, revision)
+    if spec.kind in ("trace", "parts", "trainer"):
+        raise ModelError("it is no model.")
     return spec
 
 
@@ -81,9 +91,11 @@ def _classified(model: object, revision: str | None) -> ModelSpec:
         return ModelSpec(name, "timm", rest)
     if library == "torchvision":
         return ModelSpec(name, "torchvision", rest)
+    if library == "torchtitan":
+        return ModelSpec(name, "config", torchtitan_config(rest))
     if rest:
         return ModelSpec(name, "factory", name)
-    if isinstance(model, str) and _HUB_ID.fullmatch(name) and not name.endswith(_FILE_SUFFIXES):
+    if isinstance(model, str) and _HUB_ID.fullmatch(name) and not name.endswith(_FILE_SUFFIXES + _TRAINER_SUFFIXES):
         return _whole(name, Repository(name, revision, builtin_models()))
     raise ModelError(f"There is no file or folder {name!r}. Check the path, or see `dryfit models` for other forms.")
 
@@ -170,6 +182,8 @@ def _from_file(name: str, path: Path) -> ModelSpec:
     if path.suffix == ".py":
         raise ModelError(f"Name the function that builds the model: {name}:FUNCTION.")
     text = read_text(path)
+    if path.suffix.lower() in _TRAINER_SUFFIXES or (path.suffix != ".json" and _YAML_OR_TOML.search(text)):
+        return ModelSpec(name, "trainer", (path, text))
     if saved_format(text) == trace_file.FORMAT:
         return ModelSpec(name, "trace", parse_trace(path, text))
     if looks_like_parts_info(text):
@@ -179,6 +193,9 @@ def _from_file(name: str, path: Path) -> ModelSpec:
         raise ModelError(f"{path} holds no JSON object. Pass a config.json, a saved trace or file.py:factory.")
     if str(content.get("format")).startswith("dryfit-"):
         raise ModelError(f"{path} is a result, not a model. `dryfit show` reads it.")
+    is_models = path.name == "config.json" and content.keys() & {"model_type", "architectures", "_class_name"}
+    if content.keys() & _TRAINER_KEYS and not is_models and not content.keys() & {"architectures", "hidden_size"}:
+        return ModelSpec(name, "trainer", (path, text))
     if "model_type" not in content and "pretrained_cfg" in content and "architecture" in content:
         return ModelSpec(name, "timm", content["architecture"])
     if is_diffusers_config(content):

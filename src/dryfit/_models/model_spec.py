@@ -21,7 +21,8 @@ class ModelSpec:
     """A description of where a model comes from.
 
     `content` depends on `kind`: a config's settings, sentence-transformers' modules, a diffusers model or pipeline, a
-    name within a library, a factory's location, a module, a trace or an info.json's data.
+    name within a library, a factory's location, a module, a trace, an info.json's data, or the path and
+    text of a trainer's config, which has yet to be read for its model.
     `checkpoint` is the repository or folder that should have the weights. For a Hugging Face
     id, `commit` is the one that the config came from. `side_files` has every other parsed file that shapes the model,
     by its path within the folder or repository. With an `adapter`, all else describes its base.
@@ -29,8 +30,9 @@ class ModelSpec:
 
     name: str
     kind: Literal[
-        "config", "sentence", "diffusers", "timm", "torchvision", "uniskip", "factory", "module", "trace", "parts"
-    ]
+        "config", "sentence", "diffusers", "timm", "torchvision", "uniskip", "factory", "module", "trace", "parts",
+        "trainer",
+    ]  # fmt: skip
     content: Any = None
     checkpoint: str | None = None
     args: Any = None

@@ -15,12 +15,15 @@ from dryfit._models.find_model import find_model
 from dryfit._predict.traces import Traces, holds_for
 from dryfit._predict.uneven import SampleLengths, is_uneven
 from dryfit._results.base import Answer, Result
+from dryfit._trainer_configs.loading import with_config
+from dryfit._trainer_configs.requests import configured, configured_request
 from dryfit._transform.cache_schemes import with_cache_precision
 from dryfit._workload.consumer import PIPELINE_OPTIONS, PREDICTED_OPTIONS, Consumer, ignored_warning
 from dryfit._workload.mesh import gathers_in_16_bits, resolved
 from dryfit._workload.option import flag
 from dryfit._workload.precision import uniform_precision
 from dryfit._workload.request import given_options, request_of
+from dryfit._workload.trainer_defaults import dependent_defaults
 from dryfit._workload.workload import CAPTURE_FIELDS, Workload, defaults_of
 
 Loss = Callable[[Any], Any]
@@ -37,7 +40,8 @@ class ModelSession:
     """Finds a command's model, checks its options, and traces it.
 
     `workload` is as asked, while a trace's own is resolved. `pinned` names the options that a search must keep.
-    `warnings` tell of the options that were given and have no effect.
+    `warnings` tell of the options that were given and have no effect. `config` is what a trainer's files say, if there
+    are any, and `base` is the workload before the flags.
     """
 
     def __init__(
@@ -56,7 +60,8 @@ class ModelSession:
         self.gpus = known_gpus(given.get("hardware"), (given.get("gpu"), *other_gpus))
         if "gpu" in given:  # before any download
             given["gpu"] = find_gpu(given["gpu"], self.gpus).id
-        self.spec = replace(find_model(model, given.get("revision")), args=args, kwargs=kwargs, loss=loss)
+        spec, self.config = with_config(find_model(model, given.get("revision")), given)
+        self.spec = replace(spec, args=args, kwargs=kwargs, loss=loss)
         if self.spec.kind == "parts":
             raise WorkloadError(f"{self.spec.name} is an info.json, which only `dryfit split` takes. Pass the model.")
         self.saved: Trace | None = self.spec.content if self.spec.kind == "trace" else None
@@ -66,9 +71,18 @@ class ModelSession:
         self.cache = self._traces.cache
         self._lengths = SampleLengths(self.spec, uses_cache=not options.get("no_cache"))
 
-        usual = defaults_of(self.spec.name, consumer.default_mode, given.get("trainer", "plain"))
-        base = self.saved.workload if self.saved else usual
-        self.workload, self.pinned, self.warnings = request_of(consumer, base, given)
+        trainer = self.config.trainer if self.config else given.get("trainer", "plain")
+        usual = defaults_of(self.spec.name, consumer.default_mode, trainer).replace(
+            **dependent_defaults(trainer, given)
+        )
+        self.base = self.saved.workload if self.saved else usual
+        if self.config is None:
+            self.workload, self.pinned, self.warnings = request_of(consumer, self.base, given)
+        else:
+            self.base = configured(self.config, self.base, given)
+            self.workload, self.pinned, warnings = configured_request(consumer, self.config, self.base, given)
+            self.warnings = [*self.config.warnings, *warnings]
+        self.assumptions = list(self.config.assumptions) if self.config else []
         self._check_one_adapter(self.workload)
         if self.saved is not None:
             self.pinned |= set(CAPTURE_FIELDS)
@@ -96,7 +110,8 @@ class ModelSession:
         They are kept off the traces, whose warnings are cached and saved, and would come back in other runs.
         """
         result = self.with_lengths(result)
-        return result.model_copy(update={"warnings": [*self.warnings, *result.warnings]})
+        assumptions = [*self.assumptions, *result.assumptions]
+        return result.model_copy(update={"warnings": [*self.warnings, *result.warnings], "assumptions": assumptions})
 
     def with_lengths(self, result: AnswerT) -> AnswerT:
         """Return a result of the longest batch as one of the uneven samples that were asked about, if any were."""

@@ -17,5 +17,16 @@ TRAINER_DEFAULTS: Mapping[str, Mapping[str, Any]] = {
     "megatron": {"optimizer": "adamw-fused", "precision": "mixed-bf16", "fused_kernels": True, "packing": True},
 }
 
+# These hold only once adapters are asked for.
+_LORA_DEFAULTS: Mapping[str, Mapping[str, Any]] = {
+    "trl": {"lora_dropout": 0.05},
+    "llamafactory": {"lora_targets": ("all-linear",)},
+}
+
 # These run on transformers' Trainer, and so through accelerate.
 BUILT_ON_TRAINER = ("transformers", "trl", "axolotl", "llamafactory")
+
+
+def dependent_defaults(trainer: str, options: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the trainer's defaults that these options bring into effect."""
+    return dict(_LORA_DEFAULTS.get(trainer, {})) if options.get("lora") else {}

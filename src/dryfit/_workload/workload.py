@@ -374,7 +374,7 @@ class Workload(BaseModel):
         tuple[str, ...],
         BeforeValidator(_paths_as_text),
         WorkloadOption(
-            "An accelerate or DeepSpeed file that goes with MODEL. Repeat it for each file.",
+            "An accelerate, DeepSpeed or trainer's file that goes with MODEL. Repeat it for each file.",
             metavar="FILE",
             repeats=True,
             group="trainer",

@@ -12,7 +12,7 @@ from dryfit._hardware.gpus import GIB, Gpu
 from dryfit._hardware.hardware_file import known_gpus
 from dryfit._hardware.price_file import PriceList, known_prices
 from dryfit._hardware.prices import age_warnings
-from dryfit._models.find_model import builtin_models
+from dryfit._models.architectures import builtin_models
 from dryfit._report.output import check_destinations, write_output
 from dryfit._results.calibration import LOCAL
 from dryfit._workload.option import Option

@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 from dryfit._base.errors import ModelError
 from dryfit._models.adapter_base import unmerged_adapter
-from dryfit._models.find_model import builtin_models, find_model, misplaced_revision
+from dryfit._models.architectures import builtin_models
+from dryfit._models.find_model import find_model, misplaced_revision
 from dryfit._models.hub import fetch_weights
 from dryfit._models.sentence_folder import transformer_in
 

@@ -1,0 +1,38 @@
+"""What a trainer's config files were understood to say."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from dryfit._trainer_configs.config_file import ConfigFile, Kind
+from dryfit._workload.workload import Trainer
+
+
+@dataclass(frozen=True)
+class TrainerConfig:
+    """A main file with its companions, or companions alone beside an ordinary MODEL.
+
+    `options` are the workload's, validated, and apply over the trainer's defaults. Flags then apply over them.
+    """
+
+    trainer: Trainer
+    files: tuple[ConfigFile, ...]
+    checkpoint_dtype: str | None = None  # which some trainers load the weights in
+    model: str | None = None  # as the main file names it
+    model_key: str = ""
+    revision: str | None = None
+    options: Mapping[str, Any] = field(default_factory=dict)
+    data_sets: tuple[str, ...] = ()
+    assumptions: tuple[str, ...] = ()
+    warnings: tuple[str, ...] = ()
+
+    @property
+    def main(self) -> ConfigFile | None:
+        return self.file("main")
+
+    @property
+    def companions(self) -> tuple[ConfigFile, ...]:
+        return tuple(file for file in self.files if file.kind != "main")
+
+    def file(self, kind: Kind) -> ConfigFile | None:
+        return next((file for file in self.files if file.kind == kind), None)
