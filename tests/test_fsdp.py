@@ -66,8 +66,13 @@ class Collectives(TorchDispatchMode):
         return op(*args, **kwargs or {})
 
 
+def one_pass(trace):
+    program = program_of(trace)
+    return replace(program.trace, ops=program.first_step[0].ops)
+
+
 def predicted_collectives(trace):
-    sharded, whole, seen = program_of(trace).trace, {}, []
+    sharded, whole, seen = one_pass(trace), {}, []
     for op in sharded.ops:
         if op.stream == "communication":
             seen.append(
@@ -130,7 +135,7 @@ def test_collectives_and_whole_weights_are_accelerates(fake_ranks, name, trains_
 
 def peak_live_bytes(trace):
     """The peak of one pass without CUDA's allocator and workspaces, which a CPU does not have."""
-    sharded = program_of(trace).trace
+    sharded = one_pass(trace)
     live, peak = set(sharded.resident), 0
     for op in sharded.ops:
         live.update(op.allocates)

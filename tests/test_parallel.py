@@ -63,7 +63,7 @@ def test_data_parallel_fills_device_0_with_everyones_outputs(config_file):
 
 
 def flops_and_reductions(trace):
-    ops = program_of(trace).trace.ops
+    ops = program_of(trace).first_step[0].ops
     return sum(work_of(op.kernel).flops for op in ops), sum(op.kernel.name == "dryfit.all_reduce" for op in ops)
 
 

@@ -70,6 +70,12 @@ def _owns_its_weights(tree: ModelTree, inside: set[int]) -> bool:
     return bool(own) and all(own.isdisjoint(module.parameters) for module in others)
 
 
+def kinds_in_fp32(model: nn.Module) -> list[str]:
+    """Return "trained" and "frozen" if the model has matrices of that kind in fp32, which their shards then keep."""
+    wide = (parameter for parameter in model.parameters() if parameter.dtype == torch.float32 and parameter.ndim > 1)
+    return sorted({"trained" if parameter.requires_grad else "frozen" for parameter in wide})
+
+
 def cast_as_gathered(model: nn.Module, dtype: torch.dtype) -> None:
     """Make a stand-in run as under FSDP's mixed precision, which casts the weights and each unit's inputs.
 

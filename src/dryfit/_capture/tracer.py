@@ -15,7 +15,7 @@ from dryfit._capture.bitsandbytes_layers import answer_in_input_dtype
 from dryfit._capture.cuda_api import pretending
 from dryfit._capture.diffusion.support import trained_part
 from dryfit._capture.failures import ForwardError, preparation_failure, run_failure
-from dryfit._capture.fsdp import cast_as_gathered
+from dryfit._capture.fsdp import cast_as_gathered, kinds_in_fp32
 from dryfit._capture.idle_parts import with_idle_parts_named
 from dryfit._capture.isolation import isolated
 from dryfit._capture.live_bitsandbytes import unpack_layers
@@ -31,7 +31,7 @@ from dryfit._capture.unused_options import unused_input_options, unused_model_op
 from dryfit._hardware.gpus import Gpu
 from dryfit._ir.folding import REPEATS_FACT, Repeat
 from dryfit._ir.quantization_facts import WIDE_OUTPUTS_FACT
-from dryfit._ir.sharding_units import GATHERED_DTYPE_FACT
+from dryfit._ir.sharding_units import GATHERED_DTYPE_FACT, WIDE_SHARDS_FACT
 from dryfit._ir.trace import Trace
 from dryfit._models.model_spec import ModelSpec
 from dryfit._workload.lora_targets import may_single_out_blocks
@@ -145,6 +145,8 @@ def _trace(source: Source, workload: Workload, gpu: Gpu, pretence: Pretence | No
         assumptions = [*source.assumptions, *adapt(model, workload, new_dtype, torch.device("meta"))]
         facts: dict[str, Any] = dict(source.facts)
         if gathers_in_16_bits(workload):
+            if not workload.dtypes.autocasts:
+                facts[WIDE_SHARDS_FACT] = kinds_in_fp32(trained_part(model))
             cast_as_gathered(trained_part(model), getattr(torch, workload.compute_dtype))
             facts[GATHERED_DTYPE_FACT] = workload.compute_dtype
         if answer_in_input_dtype(trained_part(model), workload):

@@ -5,12 +5,14 @@ from typing import NamedTuple
 
 from dryfit._ir.module_tree import ROOT, blocks_of_modules
 from dryfit._ir.trace import Module, Trace
+from dryfit._workload.habits.fsdp import FsdpHabits
 from dryfit._workload.mesh import gathers_in_16_bits
 
 # These two facts each list the names of one unit's modules. Only a transformers model has them.
 EMBEDDING_FACT = "embedding_unit"  # the input embedding, unless the head is tied to it
 HEAD_FACT = "head_unit"  # the last norm, the head, and an embedding that is tied to it
 GATHERED_DTYPE_FACT = "gathered_dtype"  # of a trace made under FSDP's mixed precision
+WIDE_SHARDS_FACT = "wide_shards"  # lists "trained" and "frozen" if such weights were fp32 before that cast
 
 
 class Units(NamedTuple):
@@ -42,7 +44,9 @@ def has_running_statistics(module: Module) -> bool:
 def fsdp_units(trace: Trace) -> Units:
     """Return the units that accelerate makes, and under mixed precision one more for each batch norm."""
     of_module = blocks_of_modules(trace)
-    embedding, head = (_carve_out(trace, of_module, fact) for fact in (EMBEDDING_FACT, HEAD_FACT))
+    embedding = head = None
+    if FsdpHabits.of(trace.workload).fsdp_version > 1:  # for FSDP1 it wraps only the blocks
+        embedding, head = (_carve_out(trace, of_module, fact) for fact in (EMBEDDING_FACT, HEAD_FACT))
     batch_norms: frozenset[int] = frozenset()
     if GATHERED_DTYPE_FACT in trace.facts and gathers_in_16_bits(trace.workload):
         batch_norms = frozenset(i for i, module in enumerate(trace.modules) if i and has_running_statistics(module))

@@ -1,7 +1,7 @@
 """Lays out a stage's micro-batches in the order of its schedule, each with its own activations."""
 
 from dryfit._ir.program import Part
-from dryfit._ir.trace import LIFETIME, Op
+from dryfit._ir.trace import LIFETIME, Op, Storage
 from dryfit._pipeline.stages import HAND_OVER
 from dryfit._pipeline.timetable import Action, PipelineSchedule
 from dryfit._transform.editing import Edit, renamed
@@ -24,10 +24,14 @@ def scheduled_passes(
         # The peak is among the first and the last actions. In between, only what is kept matters.
         is_whole = schedule.chunks_per_stage > 1 or number < 2 or number >= schedule.microbatches - 3
         if not is_backward:
-            sizes = {storage: edit.storages[storage].nbytes for storage in kept[chunk]}
+            saved = {storage: edit.storages[storage] for storage in kept[chunk]}
             if not is_whole and number >= _LISTED_MICROBATCHES:
-                sizes = {-1: sum(sizes.values())}
-            names[chunk, number] = {storage: edit.new_storage(size, "activation") for storage, size in sizes.items()}
+                merged = Storage(sum(each.gpu_bytes for each in saved.values()), "activation")
+                saved = {-1: merged} | {storage: each for storage, each in saved.items() if each.device != "gpu"}
+            names[chunk, number] = {
+                storage: edit.new_storage(each.nbytes, "activation", device=each.device)
+                for storage, each in saved.items()
+            }
         own = names[chunk, number]
         if is_whole:
             if is_backward and chunk in resharded and gathered[chunk]:

@@ -10,6 +10,7 @@ from dryfit._predict.loop_summary import LoopSummary, outline_of, summary_of_loo
 from dryfit._predict.pass_summary import PassSummary
 from dryfit._predict.predictor import Predictor
 from dryfit._predict.strategy import Pass, Strategy
+from dryfit._workload.habits.fsdp import exchanges_once_a_step
 from dryfit._workload.mesh import Mesh
 from dryfit._workload.workload import Workload
 
@@ -41,7 +42,7 @@ class SharedSummaries:
 
     def loop(self, summary: PassSummary, base: Workload, mesh: Mesh, *, accumulates: bool) -> LoopSummary:
         """Return the summary of the loop that a mesh runs around a pass, were the model not cut into stages."""
-        undivided = mesh._replace(pipeline=1)
+        undivided = mesh._replace(pipeline=2 if exchanges_once_a_step(base, mesh) else 1)  # which only FSDP reads
         key = (summary, undivided, accumulates)
         if key not in self._loops:
             if summary not in self._outlines:

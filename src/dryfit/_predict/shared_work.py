@@ -71,7 +71,7 @@ def pass_key(trace: Trace) -> Hashable:
     quantization = is_quantized and (workload.quant, mesh.sharding)  # some formats cannot be sharded
     splitting = (mesh.tensor, mesh.context, mesh.expert, workload.sequence_parallel)
     formats = (workload.precision, workload.fp8, quantization, lacking_formats(trace))
-    return id(trace.ops), trace.warnings, formats, splitting
+    return id(trace.ops), trace.warnings, formats, splitting, "activations" in workload.offload
 
 
 def program_key(trace: Trace) -> Hashable:

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from dryfit._workload.mesh import Mesh, resolved
+from dryfit._workload.mesh import Mesh, has_weights_to_cast, resolved
 from dryfit._workload.workload import Workload
 
 
@@ -44,7 +44,7 @@ class Pass(NamedTuple):
 
     @classmethod
     def of(cls, strategy: Strategy, base: Workload) -> "Pass":
-        gathers = base.dtypes.autocasts and strategy.mesh.policy.parameters.is_sharded
+        gathers = has_weights_to_cast(base) and strategy.mesh.policy.parameters.is_sharded
         return cls(strategy.batch, strategy.checkpointing, strategy.mesh.tensor, gathers, strategy.chunked_loss)
 
     @property

@@ -6,7 +6,10 @@ from functools import cache
 
 from dryfit._ir.program import Part, Program
 from dryfit._ir.trace import LIFETIME, Op, Trace
+from dryfit._transform.activation_offload import offload_activations
 from dryfit._transform.editing import Edit
+from dryfit._transform.fsdp.gathered_pass import gathered_pass
+from dryfit._transform.fsdp.loop import FsdpLoop
 from dryfit._transform.fusion import fuse
 from dryfit._transform.loops.loop import Loop
 from dryfit._transform.loops.megatron import MegatronLoop
@@ -28,7 +31,7 @@ def as_stored(captured: Trace) -> Trace:
     """Apply tensor parallelism and quantization, which work within layers and so come before any cut into stages."""
     mesh = mesh_of(captured.workload)
     # Each rank quantizes its own slices, so the scales and the scratch tensors have a slice's size.
-    return quantize(tensor_parallel(captured, mesh) if mesh.tensor > 1 else captured)
+    return offload_activations(quantize(tensor_parallel(captured, mesh) if mesh.tensor > 1 else captured))
 
 
 def loop_of(trace: Trace, *, fusing: bool = False, in_flight: InFlight | None = None) -> Program:
@@ -36,12 +39,14 @@ def loop_of(trace: Trace, *, fusing: bool = False, in_flight: InFlight | None = 
     mesh, fusing = mesh_of(trace.workload), fusing and trace.workload.compile
     if trace.workload.mode == "train":
         return _training_program(_loop_class(trace.workload, mesh)(trace, mesh, fusing=fusing), in_flight)
-    trace = on_one_rank(trace, mesh)
+    trace = gathered_pass(trace, mesh).trace if mesh.sharding == "fsdp" else on_one_rank(trace, mesh)
     trace = fuse(trace) if fusing else trace
     return Program(trace, mesh, [Part(trace.ops)], [Part(trace.ops)])
 
 
 def _loop_class(workload: Workload, mesh: Mesh) -> type[Loop]:
+    if mesh.sharding == "fsdp":
+        return FsdpLoop
     if workload.trainer == "megatron" and not (mesh.policy.gradients.is_sharded or mesh.in_one_process):
         return MegatronLoop
     return TorchLoop

@@ -6,6 +6,7 @@ from typing import Literal, NamedTuple, get_args
 
 from dryfit._base.errors import WorkloadError, suggest
 from dryfit._workload.consumer import PIPELINE_OPTIONS
+from dryfit._workload.habits.passes import PassHabits
 from dryfit._workload.option import flag
 from dryfit._workload.precision import Dtypes
 from dryfit._workload.sharding_policy import SHARDING_POLICIES, UNSHARDED, ShardingPolicy
@@ -210,8 +211,15 @@ def resolved(workload: Workload) -> Workload:
 
 
 def gathers_in_16_bits(workload: Workload) -> bool:
-    """Return whether this is FSDP's mixed precision: fp32 shards, gathered in 16 bits and used under autocast."""
-    return workload.dtypes.autocasts and mesh_of(workload).policy.parameters.is_sharded
+    """Return whether FSDP's mixed precision changes the pass, by gathering in 16 bits what would else be fp32."""
+    return has_weights_to_cast(workload) and mesh_of(workload).policy.parameters.is_sharded
+
+
+def has_weights_to_cast(workload: Workload) -> bool:
+    """Return whether mixed precision is on, with weights that the pass reads in fp32: all of them, or the adapters."""
+    if workload.dtypes.autocasts or not workload.lora or workload.precision in ("fp32", "tf32"):
+        return workload.dtypes.autocasts
+    return PassHabits.of(workload).autocast
 
 
 def dtypes_of(workload: Workload) -> Dtypes:

@@ -7,10 +7,11 @@ from typing import Annotated, Any, ClassVar, Literal
 from pydantic import Field
 
 from dryfit._workload.habits.group import Habits
+from dryfit._workload.mesh import Mesh
 from dryfit._workload.option import Option
-from dryfit._workload.workload import Trainer
+from dryfit._workload.workload import Trainer, Workload
 
-_ACCELERATE = {"fsdp_sync_each_batch": False}
+_ACCELERATE = {"fsdp_sync_each_batch": False, "fsdp_whole_in_pipelines": True}
 
 
 @dataclass(frozen=True)
@@ -20,6 +21,10 @@ class FsdpHabits(Habits):
     fsdp_sync_each_batch: Annotated[
         bool, Option("FSDP shards the gradients after every micro-batch. Otherwise they stay whole until the last.")
     ] = True
+    fsdp_whole_in_pipelines: Annotated[
+        bool, Option("A pipeline's stage gathers its weights and reduces its gradients once a step, as torch's does.")
+    ] = False
+    fsdp_frozen_fp32: Annotated[bool, Option("Under mixed-*, the shards of frozen weights are fp32 too.")] = False
     fsdp_shards_4bit: Annotated[
         bool, Option("4-bit weights are stored as floats (bnb_4bit_quant_storage), so that FSDP can shard them.")
     ] = True
@@ -37,6 +42,13 @@ class FsdpHabits(Habits):
         "trl": _ACCELERATE | {"offload_streams": True},
         "axolotl": _ACCELERATE | {"offload_streams": True},
         "llamafactory": _ACCELERATE | {"offloaded_activations": "checkpoints"},
-        "torchtitan": {"fsdp_reduce_fp32": True, "offload_streams": True},
+        "torchtitan": dict.fromkeys(
+            ("fsdp_reduce_fp32", "fsdp_whole_in_pipelines", "fsdp_frozen_fp32", "offload_streams"), True
+        ),
         "megatron": {"offload_streams": True},
     }
+
+
+def exchanges_once_a_step(workload: Workload, mesh: Mesh) -> bool:
+    """Return whether FSDP runs in a pipeline that keeps its weights and gradients whole for all micro-batches."""
+    return mesh.sharding == "fsdp" and mesh.pipeline > 1 and FsdpHabits.of(workload).fsdp_whole_in_pipelines

@@ -1,0 +1,1 @@
+"""FSDP as torch runs it for accelerate and torchtitan: the shards, their gathers and reductions, and the loop."""

@@ -1,0 +1,127 @@
+"""Makes each unit's weights whole for its visits: copies from the host, all-gathers, and copies out of a buffer."""
+
+from functools import cache
+
+from dryfit._ir.collectives import collective
+from dryfit._ir.trace import BACKWARD_PHASES, LIFETIME, Op
+from dryfit._transform.editing import Edit, ceil_div, copy_kernel
+from dryfit._transform.fsdp.shards import Shard, Shards, by_holders, unit_label
+from dryfit._transform.fsdp.visits import Visit
+from dryfit._transform.offload import copied
+
+_GATHER_STREAM = 1
+
+
+class Gathers:
+    """The ops that gather a model's units. They go into the `before` and `after` of an edit."""
+
+    def __init__(self, edit: Edit, shards: Shards) -> None:
+        self._edit, self._shards = edit, shards
+        self._copy_kernel = cache(copy_kernel)
+        self._weights = {unit: tuple(s.whole.storage for s in held) for unit, held in shards.by_unit.items()}
+        self.all_weights = tuple(storage for weights in self._weights.values() for storage in weights)
+        self._labels = {unit: unit_label(s.whole for s in held) for unit, held in shards.by_unit.items()}
+
+    def around(self, visits: list[Visit]) -> None:
+        """Gather each unit for each of its visits, while the visit before it runs."""
+        edit, ops = self._edit, self._edit.trace.ops
+        (self._into_place if self._shards.is_first_version else self._through_buffers)(visits)
+        for visit in visits:
+            if visit.gathers:
+                edit.after[visit.last].append(ops[visit.last].beside(LIFETIME, frees=self._weights[visit.unit]))
+
+    def all_at_once(self) -> list[Op]:
+        """Return the ops that gather every unit, one after another, into weights that are resident."""
+        ops, place = [], Op(LIFETIME, "forward")
+        for unit in self._weights:
+            buffer = self._buffer(unit)
+            ops += [*self._exchange(place, unit, buffer, buffer), *self._copy_out(place, unit, buffer, ())]
+            ops.append(place.beside(LIFETIME, frees=buffer))
+        return ops
+
+    def _through_buffers(self, visits: list[Visit]) -> None:
+        """FSDP2 gathers into a flat buffer, and copies the weights out of it."""
+        edit, ops = self._edit, self._edit.trace.ops
+        buffers = {visit: self._buffer(visit.unit) for visit in visits if visit.gathers}
+
+        def gather(visit: Visit | None, place: Op) -> list[Op]:
+            return self._exchange(place, visit.unit, buffers[visit], buffers[visit]) if visit in buffers else []
+
+        if visits:
+            edit.before[0] += gather(visits[0], ops[0])
+        for visit, following in zip(visits, [*visits[1:], None], strict=False):
+            place, before = ops[visit.first], edit.before[visit.first]
+            prefetch = gather(following, place)
+            if not visit.gathers:
+                before += prefetch
+                continue
+            before += self._copy_out(place, visit.unit, buffers[visit], self._weights[visit.unit])
+            release = place.beside(LIFETIME, frees=buffers[visit])
+            # Backward frees a buffer at once. Forward frees it once the next gather has begun, or else when it ends.
+            if place.phase in BACKWARD_PHASES:
+                before += [release, *prefetch]
+            elif following is None or following.gathers:
+                before += [*prefetch, release]
+            else:
+                forward_end = next(i for i in range(visit.first, len(ops)) if ops[i + 1].phase in BACKWARD_PHASES)
+                edit.before[forward_end].append(ops[forward_end].beside(LIFETIME, frees=buffers[visit]))
+
+    def _into_place(self, visits: list[Visit]) -> None:
+        """FSDP1 gathers straight into the weights. Backward prefetches a unit; in forward the host only runs ahead."""
+        edit, ops = self._edit, self._edit.trace.ops
+        for storage in self.all_weights:
+            edit.storages[storage] = edit.storages[storage]._replace(stream=_GATHER_STREAM)
+        backward_start = next((index for index, op in enumerate(ops) if op.phase in BACKWARD_PHASES), len(ops))
+        for previous, visit in zip([None, *visits], visits, strict=False):
+            if not visit.gathers:
+                continue
+            start, is_backward = previous.first if previous else 0, visit.first >= backward_start
+            start = max(start, backward_start) if is_backward else start
+            is_prefetched = (
+                is_backward and previous is not None and (previous.unit != visit.unit or previous.last < start)
+            )
+            weights, token = self._weights[visit.unit], (edit.new_storage(0, "temporary"),)
+            early, late = (weights, ()) if is_prefetched else ((), weights)
+            edit.before[start] += self._exchange(ops[start], visit.unit, token, token + early)
+            edit.before[visit.first].append(ops[visit.first].beside(LIFETIME, reads=token, allocates=late, frees=token))
+
+    def _buffer(self, unit: int) -> tuple[int, ...]:
+        """Return the flat buffer for a unit's gather. Weights that no other rank shares need none."""
+        shared = [shard for shard in self._shards.by_unit[unit] if shard.ranks > 1]
+        if not shared:
+            return ()
+        buffer = self._edit.new_storage(self._whole_bytes(shared), "temporary", _GATHER_STREAM)
+        self._edit.labels[buffer] = self._labels[unit]
+        return (buffer,)
+
+    def _exchange(self, place: Op, unit: int, writes: tuple[int, ...], allocates: tuple[int, ...]) -> list[Op]:
+        """Return a unit's all-gathers, each after the copy of its shards from the host."""
+        ops = []
+        for holders, shards in by_holders(self._shards.by_unit[unit]).items():
+            if holders.sharding.ranks == 1:
+                continue
+            staged = self._staging(shards) if self._shards.are_offloaded else ()
+            if staged:
+                nbytes, is_pinned = sum(shard.moved_bytes for shard in shards), self._shards.are_pinned
+                ops.append(copied(place, "to_gpu", nbytes, pinned=is_pinned, writes=staged[:1], allocates=staged))
+            kernel = collective("all_gather", self._whole_bytes(shards), holders.sharding)
+            gather = place.beside(kernel, writes=writes, allocates=allocates, stream="communication")
+            gather.reads, gather.frees, allocates = staged[:1], staged, ()
+            ops.append(gather)
+        return ops
+
+    def _staging(self, shards: list[Shard]) -> tuple[int, ...]:
+        """Return the shards' copies on the GPU, in the dtype that they are gathered in."""
+        sizes = (ceil_div(self._whole_bytes([shard]), shard.ranks) for shard in shards)
+        return tuple(self._edit.new_storage(nbytes, "temporary", _GATHER_STREAM) for nbytes in sizes)
+
+    def _copy_out(self, place: Op, unit: int, buffer: tuple[int, ...], allocates: tuple[int, ...]) -> list[Op]:
+        """Return the ops that fill a unit's weights. Unshared ones come from their shards, with no prefetch."""
+        held, ops = self._shards.by_unit[unit], []
+        if self._shards.are_offloaded and (unshared := [shard.moved_bytes for shard in held if shard.ranks == 1]):
+            ops.append(copied(place, "to_gpu", sum(unshared), pinned=self._shards.are_pinned, overlaps=False))
+        kernel = self._copy_kernel(self._whole_bytes(held))
+        return [*ops, place.beside(kernel, reads=buffer, allocates=allocates)]
+
+    def _whole_bytes(self, shards: list[Shard]) -> int:
+        return sum(self._edit.storages[shard.whole.storage].nbytes for shard in shards)
