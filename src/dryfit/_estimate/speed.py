@@ -18,6 +18,7 @@ from dryfit._ir.trace import Kernel
 from dryfit._ir.work import uncounted_warnings
 from dryfit._results.base import basis_of
 from dryfit._results.speed import Bound, Speed
+from dryfit._workload.objectives import tokens_per_sample
 
 # Shares of the card's power limit. They are usual figures, and were not measured.
 POWER_SHARES: dict[Bound, float] = {"compute": 0.95, "memory": 0.75, "communication": 0.4, "host": 0.3, "offload": 0.3}
@@ -68,13 +69,13 @@ def speed_from(timeline: StepTimeline, program: Program, gpu: Gpu, constants: Co
 
     spread, range_warnings = range_of(program, gpu, costs, timeline, constants)
     samples = workload.micro_batch * program.mesh.replicas * workload.accumulate
-    tokens = workload.new_tokens or workload.seq
-    later_tokens = (workload.new_tokens or 1) - 1
+    tokens = tokens_per_sample(workload)
+    later_tokens = (workload.new_tokens or 1) - 1 if workload.mode == "generate" else 0
     unknown = {kernel.name for kernel, cost in costs.items() if cost.time.work.kind == "unknown"}
     figures = {
         **step_figures(seconds, spread, samples),
         "tokens_per_second": tokens and tokens * samples / seconds,
-        "first_token_seconds": by_phase.get("prefill"),
+        "first_token_seconds": by_phase.get("prefill") if workload.mode == "generate" else None,
         "next_token_seconds": by_phase["decode"] / later_tokens if later_tokens else None,
         "bound": max(by_bound, key=by_bound.__getitem__),
         "mfu": _useful_seconds_at_peak(program, gpu, costs) / seconds,

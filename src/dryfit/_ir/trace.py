@@ -19,17 +19,25 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple
 
+from dryfit._workload.objectives import rollout_of
 from dryfit._workload.sharding_policy import MemoryDevice
 from dryfit._workload.workload import Workload
 
-Phase = Literal["forward", "recompute", "backward", "optimizer", "prefill", "first_decode", "last_decode"]
-Role = Literal["weight", "buffer", "input", "activation", "gradient", "optimizer", "cache", "temporary"]
+# DPO and GRPO also run forward without gradients: the reference, and the policy scoring its own completions.
+Phase = Literal[
+    "forward", "recompute", "backward", "optimizer", "prefill", "first_decode", "last_decode", "reference", "scoring"
+]
+Role = Literal[
+    "weight", "buffer", "input", "activation", "gradient", "optimizer", "cache", "temporary", "reference", "vllm"
+]
 # What torch itself says of an operator. A marker is a point in time and does no work.
 Trait = Literal["marker", "view", "pointwise", "reduction", "other"]
 # Ops on one stream run in order. An op waits for those on other streams that wrote what it reads.
 Stream = Literal["compute", "communication", "transfer"]  # the last copies to and from the host
 
-FORWARD_PHASES = ("forward", "prefill", "first_decode", "last_decode")
+GENERATION_PHASES = ("prefill", "first_decode", "last_decode")
+ROLLOUT_PHASES = (*GENERATION_PHASES, "scoring", "reference")  # what GRPO runs once for several micro-batches
+FORWARD_PHASES = ("forward", *ROLLOUT_PHASES)
 BACKWARD_PHASES = ("recompute", "backward")
 
 ADAPTER_FACT = "adapter"  # the peft type of a MODEL that is a saved adapter
@@ -234,15 +242,21 @@ class Trace:
         return self.modules[self.module_of(op)].name
 
     def repeats(self, phase: Phase) -> float:
-        """Return how often an op of this phase runs in one step.
+        """Return how often an op of this phase runs for one micro-batch.
 
         Of a generation's decode steps the first and the last are traced. Work grows linearly with the cache, so each
-        stands for half of them.
+        stands for half of them. GRPO's micro-batches share the generation and the scoring that serve them.
         """
-        if phase not in ("first_decode", "last_decode"):
+        if phase not in ROLLOUT_PHASES:
             return 1
-        decode_steps = (self.workload.new_tokens or 1) - 1
-        return decode_steps if decode_steps == 1 else decode_steps / 2
+        runs: float = 1
+        if phase in ("first_decode", "last_decode"):
+            decode_steps = (self.workload.new_tokens or 1) - 1
+            runs = decode_steps if decode_steps == 1 else decode_steps / 2
+        if self.workload.objective != "grpo":
+            return runs
+        rollout = rollout_of(self.workload)
+        return runs / (rollout.period if phase in GENERATION_PHASES else rollout.iterations)
 
     @property
     def has_adapters(self) -> bool:

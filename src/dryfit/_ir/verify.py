@@ -139,7 +139,7 @@ def _least_bytes(trace: Trace, spec: TensorSpec, storage: int) -> int:
     if not spec.numel:
         return 0
     elements = 1 + sum((size - 1) * stride for size, stride in zip(spec.shape, spec.strides, strict=True))
-    if trace.storages[storage].role == "weight" and (trace.workload.quant or checkpoint_method(trace)):
+    if trace.storages[storage].role in ("weight", "reference") and (trace.workload.quant or checkpoint_method(trace)):
         matrix = min(elements, math.prod(spec.shape[-2:]))  # a product may pick one expert many times
         return matrix // 8 - trace.storages[storage].unsharded_bytes
     return elements * spec.item_bytes

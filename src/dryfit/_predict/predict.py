@@ -14,6 +14,7 @@ from dryfit._pipeline.pipeline import Pipeline
 from dryfit._predict.host_memory import host_bytes
 from dryfit._predict.shared_work import SharedWork
 from dryfit._results.speed import Speed
+from dryfit._transform.generation import with_vllm
 from dryfit._workload.mesh import mesh_of
 
 
@@ -41,7 +42,9 @@ class Prediction:
     @cached_property
     def fullest_program(self) -> Program:
         """The program of the rank that needs the most memory."""
-        return self.pipeline.fullest_program() if self.pipeline else self._shared.program(self._trace)
+        if self.pipeline:
+            return self.pipeline.fullest_program()
+        return with_vllm(self._shared.program(self._trace), self._gpu)
 
     @cached_property
     def host_bytes(self) -> int:

@@ -8,6 +8,7 @@ from dryfit._base.errors import WorkloadError
 from dryfit._workload.consumer import Consumer, Ignored, ignored_warning
 from dryfit._workload.habits.known import check_habits
 from dryfit._workload.mesh import EXPERT, check_pipeline_options, mesh_of, parse_degrees, shards_on_one_gpu
+from dryfit._workload.objectives import check_objective, idle_habit_warnings, lacks_loss_kernel
 from dryfit._workload.option import flag, in_words
 from dryfit._workload.sharding_policy import SHARDING_POLICIES
 from dryfit._workload.workload import OPTIONS, Mode, Workload, validated
@@ -40,8 +41,9 @@ def request_of(consumer: Consumer, base: Workload, given: Mapping[str, Any]) -> 
     _check_counts_agree(workload, given)
     _check_choices_agree(given)
     check_habits(workload)
+    check_objective(workload)
     consumer.check(workload)
-    names, warnings = set(given), []
+    names, warnings = set(given), list(idle_habit_warnings(workload))
     is_count_fixed = "gpus" in given or not consumer.chooses_gpus
     for rule in (*consumer.ignores, *_ignored_by_all(is_count_fixed)):
         ignored = rule.names_in(workload)
@@ -90,6 +92,8 @@ def _check_requirements(workload: Workload) -> None:
     options_set = workload.options_set()
     for name in options_set:
         option = OPTIONS[name].option
+        if name == "new_tokens" and workload.objective == "grpo":
+            continue
         if workload.mode not in option.modes and not option.warns_in_other_modes:
             raise WorkloadError(
                 f"{flag(name)} applies to {_activities(name)} only. Drop it, or use --mode {option.modes[0]}."
@@ -142,6 +146,7 @@ def _ignored_by_all(is_count_fixed: bool) -> Iterator[Ignored]:
         if declared.option.warns_in_other_modes:
             yield _ignored_in_other_modes(name)
     yield Ignored(("packing",), "pairs and prompts are not packed", when=lambda asked: asked.objective != "sft")
+    yield Ignored(("loss_kernel",), "DPO and GRPO need each token's log-probability", when=lacks_loss_kernel)
     if is_count_fixed:
         # In training the micro-batches still accumulate, and so are not ignored. `resolved` drops the option.
         reason = "there is only one GPU (--gpus sets the count)"

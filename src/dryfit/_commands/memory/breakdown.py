@@ -80,7 +80,7 @@ def _assumptions(program: Program, gpu: Gpu) -> list[str]:
         notes.append(f"Without --gpu, kernels and workspaces are those of the {gpu.name}")
     elif gpu.usable_gib is None:
         notes.append(f"The {gpu.name}'s usable memory is unverified, and taken as 98% of {gpu.memory_gib:g} GiB")
-    if workload.mode == "generate":
+    if any(op.phase == "last_decode" and op.allocates for op in program.trace.ops) or workload.mode == "generate":
         notes.append("A growing cache leaves more reserved than is shown; the allocator returns that when it must")
     return notes
 
@@ -161,6 +161,8 @@ class _TimelineObserver:
             "optimizer_state": held["optimizer"],
             "activations": held["activation"] + held["input"],
             "cache": held["cache"],
+            "reference_model": held["reference"],
+            "vllm": held["vllm"],
         }
         self.timeline.append(
             TimelinePoint(

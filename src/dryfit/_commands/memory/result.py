@@ -12,7 +12,8 @@ class Contents(Record):
     """Allocated bytes by what they hold. They add up to the allocated figure.
 
     `weights` includes buffers, `activations` the inputs, and `gradients` DDP's buckets. `temporaries` includes library
-    workspaces and what the allocator rounds up.
+    workspaces and what the allocator rounds up. `cache` is generation's, `reference_model` the frozen weights of DPO
+    and GRPO, and `vllm` the share of the GPU that a colocated vLLM takes.
     """
 
     weights: int
@@ -21,6 +22,8 @@ class Contents(Record):
     activations: int
     cache: int
     temporaries: int
+    reference_model: int = 0
+    vllm: int = 0
 
 
 class Breakdown(Contents):

@@ -18,6 +18,7 @@ if TYPE_CHECKING:
 _TENSORS_SHOWN = 5
 _MAX_PHASES_A_STEP = 12
 _MODULES_SHOWN = 6
+_OBJECTIVE_COLORS = ("#332288", "#ddcc77")  # of a reference model and of vLLM; the palette's last is for limits
 
 
 @view_of(Memory)
@@ -136,7 +137,7 @@ def _draw(axes: "Axes", memory: Memory) -> None:
     points = [points[place] for place in downsampled(priorities)]
     scale, unit = byte_scale(memory.peak_reserved_bytes)
     positions = range(len(points))
-    colors = dict(zip(Contents.model_fields, PALETTE, strict=False))
+    colors = dict(zip(Contents.model_fields, (*PALETTE[:-1], *_OBJECTIVE_COLORS), strict=True))
     layers = {name: [getattr(point.contents, name) / scale for point in points] for name in colors}
     layers = {name: values for name, values in layers.items() if any(values)}
     labels = [name.replace("_", " ") for name in layers]

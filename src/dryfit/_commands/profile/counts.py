@@ -1,8 +1,10 @@
 """Adds up a trace's work by module and by operator."""
 
+import math
 from collections import Counter, defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass
+from fractions import Fraction
 from typing import Any
 
 from dryfit._commands.profile.experts import active_parameters
@@ -54,17 +56,17 @@ def profile_of(trace: Trace, depth: int | None = None, seconds: Mapping[Kernel, 
     total = _Sum()
     for (kernel, phase, module), count in runs.items():
         kind, flops, elementwise_flops, bytes_moved = work[kernel]
-        halves = round(2 * count * trace.repeats(phase))  # in whole numbers, to keep large counts exact
-        flops = flops * halves // 2
+        times = count * Fraction(trace.repeats(phase)).limit_denominator()  # exact, however large the counts
+        flops = int(flops * times)
         part = _Sum(
             *((flops, 0) if phase in FORWARD_PHASES else (0, flops)),
-            elementwise_flops * halves // 2,
-            bytes_moved * halves // 2,
-            seconds[kernel] * halves / 2 if seconds else 0.0,
+            int(elementwise_flops * times),
+            int(bytes_moved * times),
+            seconds[kernel] * times if seconds else 0.0,
         )
         for target in (by_module[module], by_operator[kernel.name], total):
             target.add(part)
-        operator_calls[kernel.name] += (halves + 1) // 2
+        operator_calls[kernel.name] += math.ceil(times)
         kinds[kernel.name] = kind
 
     is_timed = seconds is not None

@@ -17,9 +17,13 @@ _COMPILED_COST = 0.7  # as a factor
 
 def host_units(kernel: Kernel, time: KernelTime, device: Device) -> float:
     """Return the host's time for a kernel, as a multiple of its time for an ordinary eager op."""
+    launch = kernel.arguments.get("launch")  # where a part of the step is launched otherwise than the rest
+    if launch == "graph":
+        return 0
+    is_compiled = device.is_compiled and launch != "eager"
     if time.work.kind == "free":
         eager = _MODULE_COST if kernel is ENTER else 0 if kernel.trait == "marker" else _VIEW_COST
-        return 0 if device.is_compiled else eager
+        return 0 if is_compiled else eager
     if time.work.kind == "scan":
         return scan_host_units(kernel)
     if "sweeps" in kernel.arguments:
@@ -27,4 +31,4 @@ def host_units(kernel: Kernel, time: KernelTime, device: Device) -> float:
     if kernel.name in ("dryfit.dequantize", "dryfit.quantize") or kernel.arguments.get("method") == "expand":
         return _QUANTIZATION_COST
     units = _LIBRARY_COSTS.get(time.work.kind, 1.0) + _FURTHER_LAUNCH_COST * max(time.launches - 1, 0)
-    return units * (_COMPILED_COST if device.is_compiled else 1)
+    return units * (_COMPILED_COST if is_compiled else 1)

@@ -37,3 +37,6 @@ class ObjectiveHabits(Habits):
         float, Field(gt=0, lt=1), Option("The share of each GPU's memory that a colocated vLLM takes.")
     ] = 0.3
     vllm_sleep: Annotated[bool, Option("A colocated vLLM gives its memory back while the model trains.")] = False
+    vllm_tensor_parallel: Annotated[
+        int, Field(ge=1, le=1024), Option("The GPUs that share one colocated vLLM's copy of the weights.")
+    ] = 1
