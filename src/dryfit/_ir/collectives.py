@@ -6,7 +6,9 @@ from typing import Literal, get_args
 from dryfit._ir.trace import Kernel, TensorSpec
 from dryfit._workload.mesh import Group
 
-CollectiveName = Literal["all_reduce", "all_gather", "reduce_scatter", "all_to_all", "broadcast", "reduce"]
+CollectiveName = Literal[
+    "all_reduce", "all_gather", "reduce_scatter", "all_to_all", "broadcast", "reduce", "send_receive"
+]
 COLLECTIVE_NAMES: tuple[CollectiveName, ...] = get_args(CollectiveName)
 
 
@@ -15,6 +17,7 @@ def collective(name: CollectiveName, nbytes: int, group: Group) -> Kernel:
     """Return the kernel of a collective. Equal calls give the same object.
 
     `nbytes` is the size of the largest buffer on one rank: the gathered tensor, or the one that is to be scattered.
+    In `send_receive` each rank passes that many bytes to its neighbour in a ring.
     """
     return Kernel(f"dryfit.{name}", arguments={"bytes": nbytes, "group": group})
 

@@ -9,7 +9,7 @@ from dryfit._ir.kinds import kind_of
 from dryfit._ir.program import Program
 from dryfit._ir.quantization_facts import checkpoint_method
 from dryfit._ir.trace import GRADIENT_READY, HOST, NO_CALL, Kernel, Op, TensorSpec, Trace
-from dryfit._workload.mesh import AXES, Mesh, mesh_of
+from dryfit._workload.mesh import AXES, Group, Mesh, mesh_of
 
 
 class MalformedTrace(AssertionError):
@@ -105,7 +105,7 @@ def _kernel_faults(kernel: Kernel, mesh: Mesh) -> Iterator[str]:
         group = group_of(kernel)
         if not group.axes or not set(group.axes) <= set(AXES):
             yield f"runs along {group.axes}, which are not axes of a mesh"
-        elif (whole := mesh.group(*group.axes)).ranks % group.ranks or group.ranks < 2 or whole.stride != group.stride:
+        elif group.ranks < 2 or not _lies_within(group, mesh.group(*group.axes)):
             yield f"runs among {group}, which is not part of {mesh}"
     elif factors := factor_positions(kernel):
         left, right = (kernel.inputs[position].shape for position in factors)
@@ -119,6 +119,11 @@ def _kernel_faults(kernel: Kernel, mesh: Mesh) -> Iterator[str]:
         for spec in kernel.inputs:
             if any(own not in (1, size) for own, size in zip(spec.shape[::-1], shape[::-1], strict=False)):
                 yield f"cannot broadcast {spec.shape} to {shape}"
+
+
+def _lies_within(group: Group, whole: Group) -> bool:
+    """Whether a group is some neighbouring ranks of another, or every so many of them, as hold the same experts."""
+    return group.stride % whole.stride == 0 and whole.ranks * whole.stride % (group.ranks * group.stride) == 0
 
 
 def _operand_faults(trace: Trace, op: Op) -> Iterator[str]:

@@ -12,6 +12,7 @@ from dryfit._ir.quantization_facts import checkpoint_method, lacking_formats
 from dryfit._ir.trace import Trace
 from dryfit._pipeline.chain import Chain
 from dryfit._transform.program import as_stored, loop_of
+from dryfit._workload.habits.splitting import SplittingHabits
 from dryfit._workload.mesh import mesh_of
 
 _MOST_KEPT_OPS = 1_200_000  # about 400 MB
@@ -69,7 +70,8 @@ def pass_key(trace: Trace) -> Hashable:
     workload, mesh = trace.workload, mesh_of(trace.workload)
     is_quantized = workload.quant or checkpoint_method(trace)
     quantization = is_quantized and (workload.quant, mesh.sharding)  # some formats cannot be sharded
-    splitting = (mesh.tensor, mesh.context, mesh.expert, workload.sequence_parallel)
+    experts = mesh.expert > 1 and mesh.expert_group
+    splitting = (mesh.tensor, mesh.context, experts, workload.sequence_parallel, SplittingHabits.of(workload))
     formats = (workload.precision, workload.fp8, quantization, lacking_formats(trace))
     return id(trace.ops), trace.warnings, formats, splitting, "activations" in workload.offload
 

@@ -9,11 +9,12 @@ from pydantic import TypeAdapter
 from dryfit._base.cache import Cache
 from dryfit._base.errors import DryfitError
 from dryfit._hardware.gpus import Gpu
+from dryfit._ir.context_share import as_share_of, local_length
 from dryfit._ir.folding import REPEATS_FACT
 from dryfit._ir.trace import KernelChoice, Trace
 from dryfit._ir.trace_file import load_trace, trace_text
 from dryfit._models.model_spec import ModelSpec
-from dryfit._workload.mesh import gathers_in_16_bits
+from dryfit._workload.mesh import gathers_in_16_bits, mesh_of
 from dryfit._workload.objectives import rollout_shape
 from dryfit._workload.workload import CAPTURE_FIELDS, Workload
 
@@ -35,6 +36,13 @@ class Traces:
         self._tracer: Any = None
 
     def get(self, workload: Workload, gpu: Gpu, *, folded: bool = False) -> Trace:
+        if mesh_of(workload).context == 1:
+            return self._get(workload, gpu, folded)
+        if workload.seq is None:  # the model decides it
+            workload = workload.replace(seq=self._get(workload, gpu, folded=True).workload.seq)
+        return as_share_of(self._get(workload.replace(seq=local_length(workload)), gpu, folded), workload)
+
+    def _get(self, workload: Workload, gpu: Gpu, folded: bool) -> Trace:
         key = _key(workload, folded)
         trace = next((trace for trace in self._made.get(key, ()) if holds_for(trace.kernel_choice, gpu)), None)
         if trace is None:

@@ -15,7 +15,7 @@ from dryfit._transform.loops.loop import Loop
 from dryfit._transform.loops.megatron import MegatronLoop
 from dryfit._transform.loops.torch_loop import TorchLoop, on_one_rank
 from dryfit._transform.quantize import quantize
-from dryfit._transform.tensor_parallel import tensor_parallel
+from dryfit._transform.splitting import split_layers
 from dryfit._workload.mesh import Mesh, mesh_of
 from dryfit._workload.workload import Workload
 
@@ -28,10 +28,9 @@ def program_of(captured: Trace, *, fusing: bool = False) -> Program:
 
 
 def as_stored(captured: Trace) -> Trace:
-    """Apply tensor parallelism and quantization, which work within layers and so come before any cut into stages."""
-    mesh = mesh_of(captured.workload)
+    """Split and quantize the layers. Both work within a layer, and so come before any cut into stages."""
     # Each rank quantizes its own slices, so the scales and the scratch tensors have a slice's size.
-    return offload_activations(quantize(tensor_parallel(captured, mesh) if mesh.tensor > 1 else captured))
+    return offload_activations(quantize(split_layers(captured)))
 
 
 def loop_of(trace: Trace, *, fusing: bool = False, in_flight: InFlight | None = None) -> Program:

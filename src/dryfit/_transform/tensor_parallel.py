@@ -7,6 +7,7 @@ along the vocabulary. The layers are found from the flow of data, and not from t
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import NamedTuple
 
 from dryfit._base.errors import WorkloadError
@@ -17,6 +18,7 @@ from dryfit._ir.trace import ENTER, EXIT, FORWARD_PHASES, Kernel, Trace
 from dryfit._transform.editing import ceil_div
 from dryfit._transform.placements.placement import REPLICATE, Placement, Shard, placement_of
 from dryfit._transform.placements.propagation import distribute
+from dryfit._transform.placements.token_exchange import TokenExchange
 from dryfit._transform.weight_products import WeightUses, weight_uses
 from dryfit._workload.mesh import Mesh
 
@@ -27,6 +29,7 @@ _WHOLE_SCANS = (
     "Each GPU holds the state-space and linear-attention layers whole, with their states. An engine that splits them "
     "by heads needs less"
 )
+_NO_TOKENS = "--sequence-parallel has no effect: the blocks pass on no batch x tokens x features tensor to split"
 
 
 class _Heads(NamedTuple):
@@ -50,8 +53,13 @@ def tensor_parallel(trace: Trace, mesh: Mesh) -> Trace:
         raise WorkloadError(
             "Tensor parallelism is not modelled for a whole pipeline. Use fsdp, or pass the denoiser's folder."
         )
-    local = distribute(trace, weight_placements(trace, mesh.tensor), mesh.group("tensor")).assuming(
-        "Tensor parallelism splits attention, MLPs, embeddings and the loss; the hidden state between them is whole"
+    tokens = TokenExchange(trace, mesh.group("tensor")) if trace.workload.sequence_parallel else None
+    local = distribute(trace, weight_placements(trace, mesh.tensor), mesh.group("tensor"), tokens)
+    if tokens and not tokens.has_scattered:
+        local = replace(local, warnings=(*local.warnings, _NO_TOKENS))
+    hidden = "split by tokens" if tokens and tokens.has_scattered else "whole"
+    local = local.assuming(
+        f"Tensor parallelism splits attention, MLPs, embeddings and the loss; the hidden state between them is {hidden}"
     )
     return local.assuming(_WHOLE_SCANS) if any(map(_scans, {op.kernel for op in trace.ops})) else local
 

@@ -50,7 +50,7 @@ def collective_seconds(kernel: Kernel, gpu: Gpu, nodes: Nodes, constants: Mappin
         raise ValueError(f"{kernel.name} is not a collective. These are: {', '.join(COLLECTIVE_NAMES)}.")
     (_, ranks, stride), nbytes = group_of(kernel), kernel.arguments["bytes"]
     rounds = 2 if name == "all_reduce" else 1
-    sent_bytes = nbytes if name in ("broadcast", "reduce") else rounds * nbytes * (ranks - 1) / ranks
+    sent_bytes = nbytes if name in ("broadcast", "reduce", "send_receive") else rounds * nbytes * (ranks - 1) / ranks
     ranks_in_node = min(ranks, max(nodes.gpus // stride, 1))
     latency = constants["latency_seconds"] + rounds * ranks_in_node * constants["hop_seconds"]
     node_gbs = _gbs_within_node(gpu, ranks_in_node, stride, constants)
@@ -61,10 +61,13 @@ def collective_seconds(kernel: Kernel, gpu: Gpu, nodes: Nodes, constants: Mappin
         if name == "all_to_all":  # every rank sends its own data to the other nodes, where a ring sends it once
             within_node_bytes = nbytes * (ranks_in_node - 1) / ranks
             leaving_node_bytes = ranks_in_node * nbytes * (ranks - ranks_in_node) / ranks
+        elif name == "send_receive":  # one rank of each node sends out of it, through its own port
+            within_node_bytes, leaving_node_bytes = nbytes, ranks_in_node * nbytes if gpu.link_gbs else nbytes
         else:
             within_node_bytes, leaving_node_bytes = sent_bytes if ranks_in_node > 1 else 0, sent_bytes
         seconds = max(within_node_bytes / (node_gbs * 1e9), leaving_node_bytes / (ports_gbs * 1e9))
-        visited = math.ceil(ranks / ranks_in_node)  # an all-reduce may take a tree; the others visit every node
+        # An all-reduce may take a tree. The other collectives visit every node.
+        visited = 2 if name == "send_receive" else math.ceil(ranks / ranks_in_node)
         latency += _NETWORK_LATENCY_SECONDS * (2 * math.log2(visited) if name == "all_reduce" else visited / 2)
     return latency + seconds + math.sqrt(seconds * constants["ramp_seconds"])  # small messages leave links idle
 

@@ -13,9 +13,9 @@ from dryfit._ir.trace import Storage
 
 
 class Reduction(NamedTuple):
-    """An all-reduce of `storages[0]` after an op. The other storages are computed from it, and so are whole too."""
+    """An all-reduce of `storages[0]` once it is made. The other storages are computed from it, and so are whole too."""
 
-    after: int | None  # None means just before the op that needs it
+    makers: Sequence[int]  # the op that made each storage. With none, it comes just before the op that needs it
     storages: Sequence[int]
 
 
@@ -23,7 +23,7 @@ class Reduction(NamedTuple):
 class _Chain:
     """Partial storages, each computed from the one before. The first is the best one to all-reduce."""
 
-    first_op: int
+    makers: list[int]
     storages: list[int]
 
 
@@ -36,17 +36,18 @@ class PartialSums:
         """Note that op `index` made a partial output, from these partial inputs or from sharded ones."""
         chain = self._chains.get(sources[0]) if len(sources) == 1 else None
         if chain is not None and self._storages[output].nbytes >= self._storages[chain.storages[0]].nbytes:
+            chain.makers.append(index)
             chain.storages.append(output)
         else:
             for source in sources:
                 self._close(source)
-            chain = _Chain(index, [output])
+            chain = _Chain([index], [output])
         self._chains[output] = chain
 
     def reduce(self, storage: int) -> Reduction:
         """Return the cheapest all-reduce that makes a partial storage whole."""
         chain = self._close(storage)
-        return Reduction(None, (storage,)) if chain is None else Reduction(chain.first_op, chain.storages)
+        return Reduction((), (storage,)) if chain is None else Reduction(chain.makers, chain.storages)
 
     def _close(self, storage: int) -> _Chain | None:
         chain = self._chains.get(storage)

@@ -47,6 +47,7 @@ class StorageShard(NamedTuple):
     units: int
     parts: int
     extra_units: int = 0
+    of_tokens: bool = False  # sequence parallelism's: it gives way to any other shard that the same op reads
 
     @property
     def run_bytes(self) -> int:
@@ -60,6 +61,14 @@ class StorageShard(NamedTuple):
 Placement = Literal["replicate", "partial", "undecided"] | StorageShard
 # Usually one. Query heads that are grouped by key/value head take two dimensions when the groups are too few.
 Shards = tuple[Shard, ...]
+
+
+def is_by_tokens(placement: Placement | None) -> bool:
+    return isinstance(placement, StorageShard) and placement.of_tokens
+
+
+def by_tokens(placement: Placement) -> Placement:
+    return placement._replace(of_tokens=True) if isinstance(placement, StorageShard) else placement
 
 
 def parts_of(shards: Shards) -> int:

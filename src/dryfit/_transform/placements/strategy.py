@@ -12,6 +12,8 @@ from dryfit._transform.placements.placement import (
     Shard,
     Shards,
     StorageShard,
+    by_tokens,
+    is_by_tokens,
     local_spec,
     parts_of,
     placement_of,
@@ -68,8 +70,13 @@ def strategy_of(kernel: Kernel, placements: list[Placement], result: Placement |
         return moved_bytes, -parts_of(tuple(division.values()))
 
     if result is None or result == UNDECIDED:
-        division = _among_all_ranks(min(filter(None, offers.values()), key=cost, default={}), kernel, degree)
+        usable = {position: own for position, own in offers.items() if own}
+        others = [own for position, own in usable.items() if not is_by_tokens(placements[position])]
+        follows_tokens = bool(usable) and not others and _may_follow_tokens(kernel, rule, placements)
+        choices = list(usable.values()) if follows_tokens else others
+        division = _among_all_ranks(min(choices, key=cost, default={}), kernel, degree)
     else:
+        follows_tokens = is_by_tokens(result)
         division = _division_of(kernel.outputs[0], rule.outputs[0], result) or {}
     input_shards = tuple(_shards_under(division, *operand) for operand in zip(kernel.inputs, rule.inputs, strict=True))
     outputs, all_reduces = _outputs_under(division, kernel, rule)
@@ -80,13 +87,16 @@ def strategy_of(kernel: Kernel, placements: list[Placement], result: Placement |
     undecided = [] if leaves_undecided and result else [p for p in read if placements[p] == UNDECIDED]
     if leaves_undecided:
         outputs = tuple(UNDECIDED for _ in outputs)
+    decided = [(position, _adopted(kernel.inputs[position], input_shards[position])) for position in undecided]
+    if follows_tokens:
+        outputs, decided = tuple(map(by_tokens, outputs)), [(position, by_tokens(own)) for position, own in decided]
     return OpStrategy(
         input_shards,
         outputs,
         gathered=gathered_under(division),
         summed=tuple(position for position in partial if position not in carried),
         carried=carried,
-        decided=tuple((p, _adopted(kernel.inputs[p], input_shards[p])) for p in undecided),
+        decided=tuple(decided),
         all_reduces=all_reduces,
         has_rule=known is not None,
     )
@@ -111,6 +121,18 @@ def _offers(kernel: Kernel, rule: Rule, placements: Sequence[Placement]) -> dict
             if division or (division is None and spec.numel):
                 offers[position] = division
     return offers
+
+
+def _may_follow_tokens(kernel: Kernel, rule: Rule, placements: Sequence[Placement]) -> bool:
+    """Whether an op works on its own tokens, or gathers them.
+
+    An embedding's gradient is sharded by vocabulary. A router's few weights go to the experts' many partial sums.
+    """
+    elements = [spec.nbytes // spec.item_bytes for spec in kernel.inputs]
+    sliced = max(count for count, placement in zip(elements, placements, strict=True) if is_by_tokens(placement))
+    sums = [position for position, placement in enumerate(placements) if placement == PARTIAL]
+    has_larger_sum = any(position in rule.factors and elements[position] > sliced for position in sums)
+    return not (makes_any_slice(kernel) and not reads_only_shapes(kernel)) and not has_larger_sum
 
 
 def _division_of(spec: TensorSpec, labels: Labels | None, placement: Placement) -> _Division | None:
