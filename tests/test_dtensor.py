@@ -14,6 +14,7 @@ from torch.distributed.tensor.parallel import (
     ColwiseParallel,
     PrepareModuleInput,
     RowwiseParallel,
+    SequenceParallel,
     loss_parallel,
     parallelize_module,
 )
@@ -26,7 +27,11 @@ from dryfit._ir.kinds import kind_of
 from dryfit._transform.program import as_stored
 
 COMPARED = ("mm", "addmm", "bmm", "silu", "silu_backward", "gelu", "gelu_backward", "_softmax_backward_data")
-COLLECTIVES = {"all_reduce": "all_reduce", "all_gather_into_tensor": "all_gather", "reduce_scatter_tensor": "scatter"}
+COLLECTIVES = {
+    "all_reduce": "all_reduce",
+    "all_gather_into_tensor": "all_gather",
+    "reduce_scatter_tensor": "reduce_scatter",
+}
 
 
 @pytest.fixture(params=[2, 4])
@@ -103,6 +108,38 @@ def test_llama_runs_the_kernels_and_collectives_of_dtensor(mesh, options):
         real = run_by_dtensor(model, lambda: loss(model(tokens)))
     for ours, theirs in zip(predicted(trace), real, strict=True):
         assert ours == theirs
+
+
+def test_sequence_parallelism_runs_the_kernels_and_collectives_of_torchtitans_plan(mesh):
+    model = from_config(LLAMA | {"num_hidden_layers": 2}, attn_implementation="eager")
+    tokens = torch.zeros(2, 24, dtype=torch.int64)
+    inputs = {"position_ids": torch.arange(24)[None], "attention_mask": torch.zeros(2, 1, 24, 24)}
+
+    def loss(output):
+        return nn.functional.cross_entropy(output.logits.flatten(0, 1), tokens.flatten().to(output.logits.device))
+
+    options = {"gpus": mesh.size(), "parallel": "tensor", "sequence_parallel": True}
+    trace = dryfit.trace(model, args=(tokens,), kwargs=inputs, loss=loss, **options)
+    by_tokens, whole = {"hidden_states": Shard(1)}, {"hidden_states": Replicate()}
+    norms = ("model.layers.*.input_layernorm", "model.layers.*.post_attention_layernorm", "model.norm")
+    plan = {
+        "model.embed_tokens": RowwiseParallel(input_layouts=Replicate(), output_layouts=Shard(1)),
+        **{name: SequenceParallel(use_local_output=True) for name in norms},
+        "model.layers.*.self_attn": PrepareModuleInput(
+            input_kwarg_layouts=by_tokens, desired_input_kwarg_layouts=whole
+        ),
+        "model.layers.*.mlp": PrepareModuleInput(input_layouts=Shard(1), desired_input_layouts=Replicate()),
+        **{f"model.layers.*.self_attn.{name}_proj": ColwiseParallel() for name in "qkv"},
+        "model.layers.*.self_attn.o_proj": RowwiseParallel(output_layouts=Shard(1)),
+        **{f"model.layers.*.mlp.{name}_proj": ColwiseParallel() for name in ("gate", "up")},
+        "model.layers.*.mlp.down_proj": RowwiseParallel(output_layouts=Shard(1)),
+        "lm_head": ColwiseParallel(input_layouts=Shard(1), output_layouts=Shard(-1), use_local_output=False),
+    }
+    parallelize_module(model, mesh, plan)
+    with loss_parallel():
+        shapes, kernels, collectives = run_by_dtensor(model, lambda: loss(model(tokens, **inputs)))
+    collectives["backward", "all_reduce", 4 * 256] += 5  # DTensor leaves the norms' gradients for the optimizer to sum
+    assert predicted(trace) == (shapes, kernels, collectives)
 
 
 def test_an_op_along_the_sharded_dimension_gathers_as_dtensor_does(mesh):

@@ -40,6 +40,7 @@ RUNS = {
 MESHES = [{}, {"parallel": "tensor=2"}, {"parallel": "fsdp=3"}, {"parallel": "fsdp=2,tensor=2"}]
 TRAINING_MESHES = [
     {"parallel": "ddp=2,tensor=2", "accumulate": 3},
+    {"parallel": "fsdp=2,tensor=2", "sequence_parallel": True},
     {"parallel": "dataparallel=2", "optimizer": "sgd"},
     {"parallel": "zero1=2", "keep_grads": True, "optimizer": "adamw-8bit"},
     {"parallel": "zero2=2,tensor=2", "accumulate": 2},

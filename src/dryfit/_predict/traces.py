@@ -7,7 +7,7 @@ from typing import Any
 from pydantic import TypeAdapter
 
 from dryfit._base.cache import Cache
-from dryfit._base.errors import DryfitError
+from dryfit._base.errors import DryfitError, WorkloadError
 from dryfit._hardware.gpus import Gpu
 from dryfit._ir.context_share import as_share_of, local_length
 from dryfit._ir.folding import REPEATS_FACT
@@ -40,7 +40,11 @@ class Traces:
             return self._get(workload, gpu, folded)
         if workload.seq is None:  # the model decides it
             workload = workload.replace(seq=self._get(workload, gpu, folded=True).workload.seq)
-        return as_share_of(self._get(workload.replace(seq=local_length(workload)), gpu, folded), workload)
+        length = local_length(workload)
+        try:
+            return as_share_of(self._get(workload.replace(seq=length), gpu, folded), workload)
+        except WorkloadError as error:
+            raise WorkloadError(f"Context parallelism runs the model with --seq {length}. {error}") from error
 
     def _get(self, workload: Workload, gpu: Gpu, folded: bool) -> Trace:
         key = _key(workload, folded)
