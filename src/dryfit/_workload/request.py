@@ -152,6 +152,8 @@ def _ignored_by_all(is_count_fixed: bool) -> Iterator[Ignored]:
         reason = "there is only one GPU (--gpus sets the count)"
         yield Ignored(("parallel", "schedule", "chunks", "at"), reason, when=_has_one_gpu)
         yield Ignored(("microbatches",), reason, when=lambda asked: _has_one_gpu(asked) and asked.mode != "train")
+        reason = "it is part of tensor parallelism (--parallel tensor)"
+        yield Ignored(("sequence_parallel",), reason, when=lambda workload: mesh_of(workload).tensor == 1)
 
 
 def _has_one_gpu(workload: Workload) -> bool:

@@ -13,6 +13,7 @@ from dryfit._estimate.timing.kernel_time import Constants, KernelTime, time_kern
 from dryfit._estimate.timing.offload import offload_seconds
 from dryfit._estimate.timing.products import has_grouped_kernel
 from dryfit._hardware.gpus import Gpu
+from dryfit._ir.collectives import group_of
 from dryfit._ir.kinds import waits_for_gpu
 from dryfit._ir.offload import CPU_WORK
 from dryfit._ir.program import Program
@@ -106,7 +107,8 @@ class StepTimeline:
         self.costs = costs
         self._contention = constants["collectives"]["contention"]
         self._on_span = on_span
-        self._host = self._compute = self._link = 0.0
+        self._host = self._compute = 0.0
+        self._links: defaultdict[bool, float] = defaultdict(float)  # the tensor axis has links of its own
         self._arrivals: dict[int, float] = {}
         self._copy_ends: defaultdict[str, float] = defaultdict(float)  # PCIe carries both directions at once
         self._copy_arrivals: dict[int, float] = {}
@@ -150,15 +152,16 @@ class StepTimeline:
         """Advance the clocks past a collective, which either overlaps the compute stream or blocks it."""
         overlaps = op.stream != "compute"
         # One that the next op waits for belongs to another group, with links of its own, and does not queue.
-        start = max(self._link, self._compute) if overlaps else self._compute
+        link = overlaps and group_of(op.kernel).axes == ("tensor",)
+        start = max(self._links[link], self._compute) if overlaps else self._compute
         if self._copy_arrivals and overlaps and op.reads:
             start = max(start, *(self._copy_arrivals.pop(storage, 0.0) for storage in op.reads))
         if self._on_span:
             self._on_span(Span(op, "communication" if overlaps else "compute", start, seconds))
         self.link_seconds[op.kernel] += seconds * weight
         if overlaps:
-            self._link = start + seconds
-            self._arrivals.update(dict.fromkeys(op.writes, self._link))
+            self._links[link] = start + seconds
+            self._arrivals.update(dict.fromkeys(op.writes, start + seconds))
         # Even beside other work, a collective takes some of the SMs and of the bandwidth.
         self._wait_for_link(self._compute + seconds * (self._contention if overlaps else 1), weight)
 
