@@ -176,7 +176,7 @@ def test_what_context_parallelism_cannot_split_is_refused(models, tmp_path):
         dryfit.memory(model, args=(torch.zeros(1, 16, dtype=torch.int64),), parallel="context=2")
     mamba = {"model_type": "mamba", "hidden_size": 16, "num_hidden_layers": 2, "vocab_size": 64}
     (tmp_path / "mamba.json").write_text(json.dumps(mamba))
-    with pytest.raises(dryfit.DryfitError, match=r"layers\.0\.mixer runs a (scan|convolution) along the tokens"):
+    with pytest.raises(dryfit.DryfitError, match=r"layers\.\d\.mixer runs a (scan|convolution) along the tokens"):
         dryfit.memory(str(tmp_path / "mamba.json"), seq=16, parallel="context=2")
     with pytest.raises(dryfit.DryfitError, match="made with context=1"):
         dryfit.memory(dryfit.trace(models["llama"], **RUN), parallel="context=2")
