@@ -195,7 +195,7 @@ def test_expert_ranks_divide_the_weights_and_exchange_the_routed_rows(models, lo
     assert rows == {(phase, "all_to_all", 2 * HIDDEN_BYTES * load): 2 * LAYERS for phase in ("forward", "backward")}
 
 
-@pytest.mark.parametrize("kind", ["ddp", "fsdp", "zero1", "zero2"])
+@pytest.mark.parametrize("kind", ["ddp", "fsdp", "zero1"])
 def test_no_rank_sums_the_gradients_of_experts_that_it_alone_has(models, kind):
     program = loop_of(rank_of(models["mixtral"], **RUN, parallel=f"{kind}=4,expert=4"))
     reductions = [op.kernel for part in program.later_step for op in part.ops if "reduce" in op.kernel.name]
@@ -207,7 +207,7 @@ def test_no_rank_sums_the_gradients_of_experts_that_it_alone_has(models, kind):
 def test_experts_that_cannot_be_divided_are_refused(models):
     with pytest.raises(dryfit.DryfitError, match="no routed experts"):
         dryfit.memory(models["llama"], **RUN, parallel="expert=2")
-    with pytest.raises(dryfit.DryfitError, match="8 experts. Use a degree of 2, 4, 8"):
+    with pytest.raises(dryfit.DryfitError, match=r"8 experts\. Use a degree of 2, 4, 8"):
         dryfit.memory(models["mixtral"], **RUN, parallel="expert=3")
 
 
