@@ -2,7 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
@@ -12,8 +12,9 @@ from dryfit._ir.flops import matrix_flops
 from dryfit._ir.folding import Fold, folds_of, module_multiples, whole_op_count
 from dryfit._ir.kinds import kind_of
 from dryfit._ir.module_tree import ROOT, blocks_of_modules
-from dryfit._ir.trace import BACKWARD_PHASES, EXIT, NO_CALL, Kernel, Trace
+from dryfit._ir.trace import BACKWARD_PHASES, EXIT, GENERATION_PHASES, NO_CALL, ROLLOUT_PHASES, Kernel, Trace
 from dryfit._transform.fusion import fuse
+from dryfit._transform.generation import as_generated
 
 _FLOORS = {"matmul": COMPUTE_FLOORS["matmul"], "convolution": COMPUTE_FLOORS["depthwise"]}
 
@@ -48,6 +49,7 @@ class PassSummary:
     blocks: Blocks
     whole_ops: int
     whole_modules: int
+    generation_runs: dict[Kernel, float]  # of GRPO's generation, in a step of this one micro-batch
 
     @cached_property
     def least_product_flops(self) -> float:
@@ -62,7 +64,14 @@ class PassSummary:
 
 def summary_of_pass(trace: Trace) -> PassSummary:
     """Summarize a pass after its rewrites. It raises NotFoldable if the trace is folded and its blocks differ."""
-    folds, multiples = folds_of(trace), module_multiples(trace)
+    multiples, whole_ops = module_multiples(trace), whole_op_count(trace)
+    generation_runs: defaultdict[Kernel, float] = defaultdict(float)
+    if trace.workload.objective == "grpo":  # its rollout depends on --accumulate, and meets no activations
+        folds_of(trace)  # which must repeat in the rollout too
+        for op in as_generated(trace, [op for op in trace.ops if op.phase in GENERATION_PHASES]):
+            generation_runs[op.kernel] += multiples[trace.module_of(op)] * trace.repeats(op.phase)
+        trace = replace(trace, ops=[op for op in trace.ops if op.phase not in ROLLOUT_PHASES])
+    folds = folds_of(trace)
     runs: defaultdict[Kernel, list[float]] = defaultdict(lambda: [0.0, 0.0])
     for op in (fuse(trace) if trace.workload.compile else trace).ops:
         runs[op.kernel][op.phase in BACKWARD_PHASES] += multiples[trace.module_of(op)] * trace.repeats(op.phase)
@@ -80,7 +89,7 @@ def summary_of_pass(trace: Trace) -> PassSummary:
         root_weight_bytes=root_bytes,
     )
     nbytes = _bytes_of(trace, folds, longest, units)
-    return PassSummary(trace, dict(runs), nbytes, blocks, whole_op_count(trace), sum(multiples))
+    return PassSummary(trace, dict(runs), nbytes, blocks, whole_ops, sum(multiples), dict(generation_runs))
 
 
 def _bytes_of(trace: Trace, folds: Sequence[Fold], longest: Fold | None, units: list[int]) -> PassBytes:

@@ -9,11 +9,11 @@ from dataclasses import replace
 
 from dryfit._ir.collectives import collective
 from dryfit._ir.program import Part, Program
-from dryfit._ir.sharding_units import EMBEDDING_FACT, HEAD_FACT
 from dryfit._ir.trace import GENERATION_PHASES, LIFETIME, ROLLOUT_PHASES, Kernel, Label, Op, Trace
 from dryfit._transform.editing import Edit, renamed
 from dryfit._transform.fusion import fuse
 from dryfit._transform.generation import as_generated, with_vllm_weights
+from dryfit._transform.reference_model import as_loaded, as_one_unit
 from dryfit._workload.habits.fsdp import FsdpHabits
 from dryfit._workload.habits.objective import ObjectiveHabits
 from dryfit._workload.mesh import mesh_of
@@ -95,6 +95,8 @@ class _AddedPasses:
         self.assumptions: list[str] = []
         self._trace, self._policy, self._mesh, self._loop = trace, program.trace, program.mesh, loop
         self._is_fused = fusing and trace.workload.compile
+        whole = set(self.resident)
+        self._gathered_weights = tuple({p.storage: None for p in trace.parameters if p.storage not in whole})
 
     def generation(self) -> list[Op]:
         ops = as_generated(self._trace, [op for op in self._trace.ops if op.phase in GENERATION_PHASES])
@@ -102,19 +104,18 @@ class _AddedPasses:
             return ops
         if self._mesh.sharding == "zero3":
             return self._all_gathered(ops)
-        if self._mesh.policy.parameters.is_sharded:
+        if self._gathered_weights and not self._trace.workload.keep_gathered:
             self.assumptions.append("FSDP gathers each block again for every token that is generated; vLLM avoids that")
-        return self._sharing_weights(self._sharded(replace(self._trace, ops=ops)))
+        return self._sharing_weights(ops)
 
     def on_policy(self, ops: list[Op]) -> list[Op]:
-        """Return a pass that reads the policy's own weights."""
-        return self._fused(self._sharing_weights(self._sharded(replace(self._trace, ops=ops)))) if ops else []
+        return self._fused(self._sharing_weights(ops))
 
     def on_second_model(self, ops: list[Op]) -> list[Op]:
         """Return a pass of a frozen copy of the model, whose weights become resident."""
-        frozen = replace(self._trace, ops=ops or [Op(LIFETIME, "reference")])
+        frozen = as_loaded(replace(self._trace, ops=ops or [Op(LIFETIME, "reference")]))
         if self._is_one_unit():
-            frozen = _as_one_unit(frozen)
+            frozen = as_one_unit(frozen)
             self.assumptions.append("TRL gives FSDP2 the reference model as one unit, which each GPU gathers whole")
         frozen = self._sharded(frozen)
         names = self._entered(frozen, [parameter.storage for parameter in self._trace.parameters])
@@ -144,13 +145,15 @@ class _AddedPasses:
             return trace
         return self._loop(replace(trace, workload=trace.workload.model_copy(update={"mode": "infer"})), False).trace
 
-    def _sharing_weights(self, added: Trace) -> list[Op]:
+    def _sharing_weights(self, ops: list[Op]) -> list[Op]:
+        """Return a pass that reads the policy's own weights, and gathers them if they are not whole."""
+        if not (ops and self._gathered_weights):
+            return ops
+        added = self._sharded(replace(self._trace, ops=ops))
         names = self._entered(added, [])
         names |= {
             own.storage: policy.storage for own, policy in zip(added.parameters, self._policy.parameters, strict=True)
         }
-        shards = {parameter.storage for parameter in added.parameters}
-        self.resident += (names[storage] for storage in added.resident if storage in names and storage not in shards)
         return [renamed(op, names) for op in added.ops]
 
     def _entered(self, added: Trace, copied: list[int]) -> dict[int, int]:
@@ -163,21 +166,11 @@ class _AddedPasses:
 
     def _all_gathered(self, ops: list[Op]) -> list[Op]:
         """Under ZeRO-3, TRL gathers all the weights once, and generates without DeepSpeed's hooks."""
-        resident = set(self.resident)
-        weights = tuple(dict.fromkeys(p.storage for p in self._trace.parameters if p.storage not in resident))
-        nbytes, group = sum(self.edit.storages[weight].nbytes for weight in weights), self._mesh.sharding_group
+        weights, group = self._gathered_weights, self._mesh.sharding_group
+        nbytes = sum(self.edit.storages[weight].nbytes for weight in weights)
         gather = collective("all_gather", nbytes, group) if group.ranks > 1 else LIFETIME
         self.assumptions.append("Under ZeRO-3 each GPU gathers the whole model to generate, as TRL does by default")
         return [Op(gather, "prefill", allocates=weights), *ops, Op(LIFETIME, ops[-1].phase, frees=weights)]
 
     def _fused(self, ops: list[Op]) -> list[Op]:
         return fuse(replace(self._policy, ops=ops, storages=self.edit.storages)).ops if self._is_fused else ops
-
-
-def _as_one_unit(trace: Trace) -> Trace:
-    """Return the trace with all its parameters in the root module, so that sharding finds no other unit."""
-    root, *others = trace.modules
-    modules = [root._replace(parameters=tuple(range(len(trace.parameters))))]
-    modules += (module._replace(parameters=()) for module in others)
-    facts = {name: fact for name, fact in trace.facts.items() if name not in (EMBEDDING_FACT, HEAD_FACT)}
-    return replace(trace, modules=modules, facts=facts)

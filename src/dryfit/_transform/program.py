@@ -14,6 +14,7 @@ from dryfit._transform.fusion import fuse
 from dryfit._transform.loops.loop import Loop
 from dryfit._transform.loops.megatron import MegatronLoop
 from dryfit._transform.loops.torch_loop import TorchLoop, on_one_rank
+from dryfit._transform.objectives import objective_loop
 from dryfit._transform.quantize import quantize
 from dryfit._transform.splitting import split_layers
 from dryfit._workload.mesh import Mesh, mesh_of
@@ -35,6 +36,12 @@ def as_stored(captured: Trace) -> Trace:
 
 def loop_of(trace: Trace, *, fusing: bool = False, in_flight: InFlight | None = None) -> Program:
     """Wrap a pass in the loop that runs it. A pipeline stage gives `in_flight`, which orders its micro-batches."""
+    if trace.workload.objective != "sft":
+        return objective_loop(trace, _loop_of, fusing=fusing)
+    return _loop_of(trace, fusing, in_flight)
+
+
+def _loop_of(trace: Trace, fusing: bool, in_flight: InFlight | None = None) -> Program:
     mesh, fusing = mesh_of(trace.workload), fusing and trace.workload.compile
     if trace.workload.mode == "train":
         return _training_program(_loop_class(trace.workload, mesh)(trace, mesh, fusing=fusing), in_flight)

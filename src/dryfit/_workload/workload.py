@@ -170,8 +170,8 @@ class Workload(BaseModel):
         Field(ge=1, le=2**20),
         Length,
         WorkloadOption(
-            "Tokens to generate.",
-            default="the model's max_new_tokens, or 128",
+            "Tokens to generate; in GRPO, for each completion.",
+            default="the model's max_new_tokens, or 128; in GRPO, 512",
             group="inputs",
             stage="capture",
             modes=("generate",),
@@ -385,7 +385,10 @@ class Workload(BaseModel):
     objective: Annotated[
         Objective,
         WorkloadOption(
-            "What is minimized; sft is the model's own loss.", group="trainer", stage="capture", modes=("train",)
+            "What is minimized; sft is the model's own loss. --batch counts pairs in dpo, and completions in grpo.",
+            group="trainer",
+            stage="capture",
+            modes=("train",),
         ),
     ] = "sft"
     habit: Annotated[
