@@ -16,6 +16,7 @@ from dryfit._capture.module_calls import ModelTree
 from dryfit._capture.sources.sentence_backbone import transformers_in
 from dryfit._capture.transformers_support import is_transformers_model
 from dryfit._ir.module_tree import repeated_blocks
+from dryfit._workload.habits.passes import PassHabits
 from dryfit._workload.workload import Workload
 
 
@@ -29,6 +30,8 @@ def adapt(model: Any, workload: Workload, dtype: torch.dtype | None, device: tor
             _start_training(model)
     for part in filter(is_transformers_model, model.modules()):
         part.config.dtype = dtype or part.config.dtype
+        if not PassHabits.of(workload).kv_cache:
+            part.config.use_cache = False
     assumptions += prepare_frozen_parts(model, workload)
     for part in transformers_in(model) or [trained_part(model)]:
         if workload.attention:
@@ -70,7 +73,7 @@ def _checkpoint_blocks(model: Any, workload: Workload) -> None:
         )
     if getattr(model, "supports_gradient_checkpointing", False):
         enable = getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable
-        enable({"use_reentrant": False})
+        enable({"use_reentrant": PassHabits.of(workload).reentrant})
         return
     if is_diffusers_model(model) and model._supports_gradient_checkpointing:
         model.enable_gradient_checkpointing()

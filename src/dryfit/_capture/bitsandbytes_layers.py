@@ -9,7 +9,13 @@ from dryfit._capture.quantization import pretrained_in
 from dryfit._capture.transformers_support import is_transformers_model
 from dryfit._transform.quantizers.layers import is_adapter
 from dryfit._workload.mesh import gathers_in_16_bits
+from dryfit._workload.pass_dtypes import autocasts
 from dryfit._workload.workload import Workload
+
+
+def has_bitsandbytes_layers(model: nn.Module, workload: Workload) -> bool:
+    """Return whether --quant or the checkpoint has bitsandbytes quantize the model."""
+    return workload.uses_bitsandbytes or any(one.method == "bitsandbytes" for one in pretrained_in(ModelTree(model)))
 
 
 def answer_in_input_dtype(model: nn.Module, workload: Workload) -> bool:
@@ -18,11 +24,9 @@ def answer_in_input_dtype(model: nn.Module, workload: Workload) -> bool:
     Under autocast a plain linear layer answers in 16 bits. One of bitsandbytes answers in fp32 if it is given fp32, so
     what lies between the layers takes twice the room.
     """
-    if not workload.dtypes.autocasts or gathers_in_16_bits(workload):
+    if not autocasts(workload) or gathers_in_16_bits(workload) or not has_bitsandbytes_layers(model, workload):
         return False
     tree = ModelTree(model)
-    if not (workload.uses_bitsandbytes or any(one.method == "bitsandbytes" for one in pretrained_in(tree))):
-        return False
     parts: list[Any] = list(filter(is_transformers_model, tree.instances))
     heads = {part.get_output_embeddings() for part in parts}
     for instance, module in dict(zip(tree.instances, tree.modules, strict=True)).items():

@@ -21,7 +21,7 @@ def add_lora(model: Any, workload: Workload, device: torch.device) -> list[str]:
     default = peft.utils.TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING.get(model_type, [ALL_LINEAR])
     targets = target_modules(workload.lora_targets or usual_lora_targets(model) or default)
     unmatched = _unmatched(model, targets) if workload.lora_targets and isinstance(targets, list) else []
-    config = peft.LoraConfig(r=workload.lora, target_modules=targets)
+    config = peft.LoraConfig(r=workload.lora, target_modules=targets, lora_dropout=workload.lora_dropout or 0.0)
     try:
         with device, time_limited_patterns():
             peft.get_peft_model(model, config)  # it edits the model in place; its wrapper would only rename modules
@@ -29,7 +29,8 @@ def add_lora(model: Any, workload: Workload, device: torch.device) -> list[str]:
         raise WorkloadError(f"peft cannot add LoRA here ({summarize(error)}). Try other --lora-targets.") from error
     idle = [target for target in unmatched if target in config.target_modules]  # peft takes out those that it maps
     adapted = targets if isinstance(targets, str) else ", ".join(sorted(set(targets) - set(idle)))
-    notes = [f"LoRA adapts {adapted}, with fp32 adapters and no dropout, as peft does by default"]
+    dropout = f"a dropout of {workload.lora_dropout:g}" if workload.lora_dropout else "no dropout"
+    notes = [f"LoRA adapts {adapted}, with {dropout}"]
     if config.target_parameters:
         notes.append("peft adapts stacked experts by adding to a copy of their weights in each call")
     if idle:

@@ -13,6 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 from dryfit._base.errors import ModelError, WorkloadError, summarize
 from dryfit._capture.assumptions import Assumed
+from dryfit._capture.fused.losses import kernel_loss, loss_kind, output_head
 from dryfit._capture.nested import tensors_outside_caches
 from dryfit._capture.own_losses import losses_among
 from dryfit._capture.source import Example
@@ -25,13 +26,29 @@ SUMMED_OUTPUTS = "The loss is the sum of the model's outputs; a real loss may ne
 
 def forward_to_loss(model: Any, example: Example, workload: Workload, custom: Callable[[Any], Tensor] | None) -> Tensor:
     """Run forward and return the loss. The outputs are freed at once, as in transformers' Trainer."""
-    if workload.chunked_loss:
-        loss = _chunked_loss(model, example)
-    else:
+    kind = loss_kind(workload)
+    # Megatron's is a trainer's idea of the plain loss, so it gives way to any loss that is not a language model's.
+    if kind == "plain" or (kind == "vocabulary-parallel" and (custom or output_head(model) is None)):
         loss = loss_of(model(*example.args, **example.kwargs), example, custom)
+    elif kind == "recomputed":
+        loss = _chunked_loss(model, example)
+    elif custom:
+        raise WorkloadError("A loss kernel would take the place of loss=. Use --loss-kernel plain.")
+    else:
+        loss = kernel_loss(model, example, workload)
     if not loss.requires_grad:
         raise ModelError("The loss depends on no parameter that needs a gradient. Unfreeze some, or use --mode infer.")
     return loss
+
+
+def token_losses(model: Any, example: Example, workload: Workload) -> Tensor:
+    """Run forward, and return each token's negative log-probability by the workload's loss kernel, as batch x tokens.
+
+    It works under no_grad too.
+    """
+    if loss_kind(workload) == "recomputed":
+        return _chunked_loss(model, example, is_per_token=True)
+    return kernel_loss(model, example, workload, is_per_token=True)
 
 
 def loss_of(output: Any, example: Example, custom: Callable[[Any], Tensor] | None) -> Tensor:
@@ -69,12 +86,12 @@ def _per_position(classes: Tensor, scores: Tensor) -> Tensor:
     return classes if scores.dim() == 2 else classes.new_zeros(len(scores), *scores.shape[2:])
 
 
-def _chunked_loss(model: Any, example: Example) -> Tensor:
+def _chunked_loss(model: Any, example: Example, *, is_per_token: bool = False) -> Tensor:
     """Compute a language model's cross-entropy in chunks of tokens, each recomputed in backward.
 
     The logits of all tokens never exist at once.
     """
-    head = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None
+    head = output_head(model)
     if head is None:
         raise WorkloadError("--chunked-loss needs a transformers language model with an output head. Drop the flag.")
     kwargs = {name: value for name, value in example.kwargs.items() if name != "labels"}
@@ -88,15 +105,18 @@ def _chunked_loss(model: Any, example: Example) -> Tensor:
         model(*example.args, **kwargs)
     if not states:
         raise WorkloadError("--chunked-loss needs a model that calls its output head as a module. Drop the flag.")
-    rows = states.pop().flatten(0, -2)
+    shape, rows = states[-1].shape[:-1], states.pop().flatten(0, -2)
     labels = rows.new_zeros(len(rows), dtype=torch.int64)
 
     def chunk_loss(chunk: Tensor, targets: Tensor) -> Tensor:
-        return cross_entropy(head(chunk).float(), targets, reduction="sum")
+        return cross_entropy(head(chunk).float(), targets, reduction="none" if is_per_token else "sum")
 
     chunk_tokens = max(LOSS_CHUNK_TOKENS, math.ceil(len(rows) / MAX_LOSS_CHUNKS))
     if chunk_tokens > LOSS_CHUNK_TOKENS:
         example.assumptions.append(Assumed.LARGER_CHUNKS.value)
     chunks = zip(rows.split(chunk_tokens), labels.split(chunk_tokens), strict=True)
-    total: Tensor = reduce(torch.add, (checkpoint(chunk_loss, *chunk, use_reentrant=False) for chunk in chunks))
+    losses = (checkpoint(chunk_loss, *chunk, use_reentrant=False) for chunk in chunks)
+    if is_per_token:
+        return torch.cat(list(losses)).view(shape)
+    total: Tensor = reduce(torch.add, losses)
     return total / len(rows)

@@ -25,13 +25,12 @@ from dryfit._capture.source import Example, Source
 from dryfit._capture.transformers_support import without_peft
 from dryfit._capture.values import define_constant
 from dryfit._ir.trace import LIFETIME, Op, Phase
-from dryfit._workload.mesh import dtypes_of
+from dryfit._workload.pass_dtypes import autocasts
 from dryfit._workload.workload import Workload
 
 
 def autocast_for(workload: Workload, device_type: str = "cuda") -> AbstractContextManager[Any]:
-    dtypes = dtypes_of(workload)
-    return torch.autocast(device_type, getattr(torch, dtypes.compute)) if dtypes.autocasts else nullcontext()
+    return torch.autocast(device_type, getattr(torch, workload.compute_dtype)) if autocasts(workload) else nullcontext()
 
 
 def run_step(source: Source, example: Example, workload: Workload, log: Log) -> None:

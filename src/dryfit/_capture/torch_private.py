@@ -14,7 +14,7 @@ import torch.fx.experimental.proxy_tensor  # torch.autocast looks this up whenev
 from torch._ops import OpOverload
 from torch.autograd.graph import _engine_run_backward
 from torch.utils._foreach_utils import _get_foreach_kernels_supported_devices
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes, _get_current_dispatch_mode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 __all__ = ["OpOverload", "tree_leaves", "tree_map_only"]
@@ -73,6 +73,10 @@ KERNEL_LAYER = DispatchLayer("TESTING_ONLY_GenericWrapper")  # below autocast
 def without_layers() -> Iterator[None]:
     with AUTOCAST_LAYER.off(), KERNEL_LAYER.off():
         yield
+
+
+def is_recording() -> bool:
+    return _get_current_dispatch_mode() is not None
 
 
 @cache

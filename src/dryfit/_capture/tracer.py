@@ -16,6 +16,7 @@ from dryfit._capture.cuda_api import pretending
 from dryfit._capture.diffusion.support import trained_part
 from dryfit._capture.failures import ForwardError, preparation_failure, run_failure
 from dryfit._capture.fsdp import cast_as_gathered, kinds_in_fp32
+from dryfit._capture.fused.layers import FusedLayers
 from dryfit._capture.idle_parts import with_idle_parts_named
 from dryfit._capture.isolation import isolated
 from dryfit._capture.live_bitsandbytes import unpack_layers
@@ -27,6 +28,7 @@ from dryfit._capture.session import RecordingSession
 from dryfit._capture.source import Example, Source
 from dryfit._capture.sources.load import load_source
 from dryfit._capture.stand_in import Cast, MetaTwins, standing_in, weight_dtypes
+from dryfit._capture.trainer_dtypes import cast_as_trainer_does
 from dryfit._capture.unused_options import unused_input_options, unused_model_options
 from dryfit._hardware.gpus import Gpu
 from dryfit._ir.folding import REPEATS_FACT, Repeat
@@ -143,6 +145,7 @@ def _trace(source: Source, workload: Workload, gpu: Gpu, pretence: Pretence | No
     with standing_in(model, twins):
         unpack_layers(model, dtype)
         assumptions = [*source.assumptions, *adapt(model, workload, new_dtype, torch.device("meta"))]
+        assumptions += cast_as_trainer_does(trained_part(model), workload, dtype)
         facts: dict[str, Any] = dict(source.facts)
         if gathers_in_16_bits(workload):
             if not workload.dtypes.autocasts:
@@ -153,7 +156,9 @@ def _trace(source: Source, workload: Workload, gpu: Gpu, pretence: Pretence | No
             facts[WIDE_OUTPUTS_FACT] = True
         example.replace_tensors(twins)
         is_fused, is_compiled = workload.attention != "eager", source.is_compiled or workload.compile
-        with RecordingSession(gpu, fused_attention=is_fused, is_compiled=is_compiled, pretence=pretence) as session:
+        fused = FusedLayers(workload)
+        session = RecordingSession(gpu, fused_attention=is_fused, is_compiled=is_compiled, pretence=pretence)
+        with fused.standing_in(trained_part(model)), session:
             session.track(model)
             session.mark_inputs(example.tensors())
             try:
@@ -165,6 +170,8 @@ def _trace(source: Source, workload: Workload, gpu: Gpu, pretence: Pretence | No
         if dtype == torch.float64:
             example.warnings.append(_FLOAT64_WARNING)
         unused += unused_model_options(workload, model, example, session.called_sdpa)
+        unused += ["fused_kernels"] if fused.found_nothing else []
+        assumptions += fused.assumptions()
         trace = session.finish(workload, assumptions + example.assumptions, source.warnings + example.warnings)
     if unused:
         facts["unused_options"] = unused

@@ -44,7 +44,7 @@ _PATTERNS: dict[Kind, str] = {
     "rnn": r"_cudnn_rnn(_backward)?",
     "scan": "|".join(SCAN_FLOPS),
     "norm": r"\w*(batch|layer|group|rms|weight)_norm\w*",
-    "softmax": r"_(log_|safe_|masked_)?softmax(_backward(_data)?)?|_ctc_loss(_backward)?",
+    "softmax": r"_(log_|safe_|masked_)?softmax(_backward(_data)?)?|(_ctc_loss|cross_entropy)(_backward)?",
     "pooling": r"\w*(pool[123]d|upsample_|grid_sampler_|roi_align|roi_pool|im2col|col2im|unfold_backward)\w*",
     "fill": r"(new_)?(zeros|ones|full)(_like)?|zero|fill|arange|linspace|logspace|eye|scalar_tensor"
     r"|rand(n|int|perm)?(_like)?|normal|uniform|bernoulli|exponential|tri[lu]_indices|\w+_window|nll_loss(2d)?_backward",
@@ -62,7 +62,8 @@ _PATTERNS: dict[Kind, str] = {
     "elementwise": r"native_dropout(_backward)?|masked_fill|where|floor_divide|polar|complex|linalg_cross|_prelu_kernel"
     r"(_backward)?|_thnn_fused_\w+|\w+_loss_backward|binary_cross_entropy_backward|_foreach_\w+|__i?(and|or|xor)_"
     r"|(hardswish|hardsigmoid|hardtanh|leaky_relu|elu|celu|gelu|glu|mish|silu|softplus|threshold|log_sigmoid|rrelu_with"
-    r"_noise|hardshrink|softshrink|relu|abs|eq|ne|gt|ge|lt|le)(_forward|_backward)?|fake_quantize\w+|fused",
+    r"_noise|hardshrink|softshrink|relu|abs|eq|ne|gt|ge|lt|le)(_forward|_backward)?|fake_quantize\w+|fused"
+    r"|(gated_activation|rotary)(_backward)?",
     "optimizer": r"optimizer_\w+",
     "communication": "|".join(COLLECTIVE_NAMES),
     "offload": r"to_host|to_gpu|cpu_work",

@@ -36,7 +36,7 @@ def with_unit_stride(tensor: Tensor, *axes: int) -> Tensor:
 
 
 def record(name: str, inputs: Mapping[str, Tensor | None], outputs: Iterable[Tensor | None], **arguments: int) -> None:
-    """Add the op `dryfit.NAME` to the trace. Operands that are None are left out."""
+    """Add an op to the trace, as `dryfit.NAME` unless its name has a namespace. Operands that are None are left out."""
     log = TRACED_GPU.get().log
     read = {key: tensor for key, tensor in inputs.items() if tensor is not None}
     written = [tensor for tensor in outputs if tensor is not None]
@@ -50,4 +50,4 @@ def record(name: str, inputs: Mapping[str, Tensor | None], outputs: Iterable[Ten
 def _kernel(
     name: str, inputs: tuple[TensorSpec, ...], names: tuple[str, ...], outputs: tuple[TensorSpec, ...], **arguments: int
 ) -> Kernel:
-    return Kernel(f"dryfit.{name}", inputs, names, outputs, arguments)
+    return Kernel(name if "." in name else f"dryfit.{name}", inputs, names, outputs, arguments)

@@ -254,6 +254,14 @@ def _nll_loss(kernel: Kernel) -> Rule:
     return Rule(inputs, [None, None], row_label="class", row_statistics=1)  # one rank has each target's score
 
 
+def _cross_entropy(kernel: Kernel) -> Rule:
+    """A fused loss over a sharded vocabulary all-reduces each row's maximum, its sum and its target's score."""
+    rule = _labelled(kernel, lambda spec: ("row", "class") if len(spec.shape) == 2 else ("row",))
+    if kernel.name.endswith("backward"):
+        return rule
+    return rule._replace(outputs=[None, *rule.outputs[1:]], row_label="class", row_statistics=3)
+
+
 def _indexing(kernel: Kernel) -> Rule | None:
     """A trace does not say which dimensions are indexed, so this finds the first that explain the shapes."""
     source, is_write = kernel.inputs[0], "values" in kernel.input_names
@@ -296,6 +304,7 @@ _RULES_BY_NAME: dict[str, _MakeRule] = {
     r"embedding": _embedding,
     r"embedding_dense_backward": _embedding_backward,
     r"nll_loss_(forward|backward)": _nll_loss,
+    r"dryfit\.cross_entropy(_backward)?": _cross_entropy,
     r"(_unsafe_)?index(_put)?|_index_put_impl": _indexing,
 }
 _RULES_BY_KIND: dict[str, _MakeRule] = {"elementwise": _pointwise, "matmul": _product, "attention": _attention}

@@ -42,6 +42,6 @@ class PassHabits(Habits):
         "trl": _TRAINER | {"adapter_dtype": "model-if-quantized", "chunked_kind": "tiles"},
         "axolotl": _TRAINER | {"chunked_kind": "upcast", "fused_lora": True},
         "llamafactory": _TRAINER | {"reentrant": True},
-        "torchtitan": {"kv_cache": False, "layers": "torchtitan", "adapter_dtype": "model", "chunked_kind": "sequence"},
+        "torchtitan": {"kv_cache": False, "layers": "torchtitan", "adapter_dtype": "model", "chunked_kind": "tiles"},
         "megatron": {"kv_cache": False, "layers": "megatron", "adapter_dtype": "model"},
     }
