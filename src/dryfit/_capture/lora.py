@@ -26,7 +26,8 @@ def add_lora(model: Any, workload: Workload, device: torch.device) -> list[str]:
         with device, time_limited_patterns():
             peft.get_peft_model(model, config)  # it edits the model in place; its wrapper would only rename modules
     except Exception as error:  # a faulty pattern raises other errors than a faulty name
-        raise WorkloadError(f"peft cannot add LoRA here ({summarize(error)}). Try other --lora-targets.") from error
+        advice = "Use --lora-dropout 0, or other" if "lora_dropout" in str(error) else "Try other"
+        raise WorkloadError(f"peft cannot add LoRA here ({summarize(error)}). {advice} --lora-targets.") from error
     idle = [target for target in unmatched if target in config.target_modules]  # peft takes out those that it maps
     adapted = targets if isinstance(targets, str) else ", ".join(sorted(set(targets) - set(idle)))
     dropout = f"a dropout of {workload.lora_dropout:g}" if workload.lora_dropout else "no dropout"

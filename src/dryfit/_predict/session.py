@@ -19,6 +19,7 @@ from dryfit._trainer_configs.loading import with_config
 from dryfit._trainer_configs.requests import configured, configured_request
 from dryfit._transform.cache_schemes import with_cache_precision
 from dryfit._workload.consumer import PIPELINE_OPTIONS, PREDICTED_OPTIONS, Consumer, ignored_warning
+from dryfit._workload.habits.passes import PassHabits
 from dryfit._workload.mesh import gathers_in_16_bits, resolved
 from dryfit._workload.option import flag
 from dryfit._workload.precision import uniform_precision
@@ -191,7 +192,9 @@ def _unused_options(trace: Trace) -> list[str]:
 
 def _as_captured(workload: Workload) -> Workload:
     """Return the simplest workload that runs the same ops."""
-    if workload.dtypes.allows_tf32 or workload.dtypes.has_master_copy:
+    # Master weights change a pass only by ruling out autocast and fp32 adapters.
+    is_plainly_16_bit = not (workload.lora or PassHabits.of(workload).autocast)
+    if workload.dtypes.allows_tf32 or (workload.dtypes.has_master_copy and is_plainly_16_bit):
         return workload.replace(precision=uniform_precision(workload.dtypes.compute))
     return workload
 
