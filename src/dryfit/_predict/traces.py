@@ -16,6 +16,7 @@ from dryfit._ir.trace_file import load_trace, trace_text
 from dryfit._models.model_spec import ModelSpec
 from dryfit._workload.mesh import gathers_in_16_bits, mesh_of
 from dryfit._workload.objectives import rollout_shape
+from dryfit._workload.pass_dtypes import dependence_on_later_stages
 from dryfit._workload.workload import CAPTURE_FIELDS, Workload
 
 _NAMED_KINDS = ("config", "sentence", "diffusers", "timm", "torchvision", "uniskip")
@@ -86,4 +87,5 @@ def _choices(cache: Cache, key: tuple[Any, ...]) -> list[KernelChoice]:
 
 def _key(workload: Workload, folded: bool) -> tuple[Any, ...]:
     changes_dtypes = (gathers_in_16_bits(workload), workload.uses_bitsandbytes and workload.dtypes.autocasts)
-    return (*(getattr(workload, name) for name in CAPTURE_FIELDS), *changes_dtypes, rollout_shape(workload), folded)
+    by_trainer = (rollout_shape(workload), dependence_on_later_stages(workload))
+    return (*(getattr(workload, name) for name in CAPTURE_FIELDS), *changes_dtypes, *by_trainer, folded)

@@ -12,7 +12,9 @@ from dryfit._transform.quantizers.bitsandbytes import BitsAndBytes
 from dryfit._transform.quantizers.conversion import Conversion
 from dryfit._transform.quantizers.layers import Layer
 from dryfit._transform.weight_products import WeightUses
+from dryfit._workload.habits.passes import PassHabits
 from dryfit._workload.mesh import gathers_in_16_bits
+from dryfit._workload.precision import uniform_precision
 
 
 class Notes:
@@ -36,12 +38,13 @@ class Notes:
             if not why_expanded or quantizer.keeps_scales_when_expanded:
                 yield from quantizer.assumptions(loading)
         workload = self._trace.workload
-        if self._uses_bitsandbytes and workload.mode == "train" and workload.dtypes.parameter != "float32":
+        is_upcast = workload.dtypes.parameter == "float32" or PassHabits.of(workload).kbit_upcast
+        if self._uses_bitsandbytes and workload.mode == "train" and not is_upcast:
             narrow = (layer for layer in self._left if self._trace.parameters[layer.parameter].spec.item_bytes == 2)
             yield (
                 "peft's prepare_model_for_kbit_training is not called. It would upcast the unquantized weights to "
                 f"fp32 ({_size(self._whole_bytes(narrow))} more), and activations too; "
-                f"--precision amp-{workload.precision} is that recipe"
+                f"--precision amp-{uniform_precision(workload.compute_dtype)} is that recipe"
             )
 
     def warnings(self) -> Iterator[str]:
