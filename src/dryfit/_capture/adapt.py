@@ -1,21 +1,18 @@
 """Applies a workload's mode, attention, LoRA and checkpointing to a model, as its own library would."""
 
 from contextlib import suppress
-from functools import partial, wraps
 from typing import Any
 
 import torch
 from torch import nn
-from torch.utils.checkpoint import checkpoint
 
 from dryfit._base.errors import WorkloadError
+from dryfit._capture.checkpointing import checkpoint_blocks
 from dryfit._capture.diffusion.support import is_diffusers_model, prepare_frozen_parts, trained_part
 from dryfit._capture.hub_kernels import same_kernels
 from dryfit._capture.lora import add_lora
-from dryfit._capture.module_calls import ModelTree
 from dryfit._capture.sources.sentence_backbone import transformers_in
 from dryfit._capture.transformers_support import is_transformers_model
-from dryfit._ir.module_tree import repeated_blocks
 from dryfit._workload.habits.passes import PassHabits
 from dryfit._workload.workload import Workload
 
@@ -38,8 +35,8 @@ def adapt(model: Any, workload: Workload, dtype: torch.dtype | None, device: tor
             _set_attention(part, workload)
         if workload.lora:
             assumptions += add_lora(part, workload, device)
-        if workload.checkpointing:
-            _checkpoint_blocks(part, workload)
+        if workload.checkpointing or workload.recompute:
+            assumptions += checkpoint_blocks(part, workload)
     return assumptions
 
 
@@ -64,26 +61,3 @@ def _set_attention(model: Any, workload: Workload) -> None:
             if workload.attention == "sdpa" and not module._supports_sdpa:
                 raise WorkloadError(f"{type(module).__name__} has no sdpa attention. Drop --attention.")
             module.set_attn_implementation(workload.attention)
-
-
-def _checkpoint_blocks(model: Any, workload: Workload) -> None:
-    if getattr(getattr(model, "active_peft_config", None), "peft_type", None) in ("PREFIX_TUNING", "CARTRIDGE"):
-        raise WorkloadError(
-            "peft cannot checkpoint under prefix tuning, whose prefix is a cache. Drop --checkpointing."
-        )
-    if getattr(model, "supports_gradient_checkpointing", False):
-        enable = getattr(model, "activation_checkpointing_enable", None) or model.gradient_checkpointing_enable
-        enable({"use_reentrant": PassHabits.of(workload).reentrant})
-        return
-    if is_diffusers_model(model) and model._supports_gradient_checkpointing:
-        model.enable_gradient_checkpointing()
-        return
-    tree = ModelTree(model)
-    blocks: set[nn.Module] = {tree.instances[block] for block in repeated_blocks(tree.modules)}
-    if not blocks:
-        raise WorkloadError(
-            f"{workload.model} has no repeated blocks to checkpoint. "
-            "Drop --checkpointing, or call torch.utils.checkpoint in its forward."
-        )
-    for block in blocks:
-        block.forward = wraps(block.forward)(partial(checkpoint, block.forward, use_reentrant=False))

@@ -15,13 +15,13 @@ _LONGEST_PERIOD = 8
 _SETTING_TYPES = (bool, int, float, str, type(None))
 
 
-def find_repeats(model: nn.Module) -> list[Repeat]:
-    """Return the outermost lists of blocks that repeat often enough to fold."""
+def find_repeats(model: nn.Module, step: int = 1) -> list[Repeat]:
+    """Return the outermost lists of blocks that repeat often enough to fold. Each period is a multiple of `step`."""
     repeats: list[Repeat] = []
     for name, module in model.named_modules():
         if any(name.startswith(repeat.prefix) for repeat in repeats):
             continue
-        if isinstance(module, nn.ModuleList | nn.Sequential) and (repeat := _repeat_of(name, module)):
+        if isinstance(module, nn.ModuleList | nn.Sequential) and (repeat := _repeat_of(name, module, step)):
             repeats.append(repeat)
     return repeats
 
@@ -38,7 +38,7 @@ def shortened(model: nn.Module, repeats: Sequence[Repeat]) -> Iterator[None]:
         yield
 
 
-def _repeat_of(name: str, blocks: nn.ModuleList | nn.Sequential) -> Repeat | None:
+def _repeat_of(name: str, blocks: nn.ModuleList | nn.Sequential, step: int) -> Repeat | None:
     """Return the pattern that leaves out the most blocks: some odd ones first, and then a period that repeats."""
     count, children = len(blocks), torch_private.own_tables(blocks)[2]
     if count * _LARGEST_KEPT_SHARE < KEPT_PERIODS or list(children) != [str(index) for index in range(count)]:
@@ -49,7 +49,7 @@ def _repeat_of(name: str, blocks: nn.ModuleList | nn.Sequential) -> Repeat | Non
     if not listed or len(list(blocks.parameters())) < listed:  # blocks that share weights are no copies of each other
         return None
     kinds, options = _kinds_of(list(blocks)), []
-    for period in range(1, _LONGEST_PERIOD + 1):
+    for period in range(step, step * _LONGEST_PERIOD + 1, step):
         head = max((i + 1 for i in range(count - period) if kinds[i] != kinds[i + period]), default=0)
         options.append(Repeat(name, head + period, period, (count - head) // period - KEPT_PERIODS))
     best = max(options, key=lambda repeat: repeat.copies * repeat.period)

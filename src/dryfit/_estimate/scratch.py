@@ -41,6 +41,8 @@ def cublas_workspace_bytes(gpu: Gpu) -> int:
 def scratch_bytes(kernel: Kernel) -> list[int]:
     """Return the sizes of the temporaries that a CUDA kernel allocates after its outputs and frees when it ends."""
     name = kernel.name.removeprefix("aten.")
+    if kernel.arguments.get("is_generated"):  # by torch.compile
+        return []
     if name.endswith("attention_backward"):
         return _attention_backward_scratch(kernel)
     if name == "_softmax_backward_data":  # the product of the gradient and the output

@@ -84,6 +84,10 @@ class Gpu(BaseModel):
             raise WorkloadError(f"The {self.name} has no bf16 units. Use --precision {instead}, or a newer GPU.")
         if workload.dtypes.allows_tf32 and not self.tf32_tflops:
             raise WorkloadError(f"The {self.name} has no tf32 units. Use --precision fp32, or a newer GPU.")
+        if workload.fp8 and not self.fp8_tflops:
+            raise WorkloadError(f"The {self.name} has no fp8 units. Pass --fp8 none, or use a newer GPU.")
+        if workload.fp8 == "mxfp8" and (self.capability or 0) < 100:
+            raise WorkloadError(f"The {self.name} has no mxfp8 units. Use --fp8 tensorwise, or a Blackwell GPU.")
         if workload.quant == "fp8" and not self.fp8_tflops:
             raise WorkloadError(f"The {self.name} has no fp8 units. Use --quant int8, or a newer GPU.")
 

@@ -135,6 +135,8 @@ def _operand_faults(trace: Trace, op: Op) -> Iterator[str]:
         yield "does not have one storage for each operand"
         return
     for storage, spec in zip(op.reads + op.writes, kernel.inputs + kernel.outputs, strict=True):
+        if trace.workload.compile and not trace.storages[storage].nbytes:  # it exists only inside a fused kernel
+            continue
         if storage != HOST and trace.storages[storage].nbytes < _least_bytes(trace, spec, storage):
             yield f"reaches past the {trace.storages[storage].nbytes} bytes of storage {storage} with {spec}"
 

@@ -63,6 +63,9 @@ class Cuts:
                 raise WorkloadError(f"--at leaves a stage empty: nothing runs between {earlier} and {later}. Move it.")
         return modules
 
+    def is_inside_block(self, module: int) -> bool:
+        return module in self._block_around
+
     def name(self, module: int) -> str:
         return self._trace.modules[module].name
 
@@ -83,7 +86,9 @@ class Cuts:
         """Return the reason that no cut can stand before a module, or None if one can."""
         if self._calls[module] > 1:
             return f"it is called {self._calls[module]} times"
-        if module in self._recomputed or (self._trace.workload.checkpointing and module in self._block_around):
+        workload = self._trace.workload
+        is_selective = workload.recompute == "selective"
+        if module in self._recomputed or ((workload.checkpointing or is_selective) and module in self._block_around):
             return "it is inside a checkpoint"
         if whole_blocks and module in self._block_around:
             return f"it is inside {self.name(self._block_around[module])}, and blocks stay whole here"

@@ -73,7 +73,8 @@ def pass_key(trace: Trace) -> Hashable:
     experts = mesh.expert > 1 and mesh.expert_group
     splitting = (mesh.tensor, mesh.context, experts, workload.sequence_parallel, SplittingHabits.of(workload))
     formats = (workload.precision, workload.fp8, quantization, lacking_formats(trace))
-    return id(trace.ops), trace.warnings, formats, splitting, "activations" in workload.offload
+    compiling = (workload.compile, workload.compile and mesh.pipeline > 1, workload.fp8 and mesh.sharding)
+    return id(trace.ops), trace.warnings, formats, splitting, compiling, "activations" in workload.offload
 
 
 def program_key(trace: Trace) -> Hashable:

@@ -23,6 +23,11 @@ class Edit:
         self.storages.append(Storage(nbytes, role, stream, device))
         return len(self.storages) - 1
 
+    def copy_of(self, storage: int) -> int:
+        """Return a new storage that is like another."""
+        self.storages.append(self.storages[storage])
+        return len(self.storages) - 1
+
     def resize(self, storage: int, nbytes: int, unsharded_bytes: int = 0) -> None:
         self.storages[storage] = self.storages[storage]._replace(nbytes=nbytes, unsharded_bytes=unsharded_bytes)
 

@@ -4,11 +4,12 @@ from collections import Counter
 from dataclasses import replace
 from typing import Any
 
-from dryfit._ir.trace import HOST, Kernel, Op, TensorSpec, Trace
+from dryfit._ir.module_tree import ROOT, blocks_of_modules
+from dryfit._ir.trace import HOST, Kernel, Op, Phase, TensorSpec, Trace
 from dryfit._ir.work import Work, work_by_kernel
+from dryfit._transform.compiling.regions import compiles_blocks_only, is_fusable
 
 _COUNTED_KINDS = ("reduction", "norm", "softmax", "pooling", "copy", "gather")
-_FUSABLE_KINDS = (*_COUNTED_KINDS, "elementwise", "fill")
 
 
 def fuse(trace: Trace) -> Trace:
@@ -29,17 +30,22 @@ def fuse(trace: Trace) -> Trace:
             ops.append(run[-1].beside(kernels[key]))
             run.clear()
 
+    blocks = blocks_of_modules(trace) if compiles_blocks_only(trace) else None
     for index, op in enumerate(trace.ops):
-        kind = work[op.kernel].kind
-        is_fusable = kind in _FUSABLE_KINDS and not op.kernel.name.startswith("dryfit.")
-        if (kind != "free" and not is_fusable) or (run and op.phase != run[-1].phase):
+        fuses = is_fusable(op.kernel) and (blocks is None or blocks[trace.module_of(op)] != ROOT)
+        if (work[op.kernel].kind != "free" and not fuses) or (run and _graph_of(op) != _graph_of(run[-1])):
             end_run(index)
-        if is_fusable:
+        if fuses:
             run.append(op)
         elif op.kernel.trait != "view":
             ops.append(op)
     end_run(len(trace.ops))
     return replace(trace, ops=ops)
+
+
+def _graph_of(op: Op) -> Phase:
+    """A recomputation is part of the backward graph."""
+    return "backward" if op.phase == "recompute" else op.phase
 
 
 def _bytes_moved(run: list[Op], work: dict[Kernel, Work], last_read: dict[int, int], end: int) -> int:

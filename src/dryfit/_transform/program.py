@@ -7,7 +7,9 @@ from functools import cache
 from dryfit._ir.program import Part, Program
 from dryfit._ir.trace import LIFETIME, Op, Trace
 from dryfit._transform.activation_offload import offload_activations
+from dryfit._transform.compiling.compiled import compiled
 from dryfit._transform.editing import Edit
+from dryfit._transform.fp8 import in_fp8
 from dryfit._transform.fsdp.gathered_pass import gathered_pass
 from dryfit._transform.fsdp.loop import FsdpLoop
 from dryfit._transform.fusion import fuse
@@ -16,6 +18,7 @@ from dryfit._transform.loops.megatron import MegatronLoop
 from dryfit._transform.loops.torch_loop import TorchLoop, on_one_rank
 from dryfit._transform.objectives import objective_loop
 from dryfit._transform.quantize import quantize
+from dryfit._transform.recomputation.selective import recompute_selectively
 from dryfit._transform.splitting import split_layers
 from dryfit._workload.mesh import Mesh, mesh_of
 from dryfit._workload.workload import Workload
@@ -29,9 +32,10 @@ def program_of(captured: Trace, *, fusing: bool = False) -> Program:
 
 
 def as_stored(captured: Trace) -> Trace:
-    """Split and quantize the layers. Both work within a layer, and so come before any cut into stages."""
+    """Apply the rewrites that work within a layer, and so come before any cut into stages."""
+    local = recompute_selectively(split_layers(captured))
     # Each rank quantizes its own slices, so the scales and the scratch tensors have a slice's size.
-    return offload_activations(quantize(split_layers(captured)))
+    return offload_activations(quantize(compiled(in_fp8(local))))
 
 
 def loop_of(trace: Trace, *, fusing: bool = False, in_flight: InFlight | None = None) -> Program:

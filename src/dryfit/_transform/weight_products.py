@@ -21,6 +21,11 @@ class WeightUses(NamedTuple):
     heads: set[int]  # parameters that map back onto a table's rows
 
 
+def is_router(name: str) -> bool:
+    """Return whether a module or a weight is the one that picks each token's experts."""
+    return not {"gate", "router"}.isdisjoint(name.split(".")[-2:])
+
+
 def weight_uses(trace: Trace) -> WeightUses:
     """Return which ops are linear layers, and which parameters are embedding tables or output heads."""
     own = {parameter.storage: number for number, parameter in enumerate(trace.parameters)}

@@ -43,8 +43,6 @@ def replayed(program: Program, gpu: Gpu, steps: int | None, *, expandable: bool)
     warnings = list(trace.warnings)
     if capacity is not None:
         warnings += _margin_warnings(program, gpu, settled, fits, steps, expandable)
-    if trace.workload.compile:
-        warnings.append("Memory is that of the eager model; torch.compile usually needs less")
     memory = Memory(
         workload=trace.workload,
         assumptions=[*trace.assumptions, *_assumptions(program, gpu)],

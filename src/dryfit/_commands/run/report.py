@@ -13,6 +13,7 @@ from dryfit._commands.run.launch import Recorded
 from dryfit._commands.run.result import DryRun, GrowingLine
 from dryfit._report import units
 from dryfit._results.base import basis_of
+from dryfit._transform.compiling.compiled import EAGER_MEMORY
 
 _TIMES = ("step_seconds", "step_seconds_low", "step_seconds_high", "bound", "seconds_by_phase")
 
@@ -42,6 +43,7 @@ def run_of(recorded: Recorded, estimate: ScriptEstimate) -> DryRun:
         *_growth_warnings(figures, growing),
         *_ending_warnings(recorded),
         *unit_warnings(estimate),
+        *([EAGER_MEMORY] if estimate.trace.workload.compile else []),
         *memory.warnings,
         *speed.warnings,
     ]

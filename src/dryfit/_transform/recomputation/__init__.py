@@ -1,0 +1,1 @@
+"""Selective recomputation, as each trainer means it."""
