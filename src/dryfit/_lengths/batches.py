@@ -17,7 +17,7 @@ from dryfit._lengths.distribution import Distribution
 from dryfit._results.lengths import Lengths
 from dryfit._workload.habits.batching import BatchingHabits
 from dryfit._workload.habits.group import habit_text
-from dryfit._workload.mesh import mesh_of
+from dryfit._workload.mesh import Mesh
 from dryfit._workload.workload import Workload
 
 Floats = NDArray[np.float64]
@@ -111,10 +111,9 @@ class Batches:
             self._shares[key] = _shares_of(_slowest(self._padded_tokens(batch), *key[1:]), lengths)
         return self._shares[key]
 
-    def shares_in(self, workload: Workload) -> Floats:
-        mesh = mesh_of(workload)
-        count = 1 if mesh.policy.gradients.is_sharded else workload.micro_batches_per_step
-        return self.shares(workload.micro_batch, mesh.replicas, count)
+    def shares_on(self, mesh: Mesh, batch: int, microbatches: int) -> Floats:
+        """Return the shares on a mesh. Ranks that shard gradients meet in every micro-batch, and others once a step."""
+        return self.shares(batch, mesh.replicas, 1 if mesh.policy.gradients.is_sharded else microbatches)
 
     def even(self, workload: Workload, shape: Shape | None = None) -> Workload:
         """Return the workload on even rows of a shape, or of the longest batch."""
@@ -128,7 +127,7 @@ class Batches:
         if habits.varlen_attention or self._wraps:
             return False
         is_one_row = workload.micro_batch == 1 and workload.objective == "sft" and not self.packs
-        return not is_one_row or bool(self._padded_tokens(1).mean() > self._tokens.mean() + 1)
+        return not is_one_row or habits.pad_to == "cap" or habits.pad_multiple > 1
 
     def _padded_tokens(self, batch: int) -> Floats:
         """Return the length of the rows of many shuffled micro-batches."""

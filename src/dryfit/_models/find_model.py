@@ -156,6 +156,7 @@ def _from_repository(name: str, repository: Repository) -> ModelSpec:
     return replace(
         spec,
         checkpoint=spec.checkpoint or checkpoint,
+        folder=str(place.resolve()) if isinstance(place, Path) else None,
         commit=repository.commit,
         side_files=repository.parsed,
         warnings=(*spec.warnings, *repository.warnings()),

@@ -43,6 +43,7 @@ class ModelSpec:
     headers: Headers = field(default_factory=Headers)
     adapter: Adapter | None = None
     warnings: tuple[str, ...] = ()
+    folder: str | None = None  # where a local config lies, with weights or without
 
     def description(self) -> object:
         """Return all that shapes the model, as a cache's key."""

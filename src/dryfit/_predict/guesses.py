@@ -40,20 +40,22 @@ def guessed_passes(base: Workload, table: PassTable, blocks: float) -> PassFigur
         return difference
 
     # Going back from tensor parallelism, checkpointing or chunks is far less sure than going towards them.
-    doublings, recomputing = change(np.log2(table.tensor)), change(table.checkpointing)
+    doublings, recomputing = change(np.log2(table.tensor)), change(table.recomputed_share)
     chunking = change(table.chunked_loss)
     distance = (
         np.abs(change(np.log2(table.batch)))
         + 1.5 * np.abs(change(table.gathers_in_16_bits))
+        + 1.0 * (change(table.variant) != 0)
         + np.where(doublings < 0, -30, 8) * doublings
         + np.where(recomputing < 0, -30, 2.5) * recomputing
         + np.where(chunking < 0, -30, 2) * chunking
     )
     nearest = sampled[distance.argmin(axis=1)]
     known = table.known.rows(nearest)
-    batches, ranks = table.batch / table.batch[nearest], table.tensor / table.tensor[nearest]
+    tokens = table.batch / table.context
+    batches, ranks = tokens / tokens[nearest], table.tensor / table.tensor[nearest]
     casts = table.gathers_in_16_bits[nearest] - table.gathers_in_16_bits
-    recomputes = table.checkpointing - table.checkpointing[nearest]
+    recomputes = table.recomputed_share - table.recomputed_share[nearest]
 
     growth = batches**_BATCH_EXPONENT
     if (
@@ -74,9 +76,9 @@ def guessed_passes(base: Workload, table: PassTable, blocks: float) -> PassFigur
     )
     time = time * np.where(chunks, _CHUNKING_SLOWDOWN, 1)
     checkpoints = blocks * known.handed_on_bytes if blocks else _KEPT_BY_CHECKPOINTING * known.kept_bytes
-    kept = np.where(
-        recomputes > 0, checkpoints + np.where(table.chunked_loss, 0, known.largest_bytes), known.kept_bytes
-    )
+    least_kept = checkpoints + np.where(table.chunked_loss, 0, known.largest_bytes)
+    given_up = np.maximum(recomputes, 0) / np.maximum(1 - table.recomputed_share[nearest], 1e-9)
+    kept = given_up * least_kept + (1 - given_up) * known.kept_bytes
     kept = kept * np.where(table.checkpointing > 0, unsplit_size, size)
     working = known.peak_bytes - known.kept_bytes + np.where(recomputes > 0, known.kept_bytes / max(blocks, 1), 0)
     return PassFigures(

@@ -13,7 +13,7 @@ from dryfit._predict.loop_summary import STRETCHES, LoopBytes, LoopSummary
 from dryfit._predict.pass_summary import Blocks, PassSummary
 from dryfit._predict.pass_table import Floats, PassTable
 from dryfit._predict.shared_summaries import SharedSummaries
-from dryfit._predict.strategy import Pass, Strategy
+from dryfit._predict.strategy import Pass, Settings, Strategy
 from dryfit._workload.mesh import Mesh
 from dryfit._workload.workload import Workload
 
@@ -47,7 +47,7 @@ def loop_figures(
     summaries: SharedSummaries, base: Workload, strategies: Sequence[Strategy], passes: PassTable
 ) -> tuple[LoopFigures, dict[int, str]]:
     """Return the figures, and the reason for each strategy whose loop cannot be built."""
-    keys = [(strategy.mesh, strategy.microbatches > 1) for strategy in strategies]
+    keys = [(s.mesh, s.microbatches > 1, s.settings and s.settings.of_loop()) for s in strategies]
     numbers = {key: number for number, key in enumerate(dict.fromkeys(keys))}
     loops, failures = _summarized(summaries, base, list(numbers), passes)
 
@@ -60,7 +60,7 @@ def loop_figures(
         table[number] = [*seconds[id(loop)], *loop.nbytes, *summary.blocks]
     meshes = [
         (mesh.pipeline, mesh.gpus, mesh.tensor, mesh.policy.gradients.is_sharded, mesh.policy.parameters.is_sharded)
-        for mesh, _ in numbers
+        for mesh, *_ in numbers
     ]
     rows = [numbers[key] for key in keys]
     busy, link, others = np.split(np.hstack([table, meshes])[rows].T, [STRETCHES, 2 * STRETCHES])
@@ -70,18 +70,19 @@ def loop_figures(
 
 
 def _summarized(
-    summaries: SharedSummaries, base: Workload, loops: list[tuple[Mesh, bool]], passes: PassTable
+    summaries: SharedSummaries, base: Workload, loops: list[tuple[Mesh, bool, Settings | None]], passes: PassTable
 ) -> tuple[dict[int, tuple[PassSummary, LoopSummary]], dict[int, str]]:
     found, failures, by_weights = {}, {}, dict[object, PassSummary]()
-    for number, (mesh, accumulates) in enumerate(loops):
-        one = Pass.of(Strategy(mesh, False, 1, 1), base)
+    for number, (mesh, accumulates, settings) in enumerate(loops):
+        looping = Strategy(mesh, False, 1, 1 + accumulates, settings=settings)
+        one = Pass.of(looping, base)
         try:
             if one.weights not in by_weights:
                 by_weights[one.weights] = passes.any_with_weights_of(one)
             summary = by_weights[one.weights]
             if mesh.pipeline > summary.whole_modules:
                 raise DryfitError(f"{base.model} has too few modules for {mesh.pipeline} stages.")
-            found[number] = summary, summaries.loop(summary, base, mesh, accumulates=accumulates)
+            found[number] = summary, summaries.loop(summary, base, looping)
         except DryfitError as error:
             failures[number] = str(error)
     return found, failures

@@ -11,6 +11,7 @@ from dryfit._estimate.speed import POWER_SHARES
 from dryfit._estimate.timing.device import Device
 from dryfit._estimate.timing.kernel_time import fitted_constants
 from dryfit._estimate.timing.schedule import costs_of_kernels
+from dryfit._lengths.batches import Shape
 from dryfit._predict.pass_summary import PassSummary
 from dryfit._predict.shared_summaries import SharedSummaries
 from dryfit._predict.strategy import Pass
@@ -45,10 +46,17 @@ class PassTable:
     for a GPU that picks other kernels, so it serves only for guesses.
     """
 
-    def __init__(self, summaries: SharedSummaries, base: Workload, passes: Sequence[Pass]) -> None:
-        self.passes, self.failures = sorted(passes), dict[int, str]()
-        columns = np.array(self.passes, float).T
+    def __init__(
+        self, summaries: SharedSummaries, base: Workload, passes: Sequence[Pass], shape: Shape | None = None
+    ) -> None:
+        self.passes, self.failures = sorted(passes, key=lambda one: (one[:-1], repr(one.variant))), dict[int, str]()
+        columns = np.array([one[:-1] for one in self.passes], float).T
         self.batch, self.checkpointing, self.tensor, self.gathers_in_16_bits, self.chunked_loss = columns
+        variants = list(dict.fromkeys(one.variant for one in self.passes))
+        self.variant = np.array([variants.index(one.variant) for one in self.passes], float)
+        self.context = np.array([one.variant.context for one in self.passes], float)
+        self.recomputed_share = np.array([_recomputed_share(one, base) for one in self.passes])
+        self._shape = shape
         self.is_traced, self.is_sampled = np.zeros(len(passes), bool), np.zeros(len(passes), bool)
         self.known = PassFigures(*np.zeros((len(PassFigures._fields), len(passes))))
         self._summaries, self._base, self._gpu = summaries, base, summaries.predictor.session.gpu(base)
@@ -57,10 +65,9 @@ class PassTable:
 
     def any_with_weights_of(self, wanted: Pass) -> PassSummary:
         """Return the summary of some pass that has this one's tensor degree and precision, and so its weights."""
-        alike = [one for one in self.passes if one.weights == wanted.weights and not one.chunked_loss][:_TRIES]
-        reasons = []
-        for one in alike:
-            found = self._summaries.any_gpus_pass(one, self._base)
+        alike, reasons = [one for one in self.passes if one.weights == wanted.weights], []
+        for one in sorted(alike, key=lambda one: one.chunked_loss)[:_TRIES]:
+            found = self._summaries.any_gpus_pass(one, self._base, self._shape)
             if isinstance(found, PassSummary):
                 return found
             reasons.append(found)
@@ -68,18 +75,18 @@ class PassTable:
 
     def _sample(self) -> None:
         """Start from the plainest pass at its two smallest batches."""
-        plainest = min(
-            self.passes, key=lambda one: (one.tensor, one.checkpointing, one.chunked_loss, not one.gathers_in_16_bits)
-        )
+        order = (-self.gathers_in_16_bits, self.chunked_loss, self.recomputed_share, self.tensor * self.context)
+        first = np.lexsort(order)[0]
+        plainest, is_whole = self.passes[first], self.tensor[first] * self.context[first] == 1
         rows = [row for row, one in enumerate(self.passes) if one == plainest._replace(batch=one.batch)]
         found: list[tuple[int, PassSummary]] = []
         for row in rows[:_TRIES]:
             if len(found) < 2:
-                summary = self._summaries.any_gpus_pass(self.passes[row], self._base)
+                summary = self._summaries.any_gpus_pass(self.passes[row], self._base, self._shape)
                 found += [(row, summary)] if isinstance(summary, PassSummary) else []
         if found:
             self._read(*found[-1])
-        if len(found) == 2 and plainest.tensor == 1 and not plainest.checkpointing and not self._gpu.calibration:
+        if len(found) == 2 and is_whole and not self.recomputed_share[first] and not self._gpu.calibration:
             # Two batches part the FLOPs of a sample from those that all samples share.
             (small, small_flops), (large, large_flops) = ((self.batch[r], s.least_product_flops) for r, s in found)
             flops = min((large_flops - small_flops) / (large - small), large_flops / large, small_flops / small)
@@ -89,15 +96,18 @@ class PassTable:
     def trace(self, row: int) -> None:
         """Trace a pass for this GPU, and time its kernels."""
         try:
-            summary = self._summaries.predictor.summary(self.passes[row].simplest_workload(self._base))
+            summary = self._summaries.predictor.summary(self._workload(row))
         except DryfitError as error:  # batch norm, for one, cannot train on a single sample
             self.failures[row] = str(error)
         else:
             self._read(row, summary)
             self.is_traced[row] = True
 
+    def _workload(self, row: int) -> Workload:
+        return self._summaries.workload_of(self.passes[row], self._base, self._shape)
+
     def _read(self, row: int, summary: PassSummary) -> None:
-        workload = self.passes[row].simplest_workload(self._base)
+        workload = self._workload(row)
         self._summaries.predictor.effort.spend("time_kernels", len(summary.runs), once_for=workload)
         forward_seconds = backward_seconds = host_seconds = powered_seconds = 0.0
         for kernel, cost in costs_of_kernels(summary.runs, workload, self._gpu, fitted_constants()).items():
@@ -121,13 +131,16 @@ class PassTable:
         """
         least = PassFigures(*np.where(self.is_traced, self.known, 0.0))
         untraced, traced = ~self.is_traced, np.flatnonzero(self.is_traced)
-        least.forward_seconds[untraced] = (self.least_seconds_per_sample * self.batch / self.tensor)[untraced]
+        least.forward_seconds[untraced] = (self.least_seconds_per_sample * self.batch / (self.tensor * self.context))[
+            untraced
+        ]
 
         def equal(column: Floats) -> Mask:
             is_equal: Mask = column[:, None] == column[traced]
             return is_equal
 
         is_alike = equal(self.tensor) & equal(self.gathers_in_16_bits) & equal(self.chunked_loss) & untraced[:, None]
+        is_alike &= equal(self.variant)
         is_smaller = is_alike & equal(self.checkpointing) & (self.batch[:, None] > self.batch[traced])
         for column in (least.kept_bytes, least.block_kept_bytes):
             np.maximum(column, np.where(is_smaller, column[traced], 0).max(axis=1, initial=0), out=column)
@@ -136,3 +149,8 @@ class PassTable:
         for column in (least.forward_seconds, least.backward_seconds, least.host_seconds, least.busy_joules):
             column[rows] = column[traced[twins]]
         return least
+
+
+def _recomputed_share(one: Pass, base: Workload) -> float:
+    """Return about how much of its forward a pass recomputes, for guesses."""
+    return 1.0 if one.checkpointing else 0.5 if (one.variant.settings or base).recompute else 0.0

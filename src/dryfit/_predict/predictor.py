@@ -27,13 +27,14 @@ from dryfit._results.speed import Speed
 from dryfit._transform.program import as_stored
 from dryfit._workload.consumer import PIPELINE_OPTIONS
 from dryfit._workload.mesh import mesh_of
+from dryfit._workload.trainer_defaults import TRAINER_DEFAULTS
 from dryfit._workload.workload import CAPTURE_FIELDS, Workload
 
 SPARE_MEMORY = 0.05  # the share of a GPU that a search leaves unused
 SEARCHED_COUNTS = ("gpus", "accumulate")  # always spelled out in flags, since a saved trace brings its own
 
 # A fold that is exact for one value of these is so for the others, if its two middle blocks still match.
-_VARIED_FIELDS = ("batch", "seq", "precision", "checkpointing", "chunked_loss")
+_VARIED_FIELDS = ("batch", "seq", "precision", "checkpointing", "chunked_loss", "loss_kernel", "fused_kernels")
 _SPEED, _VERDICT, _BYTES = TypeAdapter(Speed), TypeAdapter(bool), TypeAdapter(int)
 _FOOTPRINT = TypeAdapter(tuple[Footprint | None, int])  # with the count of ops that were replayed
 
@@ -183,7 +184,9 @@ class Predictor:
 
 
 def suited_precision(workload: Workload, gpu: Gpu, *, is_adapter: bool = False) -> str:
-    """Return the GPU's fast 16-bit format. Weights that are trained stay in fp32; frozen ones need not."""
+    """Return the GPU's fast 16-bit format. Trained weights stay in fp32, unless the trainer has its own way."""
+    if workload.precision and "precision" in TRAINER_DEFAULTS[workload.trainer]:
+        return workload.precision if gpu.bf16_tflops else workload.precision.replace("bf16", "fp16")
     if not gpu.fp16_tflops:
         return "fp32"
     half = "bf16" if gpu.bf16_tflops else "fp16"

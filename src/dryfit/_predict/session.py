@@ -114,14 +114,14 @@ class ModelSession:
         assumptions = [*self.assumptions, *result.assumptions]
         return result.model_copy(update={"warnings": [*self.warnings, *result.warnings], "assumptions": assumptions})
 
-    def with_lengths(self, result: AnswerT) -> AnswerT:
+    def with_lengths(self, result: AnswerT, batch: int | None = None) -> AnswerT:
         """Return a result of the longest batch as one of the uneven samples that were asked about, if any were."""
         if not (is_uneven(self.workload) and isinstance(result, Result)) or result.lengths is not None:
             return result
         batches = self.batches(self.workload)
         update = {
             "workload": self._uneven_again(result.workload),
-            "lengths": batches.summary(result.workload.micro_batch),
+            "lengths": batches.summary(batch or result.workload.micro_batch),
             "assumptions": [*batches.distribution.assumptions, *result.assumptions],
             "warnings": [*batches.distribution.warnings, *result.warnings],
         }

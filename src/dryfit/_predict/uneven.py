@@ -12,6 +12,7 @@ from dryfit._models.model_spec import ModelSpec
 from dryfit._results.base import Result
 from dryfit._results.speed import Speed
 from dryfit._workload.habits.batching import BatchingHabits
+from dryfit._workload.mesh import mesh_of
 from dryfit._workload.workload import Workload
 
 ResultT = TypeVar("ResultT", bound=Result)
@@ -44,12 +45,12 @@ class SampleLengths:
     def _tokenizer(self, workload: Workload) -> Tokenizer:
         if workload.tokenizer is not None:
             return Tokenizer(os.path.expanduser(workload.tokenizer), is_named=True)  # noqa: PTH111
-        return Tokenizer(self._spec.checkpoint, self._spec.commit)
+        return Tokenizer(self._spec.folder or self._spec.checkpoint, self._spec.commit)
 
 
 def mixed_speed(workload: Workload, batches: Batches, speed_of: Callable[[Workload], Speed]) -> Speed:
     """Return the mean step. `speed_of` predicts even rows. Rates count samples and their own tokens."""
-    shares = batches.shares_in(workload).tolist()
+    shares = batches.shares_on(mesh_of(workload), workload.micro_batch, workload.micro_batches_per_step).tolist()
     used = [(share, shape) for share, shape in zip(shares, batches.shapes, strict=True) if share > 0]
     steps = [(share, speed_of(batches.even(workload, shape))) for share, shape in used]
 

@@ -11,6 +11,8 @@ from dryfit._commands.plan.result import Plan, RuledOut, SetUp
 from dryfit._commands.plan.search import Search
 from dryfit._hardware.prices import age_warning
 from dryfit._predict.predictor import SEARCHED_COUNTS
+from dryfit._predict.strategy import Settings
+from dryfit._report import units
 from dryfit._results.base import basis_of
 
 _NOT_INCLUDED = [
@@ -28,7 +30,11 @@ def set_up_of(search: Search, row: int) -> SetUp:
     """Return a row that was predicted in full, with the job's totals."""
     candidates, speed, footprint = search.candidates, search.speeds[row], search.footprints[row]
     machine, workload, billing = candidates.machines[row], candidates.workload(row), candidates.billing
-    offer, step_samples, tokens = machine.offer, float(billing.step_samples[row]), tokens_per_sample(workload)
+    offer, step_samples, tokens = (
+        machine.offer,
+        float(billing.step_samples[row]),
+        tokens_per_sample(workload, candidates.batches),
+    )
     totals = billing.totals(row, speed.step_seconds)
     startup_seconds, slowdown = float(billing.startup_seconds[row]), float(billing.spot_slowdown[row])
     figures: dict[str, float | None] = {}
@@ -40,7 +46,8 @@ def set_up_of(search: Search, row: int) -> SetUp:
     samples = search.job.samples or (totals and float(totals.steps) * step_samples)
     usd_per_sample = machine.usd_per_hour and machine.usd_per_hour / 3600 * speed.step_seconds * slowdown / step_samples
     return SetUp(
-        **workload.model_dump(include={*_CHOICES, "checkpointing", "chunked_loss"}),
+        **workload.model_dump(include={*_CHOICES, "checkpointing", "chunked_loss", *Settings._fields}),
+        host_bytes=search.host_bytes.get(row) or None,
         **figures,  # type: ignore[arg-type]
         samples_per_second=step_samples / speed.step_seconds,
         samples_per_second_low=step_samples / speed.step_seconds_high,
@@ -66,8 +73,15 @@ def set_up_of(search: Search, row: int) -> SetUp:
         retraced=True,
         is_measured=search.is_measured(row),
         flags=workload.flags(SEARCHED_COUNTS),
-        warnings=[*_rental_warnings(machine), *speed.warnings],
+        warnings=[*_host_warnings(search, row), *_rental_warnings(machine), *speed.warnings],
     )
+
+
+def _host_warnings(search: Search, row: int) -> Iterator[str]:
+    offer = search.candidates.machines[row].offer
+    is_checked = offer is not None and offer.host_gib is not None and not search.job.is_on_own_machine
+    if search.candidates.workload(row).offload and not is_checked:
+        yield f"It offloads, so check that each machine has {units.size(search.host_bytes[row])} of host memory"
 
 
 def _rental_warnings(machine: Machine) -> Iterator[str]:
@@ -103,7 +117,10 @@ def plan_of(search: Search, queries: Queries, assumptions: list[str], warnings: 
     plans, front = list(map(shown, rows)), list(map(shown, queries.front(search.best)))
     measured = queries.best_measured(search.best)
     why_not = {card: reasons.why_not(search, card, queries.cards[card]) for card, row in by_card.items() if row is None}
-    samples, tokens = job.samples or (plans[0].samples if plans else None), tokens_per_sample(job.workload)
+    samples, tokens = (
+        job.samples or (plans[0].samples if plans else None),
+        tokens_per_sample(job.workload, search.candidates.batches),
+    )
     plan = Plan(
         workload=job.workload,
         basis=basis_of(predicted=("peak_reserved_bytes", "samples_per_second", "hours", "usd", "kwh")),

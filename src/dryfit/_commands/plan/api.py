@@ -23,7 +23,7 @@ from dryfit._commands.plan.emit.options import Bucket, Checkpoint, Emit
 from dryfit._commands.plan.emit.request import emit_request
 from dryfit._commands.plan.emit.sizes import checkpoint_bytes, download_bytes
 from dryfit._commands.plan.emit.write import emit_job
-from dryfit._commands.plan.job import MAX_GPUS, Job, global_batch_of, samples_in_job
+from dryfit._commands.plan.job import MAX_GPUS, Job, global_batch_of, samples_in_data, samples_in_job
 from dryfit._commands.plan.machines import Vendor, offers_by_card
 from dryfit._commands.plan.next_command import next_command
 from dryfit._commands.plan.queries import Queries, budget_seconds
@@ -36,11 +36,13 @@ from dryfit._console.command import command
 from dryfit._console.shared_options import OUTPUT, LivePrices, Output, Prices
 from dryfit._hardware.price_file import known_prices
 from dryfit._hardware.prices import Offer
+from dryfit._ir.experts import is_expert_stack
 from dryfit._predict.effort import Effort
 from dryfit._predict.host_memory import host_bytes
 from dryfit._predict.predict import predict
 from dryfit._predict.predictor import Predictor
 from dryfit._predict.session import Loss, ModelSession
+from dryfit._predict.uneven import is_uneven, with_packing_saving
 from dryfit._report.document import Document
 from dryfit._report.output import check_destinations, write_output
 from dryfit._report.progress import progress
@@ -131,12 +133,15 @@ def plan(  # type: ignore[misc]  # its signature has always named `data` and `to
     With a `budget` and no size, it finds the most tokens or samples that the budget buys.
     """
     given = {name: value for name, value in locals().items() if name in _JOB_OPTIONS}
-    _check_job_size(tokens, samples, epochs, budget, deadline)
     check_destinations(output, inputs=[model, prices, data, workload.get("hardware")])
     session = ModelSession(model, args, kwargs, loss, {**workload, "data": data, "tokenizer": tokenizer}, _PLAN)
     _check_gpu_limit(session, max_gpus)
     _check_global_batch_is_reachable(session, global_batch)
     request = emit_request(session, emit, checkpoint=checkpoint, bucket=bucket)
+    batches = session.batches(session.workload) if is_uneven(session.workload) else None
+    if not (tokens or samples or (budget and not epochs)):
+        samples = samples_in_data(session.workload, batches)
+    _check_job_size(tokens, samples, epochs, budget, deadline)
     price_list = known_prices(prices, live_prices, session.gpus, spot=spot)
     card = session.workload.gpu if "gpu" in session.pinned else None
     offers = offers_by_card(price_list.offers, session.gpus, card, provider, vendor)
@@ -147,12 +152,14 @@ def plan(  # type: ignore[misc]  # its signature has always named `data` and `to
         with progress("Tracing the model"):
             reference = session.reference_trace(folded=True)
         asked, spec = reference.workload, request.spec if request else session.spec
-        size, is_training = samples_in_job(tokens, samples, epochs or 1, asked), asked.mode == "train"
-        may_choose_loss = is_training and "chunked_loss" not in session.pinned and spec.kind == "config" and not loss
+        size, is_training = samples_in_job(tokens, samples, epochs or 1, asked, batches), asked.mode == "train"
+        is_language_model = spec.kind == "config" and not loss and supports_chunked_loss(reference)
         job = Job(
             asked,
             session.pinned,
-            global_batch_of(global_batch, asked, session.pinned, size),
+            global_batch_of(
+                global_batch, asked, session.pinned, size and size / (batches.samples_per_row if batches else 1)
+            ),
             size,
             by=by or "cost",
             budget_usd=None if budget is None else float(budget),
@@ -160,7 +167,10 @@ def plan(  # type: ignore[misc]  # its signature has always named `data` and `to
             max_gpus=max_gpus or MAX_GPUS,
             data_parallel_only=request is not None,
             is_on_own_machine={"gpu", "gpus"} <= session.pinned and not (budget or provider or spot or startup),
-            may_chunk_loss=may_choose_loss and supports_chunked_loss(reference),
+            may_chunk_loss=is_language_model and is_training and "chunked_loss" not in session.pinned,
+            is_language_model=is_language_model,
+            experts=next((p.spec.shape[0] for p in reference.parameters if is_expert_stack(p)), 0),
+            given=session.workload,
             startup_hours=None if startup is None else float(startup),
             download_bytes=download_bytes(reference, spec),
             checkpoint_bytes=checkpoint_bytes(reference, asked) if is_training else 0,
@@ -218,18 +228,19 @@ def _searched(
             changes, more_warnings = changes_that_fit(predictor, job, offers, effort_budget)
             result = result.model_copy(update={"changes": changes, "warnings": result.warnings + more_warnings})
     if row is None:
-        return result, None
-    machine = search.candidates.machines[row]
-    return result, _Lead(search.candidates.workload(row), machine.offer if machine.is_rented_whole else None)
+        return session.with_lengths(result), None
+    machine, lead = search.candidates.machines[row], search.candidates.workload(row)
+    result = with_packing_saving(session.with_lengths(result, lead.micro_batch), lead, predictor.speed)
+    return result, _Lead(lead, machine.offer if machine.is_rented_whole else None)
 
 
 def _check_job_size(tokens: object, samples: object, epochs: object, budget: object, deadline: object) -> None:
     if tokens and samples:
         raise WorkloadError("--tokens and --samples both give the job's size. Keep one.")
     if epochs and not (tokens or samples):
-        raise WorkloadError("--epochs needs the size of one epoch. Add --samples or --tokens.")
+        raise WorkloadError("--epochs needs the size of one epoch. Add --data, --samples or --tokens.")
     if deadline and not (tokens or samples or budget):
-        raise WorkloadError("--deadline needs the job's size. Add --samples, --tokens or --budget.")
+        raise WorkloadError("--deadline needs the job's size. Add --data, --samples, --tokens or --budget.")
 
 
 def _check_gpu_limit(session: ModelSession, max_gpus: int | None) -> None:
@@ -255,7 +266,7 @@ def _assumptions(job: Job, offers: Mapping[str, list[Offer]], given_global_batch
         yield "The card has no known price, so the best is the fastest (--prices gives one)"
     if job.global_batch and not given_global_batch and not {"batch", "accumulate"} <= job.pinned:
         yield f"The global batch of {job.global_batch} is a usual one for this job; --global-batch sets yours"
-    if job.data_parallel_only and "parallel" not in job.pinned:
+    if job.data_parallel_only and job.workload.trainer == "plain" and "parallel" not in job.pinned:
         yield "For --emit, only what transformers' Trainer runs was searched: DDP and FSDP"
 
 

@@ -34,7 +34,7 @@ class Totals(NamedTuple):
 class Billing:
     """The terms of each row of a search: its machine's price and start-up, and the samples in its step."""
 
-    def __init__(self, job: Job, machines: Sequence[Machine], step_samples: Sequence[int]) -> None:
+    def __init__(self, job: Job, machines: Sequence[Machine], step_samples: Sequence[float]) -> None:
         self._job, self.step_samples = job, np.array(step_samples, float)
         terms = {id(machine): machine for machine in machines}
         by_machine = {key: _terms_of(job, machine) for key, machine in terms.items()}

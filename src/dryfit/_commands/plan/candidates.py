@@ -22,6 +22,7 @@ from dryfit._predict.predictor import SPARE_MEMORY, Predictor, suited_precision
 from dryfit._predict.shared_summaries import SharedSummaries
 from dryfit._predict.strategy import Strategy
 from dryfit._predict.strategy_table import StrategyTable
+from dryfit._predict.uneven import is_uneven
 from dryfit._workload.workload import Workload
 
 _FULLNESS_OF_NO_CUTS = 1.15  # stands in for a pipeline that no cuts would make fit
@@ -53,10 +54,11 @@ class Candidates:
             except DryfitError as error:
                 self.refusals[name] = str(error)
 
-        count = len(self.strategies)
+        self.batches = predictor.session.batches(job.workload) if is_uneven(job.workload) else None
+        count, samples_per_row = len(self.strategies), self.batches.samples_per_row if self.batches else 1
         self.gpus = np.array([machine.gpus for machine in self.machines], float)
         self.has_price = np.array([machine.offer is not None for machine in self.machines], bool)
-        self.billing = Billing(job, self.machines, [strategy.samples for strategy in self.strategies])
+        self.billing = Billing(job, self.machines, [strategy.samples * samples_per_row for strategy in self.strategies])
         self.is_pipeline = np.array([strategy.mesh.pipeline > 1 for strategy in self.strategies], bool)
         self.limit_bytes = np.concatenate([np.zeros(0), *map(self._limits_of, self._groups)])
         self.least, self.guessed = np.zeros((3, count)), np.zeros((3, count))
@@ -141,10 +143,9 @@ class Candidates:
 
     def learn_from_misfit(self, row: int, footprint: Footprint | None) -> None:
         """Raise the guessed memory of the rows like this one, which looked smaller than it was."""
-        group, mesh = self._group_of(row), self.strategies[row].mesh
+        group, kind = self._group_of(row), _kind_of(self.strategies[row])
         fullness = footprint.peak_reserved_bytes / self.limit_bytes[row] if footprint else _FULLNESS_OF_NO_CUTS
-        kind = (mesh.tensor, mesh.sharding, mesh.pipeline > 1)
-        is_alike = [(s.mesh.tensor, s.mesh.sharding, s.mesh.pipeline > 1) == kind for s in self.strategies[group.rows]]
+        is_alike = [_kind_of(strategy) == kind for strategy in self.strategies[group.rows]]
         self._memory_corrections[group.rows][is_alike] *= max(fullness / self.guessed_fullness[row], 1)
         self._read_bounds(group)
 
@@ -152,3 +153,8 @@ class Candidates:
         """Return how many different passes these rows run, with each kind of GPU counted apart."""
         is_wanted = np.isin(np.arange(len(self.strategies)), rows)
         return sum(len(np.unique(group.table.pass_numbers[is_wanted[group.rows]])) for group in self._groups)
+
+
+def _kind_of(strategy: Strategy) -> tuple[object, ...]:
+    mesh = strategy.mesh
+    return mesh.tensor, mesh.sharding, mesh.pipeline > 1, strategy.settings and strategy.settings.offload

@@ -12,6 +12,7 @@ from dryfit._commands.plan.search import FIRST_FIT, Search
 from dryfit._hardware.prices import Offer
 from dryfit._ir.quantization_facts import checkpoint_method
 from dryfit._predict.predictor import Predictor
+from dryfit._predict.uneven import is_uneven
 from dryfit._report.progress import progress
 from dryfit._workload.workload import Workload
 
@@ -34,7 +35,7 @@ def changes_that_fit(
                 continue
             if effort.seconds > end_seconds:
                 return changes, ["The search's budget ended before it had tried every change; --exact tries them all"]
-            tokens_share = fields["seq"] / asked.seq if "seq" in fields else 1
+            tokens_share = fields["seq"] / asked.seq if "seq" in fields and not is_uneven(asked) else 1
             samples = job.samples and job.samples / tokens_share
             changed = job._replace(
                 workload=asked.replace(**fields), samples=samples, budget_usd=None, deadline_hours=None
@@ -52,7 +53,7 @@ def _changes_to_try(asked: Workload, is_adapter: bool, is_quantized: bool) -> It
     trains_all = asked.mode == "train" and not (asked.lora or is_adapter)
     if trains_all and asked.optimizer.startswith("adam"):
         yield {"optimizer": "adamw-8bit"}
-    if asked.mode == "train" and asked.seq and not asked.chunked_loss:
+    if asked.mode == "train" and asked.seq and not asked.chunked_loss and asked.trainer == "plain":
         yield {"chunked_loss": True}
     if asked.seq and asked.seq >= 4:
         yield from ({"seq": asked.seq // 2}, {"seq": asked.seq // 4})

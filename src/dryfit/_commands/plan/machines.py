@@ -78,7 +78,7 @@ def machines_of(job: Job, gpu: Gpu, offers: Sequence[Offer]) -> list[Machine]:
     ]
     for offer in _worth_joining(offers):
         options += ((offer.gpus * 2**power, offer) for power in range(1, _MOST_MACHINES.bit_length()))
-    least = 2 if "parallel" in job.pinned else 1
+    least = 2 if "parallel" in job.pinned and not mesh_of(job.workload).sharding else 1
     return [_rented(job, gpu, count, offer) for count, offer in options if least <= count <= job.max_gpus]
 
 
@@ -100,11 +100,13 @@ def lacks_host_memory(offer: Offer, needed_bytes: int) -> bool:
 
 
 def _worth_renting(job: Job, offers: Sequence[Offer], gpus: int) -> list[Offer]:
-    """Return the cheapest instance of one size, and the cheapest with enough host memory for any strategy."""
+    """Return the cheapest instance of one size, the cheapest with enough host memory, and the one with most."""
     ordered = sorted((offer for offer in offers if offer.gpus == gpus), key=lambda offer: offer.usd_per_hour)
     needed_bytes = job.host_bytes_of(job.workload.without(PIPELINE_OPTIONS).replace(gpus=gpus, parallel="fsdp"))
     roomy = [offer for offer in ordered if not lacks_host_memory(offer, needed_bytes)]
-    return list(dict.fromkeys(ordered[:1] + roomy[:1]))
+    may_offload = job.workload.offload or (job.workload.trainer != "plain" and "offload" not in job.pinned)
+    roomiest = sorted(ordered, key=lambda offer: -(offer.host_gib or 0)) if may_offload else []
+    return list(dict.fromkeys(ordered[:1] + roomy[:1] + roomiest[:1]))
 
 
 def _worth_joining(offers: Sequence[Offer]) -> list[Offer]:

@@ -14,6 +14,7 @@ from dryfit._ir.trace import Trace
 from dryfit._predict.effort import seconds_for
 from dryfit._predict.pass_table import Mask
 from dryfit._predict.strategy import Strategy
+from dryfit._predict.uneven import is_uneven
 
 Answer = Callable[[Query], int | None]
 
@@ -27,7 +28,9 @@ _OVERDRAFT = 1.6  # times the budget, while nothing at all was found to fit
 def budget_seconds(trace: Trace) -> float:
     """Return the effort that a search may spend on a model, which grows with what a trace and a prediction take."""
     seconds = 2 + 35 * seconds_for("trace", len(trace.ops)) + 0.08 * math.sqrt(whole_op_count(trace))
-    return min(seconds, _LONGEST_BUDGET_SECONDS)
+    # A trainer has more settings to try, and uneven samples take several predictions for each step.
+    breadth = 1 + (trace.workload.trainer != "plain") + is_uneven(trace.workload)
+    return min(seconds * breadth, _LONGEST_BUDGET_SECONDS)
 
 
 class Queries:
@@ -155,8 +158,9 @@ class Queries:
 
 
 def _complexity(machine: Machine, strategy: Strategy) -> int:
-    """Rank one GPU, then replicas, then shards; all those on several machines; and last a model that is cut."""
+    """Rank one GPU, replicas, and shards or offloading; then those on several machines; last a model that is cut."""
     mesh = strategy.mesh
-    cuts = sum(degree > 1 for degree in (mesh.tensor, mesh.pipeline))
-    data_parallelism = 2 if mesh.shard > 1 else min(mesh.replicate - 1, 1)
+    offloads = strategy.settings is not None and bool(strategy.settings.offload)
+    cuts = sum(degree > 1 for degree in (mesh.tensor, mesh.pipeline, mesh.context, mesh.expert))
+    data_parallelism = 2 if mesh.sharding and (mesh.shard > 1 or offloads) else min(mesh.replicate - 1, 1)
     return 6 * cuts + (3 if machine.instances > 1 else 0) + data_parallelism

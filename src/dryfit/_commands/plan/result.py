@@ -47,6 +47,13 @@ class SetUp(Record):
     is_measured: bool | None = None  # the time model has measured runs of this kind on this GPU
     microbatches: int | None = None  # of a pipeline
     chunked_loss: bool = False
+    recompute: str | None = None
+    loss_kernel: str | None = None
+    fused_kernels: bool = False
+    sequence_parallel: bool = False
+    offload: tuple[str, ...] = ()
+    keep_gathered: bool = False
+    host_bytes: int | None = None  # that each machine needs
     capacity_bytes: int | None = None
     steps: int | None = None
     samples: float | None = None  # in the whole job, which may be what the budget buys
@@ -64,7 +71,13 @@ class SetUp(Record):
 
     @property
     def method(self) -> str:
-        savings = (("checkpointing", self.checkpointing), ("chunked-loss", self.chunked_loss))
+        savings = (
+            ("keep-gathered", self.keep_gathered),
+            (self.recompute or "checkpointing", self.checkpointing or self.recompute),
+            (f"{self.loss_kernel or 'chunked'}-loss", self.chunked_loss or self.loss_kernel not in (None, "plain")),
+            ("fused", self.fused_kernels),
+            ("offload", self.offload),
+        )
         return " ".join(filter(None, (self.precision, self.parallel, *(name for name, is_on in savings if is_on))))
 
 

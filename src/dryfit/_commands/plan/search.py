@@ -50,6 +50,7 @@ class Search:
         self.job, self.candidates, self.effort = candidates.job, candidates, predictor.effort
         self.speeds: dict[int, Speed] = {}
         self.footprints: dict[int, Footprint] = {}
+        self.host_bytes: dict[int, int] = {}
         self._predictor = predictor
         self._failures: dict[int, str] = {}
         count = len(candidates.strategies)
@@ -80,7 +81,8 @@ class Search:
         def rank(row: int) -> tuple[float, ...]:
             strategy = self.candidates.strategies[row]
             figures = (float(f"{self.scores[score, row]:.9g}") for score in (query.score, COST))
-            return *figures, self.candidates.gpus[row], strategy.checkpointing, strategy.chunked_loss
+            offloads = len(strategy.settings.offload) if strategy.settings else 0
+            return *figures, self.candidates.gpus[row], offloads, strategy.checkpointing, strategy.chunked_loss
 
         if not len(rows):
             return None
@@ -172,10 +174,7 @@ class Search:
         return int(rows[(least[query.score] * self._tie_break[rows]).argmin()]) if tolerance == PROOF else None
 
     def _look_closer(self, row: int) -> None:
-        offer, host_bytes = self.candidates.machines[row].offer, self.job.host_bytes_of(self.candidates.workload(row))
-        if offer and lacks_host_memory(offer, host_bytes):
-            need = f"The job needs {units.size(host_bytes)} of host memory"
-            self._rule_out([row], f"{need}, and {offer.provider}'s {offer.instance} has {offer.host_gib:g} GiB")
+        if not self._has_host_memory(row, self.job.host_bytes_of(self.candidates.workload(row))):
             return
         if not self.candidates.is_traced[row]:
             self.candidates.tighten(row)
@@ -190,6 +189,15 @@ class Search:
         except DryfitError as error:  # a model may have fewer places to cut than there are stages
             self._rule_out(rows, str(error))
 
+    def _has_host_memory(self, row: int, host_bytes: int) -> bool:
+        """Rule the row out if its offer has too little. Nothing is known of one's own machine."""
+        self.host_bytes[row], offer = max(host_bytes, self.host_bytes.get(row, 0)), self.candidates.machines[row].offer
+        if offer is None or self.job.is_on_own_machine or not lacks_host_memory(offer, host_bytes):
+            return True
+        need = f"The job needs {units.size(host_bytes)} of host memory"
+        self._rule_out([row], f"{need}, and {offer.provider}'s {offer.instance} has {offer.host_gib:g} GiB")
+        return False
+
     def _rule_out(self, rows: list[int], reason: str) -> None:
         self._failures |= dict.fromkeys(rows, reason)
         self._is_settled[rows], self.fits[rows] = True, False
@@ -198,7 +206,7 @@ class Search:
         speed = self._predictor.speed(workload)
         for row in rows:
             self.speeds[row] = speed
-            step_joules = speed.joules_per_sample * self.candidates.strategies[row].samples
+            step_joules = speed.joules_per_sample * self.candidates.billing.step_samples[row]
             self.scores[:, row] = self.candidates.billing.scores(row, speed.step_seconds, step_joules)
 
     def _predict_memory(self, rows: list[int], workload: Workload) -> None:
@@ -208,3 +216,5 @@ class Search:
             self.footprints |= dict.fromkeys(rows, footprint)
         if not self.fits[rows[0]]:
             self.candidates.learn_from_misfit(rows[0], footprint)
+        elif workload.offload:
+            self._has_host_memory(rows[0], self._predictor.host_bytes(workload))

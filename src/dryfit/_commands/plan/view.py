@@ -11,6 +11,7 @@ from dryfit._commands.plan.reasons import BUDGET_ENDED, superlative
 from dryfit._commands.plan.result import Plan, SetUp
 from dryfit._report import units
 from dryfit._report.document import Document, Table, document_for
+from dryfit._report.lengths import lengths_lines
 from dryfit._report.views import view_of
 
 _LAYER_ROWS = 60
@@ -115,23 +116,23 @@ def _answer(plan: Plan) -> list[tuple[str, str]]:
     if not plan.plans:
         return []
     lead = plan.plans[0]
-    flags = ("Flags", shlex.join(lead.flags))
+    flags = [("Flags", shlex.join(lead.flags)), *lengths_lines(plan)]
     if plan.is_sized_by_budget and lead.samples:
         work, noun = (lead.tokens, "tokens") if lead.tokens else (lead.samples, "samples")
         ends = (units.count(work * rate / lead.samples_per_second) for rate in _rates(lead))
         return [
             ("Buys", f"{units.count(work)} {noun} ({' to '.join(ends)})"),
             ("On", _outcome(lead, with_ranges=False)),
-            flags,
+            *flags,
         ]
     if not plan.is_on_own_machine:
-        return [("Plan", _outcome(lead)), flags]
+        return [("Plan", _outcome(lead)), *flags]
     room = f" of {units.size(lead.capacity_bytes)}" if lead.capacity_bytes else ""
     lines = [
         ("Time", _time(lead, less_hours=plan.skipped_hours(lead))),
         ("Fits", f"{units.size(lead.peak_reserved_bytes)}{room} on {lead.machine}"),
     ]
-    return [*lines, *([("To rent", _outcome(lead))] if lead.usd_per_hour else []), flags]
+    return [*lines, *([("To rent", _outcome(lead))] if lead.usd_per_hour else []), *flags]
 
 
 def _rates(set_up: SetUp) -> tuple[float, float]:

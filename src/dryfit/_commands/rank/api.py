@@ -204,7 +204,7 @@ def _predicted_ranking(
     warnings = [note for session in sessions for note in session.warnings]
     warnings += [note for trace in references for note in trace.warnings]
     chosen = [] if "batch" in sessions[0].pinned else ["Each system runs the largest power-of-two batch that suits it"]
-    return Ranking(
+    result = Ranking(
         workload=references[0].workload,
         assumptions=[
             *{note: None for trace in references for note in trace.assumptions},
@@ -218,3 +218,4 @@ def _predicted_ranking(
         baseline=baseline,
         systems=systems,
     )
+    return sessions[0].with_lengths(result)

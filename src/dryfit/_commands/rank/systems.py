@@ -7,7 +7,9 @@ from dryfit._commands.rank.result import System
 from dryfit._hardware.gpus import Gpu
 from dryfit._hardware.prices import Offer
 from dryfit._predict.predictor import SEARCHED_COUNTS, SPARE_MEMORY, Predictor, suited_precision
+from dryfit._predict.uneven import is_uneven
 from dryfit._results.speed import Speed
+from dryfit._workload.mesh import resolved
 from dryfit._workload.workload import Workload
 
 _MAX_BATCH = 256
@@ -80,7 +82,8 @@ def _best_speed(model: RankedModel, gpu: Gpu, count: int) -> Speed | str:
                 continue
             return str(error).partition(". ")[0]
         if best is not None:
-            return predictor.speed(best)
+            speed = predictor.speed(best)
+            return speed.model_copy(update={"workload": resolved(best)}) if is_uneven(best) else speed
     return "does not fit"
 
 
