@@ -71,7 +71,9 @@ def errors_text(results: Sequence[Row], column: str) -> str:
     errors = sorted(abs(result[column]) for result in results if column in result)
     if not errors:
         return ""
-    return f"{statistics.median(errors):.1%} / {errors[min(int(0.9 * len(errors)), len(errors) - 1)]:.1%} ({len(errors)})"
+    return (
+        f"{statistics.median(errors):.1%} / {errors[min(int(0.9 * len(errors)), len(errors) - 1)]:.1%} ({len(errors)})"
+    )
 
 
 def report(results: Sequence[Row]) -> None:

@@ -4,11 +4,11 @@ from collections.abc import Iterator
 
 from dryfit._commands.plan import reasons
 from dryfit._commands.plan.billing import COST, ENERGY
-from dryfit._commands.plan.job import tokens_per_sample
 from dryfit._commands.plan.machines import UNKNOWN_NETWORK_GBITS, Machine
 from dryfit._commands.plan.queries import Queries
 from dryfit._commands.plan.result import Plan, RuledOut, SetUp
 from dryfit._commands.plan.search import Search
+from dryfit._commands.plan.size import tokens_per_sample
 from dryfit._hardware.prices import age_warning
 from dryfit._predict.predictor import SEARCHED_COUNTS
 from dryfit._predict.strategy import Settings

@@ -23,12 +23,13 @@ from dryfit._commands.plan.emit.options import Bucket, Checkpoint, Emit
 from dryfit._commands.plan.emit.request import emit_request
 from dryfit._commands.plan.emit.sizes import checkpoint_bytes, download_bytes
 from dryfit._commands.plan.emit.write import emit_job
-from dryfit._commands.plan.job import MAX_GPUS, Job, global_batch_of, samples_in_data, samples_in_job
+from dryfit._commands.plan.job import MAX_GPUS, Job
 from dryfit._commands.plan.machines import Vendor, offers_by_card
 from dryfit._commands.plan.next_command import next_command
 from dryfit._commands.plan.queries import Queries, budget_seconds
 from dryfit._commands.plan.result import Goal, Plan
 from dryfit._commands.plan.search import Search
+from dryfit._commands.plan.size import AskedSize, size_of
 from dryfit._commands.plan.view import plan_document, with_details
 from dryfit._commands.profile.counts import profile_of
 from dryfit._commands.profile.view import profile_document
@@ -42,7 +43,7 @@ from dryfit._predict.host_memory import host_bytes
 from dryfit._predict.predict import predict
 from dryfit._predict.predictor import Predictor
 from dryfit._predict.session import Loss, ModelSession
-from dryfit._predict.uneven import is_uneven, with_packing_saving
+from dryfit._predict.uneven import with_packing_saving
 from dryfit._report.document import Document
 from dryfit._report.output import check_destinations, write_output
 from dryfit._report.progress import progress
@@ -135,13 +136,11 @@ def plan(  # type: ignore[misc]  # its signature has always named `data` and `to
     given = {name: value for name, value in locals().items() if name in _JOB_OPTIONS}
     check_destinations(output, inputs=[model, prices, data, workload.get("hardware")])
     session = ModelSession(model, args, kwargs, loss, {**workload, "data": data, "tokenizer": tokenizer}, _PLAN)
+    asked_size = AskedSize(tokens, samples, epochs, global_batch, bool(budget), bool(deadline))
+    asked_size.check(may_be_implied=bool(session.config or session.workload.data))
     _check_gpu_limit(session, max_gpus)
     _check_global_batch_is_reachable(session, global_batch)
     request = emit_request(session, emit, checkpoint=checkpoint, bucket=bucket)
-    batches = session.batches(session.workload) if is_uneven(session.workload) else None
-    if not (tokens or samples or (budget and not epochs)):
-        samples = samples_in_data(session.workload, batches)
-    _check_job_size(tokens, samples, epochs, budget, deadline)
     price_list = known_prices(prices, live_prices, session.gpus, spot=spot)
     card = session.workload.gpu if "gpu" in session.pinned else None
     offers = offers_by_card(price_list.offers, session.gpus, card, provider, vendor)
@@ -152,15 +151,13 @@ def plan(  # type: ignore[misc]  # its signature has always named `data` and `to
         with progress("Tracing the model"):
             reference = session.reference_trace(folded=True)
         asked, spec = reference.workload, request.spec if request else session.spec
-        size, is_training = samples_in_job(tokens, samples, epochs or 1, asked, batches), asked.mode == "train"
+        size, is_training = size_of(asked_size, session, asked), asked.mode == "train"
         is_language_model = spec.kind == "config" and not loss and supports_chunked_loss(reference)
         job = Job(
             asked,
             session.pinned,
-            global_batch_of(
-                global_batch, asked, session.pinned, size and size / (batches.samples_per_row if batches else 1)
-            ),
-            size,
+            size.global_batch,
+            size.samples,
             by=by or "cost",
             budget_usd=None if budget is None else float(budget),
             deadline_hours=None if deadline is None else float(deadline),
@@ -176,7 +173,7 @@ def plan(  # type: ignore[misc]  # its signature has always named `data` and `to
             checkpoint_bytes=checkpoint_bytes(reference, asked) if is_training else 0,
             host_bytes=cache(partial(host_bytes, reference)) if is_training else None,
         )
-        notes = [*_assumptions(job, offers, global_batch), *reference.assumptions]
+        notes = [*size.assumptions, *_assumptions(job, offers), *session.assumptions, *reference.assumptions]
         warnings = [*session.warnings, *reference.warnings, *price_list.warnings]
         result, lead = _searched(
             session, job, offers, math.inf if exact else budget_seconds(reference), notes, warnings
@@ -234,15 +231,6 @@ def _searched(
     return result, _Lead(lead, machine.offer if machine.is_rented_whole else None)
 
 
-def _check_job_size(tokens: object, samples: object, epochs: object, budget: object, deadline: object) -> None:
-    if tokens and samples:
-        raise WorkloadError("--tokens and --samples both give the job's size. Keep one.")
-    if epochs and not (tokens or samples):
-        raise WorkloadError("--epochs needs the size of one epoch. Add --data, --samples or --tokens.")
-    if deadline and not (tokens or samples or budget):
-        raise WorkloadError("--deadline needs the job's size. Add --data, --samples, --tokens or --budget.")
-
-
 def _check_gpu_limit(session: ModelSession, max_gpus: int | None) -> None:
     gpus, limit = mesh_of(session.workload).gpus, max_gpus or MAX_GPUS
     if gpus > limit and "gpus" in session.pinned:
@@ -261,11 +249,9 @@ def _check_global_batch_is_reachable(session: ModelSession, global_batch: int | 
         )
 
 
-def _assumptions(job: Job, offers: Mapping[str, list[Offer]], given_global_batch: int | None) -> Iterator[str]:
+def _assumptions(job: Job, offers: Mapping[str, list[Offer]]) -> Iterator[str]:
     if not any(offers.values()):
         yield "The card has no known price, so the best is the fastest (--prices gives one)"
-    if job.global_batch and not given_global_batch and not {"batch", "accumulate"} <= job.pinned:
-        yield f"The global batch of {job.global_batch} is a usual one for this job; --global-batch sets yours"
     if job.data_parallel_only and job.workload.trainer == "plain" and "parallel" not in job.pinned:
         yield "For --emit, only what transformers' Trainer runs was searched: DDP and FSDP"
 

@@ -21,8 +21,11 @@ from dryfit._console.shared_options import OUTPUT, LivePrices, Output, Prices
 from dryfit._hardware.gpus import find_gpu
 from dryfit._hardware.price_file import PriceFiles, known_prices
 from dryfit._hardware.prices import age_warnings
+from dryfit._ir.trace import Trace
+from dryfit._lengths.distribution import Distribution
 from dryfit._predict.predictor import Predictor
 from dryfit._predict.session import Loss, ModelSession
+from dryfit._predict.uneven import is_uneven
 from dryfit._report.output import Destination, check_destinations, write_output
 from dryfit._report.progress import progress
 from dryfit._tables.numbers import MAX_NUMBER
@@ -201,13 +204,14 @@ def _predicted_ranking(
             systems.append(predicted_system(known[gpu_id], gpus, ranked_models, price_list.offers))
             advance(1)
     offers_used = filter(None, (cheapest_offer(price_list.offers, *system) for system in wanted))
-    warnings = [note for session in sessions for note in session.warnings]
-    warnings += [note for trace in references for note in trace.warnings]
+    lengths = [each.batches(each.workload).distribution for each in sessions if is_uneven(each.workload)]
+    sources: list[ModelSession | Distribution | Trace] = [*sessions, *lengths, *references]
+    warnings = [note for source in sources for note in source.warnings]
     chosen = [] if "batch" in sessions[0].pinned else ["Each system runs the largest power-of-two batch that suits it"]
-    result = Ranking(
+    return Ranking(
         workload=references[0].workload,
         assumptions=[
-            *{note: None for trace in references for note in trace.assumptions},
+            *{note: None for source in sources for note in source.assumptions},
             *chosen,
             "Rental prices are on demand; purchase prices are from about 2021",
         ],
@@ -218,4 +222,3 @@ def _predicted_ranking(
         baseline=baseline,
         systems=systems,
     )
-    return sessions[0].with_lengths(result)
