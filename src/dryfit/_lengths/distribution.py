@@ -11,7 +11,7 @@ import numpy as np
 from pydantic import TypeAdapter
 
 from dryfit._base.cache import Cache
-from dryfit._base.errors import DryfitError, WorkloadError
+from dryfit._base.errors import DryfitError, WorkloadError, summarize
 from dryfit._lengths.data_files import SUFFIXES, Row, files_at, rows_in
 from dryfit._lengths.forms import Sample, sample_of
 from dryfit._lengths.hub_data import HUB_DATA_ID, rows_on_hub
@@ -128,9 +128,10 @@ def _tokenizer_of(named: Tokenizer) -> tuple[Any, list[str]]:
             return load_tokenizer(named.source, named.revision), []
     except NoTokenizer as error:
         if named.is_named:
-            raise DryfitError(f"{error}. Give --tokenizer a folder with tokenizer.json, or a Hub id.") from error
+            cause = f" ({summarize(error.__cause__)})" if isinstance(error.__cause__, Exception) else ""
+            raise DryfitError(f"{error}{cause}. Give --tokenizer a folder with tokenizer.json, or a Hub id.") from error
         reason = str(error)
-    guess = f"a token is taken for {BYTES_PER_TOKEN} bytes, which may be half or double for code and other languages"
+    guess = f"a token is taken for {BYTES_PER_TOKEN} bytes, as in English prose"
     return None, [f"{reason}, so {guess}, and memory is for --seq; --tokenizer names one"]
 
 

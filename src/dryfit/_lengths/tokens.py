@@ -22,7 +22,7 @@ def load_tokenizer(source: str, revision: str | None) -> Any:
     try:
         tokenizer = transformers.AutoTokenizer.from_pretrained(source, revision=revision, trust_remote_code=False)
     except Exception as error:  # each kind of tokenizer and of download fails in its own way
-        raise NoTokenizer(f"The tokenizer of {source} cannot be loaded ({summarize(error)})") from error
+        raise NoTokenizer(f"The tokenizer of {source} cannot be loaded") from error
     if not tokenizer("a b", add_special_tokens=False)["input_ids"]:  # a folder with only a config gives an empty one
         raise NoTokenizer(f"{source} has no tokenizer")
     return tokenizer

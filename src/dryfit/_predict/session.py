@@ -1,6 +1,6 @@
 """A model and its workload, as the public functions receive them, and the traces made of it."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, TypeVar
 
@@ -83,6 +83,7 @@ class ModelSession:
             self.base = configured(self.config, self.base, given)
             self.workload, self.pinned, warnings = configured_request(consumer, self.config, self.base, given)
             self.warnings = [*self.config.warnings, *warnings]
+        self._chose_files = given.keys() & {"config", "trainer"}
         self.assumptions = list(self.config.assumptions) if self.config else []
         self._check_one_adapter(self.workload)
         if self.saved is not None:
@@ -145,6 +146,13 @@ class ModelSession:
             return traced
         asked = self.workload.model_dump(include={*SAMPLE_OPTIONS, "habit"})
         return traced.replace(**asked, seq=self.batches(self.workload).cap_tokens)
+
+    def flags(self, workload: Workload, always: Collection[str] = ()) -> list[str]:
+        """Return the flags that give this workload with the same MODEL. Those in `always` appear in any case."""
+        if self.config is None:
+            return workload.flags(always)
+        # The files' degrees are fitted to --gpus, so they are spelled out with it.
+        return workload.flags({*always, *self._chose_files, *(["parallel"] if workload.parallel else [])}, self.base)
 
     def gpu(self, workload: Workload) -> Gpu:
         """Return the workload's GPU, or the one whose kernels are traced when it names none."""

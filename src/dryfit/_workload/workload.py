@@ -565,15 +565,20 @@ class Workload(BaseModel):
         """Return the options that are not at their defaults."""
         return {name: value for name in OPTIONS if (value := getattr(self, name)) != OPTIONS[name].default}
 
-    def flags(self, always: Collection[str] = ()) -> list[str]:
-        """Return the flags that reproduce this workload. Those in `always` appear even at their default."""
-        usual = defaults_of(self.model, "train", self.trainer).replace(trainer="plain")
+    def flags(self, always: Collection[str] = (), over: "Workload | None" = None) -> list[str]:
+        """Return the flags that reproduce this workload. Those in `always` appear even at their default.
+
+        They apply over the trainer's defaults, or `over` a config file's workload.
+        """
+        usual = over or defaults_of(self.model, "train", self.trainer).replace(trainer="plain")
         names = {name for name in OPTIONS if getattr(self, name) != getattr(usual, name)} | set(always)
         if self.loss_kernel:
             names.discard("chunked_loss")  # which says the same
         if self.microbatches:
             names.discard("accumulate")  # which says the same
         values = {name: getattr(self, name) for name in OPTIONS if name in names}
+        if "habit" in values:
+            values["habit"] = tuple(habit for habit in self.habit if habit not in usual.habit)
         return [word for name, value in values.items() for word in flag_words(name, value, getattr(usual, name))]
 
     @property
@@ -634,7 +639,7 @@ def flag_words(name: str, value: Any, usual: Any = None) -> list[str]:
     declared = OPTIONS[name]
     if declared.is_switch:
         return [flag(name)] if value else [flag(f"no_{name}")] if usual else []
-    if value in (None, ()) and usual:
+    if value in (None, ()) and usual and not declared.option.repeats:
         return [flag(name), "ddp" if name == "parallel" else NONE]
     if declared.option.repeats:
         return [word for item in value for word in (flag(name), item)]

@@ -72,7 +72,7 @@ def set_up_of(search: Search, row: int) -> SetUp:
         is_spot=offer is not None and offer.is_spot,
         retraced=True,
         is_measured=search.is_measured(row),
-        flags=workload.flags(SEARCHED_COUNTS),
+        flags=search.session.flags(workload, SEARCHED_COUNTS),
         warnings=[*_host_warnings(search, row), *_rental_warnings(machine), *speed.warnings],
     )
 

@@ -51,7 +51,7 @@ class Search:
         self.speeds: dict[int, Speed] = {}
         self.footprints: dict[int, Footprint] = {}
         self.host_bytes: dict[int, int] = {}
-        self._predictor = predictor
+        self._predictor, self.session = predictor, predictor.session
         self._failures: dict[int, str] = {}
         count = len(candidates.strategies)
         self.scores = np.full((3, count), np.nan)

@@ -55,7 +55,7 @@ def predicted_system(gpu: Gpu, count: int, ranked_models: dict[str, RankedModel]
         throughput=throughput("step_seconds"),
         throughput_low=throughput("step_seconds_high"),
         throughput_high=throughput("step_seconds_low"),
-        flags={name: speed.workload.flags(SEARCHED_COUNTS) for name, speed in speeds.items()},
+        flags={n: ranked_models[n].predictor.session.flags(s.workload, SEARCHED_COUNTS) for n, s in speeds.items()},
         notes={name: outcome for name, outcome in outcomes.items() if isinstance(outcome, str)},
     )
 
