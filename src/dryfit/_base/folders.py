@@ -41,7 +41,7 @@ def staged_folder(path: FilePath, check_target: Callable[[Path], None] = check_n
             with partial_path(final) as partial:
                 partial.mkdir()
                 yield partial
-                for file in filter(Path.is_file, partial.rglob("*")):
+                for file in (path for path in partial.rglob("*") if path.is_file() and not path.is_symlink()):
                     flush(file)
                 check_target(target)
                 _swap_in(partial, final)

@@ -12,6 +12,7 @@ from dryfit._workload.option import in_words
 
 _TORCHTITAN_FAMILIES = ("llama3", "llama4", "qwen3", "deepseek_v3", "gpt_oss")
 _ATTENTION_VARIANT = re.compile(r"_(flex|varlen|irope)(_attn)?$")  # the same weights, under another mask or kernel
+_SHAPE_KEYS = ("model_type", "hidden_size", "intermediate_size", "num_hidden_layers", "vocab_size")
 # The words in a Hub id that tell of other weights, and not of other shapes.
 _SAME_SHAPES = {"meta", "instruct", "chat", "base", "thinking", "2507", "hf", "bf16", "fp16", "dequantized"}
 
@@ -32,6 +33,16 @@ def torchtitan_config(name: str) -> dict[str, Any]:
     if (size := sizes.get(_ATTENTION_VARIANT.sub("", flavor).lower())) is None:
         raise ModelError(f"torchtitan's {family} has the flavors {in_words(_sizes(family))}, not {flavor!r}. {step}")
     return _config(family, size)
+
+
+def torchtitan_name(name: str, config: Mapping[str, Any]) -> str:
+    """Return NAME/FLAVOR of the model of torchtitan's that has this config's shapes."""
+    for family in _TORCHTITAN_FAMILIES:
+        for size in _sizes(family):
+            known = _config(family, size)
+            if all(known.get(key) == config.get(key) for key in _SHAPE_KEYS):
+                return f"{family}/{size}"
+    raise ModelError(f"torchtitan has no flavor with the shapes of {name}. Use another --trainer, or drop --emit.")
 
 
 def known_config(hub_id: str) -> tuple[str, dict[str, Any]] | None:

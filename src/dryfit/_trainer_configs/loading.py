@@ -37,7 +37,7 @@ def with_config(spec: ModelSpec, given: Mapping[str, Any]) -> tuple[ModelSpec, T
     warnings = list(_add_named_files(files, given))
     config = understood(trainer, list(files.values()), given)
     spec = named_model(config, given.get("revision")) if spec.kind == "trainer" else spec
-    spec, config = as_trained(spec, understood(trainer, config.files, given, _checkpoint_dtype(spec)))
+    spec, config = as_trained(spec, understood(trainer, config.files, given, checkpoint_dtype(spec)))
     config = replace(config, assumptions=(*assumptions, *config.assumptions), warnings=(*warnings, *config.warnings))
     return spec, _with_data(config, given) if config.main and spec.kind != "trace" else config
 
@@ -102,7 +102,7 @@ def _add_named_files(files: dict[Kind, ConfigFile], given: Mapping[str, Any]) ->
             )
 
 
-def _checkpoint_dtype(spec: ModelSpec) -> str | None:
+def checkpoint_dtype(spec: ModelSpec) -> str | None:
     if spec.kind != "config":
         return None
     tables = [table for table in (spec.content, spec.content.get("text_config")) if isinstance(table, Mapping)]

@@ -3,6 +3,7 @@
 from collections.abc import Collection, Iterator, Mapping
 from typing import NamedTuple, get_args
 
+from dryfit._workload.habits.passes import PassHabits
 from dryfit._workload.mesh import Mesh, mesh_of, parse_degrees
 from dryfit._workload.option import flag
 from dryfit._workload.trainer_defaults import BUILT_ON_TRAINER
@@ -170,7 +171,8 @@ def _of_accelerate(workload: Workload, mesh: Mesh) -> Iterator[str]:
     if workload.sequence_parallel:
         yield "Trainer has no setting for --sequence-parallel"
     recomputes = workload.checkpointing or workload.recompute
-    if "activations" in workload.offload and not recomputes and workload.trainer != "trl":
+    offloads_instead = workload.trainer == "trl" or (workload.trainer == "axolotl" and workload.lora)
+    if "activations" in workload.offload and not (recomputes or offloads_instead):
         yield "Activations are offloaded only with checkpointing"
 
 
@@ -184,7 +186,8 @@ def _of_axolotl(workload: Workload, mesh: Mesh) -> Iterator[str]:
         yield "axolotl runs quantized DPO under DeepSpeed, and not under FSDP"
     if workload.quant and mesh.sharding == "fsdp" and mesh.replicate * mesh.context > 1:
         yield "axolotl shards 4-bit weights along one axis only"
-    uses_liger = workload.fused_kernels or workload.loss_kernel == "fused-linear"
+    is_ligers_loss = workload.loss_kernel == "fused-linear" and not PassHabits.of(workload).cut_cross_entropy
+    uses_liger = workload.fused_kernels or is_ligers_loss
     if mesh.tensor > 1 and (uses_liger or workload.optimizer in _EIGHT_BIT):
         yield "axolotl's tensor parallelism goes with neither Liger nor an 8-bit optimizer"
     if mesh.tensor * mesh.context > 1 and mesh.sharding != "fsdp" and mesh.replicas * mesh.context > 1:

@@ -15,8 +15,6 @@ from dryfit._commands.memory.remedies import remedies_for
 from dryfit._commands.memory.result import Memory
 from dryfit._console.command import command
 from dryfit._console.shared_options import OUTPUT, DeviceName, Output
-from dryfit._estimate.memory import Footprint
-from dryfit._ir.quantization_facts import checkpoint_method
 from dryfit._predict.predict import predict
 from dryfit._predict.session import Loss, ModelSession
 from dryfit._report.output import Destination, check_destinations, write_output
@@ -26,7 +24,7 @@ from dryfit._tables.memory_log import memory_log_text
 from dryfit._workload.consumer import PREDICTED_OPTIONS, Consumer
 from dryfit._workload.keywords import WorkloadOptions
 from dryfit._workload.option import Option
-from dryfit._workload.workload import MAX_BATCH, MAX_SEQ, Workload
+from dryfit._workload.workload import MAX_BATCH, MAX_SEQ
 
 _MEMORY = Consumer("memory", honours=PREDICTED_OPTIONS)
 _TIGHT_SHARE = 0.15
@@ -75,9 +73,6 @@ def memory(
     result = session.with_lengths(memory_of(prediction.fullest_program, gpu, steps, expandable=expandable_segments))
     result = _with_fragmentation_warning(result)
 
-    def estimate(changed: Workload, expandable: bool) -> Footprint:
-        return predict(session.trace(changed), gpu).footprint(steps, expandable=expandable)
-
     found: dict[str, Any] = {"host_bytes": prediction.host_bytes} if trace.workload.offload else {}
     if find_max_batch:
         found["max_batch"] = largest_size(session, trace.workload, "batch", MAX_BATCH, steps, expandable_segments)
@@ -96,7 +91,7 @@ def memory(
             ]
     if result.fits is False and remedies:
         with collector_paused(), progress("Trying what would make it fit"):
-            found["remedies"] = remedies_for(result, gpu, estimate, is_quantized=bool(checkpoint_method(trace)))
+            found["remedies"] = remedies_for(result, session, steps)
     basis = result.basis | {name: "predicted" for name in found if name != "assumptions"}
     if measure:
         found["measured"] = measured = _measured(session, result, device)

@@ -6,6 +6,7 @@ from pydantic import Field
 
 from dryfit._commands.memory.recording_result import Recording, Sample
 from dryfit._results.base import Record, Result
+from dryfit._results.config_edit import ConfigEdit
 
 
 class Contents(Record):
@@ -55,7 +56,11 @@ class ModuleWeights(Record):
 
 
 class Remedy(Record):
-    """One change that saves memory, with its own full prediction. `saved_bytes` is of the allocated peak."""
+    """One change that saves memory, with its own full prediction. `saved_bytes` is of the allocated peak.
+
+    With a trainer's config, `change` and `edits` are in the file's keys. `relative_speed` compares samples a second
+    with those of the workload as asked.
+    """
 
     change: str
     flags: list[str]
@@ -65,6 +70,9 @@ class Remedy(Record):
     fits: bool
     changes_result: bool
     adds_gpus: bool = False
+    edits: list[ConfigEdit] = Field(default_factory=list)
+    host_bytes: int = 0
+    relative_speed: float | None = None
 
 
 class Memory(Result):

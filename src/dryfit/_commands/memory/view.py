@@ -4,6 +4,7 @@ import math
 from itertools import groupby, pairwise
 from typing import TYPE_CHECKING
 
+from dryfit._commands.memory.remedies_view import remedy_table
 from dryfit._commands.memory.result import Contents, Memory, TimelinePoint
 from dryfit._commands.memory.timelines import aligned_positions, byte_scale, downsampled, text_chart_of
 from dryfit._report import units
@@ -56,7 +57,7 @@ def memory_document(memory: Memory) -> Document:
     if len(weights) > 1 or any(part.trained_bytes and part.frozen_bytes for part in weights):
         document.tables.insert(1, _weights_table(memory))
     if memory.remedies:
-        document.tables.append(_remedy_table(memory))
+        document.tables.append(remedy_table(memory))
     document.records = [point.model_dump() for point in memory.timeline]
     document.chart = lambda axes: _draw(axes, memory)
     document.text_chart = lambda width: _text_chart(memory, width)
@@ -88,20 +89,6 @@ def _verdict(memory: Memory) -> str:
     if memory.fits:
         return f"yes, with {units.size(memory.headroom_bytes)} to spare of {capacity}"
     return f"no, by {units.size(-memory.headroom_bytes)} over {capacity}"
-
-
-def _remedy_table(memory: Memory) -> Table:
-    rows = [
-        [
-            f"{remedy.change} *" if remedy.changes_result else remedy.change,
-            units.size(max(memory.peak_reserved_bytes - remedy.peak_reserved_bytes, 0)),
-            units.size(remedy.peak_reserved_bytes),
-            "yes" if remedy.fits else "no",
-        ]
-        for remedy in memory.remedies
-    ]
-    caption = "* Changes what the model learns or returns." if any(r.changes_result for r in memory.remedies) else ""
-    return Table("What would help", ["Change", "Saves", "Peak reserved", "Fits"], rows, caption=caption)
 
 
 def _widened(memory: Memory) -> list[TimelinePoint]:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from dryfit._commands.memory.remedies import SUGGESTED_LORA_RANK
+from dryfit._commands.memory.savings import SUGGESTED_LORA_RANK
 from dryfit._commands.plan.answer import set_up_of
 from dryfit._commands.plan.candidates import Candidates
 from dryfit._commands.plan.job import Job

@@ -4,31 +4,50 @@ import os
 import shlex
 from collections.abc import Iterator, Mapping
 
-from dryfit._base.errors import WorkloadError
+from dryfit._base.errors import DryfitError
+from dryfit._commands.plan.emit.config_request import checked_for_config
 from dryfit._commands.plan.emit.launchable import check_launchable
 from dryfit._predict.predictor import SEARCHED_COUNTS
 from dryfit._predict.session import ModelSession
+from dryfit._trainer_configs.requests import QUALITY_OPTIONS
 from dryfit._workload.mesh import mesh_of
 from dryfit._workload.option import flag
-from dryfit._workload.workload import Workload
+from dryfit._workload.workload import OPTIONS, Workload, flag_words
 
 _IN_HOURS = ("deadline", "startup")
 
 
 def next_command(session: ModelSession, model: str, own_options: Mapping[str, object], lead: Workload) -> str:
     """Return the same plan with --emit if that can run `lead`, or else the command that shows `lead` in detail."""
-    if session.spec.kind == "config" and _is_launchable(lead):
-        given = session.workload.flags(session.pinned & session.workload.model_dump(exclude_none=True).keys())
-        return shlex.join(["dryfit", "plan", model, *given, *_flags(own_options), "--emit", "job"])
+    if session.spec.kind == "config" and _is_launchable(session, lead):
+        return shlex.join(["dryfit", "plan", model, *_given_flags(session), *_flags(own_options), "--emit", "job"])
     command = "split" if mesh_of(lead).pipeline > 1 else "memory"
     mode = ["--mode", "train"] if command == "split" and lead.mode == "train" else []
     return shlex.join(["dryfit", command, model, *mode, *lead.flags(SEARCHED_COUNTS)])
 
 
-def _is_launchable(workload: Workload) -> bool:
+def _given_flags(session: ModelSession) -> list[str]:
+    """A config pins options too, and those need no flag."""
+    asked = session.workload
+    if not (session.config and session.config.main):
+        return asked.flags(session.pinned & asked.model_dump(exclude_none=True).keys())
+    names = session.pinned - QUALITY_OPTIONS - ({"chunked_loss"} if asked.loss_kernel else set())
+    pairs = ((name, getattr(asked, name), getattr(session.base, name)) for name in OPTIONS)
+    return [
+        word
+        for name, value, in_files in pairs
+        if (value and name in names) or value != in_files
+        for word in flag_words(name, value, in_files)
+    ]
+
+
+def _is_launchable(session: ModelSession, workload: Workload) -> bool:
     try:
-        check_launchable(workload)
-    except WorkloadError:
+        if workload.trainer == "plain":
+            check_launchable(workload)
+        else:
+            checked_for_config(session, None, None)
+    except DryfitError:
         return False
     return True
 

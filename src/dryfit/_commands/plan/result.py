@@ -102,6 +102,7 @@ class Emitted(Record):
     files: list[str]
     command: str
     warnings: list[str]
+    diff: str = ""  # from the user's config files to those written, in the unified format
 
 
 class Plan(Result):

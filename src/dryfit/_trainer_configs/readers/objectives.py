@@ -3,7 +3,7 @@
 from dryfit._trainer_configs.draft import Draft
 from dryfit._trainer_configs.keys import Keys
 
-_COMPLETION_LENGTH = 512
+COMPLETION_LENGTH = 512
 _PROMPT_LENGTH = 512  # TRL's default, for as long as it cut prompts
 
 
@@ -17,7 +17,7 @@ def read_dpo(keys: Keys, draft: Draft) -> None:
 
 
 def read_grpo(keys: Keys, draft: Draft, prompt_length: int | None) -> None:
-    completion = keys.count("max_completion_length") or _COMPLETION_LENGTH
+    completion = keys.count("max_completion_length") or COMPLETION_LENGTH
     draft.set(seq=(prompt_length or _PROMPT_LENGTH) + completion)
     if prompt_length is None and "seq" not in draft.given:
         draft.assumptions.append(f"No key limits the prompts, so they have {_PROMPT_LENGTH} tokens; --seq changes that")

@@ -16,7 +16,7 @@ _PASSES_WORTH_SAYING = 2  # the count of tokens is rough, so a nearer miss says 
 
 
 def cautions(job: EmittedJob, rental: Rental) -> list[str]:
-    return [*_of_the_model(job), *_of_the_machines(job, rental), *_of_the_data(job)]
+    return [*_of_the_model(job), *machine_cautions(job, rental), *_of_the_data(job)]
 
 
 def _of_the_model(job: EmittedJob) -> Iterator[str]:
@@ -40,7 +40,7 @@ def _of_the_model(job: EmittedJob) -> Iterator[str]:
         yield f"setup.sh may have to compile {' and '.join(compiled)}, which needs nvcc and can take an hour"
 
 
-def _of_the_machines(job: EmittedJob, rental: Rental) -> Iterator[str]:
+def machine_cautions(job: EmittedJob, rental: Rental) -> Iterator[str]:
     offer, name = job.offer, cluster_name(job)
     if rental.cloud is None or job.is_on_own_machine:
         if offer and not job.is_on_own_machine:
@@ -48,13 +48,17 @@ def _of_the_machines(job: EmittedJob, rental: Rental) -> Iterator[str]:
         if job.nodes > 1:
             yield "Run the command on each machine, with NODE_RANK and MASTER_ADDR set"
         if job.nodes > 1 and not (rental.bucket or job.is_smoke_run):
-            yield "Several machines can resume only from a disk that they share, or with --bucket"
+            yield (
+                "Several machines can resume only from a disk that they share"
+                + ", or with --bucket" * job.has_own_program
+            )
         return
     if rental.ending is None and not rental.is_spot:
         if job.is_smoke_run or rental.bucket:
             yield f"A machine at {rental.cloud} cannot remove itself, and is billed until `sky down {name}`"
         else:
-            yield f"The machine has the only copy, and is BILLED UNTIL `sky down {name}`. --bucket lets it end itself"
+            way_out = ". --bucket lets it end itself" if job.has_own_program else ""
+            yield f"The machine has the only copy, and is BILLED UNTIL `sky down {name}`{way_out}"
     elif rental.ending == "stop":
         yield "The machine stops at the end, and its disk holds the only copy; sky.yaml says how to fetch it"
     elif rental.bucket == "made":

@@ -24,7 +24,7 @@ def deepspeed_of(job: EmittedJob) -> DeepSpeed:
     # In pure fp16 it also keeps the master weights, the gradients and the optimizer's state in fp32.
     shard_bytes = {"bfloat16": 4, "float16": 14}.get(dtypes.parameter, 8) * trained // job.mesh.shard
     extra_bytes = shard_bytes + 2 * 4 * min(_BUCKET_ELEMENTS, trained)
-    spare_bytes = job.request.gpu_of(workload).usable_bytes - job.set_up.peak_reserved_bytes
+    spare_bytes = job.gpu.usable_bytes - job.set_up.peak_reserved_bytes
     config: dict[str, Any] = {
         "train_micro_batch_size_per_gpu": workload.micro_batch,
         "gradient_accumulation_steps": workload.accumulate,

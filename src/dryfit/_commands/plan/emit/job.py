@@ -6,6 +6,7 @@ from typing import NamedTuple
 from dryfit._commands.plan.emit.request import EmitRequest
 from dryfit._commands.plan.emit.traced_model import takes_tokens_as_labels
 from dryfit._commands.plan.result import Plan, SetUp
+from dryfit._hardware.gpus import Gpu
 from dryfit._hardware.prices import Offer
 from dryfit._ir.trace import Trace
 from dryfit._workload.mesh import Mesh, mesh_of
@@ -21,10 +22,15 @@ class EmittedJob(NamedTuple):
     workload: Workload
     trace: Trace
     offer: Offer | None
+    output: str = "output"  # the folder of the results, on the machine
 
     @property
     def set_up(self) -> SetUp:
         return self.plan.plans[0]
+
+    @property
+    def gpu(self) -> Gpu:
+        return self.request.gpu_of(self.workload)
 
     @property
     def mesh(self) -> Mesh:
@@ -65,10 +71,15 @@ class EmittedJob(NamedTuple):
         return self.offer is None or (self.plan.is_on_own_machine and self.nodes == 1 and not self.offer.is_spot)
 
     @property
+    def has_own_program(self) -> bool:
+        """Whether train.py runs it, and not a trainer from its config."""
+        return self.workload.trainer == "plain"
+
+    @property
     def needs_users_code(self) -> bool:
         """Whether train.py cannot build the model or its inputs until the user has edited it."""
         return self.request.spec.kind != "config" or not (self.request.data or takes_tokens_as_labels(self.trace))
 
     @property
     def is_smoke_run(self) -> bool:
-        return self.request.data is None and not self.needs_users_code
+        return self.has_own_program and self.request.data is None and not self.needs_users_code

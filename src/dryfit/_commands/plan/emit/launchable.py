@@ -31,7 +31,7 @@ EMIT = Consumer(
         "precision": ("fp32", "tf32", "amp-fp16", "amp-bf16", "fp16", "bf16"),
         "quant": ("nf4", "int8", "fp8"),
     },
-    why_not="Trainer has no such setting",
+    why_not="the script that it writes has no such setting (with --trainer it writes that trainer's config)",
     ignores=(
         Ignored(
             ("keep_grads", "channels_last"), "Trainer has no such setting, so the files of --emit differ from the plan"

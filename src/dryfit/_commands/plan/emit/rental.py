@@ -26,8 +26,10 @@ def rental_of(job: EmittedJob) -> Rental:
     is_spot = cloud is not None and job.offer is not None and job.offer.is_spot
     if cloud and is_local(url):
         raise WorkloadError(f"--bucket {url} would be a folder on the rented machine. Give a URL, such as s3://NAME.")
+    if is_spot and not job.has_own_program:
+        raise WorkloadError("A trainer's own job keeps nothing when its spot machine is lost. Drop --spot, or --emit.")
     bucket: Literal["mounted", "made", "direct"] | None = None
-    can_mount = cloud is not None and cloud not in CANNOT_MOUNT
+    can_mount = cloud is not None and cloud not in CANNOT_MOUNT and job.has_own_program
     if url and not job.is_smoke_run:
         bucket = "mounted" if can_mount and url.startswith(("s3:", "gs:")) else "direct"
     elif can_mount and (is_spot or job.nodes > 1) and not job.is_smoke_run:  # neither can resume from its own disk

@@ -11,6 +11,7 @@ from dryfit._base.errors import WorkloadError
 from dryfit._base.folders import check_new_folder
 from dryfit._base.text_file import FilePath
 from dryfit._commands.plan.emit.chunked_loss import supports_chunked_loss
+from dryfit._commands.plan.emit.config_request import checked_for_config
 from dryfit._commands.plan.emit.data import DataSet, find_data
 from dryfit._commands.plan.emit.launchable import EMIT, check_launchable
 from dryfit._commands.plan.emit.traced_model import predicts_next_token
@@ -40,6 +41,7 @@ class EmitRequest(NamedTuple):
     data: DataSet | None = None
     tokenizer: str | None = None
     bucket: str | None = None  # a URL, or a folder of the user's own machines
+    session: ModelSession | None = None  # for a trainer's config
 
 
 def emit_request(
@@ -57,12 +59,14 @@ def emit_request(
         if given:
             raise WorkloadError(f"{flag(given[0])} is for the job that --emit writes. Add --emit DIR, or drop it.")
         return None
+    check_new_folder(folder, "--emit")
+    if session.workload.trainer != "plain" or (session.config and session.config.main):
+        return EmitRequest(Path(folder), checked_for_config(session, checkpoint, bucket), session.gpu, session=session)
     if session.is_adapter:
         raise WorkloadError(
             f"--emit writes no job that goes on from a saved adapter, and {session.spec.name} is one. "
             "Plan for its base model with --lora, or drop --emit."
         )
-    check_new_folder(folder, "--emit")
     check_launchable(session.workload)
     session.warnings += EMIT.warnings(session.workload)
     for name in given:

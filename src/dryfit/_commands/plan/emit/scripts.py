@@ -24,6 +24,8 @@ _VERSIONS = {
 # These build against the installed torch, so setup.sh installs them after requirements.txt.
 _COMPILED_VERSIONS = {"causal-conv1d": "1.7.0", "mamba-ssm": "2.3.2.post1"}
 SCAN_PACKAGES = ("flash-linear-attention", *_COMPILED_VERSIONS)
+ONE_GPU = 'export CUDA_VISIBLE_DEVICES="${CUDA_VISIBLE_DEVICES:-0}"'
+_PORT = '"${MASTER_PORT:-29500}"'
 _FIRST_CUDA_13_CAPABILITY = 75
 _FIRST_BLACKWELL_CAPABILITY = 100  # which CUDA 12.6 does not know
 _BUILD_BY_DRIVER = """\
@@ -59,7 +61,7 @@ def _version(job: EmittedJob, package: str) -> str:
 
 
 def _runs_cuda_13(job: EmittedJob) -> bool:
-    return (job.request.gpu_of(job.workload).capability or 0) >= _FIRST_CUDA_13_CAPABILITY
+    return (job.gpu.capability or 0) >= _FIRST_CUDA_13_CAPABILITY
 
 
 def requirements(job: EmittedJob, rental: Rental) -> str:
@@ -95,7 +97,7 @@ def _install_compiled(job: EmittedJob) -> str:
 
 def setup_script(job: EmittedJob) -> str:
     """Each of torch's indexes has wheels for x86 and, with CUDA, for the Arm of a GH200; uv picks between them."""
-    capability = job.request.gpu_of(job.workload).capability
+    capability = job.gpu.capability
     if capability is None:
         choose_build = "build=rocm7.2"
     elif not _runs_cuda_13(job):
@@ -120,13 +122,20 @@ def launch_script(job: EmittedJob) -> str:
 
 
 def _launcher(job: EmittedJob) -> str:
-    port = '"${MASTER_PORT:-29500}"'
     if job.workload.gpus == 1:  # under torchrun Trainer would add DDP, whose buckets are not in the plan
-        return 'export CUDA_VISIBLE_DEVICES="${CUDA_VISIBLE_DEVICES:-0}"\nexec python3'
+        return f"{ONE_GPU}\nexec python3"
     if job.uses_fsdp:
-        place = ' --machine_rank "$NODE_RANK" --main_process_ip "$MASTER_ADDR"' if job.nodes > 1 else ""
-        return f"exec accelerate launch --config_file accelerate.yaml --main_process_port {port}{place}"
+        return f"exec accelerate launch {accelerate_arguments(job, 'accelerate.yaml')}"
+    return f"exec torchrun {torchrun_arguments(job)}"
+
+
+def accelerate_arguments(job: EmittedJob, config_file: str) -> str:
+    place = ' --machine_rank "$NODE_RANK" --main_process_ip "$MASTER_ADDR"' if job.nodes > 1 else ""
+    return f"--config_file {config_file} --main_process_port {_PORT}{place}"
+
+
+def torchrun_arguments(job: EmittedJob) -> str:
     place = "--standalone --local-addr 127.0.0.1"
     if job.nodes > 1:
-        place = f'--nnodes {job.nodes} --node-rank "$NODE_RANK" --master-addr "$MASTER_ADDR" --master-port {port}'
-    return f"exec torchrun {place} --nproc-per-node {job.gpus_per_node}"
+        place = f'--nnodes {job.nodes} --node-rank "$NODE_RANK" --master-addr "$MASTER_ADDR" --master-port {_PORT}'
+    return f"{place} --nproc-per-node {job.gpus_per_node}"

@@ -4,6 +4,7 @@ import math
 import re
 import textwrap
 from collections.abc import Iterator
+from pathlib import PurePosixPath
 from typing import Any
 
 import yaml
@@ -28,7 +29,7 @@ def cluster_name(job: EmittedJob) -> str:
 
 def needs_token(job: EmittedJob) -> bool:
     from_hub = any(source and not is_local(source) for source in _inputs(job).values())
-    return from_hub or (job.request.bucket or "").startswith("hf:")
+    return from_hub or not job.has_own_program or (job.request.bucket or "").startswith("hf:")
 
 
 def sky_command(job: EmittedJob, rental: Rental) -> str:
@@ -37,7 +38,9 @@ def sky_command(job: EmittedJob, rental: Rental) -> str:
 
 
 def fetch_command(job: EmittedJob) -> str:
-    return f"rsync -a --exclude 'checkpoint-*' {cluster_name(job)}:sky_workdir/output ."
+    is_plain = re.fullmatch(r"[\w./-]+", job.output, re.ASCII)
+    folder = PurePosixPath("sky_workdir", job.output if is_plain else "YOUR_OUTPUT_DIR")
+    return f"rsync -a --exclude 'checkpoint-*' {cluster_name(job)}:{folder} ."
 
 
 def disk_gb(job: EmittedJob) -> int:
@@ -45,9 +48,12 @@ def disk_gb(job: EmittedJob) -> int:
     return 10 * math.ceil(disk_bytes(job.trace, job.workload, job.request.spec, data_bytes) / 1e10)
 
 
-def sky_yaml(job: EmittedJob, rental: Rental) -> str:
-    """Return the task. The user's text appears only as values in `file_mounts` and `envs`, and never in a command."""
-    mounts, envs = _mounts(job, rental)
+def sky_yaml(job: EmittedJob, rental: Rental, uploads: dict[str, str] | None = None) -> str:
+    """Return the task. The user's text appears only as values in `file_mounts` and `envs`, and never in a command.
+
+    `uploads` are the inputs of a trainer's own job, by their places on the machine.
+    """
+    mounts, envs = _mounts(job, rental) if uploads is None else (uploads, {})
     launch = "sh launch.sh --smoke" if job.is_smoke_run else "sh launch.sh"
     task = {
         "name": cluster_name(job),

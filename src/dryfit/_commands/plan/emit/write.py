@@ -2,16 +2,16 @@
 
 import json
 import secrets
-import shlex
 from importlib.resources import files
 from typing import Any
 
 import yaml
 
 from dryfit._base.errors import WorkloadError
-from dryfit._base.folders import staged_folder
 from dryfit._commands.plan.emit.cautions import cautions
+from dryfit._commands.plan.emit.config_job import emit_config
 from dryfit._commands.plan.emit.deepspeed import deepspeed_of
+from dryfit._commands.plan.emit.folder import in_folder, write_folder
 from dryfit._commands.plan.emit.job import EmittedJob
 from dryfit._commands.plan.emit.launchable import check_launchable
 from dryfit._commands.plan.emit.rental import rental_of
@@ -34,6 +34,8 @@ def emit_job(request: EmitRequest, plan: Plan, workload: Workload, trace: Trace,
     """
     job = EmittedJob(f"dryfit-{secrets.token_hex(6)}", request, plan, workload, trace, offer)
     _check(job)
+    if request.session is not None:
+        return emit_config(job, request.session)
     rental, deepspeed = rental_of(job), deepspeed_of(job) if job.uses_deepspeed else None
     written = {
         "sky.yaml": sky_yaml(job, rental),
@@ -47,24 +49,20 @@ def emit_job(request: EmitRequest, plan: Plan, workload: Workload, trace: Trace,
         **{name: (files(__package__) / "templates" / name).read_text(encoding="utf-8") for name in _PROGRAM},
         ".skyignore": "/.venv\n/output\n__pycache__\n",
     }
-    with staged_folder(request.folder) as folder:
-        for name, text in written.items():
-            (folder / name).write_text(text, encoding="utf-8", newline="\n")
-            if name.endswith(".sh"):
-                (folder / name).chmod(0o755)
+    write_folder(request.folder, written)
     launch = sky_command(job, rental) if rental.cloud and not job.is_on_own_machine else "sh setup.sh && sh launch.sh"
-    place = str(request.folder)
     return Emitted(
-        folder=place,
+        folder=str(request.folder),
         files=list(written),
-        command=f"cd {shlex.quote(f'./{place}' if place.startswith('-') else place)} && {launch}",
+        command=in_folder(request.folder, launch),
         warnings=[*cautions(job, rental), *([deepspeed.warning] if deepspeed else [])],
     )
 
 
 def _check(job: EmittedJob) -> None:
     """Refuse what shows only once the search has chosen."""
-    check_launchable(job.workload)
+    if job.has_own_program:
+        check_launchable(job.workload)
     if job.workload.gpus % job.nodes:
         raise WorkloadError(f"{job.workload.gpus} GPUs do not divide evenly among {job.nodes} machines. Change --gpus.")
     if job.steps is None and job.request.data and job.request.data.suffix is None:

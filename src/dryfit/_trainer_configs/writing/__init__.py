@@ -1,0 +1,1 @@
+"""Turns a change of workload into edits of a trainer's own files."""
