@@ -11,6 +11,7 @@ from dryfit._capture.traced_gpu import TRACED_GPU
 
 aten = torch.ops.aten
 Backend = Literal["cudnn", "flash", "efficient", "math"]
+_LATENT_HEAD_SIZES = (192, 128)  # of DeepSeek's queries and values
 
 
 class AttentionCall(NamedTuple):
@@ -28,6 +29,7 @@ class AttentionCall(NamedTuple):
     is_training: bool
     is_grouped: bool  # several query heads share each key head
     switched_off: frozenset[Backend] = frozenset()  # as by sdpa_kernel
+    by_transformer_engine: bool = False
 
 
 def choose_backend(call: AttentionCall, capability: int) -> Backend:
@@ -56,6 +58,7 @@ def _is_half(call: AttentionCall) -> bool:
 
 def _cudnn_accepts(call: AttentionCall) -> bool:
     heads_fit = all(size % 8 == 0 and size <= 128 for size in (call.head_size, call.value_head_size))
+    heads_fit |= call.by_transformer_engine and (call.head_size, call.value_head_size) == _LATENT_HEAD_SIZES
     dropout_fits = (call.dropout * 16).is_integer()
     return _is_half(call) and heads_fit and dropout_fits and call.key_length > 1 and not call.mask_needs_gradient
 
@@ -111,6 +114,7 @@ def scaled_dot_product_attention(
             is_training,
             query.shape[1] != key.shape[1],
             _switched_off(),
+            gpu.has_transformer_engine,
         )
         backend = gpu.choose(lambda capability: choose_backend(call, capability), lambda chosen: chosen == "math")
 

@@ -51,11 +51,23 @@ class RecordingSession:
     """
 
     def __init__(
-        self, gpu: Gpu, *, fused_attention: bool = True, is_compiled: bool = False, pretence: Pretence | None = None
+        self,
+        gpu: Gpu,
+        *,
+        fused_attention: bool = True,
+        is_compiled: bool = False,
+        has_transformer_engine: bool = False,
+        pretence: Pretence | None = None,
     ) -> None:
         self.log = Log()
         self._scans = ScanKernels(is_fused=fused_attention)
-        self._gpu = TracedGpu(gpu, self.log, fused_attention=fused_attention, is_compiled=is_compiled)
+        self._gpu = TracedGpu(
+            gpu,
+            self.log,
+            fused_attention=fused_attention,
+            is_compiled=is_compiled,
+            has_transformer_engine=has_transformer_engine,
+        )
         self._pretence = pretence
         self._tree = ModelTree()
         self._calls = CallTracker(self._tree, self.log)

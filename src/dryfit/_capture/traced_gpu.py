@@ -12,10 +12,19 @@ Answer = TypeVar("Answer", bound=Hashable)
 
 
 class TracedGpu:
-    def __init__(self, gpu: Gpu, log: Log, *, fused_attention: bool = True, is_compiled: bool = False) -> None:
+    def __init__(
+        self,
+        gpu: Gpu,
+        log: Log,
+        *,
+        fused_attention: bool = True,
+        is_compiled: bool = False,
+        has_transformer_engine: bool = False,
+    ) -> None:
         self.log = log
         self.fused_attention = fused_attention
         self.is_compiled = is_compiled  # whether the real run has all of its code under torch.compile
+        self.has_transformer_engine = has_transformer_engine  # it calls cuDNN for more shapes than torch does
         self.called_sdpa = False
         self._gpu = gpu
         self._same_on = self._alike_on = tuple(KERNEL_FAMILIES)

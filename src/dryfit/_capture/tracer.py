@@ -36,6 +36,7 @@ from dryfit._ir.quantization_facts import WIDE_OUTPUTS_FACT
 from dryfit._ir.sharding_units import GATHERED_DTYPE_FACT, WIDE_SHARDS_FACT
 from dryfit._ir.trace import Trace
 from dryfit._models.model_spec import ModelSpec
+from dryfit._workload.habits.passes import PassHabits
 from dryfit._workload.lora_targets import may_single_out_blocks
 from dryfit._workload.mesh import gathers_in_16_bits
 from dryfit._workload.precision import uniform_precision
@@ -157,7 +158,13 @@ def _trace(source: Source, workload: Workload, gpu: Gpu, pretence: Pretence | No
         example.replace_tensors(twins)
         is_fused, is_compiled = workload.attention != "eager", source.is_compiled or workload.compile
         fused = FusedLayers(workload)
-        session = RecordingSession(gpu, fused_attention=is_fused, is_compiled=is_compiled, pretence=pretence)
+        session = RecordingSession(
+            gpu,
+            fused_attention=is_fused,
+            is_compiled=is_compiled,
+            has_transformer_engine=PassHabits.of(workload).layers == "megatron",
+            pretence=pretence,
+        )
         with fused.standing_in(trained_part(model)), session:
             session.track(model)
             session.mark_inputs(example.tensors())

@@ -8,7 +8,7 @@ from unittest.mock import patch
 
 from torch import nn
 
-from dryfit._capture.fused import activations, adapters, norms, rotary
+from dryfit._capture.fused import activations, adapters, experts, norms, rotary
 from dryfit._capture.fused.losses import output_head
 from dryfit._workload.habits.passes import PassHabits
 from dryfit._workload.option import in_words
@@ -61,6 +61,8 @@ class FusedLayers:
         if _ROTARY in self._asked:
             for file, name in rotary.rotary_functions(model):
                 yield file, name, rotary.fused_rotary(getattr(file, name), partial(self._used.add, _ROTARY))
+        if self._habits.layers == "megatron":
+            yield from experts.expert_replacements()
         adapted: set[nn.Module] = set()
         if fuses_adapters(self._workload):
             adapted = set(filter(adapters.has_plain_adapter, model.modules())) - {output_head(model)}

@@ -227,6 +227,9 @@ def attention_launches(kernel: Kernel, work: Work, device: Device) -> list[Launc
     cached = device.cached_share(work.bytes_moved) if device.operands_cached else 0.0
     compute = work.flops * visited * padding / rate
     memory = work.bytes_moved * (1 - _CACHE_SAVING * cached) / device.bytes_per_second
+    # The fit knows backward attention only from runs of older kernels. cuDNN's on Blackwell keeps forward's pace.
+    is_new = "cudnn" in kernel.name and (device.gpu.capability or 0) // 10 == 10
+    is_slower_backward = kernel.name.endswith("backward") and not is_new
     features = (
         scale(compute, memory),
         scale(waves, 4),
@@ -235,7 +238,7 @@ def attention_launches(kernel: Kernel, work: Work, device: Device) -> list[Launc
         scale(head_size, 64),
         scale(heads, key.shape[1]),
         is_decoding,
-        kernel.name.endswith("backward"),
+        is_slower_backward,
         "efficient" in kernel.name,
         "attn_bias" in kernel.input_names,
         cached,
