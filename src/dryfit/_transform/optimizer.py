@@ -1,5 +1,6 @@
 """The optimizer's state, temporaries and passes over memory, as torch and bitsandbytes run it."""
 
+from collections import Counter
 from collections.abc import Iterator
 from functools import lru_cache
 from typing import NamedTuple
@@ -23,8 +24,10 @@ class Updated(NamedTuple):
     name: str
     spec: TensorSpec  # of this rank's part
     shapes: tuple[tuple[int, ...], ...]  # of the whole parameter, or of each that it stands for in an outline
+    whole_numel: int
     is_table: bool = False  # an embedding
     is_head: bool = False
+    is_merged: bool = False  # in an outline, where only what is sure to be needed counts
 
 
 class Update(NamedTuple):
@@ -49,20 +52,21 @@ _RULES = {
 }
 _MIN_8BIT_ELEMENTS, _MIN_PAGED_ELEMENTS = 4096, 100_000
 _8BIT_BLOCK, _8BIT_PASSES = 256, 5
+_HEAD = "lm_head"
 
 
 def as_updated(stored: Trace, parameters: list[Parameter]) -> list[Updated]:
     """Return parameters, or this rank's shards of them, with what the optimizers ask of the whole ones."""
-    whole = {parameter.name: parameter for parameter in stored.parameters}
-    if is_outline(stored):  # embeddings take more state, and the bounds share it out evenly among the blocks
-        return [
-            Updated(p.name, p.spec, tuple(own.spec.shape for own in unmerged(stored, [whole[p.name]])))
-            for p in parameters
-        ]
-    tables = tables_of(stored)
-    return [
-        Updated(p.name, p.spec, (whole[p.name].spec.shape,), p.name in tables, "lm_head" in p.name) for p in parameters
-    ]
+    whole, tables = {parameter.name: parameter for parameter in stored.parameters}, tables_of(stored)
+    tensors = []
+    for name, spec, _ in parameters:
+        shape, numel = whole[name].spec.shape, whole[name].spec.numel
+        if not is_outline(stored):
+            tensors.append(Updated(name, spec, (shape,), numel, name in tables, _HEAD in name))
+        else:  # embeddings and heads take more state, which the bounds would share out among the blocks
+            others = (own for own in unmerged(stored, [whole[name]]) if not (own.name in tables or _HEAD in own.name))
+            tensors.append(Updated(name, spec, tuple(own.spec.shape for own in others), numel, is_merged=True))
+    return tensors
 
 
 def tables_of(trace: Trace) -> set[str]:
@@ -85,8 +89,13 @@ def preparing_ops(tensors: list[Updated], workload: Workload, cpu_code: CpuCode 
     return ops
 
 
-def update_of(edit: Edit, tensors: list[Updated], workload: Workload, cpu_code: CpuCode | None = None) -> Update:
-    """Return the optimizer's own work. With `cpu_code`, it runs on the host and keeps its state there."""
+def update_of(
+    edit: Edit, tensors: list[Updated], workload: Workload, cpu_code: CpuCode | None = None, turns: int = 1
+) -> Update:
+    """Return the optimizer's own work. With `cpu_code`, it runs on the host and keeps its state there.
+
+    So many ranks take `turns` at Muon's matrices.
+    """
 
     def storage_for(tensor: Updated, nbytes: int, role: Role) -> int:
         storage = edit.new_storage(nbytes, role, device="host" if cpu_code else "gpu")
@@ -95,12 +104,17 @@ def update_of(edit: Edit, tensors: list[Updated], workload: Workload, cpu_code: 
 
     state, ops, together = list[int](), list[Op](), list[Updated]()
     lingering: tuple[int, ...] = ()
+    seen: Counter[tuple[Kernel, ...]] = Counter()
     for tensor in tensors:
         updates = _one_by_one(tensor, workload)
-        if not updates:
+        if updates is None:
             together.append(tensor)
-        for sizes, scratch_sizes, kernels, lingers in updates:
+        for sizes, scratch_sizes, kernels, lingers in updates or ():
             state += (storage_for(tensor, size, "optimizer") for size in sizes)
+            seen[kernels] += 1
+            if workload.optimizer == "muon" and (seen[kernels] - 1) % turns:
+                continue
+            lingers = 0 if tensor.is_merged else lingers
             scratch = tuple(storage_for(tensor, size, "temporary") for size in scratch_sizes)
             ops += [STEP.beside(LIFETIME, allocates=scratch)] if scratch else []
             ops += map(_running, kernels)
@@ -132,19 +146,19 @@ def _moved_to_cpu(op: Op, cpu_code: CpuCode) -> Op:
     return op.running(on_cpu(op, traffic_bytes, cpu_code).kernel) if traffic_bytes else op
 
 
-def _one_by_one(tensor: Updated, workload: Workload) -> list[TensorUpdate]:
-    """Return the updates of an optimizer that takes one tensor at a time, or nothing if it takes all at once."""
+def _one_by_one(tensor: Updated, workload: Workload) -> list[TensorUpdate] | None:
+    """Return the updates of an optimizer that takes one tensor at a time, or None if it takes all at once."""
     if workload.optimizer.endswith("adamw-8bit"):  # bitsandbytes waits for each
         kernel = sweep_kernel("optimizer_update", _8BIT_PASSES * tensor.spec.nbytes, 1, 1)
         return [TensorUpdate(_8bit_state_sizes(tensor, workload), (), (kernel, SYNC))]
     if workload.optimizer not in ("adafactor", "muon"):
-        return []
-    share = tensor.spec.numel / max(sum(TensorSpec.dense(shape, "bool").numel for shape in tensor.shapes), 1)
+        return None
+    share = tensor.spec.numel / max(tensor.whole_numel, 1)
     if workload.optimizer == "adafactor":
         is_transformers = workload.trainer in BUILT_ON_TRAINER
         return [adafactor_update(shape, share, tensor.spec.dtype, is_transformers) for shape in tensor.shapes]
-    if tensor.is_table or tensor.is_head:
-        return []
+    if not tensor.is_merged and (tensor.is_table or tensor.is_head or len(tensor.shapes[0]) != 2):
+        return None
     return [muon_update(shape, share, tensor.spec.dtype) for shape in tensor.shapes if len(shape) == 2]
 
 

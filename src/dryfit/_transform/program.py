@@ -13,6 +13,8 @@ from dryfit._transform.fp8 import in_fp8
 from dryfit._transform.fsdp.gathered_pass import gathered_pass
 from dryfit._transform.fsdp.loop import FsdpLoop
 from dryfit._transform.fusion import fuse
+from dryfit._transform.loops.deepspeed.stage_1_and_2 import Stage1And2
+from dryfit._transform.loops.deepspeed.stage_3 import Stage3
 from dryfit._transform.loops.loop import Loop
 from dryfit._transform.loops.megatron import MegatronLoop
 from dryfit._transform.loops.torch_loop import TorchLoop, on_one_rank
@@ -20,6 +22,7 @@ from dryfit._transform.objectives import objective_loop
 from dryfit._transform.quantize import quantize
 from dryfit._transform.recomputation.selective import recompute_selectively
 from dryfit._transform.splitting import split_layers
+from dryfit._workload.deepspeed import runs_deepspeed
 from dryfit._workload.mesh import Mesh, mesh_of
 from dryfit._workload.workload import Workload
 
@@ -59,12 +62,14 @@ def _loop_class(workload: Workload, mesh: Mesh) -> type[Loop]:
         return FsdpLoop
     if workload.trainer == "megatron" and not (mesh.policy.gradients.is_sharded or mesh.in_one_process):
         return MegatronLoop
+    if runs_deepspeed(workload):
+        return Stage3 if mesh.policy.parameters.is_sharded else Stage1And2
     return TorchLoop
 
 
 def has_even_update(workload: Workload) -> bool:
     """Return whether the update's temporaries are in proportion to all the weights, and not to the largest."""
-    return workload.mode == "train" and workload.optimizer not in ("adafactor", "muon")
+    return workload.mode == "train" and workload.optimizer not in ("adafactor", "muon") and not runs_deepspeed(workload)
 
 
 def _training_program(loop: Loop, in_flight: InFlight | None) -> Program:

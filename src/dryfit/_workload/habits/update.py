@@ -21,6 +21,10 @@ def _as_number(value: object) -> object:
 
 Elements = Annotated[int, Field(ge=0, le=10**15)]
 _Scientific = BeforeValidator(_as_number)
+DEEPSPEED_HABITS = frozenset(
+    {"reduce_bucket_size", "overlap_comm", "contiguous_gradients", "round_robin_gradients", "sub_group_size"}
+    | {"prefetch_bucket_size", "param_persistence_threshold", "max_live_parameters", "max_reuse_distance"}
+)
 _ON_TRAINER = {"clips_gradients": True, "embedding_state_32bit": True}
 
 
@@ -44,6 +48,9 @@ class UpdateHabits(Habits):
         bool | None, Option("DeepSpeed: gradients are reduced beside backward.", default="in stage 3")
     ] = None
     contiguous_gradients: Annotated[bool, Option("DeepSpeed: gradients are copied into a standing bucket.")] = True
+    round_robin_gradients: Annotated[
+        bool, Option("ZeRO-1 and 2: all ranks own a part of each bucket, and so offload gradients at the same time.")
+    ] = False
     sub_group_size: Annotated[Elements, _Scientific, Option("ZeRO-3: elements updated at once.")] = 10**9
     prefetch_bucket_size: Annotated[
         Elements | Literal["auto"], _Scientific, Option("ZeRO-3: elements gathered ahead of their use.")
