@@ -1,13 +1,15 @@
 """Sizes the buffers that a chunk holds for all of a step's micro-batches at once.
 
 torch.distributed.pipelining keeps a buffer for each micro-batch's input, and one for its output's gradient. Without
-backward it keeps each output instead. In generation each micro-batch has its cache.
+backward it keeps each output instead. In generation each micro-batch has its cache. Megatron allocates what it
+receives when it arrives.
 """
 
 from typing import NamedTuple
 
 from dryfit._pipeline.pieces import Floats, Indices, Pieces, running_total
 from dryfit._pipeline.traffic import Traffic
+from dryfit._workload.mesh import mesh_of
 
 
 class Buffers(NamedTuple):
@@ -25,6 +27,11 @@ def buffers_of(pieces: Pieces, traffic: Traffic) -> Buffers:
     received, sent = traffic.forward_bytes.copy(), traffic.forward_bytes.copy()
     received[0] = sum(trace.storages[s].nbytes for s in trace.resident if trace.storages[s].role == "input")
     sent[-1] = traffic.returned_bytes
+    if trace.workload.trainer == "megatron":
+        workload, stages = trace.workload, mesh_of(trace.workload).pipeline
+        # A stage after the first has at most so many micro-batches in flight, each with the input that it received.
+        in_flight = {"gpipe": microbatches, "interleaved": 2 * stages}.get(str(workload.schedule), stages - 1)
+        return Buffers(min(in_flight, microbatches) * received, traffic.gradient_bytes.copy())
     if trace.workload.mode == "train":
         return Buffers(microbatches * received, microbatches * traffic.gradient_bytes)
     if trace.workload.mode == "infer":

@@ -96,6 +96,7 @@ class Chain:
         # Tensor, context and expert parallelism and FSDP work on a block at a time.
         splits_blocks = self.mesh.tensor * self.mesh.context * self.mesh.expert > 1
         self.whole_blocks = whole_blocks or splits_blocks or self.mesh.policy.gradients.is_sharded
+        self.whole_blocks |= workload.trainer == "megatron"  # whose stages are made of whole layers
         self.cuts = Cuts(self.captured)
         offered = self._candidate_cuts(most_cuts)
         kinds = {gpu: trace for trace, gpu in reversed(stages)}

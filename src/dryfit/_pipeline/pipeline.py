@@ -201,6 +201,10 @@ class Pipeline:
 
     def assumptions(self) -> list[str]:
         notes = ["Stages keep a buffer for each micro-batch that they receive, as torch.distributed.pipelining does"]
+        if self.chain.workload.trainer == "megatron":
+            notes = [
+                "Stages are balanced, where Megatron gives each the same count of layers unless it is told otherwise"
+            ]
         if self.chain.mesh.policy.gradients.is_sharded:
             notes.append(
                 "Gradients are sharded after every micro-batch. By default torch's pipelines keep them and the weights "

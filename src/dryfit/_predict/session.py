@@ -19,8 +19,9 @@ from dryfit._trainer_configs.loading import with_config
 from dryfit._trainer_configs.requests import configured, configured_request
 from dryfit._transform.cache_schemes import with_cache_precision
 from dryfit._workload.consumer import PIPELINE_OPTIONS, PREDICTED_OPTIONS, Consumer, ignored_warning
+from dryfit._workload.deepspeed import in_deepspeeds_precision, with_offloading_stage
 from dryfit._workload.habits.passes import PassHabits
-from dryfit._workload.mesh import gathers_in_16_bits, resolved
+from dryfit._workload.mesh import dtypes_of, gathers_in_16_bits, resolved
 from dryfit._workload.option import flag
 from dryfit._workload.precision import uniform_precision
 from dryfit._workload.request import given_options, request_of
@@ -85,6 +86,8 @@ class ModelSession:
             self.warnings = [*self.config.warnings, *warnings]
         self._chose_files = given.keys() & {"config", "trainer"}
         self.assumptions = list(self.config.assumptions) if self.config else []
+        if not consumer.chooses_gpus:
+            self.workload = with_offloading_stage(self.workload)
         self._check_one_adapter(self.workload)
         if self.saved is not None:
             self.pinned |= set(CAPTURE_FIELDS)
@@ -163,6 +166,7 @@ class ModelSession:
         gpu, workload = self.gpu(workload), resolved(self.longest_batch(workload))
         self._check_one_adapter(workload)
         if self.saved is None:
+            workload = workload if workload.trainer == "plain" else in_deepspeeds_precision(workload)
             trace = self._traces.get(_as_captured(workload).replace(model=self.spec.name), gpu, folded=folded)
         else:
             trace = _checked_saved_trace(self.saved, workload, gpu)
@@ -171,6 +175,8 @@ class ModelSession:
         self._warn_of_unused(workload, trace)
         workload = workload.model_copy(update=decided)  # a model's own inputs are not held to the flags' limits
         workload = workload.without(_unused_options(trace))
+        if dtypes_of(workload).parameter != "float32":  # which the model may have decided
+            workload = in_deepspeeds_precision(workload)
         if workload.gpu is not None:
             gpu.check_supports(workload)
         warnings = (*trace.warnings, gpu.caveat) if gpu.caveat else trace.warnings

@@ -3,6 +3,7 @@
 from dryfit._workload.habits.update import DEEPSPEED_HABITS
 from dryfit._workload.mesh import mesh_of
 from dryfit._workload.precision import Precision
+from dryfit._workload.trainer_defaults import BUILT_ON_TRAINER
 from dryfit._workload.workload import Workload
 
 STAGES = {"zero1": 1, "zero2": 2, "zero3": 3}
@@ -27,3 +28,12 @@ def in_deepspeeds_precision(workload: Workload) -> Workload:
     """Return the workload as it runs: DeepSpeed casts the model to 16 bits, and keeps fp32 master weights."""
     mixed = _MIXED.get(workload.compute_dtype, workload.precision)
     return workload.replace(precision=mixed) if mixed != workload.precision and runs_deepspeed(workload) else workload
+
+
+def with_offloading_stage(workload: Workload) -> Workload:
+    """Return the workload with the stage of ZeRO that its offloading needs, if it names no parallelism."""
+    if workload.parallel is None and "weights" in workload.offload:
+        return workload.replace(parallel="zero3")
+    if workload.parallel is None and "optimizer" in workload.offload and workload.trainer in BUILT_ON_TRAINER:
+        return workload.replace(parallel="zero2")
+    return workload

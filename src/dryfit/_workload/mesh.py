@@ -127,6 +127,8 @@ def mesh_of(workload: Workload) -> Mesh:
         raise WorkloadError("nn.DataParallel works within one node, and does not generate. Use --parallel ddp.")
     if mesh.sharding and not mesh.policy.parameters.is_sharded and workload.mode != "train":
         raise WorkloadError(f"{mesh.sharding} shards what only training has. Use --parallel ddp, fsdp or tensor.")
+    if mesh.sharding == "zero3" and workload.mode != "train":
+        raise WorkloadError("zero3 is modelled for training only. Use --parallel fsdp, which also gathers weights.")
     return mesh
 
 

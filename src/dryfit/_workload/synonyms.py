@@ -57,10 +57,12 @@ PRECISIONS = Synonyms(
     },
 )
 OPTIMIZERS = Synonyms(
-    {"adamw": "adamw_torch", "adamw-fused": "adamw_torch_fused", "adamw-8bit": "adamw_bnb_8bit adamw_8bit"},
+    {"adamw": "adamw_torch", "adamw-fused": "adamw_torch_fused fused_adam FusedAdam", "adamw-8bit": "adamw_bnb_8bit adamw_8bit AdamW8bit", "paged-adamw-8bit": "PagedAdamW8bit",},
     near={
         "paged_adamw_32bit": "its state can move to the host. The nearest is adamw-fused, which keeps it on the GPU",
         "adamw_torch_8bit adamw_torch_4bit": "torchao's state has another layout. The nearest is adamw-8bit",
+        "lion_8bit paged_lion_8bit": "it has one moment where Adam has two. adamw-8bit takes more, and so is safe",
+        "lion lion_32bit paged_lion_32bit": "it has one moment, as sgd-momentum has, which is the nearest",
         "adamw_apex_fused adamw_anyprecision": "its buffers are not torch's. The nearest is adamw-fused",
     },
 )

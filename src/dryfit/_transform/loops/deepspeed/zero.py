@@ -99,7 +99,7 @@ class ZeroLoop(Loop):
     @cached_property
     def reduced(self) -> int:
         """An empty storage that the reductions write, so that reading it waits for them."""
-        return self.standing(0, "temporary", "(reduce bucket)")
+        return self.standing(0, "temporary", "(reductions)")
 
     def scratch(self, nbytes: int, name: str, *, beside_backward: bool = False) -> tuple[int]:
         stream = _REDUCE_STREAM if beside_backward and self.settings.overlaps else 0
