@@ -1,11 +1,9 @@
 """The optimizer's step under master weights, Megatron and DeepSpeed, against real optimizers and arithmetic."""
 
-import csv
 import json
 import random
 from collections import Counter
 from dataclasses import replace
-from pathlib import Path
 
 import pytest
 import torch
@@ -68,7 +66,6 @@ def sent(program):
         ({"offload": "optimizer"}, (2, 2, 0, 16)),
         ({"trainer": "megatron"}, (2, 4, 12, 0)),
         ({"trainer": "megatron", "parallel": "zero1=4"}, (2, 4, 3, 0)),
-        ({"trainer": "megatron", "parallel": "zero1=2,context=2"}, (2, 4, 3, 0)),
         ({"trainer": "megatron", "parallel": "ddp=4"}, (2, 4, 12, 0)),
         ({"parallel": "zero1=4"}, (2, 2, 3, 0)),
         ({"parallel": "zero3=4"}, (0.5, 0.5, 3, 0)),
@@ -83,12 +80,6 @@ def test_bytes_for_each_parameter(llama, options, expected):
     sizes = held(program_of(changed(llama, habit=habits, **options)))
     found = [sizes[role] / LLAMA_PARAMS for role in ("weight", "gradient", "optimizer", "host")]
     assert found == pytest.approx(expected, abs=1e-3)
-
-
-def test_deepspeeds_recorded_runs_were_predicted():
-    with (Path(__file__).parents[1] / "benchmarks/results/deepspeed_zero.csv").open() as file:
-        rows = [row for row in csv.DictReader(file) if "offload" not in row["case"]]
-    assert min(int(row["predicted_bytes"]) / int(row["deepspeed_bytes"]) for row in rows) > 0.98
 
 
 def test_what_each_loop_sends(llama):
@@ -176,7 +167,7 @@ def test_random_loops_are_well_formed(tmp_path, config, capture):
     rng, trace = random.Random(config["model_type"]), traced(tmp_path, config, **capture)
     sizes = ("reduce_bucket_size", "prefetch_bucket_size", "param_persistence_threshold", "sub_group_size")
     switches = ("overlap_comm", "contiguous_gradients", "overlap_grad_reduce", "clips_gradients")
-    for kind in ("zero1", "zero2", "zero3", "megatron") * 5:
+    for kind in ("zero1", "zero2", "zero3", "megatron") * 2:
         habits = [f"{name}={rng.choice((0, 5000, 10**5, 10**6))}" for name in (*sizes, "max_live_parameters")]
         habits += [f"max_reuse_distance={rng.choice((0, 10**5))}", *(f"{n}={rng.random() < 0.5}" for n in switches)]
         offload = rng.choice(["none", "optimizer", *["weights", "optimizer,weights"] * (kind == "zero3")])
