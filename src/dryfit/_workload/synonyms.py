@@ -57,7 +57,12 @@ PRECISIONS = Synonyms(
     },
 )
 OPTIMIZERS = Synonyms(
-    {"adamw": "adamw_torch", "adamw-fused": "adamw_torch_fused fused_adam FusedAdam", "adamw-8bit": "adamw_bnb_8bit adamw_8bit AdamW8bit", "paged-adamw-8bit": "PagedAdamW8bit",},
+    {
+        "adamw": "adamw_torch",
+        "adamw-fused": "adamw_torch_fused fused_adam FusedAdam",
+        "adamw-8bit": "adamw_bnb_8bit adamw_8bit AdamW8bit",
+        "paged-adamw-8bit": "PagedAdamW8bit",
+    },
     near={
         "paged_adamw_32bit": "its state can move to the host. The nearest is adamw-fused, which keeps it on the GPU",
         "adamw_torch_8bit adamw_torch_4bit": "torchao's state has another layout. The nearest is adamw-8bit",
