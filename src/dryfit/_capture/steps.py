@@ -48,6 +48,10 @@ def train(
 ) -> None:
     with torch.enable_grad(), autocast_for(workload):
         loss = forward_to_loss(model, example, workload, custom_loss)
+    backward(loss, log)
+
+
+def backward(loss: Tensor, log: Log) -> None:
     log.phase = "backward"
     with torch.no_grad():
         torch_private.run_backward(loss)

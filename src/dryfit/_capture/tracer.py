@@ -21,6 +21,7 @@ from dryfit._capture.idle_parts import with_idle_parts_named
 from dryfit._capture.isolation import isolated
 from dryfit._capture.live_bitsandbytes import unpack_layers
 from dryfit._capture.log import TooManyOps
+from dryfit._capture.objectives import objective_example, run_objective
 from dryfit._capture.operators import dtype_name
 from dryfit._capture.readings import other_readings
 from dryfit._capture.repeated_blocks import find_repeats, shortened
@@ -136,7 +137,8 @@ def _trace(source: Source, workload: Workload, gpu: Gpu, pretence: Pretence | No
     model = source.model
     dtype, new_dtype = weight_dtypes(model, workload.precision)
     twins = MetaTwins(Cast.of(source, new_dtype), workload.channels_last)
-    example = source.example(workload)
+    is_supervised = workload.objective == "sft"
+    example = source.example(workload) if is_supervised else objective_example(source, workload)
     _check_length_is_used(workload, example)
     _check_token_count(example)
     unused = list(unused_input_options(workload, example))
@@ -169,7 +171,7 @@ def _trace(source: Source, workload: Workload, gpu: Gpu, pretence: Pretence | No
             session.track(model)
             session.mark_inputs(example.tensors())
             try:
-                steps.run_step(source, example, workload, session.log)
+                (steps.run_step if is_supervised else run_objective)(source, example, workload, session.log)
             except DryfitError:
                 raise
             except Exception as error:

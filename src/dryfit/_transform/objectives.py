@@ -31,7 +31,7 @@ def objective_loop(trace: Trace, loop: LoopOf, *, fusing: bool) -> Program:
     apart = ROLLOUT_PHASES if is_grpo else ("reference",) if reference == "model" else ()
     own = [op for op in trace.ops if op.phase not in apart]
     if apart and not is_grpo:
-        place = next((index for index, op in enumerate(trace.ops) if op.phase in apart), 0)
+        place = next(index for index, op in enumerate(trace.ops) if op.phase in apart)
         own.insert(place, Op(_REFERENCE_PLACE, "forward"))
     program = loop(replace(with_vllm_weights(trace), ops=own), fusing)
     added = _AddedPasses(trace, program, loop, fusing=fusing)
@@ -43,11 +43,13 @@ def objective_loop(trace: Trace, loop: LoopOf, *, fusing: bool) -> Program:
         added.copy_adapters()
 
     def completed(parts: list[Part]) -> list[Part]:
-        return _with_rollout(parts, ops, trace) if is_grpo else [_with_reference(part, ops) for part in parts]
+        if is_grpo:
+            return _with_rollout(parts, ops, trace)
+        return [part._replace(ops=_with_reference(part.ops, ops)) for part in parts]
 
     whole = replace(
         program.trace,
-        ops=program.trace.ops + ops,
+        ops=ops + program.trace.ops if is_grpo else _with_reference(program.trace.ops, ops),
         storages=added.edit.storages,
         labels=added.edit.labels,
         resident=tuple(added.resident),
@@ -58,9 +60,9 @@ def objective_loop(trace: Trace, loop: LoopOf, *, fusing: bool) -> Program:
     )
 
 
-def _with_reference(part: Part, reference: list[Op]) -> Part:
-    place = next((index for index, op in enumerate(part.ops) if op.kernel is _REFERENCE_PLACE), None)
-    return part if place is None else part._replace(ops=part.ops[:place] + reference + part.ops[place + 1 :])
+def _with_reference(ops: list[Op], reference: list[Op]) -> list[Op]:
+    place = next((index for index, op in enumerate(ops) if op.kernel is _REFERENCE_PLACE), None)
+    return ops if place is None else ops[:place] + reference + ops[place + 1 :]
 
 
 def _with_rollout(parts: list[Part], ops: list[Op], trace: Trace) -> list[Part]:
