@@ -103,6 +103,7 @@ class _Passes:
         try:
             yield
         finally:
+            self._last = None  # `sampling` makes a class, whose cycle would keep the cache until the next collection
             vars(model).pop("forward", None)
             vars(model).update({"forward": own} if own else {})
 
