@@ -220,7 +220,7 @@ def test_emit_writes_the_users_config_with_only_the_plans_changes(home, cli):
     flags = ("--gpu", "rtx-3090", "--gpus", 2, "--batch", 4, "--parallel", "ddp", "--no-checkpointing")
     fixed = ("--loss-kernel", "plain", "--no-fused-kernels", "--global-batch", 64)
     run = cli("plan", mine, *flags, *fixed, "--emit", "job")
-    assert "cd job && sh launch.sh" in run.stdout
+    assert "+micro_batch_size: 4   # as large as fits" in run.stdout and "cd job && sh launch.sh" in run.stdout
     expected = original.replace(b": 16 ", b": 4 ").replace(b"steps: 2", b"steps: 8")
     assert (Path("job/config.yaml").read_bytes(), mine.read_bytes()) == (expected, original)
     assert Path("job/model").resolve() == home / "model"

@@ -12,7 +12,7 @@ from dryfit._commands.memory.result import Memory, Remedy
 from dryfit._commands.memory.savings import EXPANDABLE, Harm, savings_for
 from dryfit._estimate.memory import Footprint
 from dryfit._ir.quantization_facts import checkpoint_method
-from dryfit._predict.predictor import SPARE_MEMORY, Predictor
+from dryfit._predict.predictor import SEARCHED_COUNTS, SPARE_MEMORY, Predictor
 from dryfit._predict.session import ModelSession
 from dryfit._results.config_edit import ConfigEdit
 from dryfit._trainer_configs.writing.rewriter import rewriter_for
@@ -118,10 +118,10 @@ class _Search:
         else:
             parts = [" ".join([*self._changed_flags(trial.workload), *[_EXPANDABLE_FLAG] * adds_expandable])]
             parts += ["no --keep-grads"] * (self._asked.keep_grads and not trial.workload.keep_grads)
+        always = (*SEARCHED_COUNTS, *self._changed_options(trial.workload)) if self._asked.trainer != "plain" else ()
         return Remedy(
             change="; ".join(parts) if self._rewriter else ", ".join(filter(None, parts)),
-            flags=trial.workload.flags(self._changed_options(trial.workload) if self._rewriter else ())
-            + [_EXPANDABLE_FLAG] * trial.expandable,
+            flags=self._predictor.session.flags(trial.workload, always) + [_EXPANDABLE_FLAG] * trial.expandable,
             peak_allocated_bytes=footprint.peak_allocated_bytes,
             peak_reserved_bytes=footprint.peak_reserved_bytes,
             saved_bytes=self._memory.peak_allocated_bytes - footprint.peak_allocated_bytes,

@@ -14,7 +14,7 @@ from dryfit._workload.trainer_defaults import BUILT_ON_TRAINER
 from dryfit._workload.trainer_support import STATE_OFFLOADS, SUPPORT, objections
 from dryfit._workload.workload import MAX_GPUS, Workload
 
-SUGGESTED_LORA_RANK = 16
+_LORA_RANK = 16
 _SMALL_BUCKET_ELEMENTS = 50_000_000  # a tenth of DeepSpeed's default, and still large enough to fill a link
 _ADAMS = ("adamw", "adamw-fused", "adam")
 
@@ -69,6 +69,15 @@ def savings_for(workload: Workload, gpu: Gpu, *, is_quantized: bool) -> list[Sav
     return [saving for saving in found if saving.steps]
 
 
+def suggested_adapters(workload: Workload) -> Fields:
+    """Trainers' recipes adapt every linear layer, and axolotl has no default to fall back on."""
+    return {"lora": _LORA_RANK} if workload.trainer == "plain" else {"lora": _LORA_RANK, "lora_targets": "all-linear"}
+
+
+def suggested_quant(workload: Workload) -> Fields:
+    return {"quant": "nf4" if workload.trainer == "plain" else "nf4-double"}
+
+
 def _when(applies: object, **fields: Any) -> Step:
     return lambda _: fields if applies else {}
 
@@ -78,10 +87,8 @@ def _with_habit(workload: Workload, name: str, value: object) -> Fields:
 
 
 def _of_what_is_learned(workload: Workload, may_quantize: bool) -> Iterator[Saving]:
-    has_trainer = workload.trainer != "plain"
-    quant = {"quant": "nf4-double" if has_trainer else "nf4"}
+    has_trainer, lora, quant = workload.trainer != "plain", suggested_adapters(workload), suggested_quant(workload)
     if workload.mode == "train" and not workload.lora:
-        lora: Fields = {"lora": SUGGESTED_LORA_RANK} | ({"lora_targets": "all-linear"} if has_trainer else {})
         yield Saving("lora", Harm.ADAPTERS_ONLY, [_when(True, **lora), _when(may_quantize, **lora, **quant)])
     if may_quantize or workload.quant == "int8":  # in training, this applies only if there are adapters
         yield Saving("quant", Harm.QUANTIZED_WEIGHTS, [_when(True, **quant)])

@@ -17,6 +17,7 @@ from dryfit._commands.memory.view import memory_document
 from dryfit._commands.plan.answer import plan_of
 from dryfit._commands.plan.candidates import Candidates
 from dryfit._commands.plan.changes import changes_that_fit
+from dryfit._commands.plan.config_keys import edits_for
 from dryfit._commands.plan.durations import Hours, HoursOrZero
 from dryfit._commands.plan.emit.chunked_loss import supports_chunked_loss
 from dryfit._commands.plan.emit.options import Bucket, Checkpoint, Emit
@@ -179,6 +180,8 @@ def plan(  # type: ignore[misc]  # its signature has always named `data` and `to
             session, job, offers, math.inf if exact else budget_seconds(reference), notes, warnings
         )
 
+    if lead is not None:
+        result = result.model_copy(update={"edits": edits_for(session, lead.workload)})
     if request is not None and lead is not None:
         emitted = emit_job(request, result, lead.workload, reference, lead.offer)
         result = result.model_copy(update={"emitted": emitted, "warnings": [*emitted.warnings, *result.warnings]})

@@ -3,9 +3,10 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from dryfit._commands.memory.savings import SUGGESTED_LORA_RANK
+from dryfit._commands.memory.savings import suggested_adapters, suggested_quant
 from dryfit._commands.plan.answer import set_up_of
 from dryfit._commands.plan.candidates import Candidates
+from dryfit._commands.plan.config_keys import edits_for
 from dryfit._commands.plan.job import Job
 from dryfit._commands.plan.result import Change
 from dryfit._commands.plan.search import FIRST_FIT, Search
@@ -14,6 +15,7 @@ from dryfit._ir.quantization_facts import checkpoint_method
 from dryfit._predict.predictor import Predictor
 from dryfit._predict.uneven import is_uneven
 from dryfit._report.progress import progress
+from dryfit._workload.trainer_support import objections
 from dryfit._workload.workload import Workload
 
 _SHARE_FOR_EACH, _SHARE_FOR_ALL = 0.15, 1.2  # of the budget that the job's own search had
@@ -25,7 +27,12 @@ def changes_that_fit(
     """Return the changes that help, each with the first plan that fits, and a warning if some were not tried."""
     asked, effort = job.workload, predictor.effort
     is_quantized = bool(asked.quant or checkpoint_method(predictor.session.reference_trace(folded=True)))
-    to_try = list(_changes_to_try(asked, predictor.session.is_adapter, is_quantized))
+    known = set(objections(asked))
+    to_try = [
+        fields
+        for fields in _changes_to_try(asked, predictor.session.is_adapter, is_quantized)
+        if known.issuperset(objections(asked.replace(**fields).without({"gpus", "parallel", "offload"})))
+    ]
     end_seconds = effort.seconds + _SHARE_FOR_ALL * budget_seconds
     changes, helped = list[Change](), set[str]()
     with progress("Trying what would make it fit", len(to_try)) as advance:
@@ -43,8 +50,10 @@ def changes_that_fit(
             search = Search(Candidates(changed, predictor, offers), predictor)
             row = search.pursue(search.within_limits(), FIRST_FIT, effort.seconds + _SHARE_FOR_EACH * budget_seconds)
             if row is not None:
-                helped |= fields.keys() - {"lora"}
-                changes.append(Change(flags=Workload(model="").replace(**fields).flags(), plan=set_up_of(search, row)))
+                helped |= fields.keys() - {"lora", "lora_targets"}
+                flags = Workload(model="").replace(**fields).flags()
+                edits = edits_for(predictor.session, search.candidates.workload(row))
+                changes.append(Change(flags=flags, plan=set_up_of(search, row), edits=edits))
     return changes, []
 
 
@@ -57,7 +66,8 @@ def _changes_to_try(asked: Workload, is_adapter: bool, is_quantized: bool) -> It
         yield {"chunked_loss": True}
     if asked.seq and asked.seq >= 4:
         yield from ({"seq": asked.seq // 2}, {"seq": asked.seq // 4})
+    lora, quant = suggested_adapters(asked), suggested_quant(asked)
     if trains_all:
-        yield {"lora": SUGGESTED_LORA_RANK}
+        yield lora
     if not is_quantized:
-        yield {"lora": SUGGESTED_LORA_RANK, "quant": "nf4"} if trains_all else {"quant": "nf4"}
+        yield lora | quant if trains_all else quant

@@ -3,6 +3,7 @@
 from typing import Literal
 
 from dryfit._results.base import Record, Result
+from dryfit._results.config_edit import ConfigEdit
 from dryfit._workload.precision import Precision
 
 Goal = Literal["cost", "time", "energy"]
@@ -89,10 +90,11 @@ class RuledOut(Record):
 
 
 class Change(Record):
-    """A change to the job that lets it run, and the best plan with it."""
+    """A change to the job that lets it run, and the best plan with it. `edits` say both in a config's keys."""
 
     flags: list[str]
     plan: SetUp
+    edits: list[ConfigEdit] | None = None
 
 
 class Emitted(Record):
@@ -131,6 +133,7 @@ class Plan(Result):
     changes: list[Change]
     not_included: list[str]
     emitted: Emitted | None = None
+    edits: list[ConfigEdit] | None = None  # that make a trainer's config run `plans[0]`
     best: SetUp | None = None  # by the goal, within the limits
     best_measured: SetUp | None = None  # among the GPUs that have measured runs of this kind
     tokens: float | None = None

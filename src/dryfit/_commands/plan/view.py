@@ -116,7 +116,7 @@ def _answer(plan: Plan) -> list[tuple[str, str]]:
     if not plan.plans:
         return []
     lead = plan.plans[0]
-    flags = [("Flags", shlex.join(lead.flags)), *lengths_lines(plan)]
+    flags = [*_settings(plan), *lengths_lines(plan)]
     if plan.is_sized_by_budget and lead.samples:
         work, noun = (lead.tokens, "tokens") if lead.tokens else (lead.samples, "samples")
         ends = (units.count(work * rate / lead.samples_per_second) for rate in _rates(lead))
@@ -133,6 +133,15 @@ def _answer(plan: Plan) -> list[tuple[str, str]]:
         ("Fits", f"{units.size(lead.peak_reserved_bytes)}{room} on {lead.machine}"),
     ]
     return [*lines, *([("To rent", _outcome(lead))] if lead.usd_per_hour else []), *flags]
+
+
+def _settings(plan: Plan) -> list[tuple[str, str]]:
+    """Return the plan's flags, or the changes to the config if there is one. After --emit, the diff shows those."""
+    if plan.edits is None:
+        return [("Flags", shlex.join(plan.plans[0].flags))]
+    if plan.emitted and plan.emitted.diff:
+        return []
+    return _labelled("Change", [edit.text for edit in plan.edits] or ["nothing: the config runs this as it is"])
 
 
 def _rates(set_up: SetUp) -> tuple[float, float]:
@@ -169,7 +178,9 @@ def _date_phrase(date: str | None) -> str:
 
 def _next_steps(plan: Plan) -> list[tuple[str, str]]:
     if emitted := plan.emitted:
-        return [("Wrote", f"{emitted.folder}: {', '.join(emitted.files)}"), ("Launch", emitted.command)]
+        wrote = ("Wrote", f"{emitted.folder}: {', '.join(emitted.files)}")
+        changed = [line for line in emitted.diff.splitlines() if not line.startswith(("@@", "--- "))]
+        return [*_labelled("Diff", changed), wrote, ("Launch", emitted.command)]
     return [("Next", plan.next_command)] if plan.next_command else []
 
 
@@ -243,7 +254,7 @@ def _table(
 def _changes(plan: Plan) -> list[Table]:
     rows = [
         [
-            shlex.join(change.flags),
+            "; ".join(edit.text for edit in change.edits) if change.edits else shlex.join(change.flags),
             _outcome(change.plan, with_ranges=False),
             f"{change.plan.method}, batch {change.plan.batch}",
         ]
