@@ -82,7 +82,12 @@ def parse_torchtitan(path):
     return set(vars(ConfigManager().parse_args(["--job.config_file", path])))
 
 
-PARSERS = {"axolotl": parse_axolotl, "trl": parse_trl, "llamafactory": parse_llamafactory, "torchtitan": parse_torchtitan}
+PARSERS = {
+    "axolotl": parse_axolotl,
+    "trl": parse_trl,
+    "llamafactory": parse_llamafactory,
+    "torchtitan": parse_torchtitan,
+}
 
 
 def check_companions(places, workload):
@@ -103,6 +108,7 @@ def rewriter_of(trainer, path):
         session = ModelSession(path, None, None, None, {"gpus": GPUS})
         return Rewriter(session.config, session.workload), session.workload
     workload = ModelSession("llama-3-8b", None, None, None, {"trainer": trainer, "gpus": GPUS}).workload
+    workload = workload.replace(precision=workload.precision or "amp-bf16")
     model = "llama3/8B" if trainer == "torchtitan" else "owner/model"
     config = new_config(workload, Start(model, Data("owner/chats"), 1e-5, 100), (), "bfloat16")
     return Rewriter(config, workload, is_new=True), workload

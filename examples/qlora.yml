@@ -2,8 +2,10 @@
 base_model: Qwen/Qwen3-14B
 
 datasets:
-  - path: chats.jsonl
+  - path: mlabonne/FineTome-100k
     type: chat_template
+    field_messages: conversations
+    message_property_mappings: {role: from, content: value}
 output_dir: ./qwen3-chats
 
 adapter: qlora

@@ -21,7 +21,6 @@ from small_models import LLAMA, LLAMA_PARAMS, TINY_LLAMA
 import dryfit
 from dryfit._commands.plan.emit import clouds
 from dryfit._commands.plan.emit.data import DataSet, find_data
-from dryfit._commands.plan.emit.deepspeed import deepspeed_of
 from dryfit._commands.plan.emit.job import EmittedJob
 from dryfit._commands.plan.emit.rental import rental_of
 from dryfit._commands.plan.emit.request import EmitRequest
@@ -261,15 +260,12 @@ def test_sizes_are_those_of_the_whole_model(job):
     assert download_bytes(session.reference_trace(folded=True), session.spec) == 2 * 1_235_814_400
 
 
-def test_deepspeed_never_needs_more_than_the_card_has(job):
-    full = job.set_up.model_copy(update={"peak_reserved_bytes": job.request.gpu_of(job.workload).usable_bytes})
-    tight = job._replace(
-        plan=job.plan.model_copy(update={"plans": [full]}), workload=job.workload.replace(gpus=2, parallel="zero2")
-    )
-    config, warning = deepspeed_of(tight)
-    assert config["bf16"]["enabled"] and "torch_autocast" not in config and "own bf16 mode" in warning
-    with pytest.raises(dryfit.DryfitError, match="DeepSpeed needs up to"):
-        deepspeed_of(tight._replace(workload=tight.workload.replace(precision="fp32")))
+def test_deepspeeds_file_is_what_was_planned(config_file, tmp_path):
+    model, options = config_file(TINY_LLAMA), OWN | {"gpus": 2, "chunked_loss": False, "precision": "bf16"}
+    plan = dryfit.plan(model, **options, parallel="zero2", emit=tmp_path / "job").plans[0]
+    read_back = dryfit.memory(model, **options, config=tmp_path / "job/deepspeed.json")
+    assert (read_back.workload.precision, read_back.peak_reserved_bytes) == ("mixed-bf16", plan.peak_reserved_bytes)
+    assert json.loads((tmp_path / "job/job.json").read_text())["precision"] == "bf16"
 
 
 def test_a_lone_config_means_random_weights_until_a_checkpoint_is_named(config_file, inputs, tmp_path):

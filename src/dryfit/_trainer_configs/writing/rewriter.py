@@ -80,7 +80,7 @@ class Rewriter:
             old = self._read(self.config.files, wanted)[1]
         except WorkloadError:  # its degrees are for another count of GPUs
             old = self._read(self.config.files, wanted, on_its_gpus=False)[1]
-        if wanted.precision == self._base.precision and not self._is_new:
+        if wanted.precision == self._base.precision or self._is_new:
             old = old.replace(precision=wanted.precision)
         keys = EditedKeys({file.kind: dict(file.keys) for file in self.config.files})
         WRITERS[self.config.trainer](keys, old, wanted, states_all=self._is_new).write()
@@ -148,6 +148,8 @@ def filled_in(base: Workload, traced: Workload) -> Workload:
 
 def _unmet(old: Workload, wanted: Workload, got: Workload) -> Iterator[str]:
     before, asked, found = map(settings_of, (old, wanted, got))
+    if wanted.precision and got.compute_dtype != wanted.compute_dtype:
+        before["precision"] = None
     for name, value in asked.items():
         may_differ = (name in _DERIVED or name in HABITS) and value == before[name]
         is_moot = name in _NOT_IN_FILES or name == "offloaded_state"

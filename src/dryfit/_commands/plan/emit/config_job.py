@@ -102,7 +102,10 @@ def _differences(job: EmittedJob, session: ModelSession, rewritten: Rewritten) -
         raise WorkloadError(
             f"{difference}, which does not fit. Plan again with --precision {rewritten.workload.precision}."
         )
-    if abs(needed - planned) > _NOTABLE_SHARE * planned:
+    if (
+        abs(needed - planned) > _NOTABLE_SHARE * planned
+        or rewritten.workload.dtypes.master != job.workload.dtypes.master
+    ):
         yield f"{difference}, against the plan's {units.size(planned)}. That fits too"
 
 

@@ -13,6 +13,7 @@ from dryfit._base.text_file import FilePath
 from dryfit._commands.plan.emit.chunked_loss import supports_chunked_loss
 from dryfit._commands.plan.emit.config_request import checked_for_config
 from dryfit._commands.plan.emit.data import DataSet, find_data
+from dryfit._commands.plan.emit.deepspeed import on_deepspeed
 from dryfit._commands.plan.emit.launchable import EMIT, check_launchable
 from dryfit._commands.plan.emit.traced_model import predicts_next_token
 from dryfit._commands.plan.emit.weights import find_tokenizer, with_checkpoint
@@ -92,6 +93,7 @@ def emit_request(
         _keep_to_text(session)
         _check_loss(request, session)
     _plan_packed_rows(session, session.workload.replace(**samples))
+    session.workload = on_deepspeed(session.workload)
     return request
 
 

@@ -3,6 +3,7 @@
 import math
 from typing import Any
 
+from dryfit._commands.plan.emit.deepspeed import as_the_script_loads
 from dryfit._commands.plan.emit.job import EmittedJob
 from dryfit._commands.plan.emit.launchable import TRAINER_OPTIMIZERS
 from dryfit._commands.plan.emit.sizes import CHECKPOINTS_KEPT, checkpoint_bytes, seconds_between_checkpoints
@@ -117,7 +118,7 @@ def job_description(job: EmittedJob) -> dict[str, Any]:
         "data": data.source if data else None,
         "data_suffix": data.suffix if data else None,
         "bucket": request.bucket,
-        **job.workload.model_dump(mode="json", include=carried),
+        **as_the_script_loads(job.workload).model_dump(mode="json", include=carried),
         "lora_targets": lora_targets(job.trace),
         "untied": job.trace.facts.get(UNTIED_FACT, []),
         "model_class": job.trace.modules[0].kind,

@@ -10,7 +10,7 @@ import yaml
 from dryfit._base.errors import WorkloadError
 from dryfit._commands.plan.emit.cautions import cautions
 from dryfit._commands.plan.emit.config_job import emit_config
-from dryfit._commands.plan.emit.deepspeed import deepspeed_of
+from dryfit._commands.plan.emit.deepspeed import as_the_script_loads, deepspeed_config
 from dryfit._commands.plan.emit.folder import in_folder, write_folder
 from dryfit._commands.plan.emit.job import EmittedJob
 from dryfit._commands.plan.emit.launchable import check_launchable
@@ -36,16 +36,16 @@ def emit_job(request: EmitRequest, plan: Plan, workload: Workload, trace: Trace,
     _check(job)
     if request.session is not None:
         return emit_config(job, request.session)
-    rental, deepspeed = rental_of(job), deepspeed_of(job) if job.uses_deepspeed else None
+    rental, deepspeed = rental_of(job), deepspeed_config(workload) if job.uses_deepspeed else None
     written = {
         "sky.yaml": sky_yaml(job, rental),
         "setup.sh": setup_script(job),
         "launch.sh": launch_script(job),
         "requirements.txt": requirements(job, rental),
         "job.json": _json(job_description(job)),
-        "trainer_args.json": _json(trainer_arguments(job, deepspeed.config if deepspeed else None)),
+        "trainer_args.json": _json(trainer_arguments(job, deepspeed)),
         "accelerate.yaml": yaml.safe_dump(accelerate_config(job), sort_keys=False),
-        **({"deepspeed.json": _json(deepspeed.config)} if deepspeed else {}),
+        **({"deepspeed.json": _json(deepspeed)} if deepspeed else {}),
         **{name: (files(__package__) / "templates" / name).read_text(encoding="utf-8") for name in _PROGRAM},
         ".skyignore": "/.venv\n/output\n__pycache__\n",
     }
@@ -55,14 +55,14 @@ def emit_job(request: EmitRequest, plan: Plan, workload: Workload, trace: Trace,
         folder=str(request.folder),
         files=list(written),
         command=in_folder(request.folder, launch),
-        warnings=[*cautions(job, rental), *([deepspeed.warning] if deepspeed else [])],
+        warnings=cautions(job, rental),
     )
 
 
 def _check(job: EmittedJob) -> None:
     """Refuse what shows only once the search has chosen."""
     if job.has_own_program:
-        check_launchable(job.workload)
+        check_launchable(as_the_script_loads(job.workload))
     if job.workload.gpus % job.nodes:
         raise WorkloadError(f"{job.workload.gpus} GPUs do not divide evenly among {job.nodes} machines. Change --gpus.")
     if job.steps is None and job.request.data and job.request.data.suffix is None:
