@@ -10,6 +10,7 @@ from dryfit._estimate.scratch import cublas_workspace_bytes, scratch_bytes, uses
 from dryfit._hardware.gpus import Gpu
 from dryfit._ir.program import Program
 from dryfit._ir.trace import EMPTY_CACHE, LIFETIME, Kernel, Op, Role
+from dryfit._workload.habits.allocator import AllocatorHabits
 
 
 class ReplayPoint(NamedTuple):
@@ -31,6 +32,7 @@ class Replay:
 
     def __init__(self, program: Program, gpu: Gpu, capacity_bytes: float, *, expandable: bool = False) -> None:
         self.program = program
+        expandable = expandable or AllocatorHabits.of(program.trace.workload).expandable_segments
         self.allocator: Allocator = (ExpandableAllocator if expandable else Allocator)(capacity_bytes)
         self.live: dict[int, Block] = {}
         self.bytes_by_role: Counter[Role] = Counter()

@@ -57,7 +57,7 @@ def known_config(hub_id: str) -> tuple[str, dict[str, Any]] | None:
     for family in _architectures():
         for size in _sizes(family):
             if wanted in _architectures()[family][size].get("ids", ()):
-                known[wanted] = wanted, _config(family, size)
+                known[wanted] = f"{family} {size}", _config(family, size)
     if wanted not in known:
         return None
     name, config = known[wanted]

@@ -4,7 +4,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, TypeVar
 
-from dryfit._base.errors import WorkloadError
+from dryfit._base.errors import DryfitError, WorkloadError
 from dryfit._hardware.gpus import DEFAULT_GPU, Gpu, find_gpu
 from dryfit._hardware.hardware_file import known_gpus
 from dryfit._ir.quantization_facts import with_lacking_formats
@@ -15,8 +15,8 @@ from dryfit._models.find_model import find_model
 from dryfit._predict.traces import Traces, holds_for
 from dryfit._predict.uneven import SampleLengths, is_uneven
 from dryfit._results.base import Answer, Result
-from dryfit._trainer_configs.loading import with_config
-from dryfit._trainer_configs.requests import configured, configured_request
+from dryfit._trainer_configs.loading import with_config, with_full_rows
+from dryfit._trainer_configs.requests import layered
 from dryfit._transform.cache_schemes import with_cache_precision
 from dryfit._workload.consumer import PIPELINE_OPTIONS, PREDICTED_OPTIONS, Consumer, ignored_warning
 from dryfit._workload.deepspeed import in_deepspeeds_precision, with_offloading_stage
@@ -24,9 +24,8 @@ from dryfit._workload.habits.passes import PassHabits
 from dryfit._workload.mesh import dtypes_of, gathers_in_16_bits, resolved
 from dryfit._workload.option import flag
 from dryfit._workload.precision import uniform_precision
-from dryfit._workload.request import given_options, request_of
-from dryfit._workload.trainer_defaults import dependent_defaults
-from dryfit._workload.workload import CAPTURE_FIELDS, Workload, defaults_of
+from dryfit._workload.request import given_options
+from dryfit._workload.workload import CAPTURE_FIELDS, Workload
 
 Loss = Callable[[Any], Any]
 AnswerT = TypeVar("AnswerT", bound=Answer)
@@ -73,19 +72,8 @@ class ModelSession:
         self.cache = self._traces.cache
         self._lengths = SampleLengths(self.spec, uses_cache=not options.get("no_cache"))
 
-        trainer = self.config.trainer if self.config else given.get("trainer", "plain")
-        usual = defaults_of(self.spec.name, consumer.default_mode, trainer).replace(
-            **dependent_defaults(trainer, given)
-        )
-        self.base = self.saved.workload if self.saved else usual
-        if self.config is None:
-            self.workload, self.pinned, self.warnings = request_of(consumer, self.base, given)
-        else:
-            self.base = configured(self.config, self.base, given)
-            self.workload, self.pinned, warnings = configured_request(consumer, self.config, self.base, given)
-            self.warnings = [*self.config.warnings, *warnings]
+        self._apply_options(consumer, given)
         self._chose_files = given.keys() & {"config", "trainer"}
-        self.assumptions = list(self.config.assumptions) if self.config else []
         if not consumer.chooses_gpus:
             self.workload = with_offloading_stage(self.workload)
         self._check_one_adapter(self.workload)
@@ -97,6 +85,25 @@ class ModelSession:
                 self.gpus = known_gpus(self.workload.hardware, (self.workload.gpu, *other_gpus))
         if self.workload.gpu is not None:  # before the model is built
             self.gpu(self.workload).check_supports(self.workload)
+
+    def _apply_options(self, consumer: Consumer, given: Mapping[str, Any]) -> None:
+        saved = self.saved.workload if self.saved else None
+        self.base, self.workload, self.pinned, self.warnings = layered(
+            consumer, self.spec.name, saved, self.config, given
+        )
+        self.assumptions = list(self.config.assumptions) if self.config else []
+        if self.config and self.workload.data and "data" not in given:
+            try:
+                self.batches(self.workload)
+            except DryfitError as error:  # nobody asked for the data, so the answer does without it
+                self.config = with_full_rows(self.config)
+                self._apply_options(consumer, given)
+                self.warnings.append(f"The config's data could not be read: {str(error).removesuffix('.')}")
+
+    @property
+    def files(self) -> list[object]:
+        """The config files and the data, which no output may replace."""
+        return [*(file.path for file in self.config.files), self.workload.data] if self.config else []
 
     @property
     def is_adapter(self) -> bool:

@@ -21,8 +21,11 @@ class TrainerConfig:
     model: str | None = None  # as the main file names it
     model_key: str = ""
     revision: str | None = None
+    tokenizer: str | None = None
     options: Mapping[str, Any] = field(default_factory=dict)
     data_sets: tuple[str, ...] = ()
+    is_count_assumed: bool = False  # the files share the work, and nothing says among how many GPUs
+    has_global_batch: bool = False  # a key gives it, whatever the count
     assumptions: tuple[str, ...] = ()
     warnings: tuple[str, ...] = ()
 

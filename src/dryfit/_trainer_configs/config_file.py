@@ -13,7 +13,7 @@ from dryfit._base.text_file import read_text
 from dryfit._tables.json_file import json_in
 from dryfit._tables.surrounding_text import without_fences
 from dryfit._trainer_configs.limits import MAX_DEPTH, check_size, check_tree, too_deep
-from dryfit._trainer_configs.yaml_text import yaml_in
+from dryfit._trainer_configs.yaml_text import correction_of, yaml_in
 
 Format = Literal["yaml", "json", "toml"]
 Kind = Literal["main", "accelerate", "deepspeed", "fsdp"]  # fsdp is the JSON file that Trainer's fsdp_config may name
@@ -90,4 +90,4 @@ def _toml_in(label: str, text: str) -> dict[str, Any]:
     except RecursionError as error:
         raise too_deep(label) from error
     except ValueError as error:
-        raise DryfitError(f"{label} is not valid TOML ({str(error)[:200]}). Correct it.") from error
+        raise DryfitError(f"{label} is not valid TOML ({str(error)[:200]}). {correction_of(text)}") from error

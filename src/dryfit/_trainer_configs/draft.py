@@ -22,6 +22,7 @@ class Draft:
     model: str | None = None
     model_key: str = ""
     revision: str | None = None
+    tokenizer: str | None = None
     data_sets: list[str] = field(default_factory=list)
 
     loaded: Dtype | None = None  # the weights' dtype; None is the checkpoint's
@@ -35,6 +36,8 @@ class Draft:
     degrees: dict[str, int] = field(default_factory=dict)  # by kind of --parallel; `shard` stands for `sharding`
     is_hybrid: bool = False  # FSDP shards within each machine
     global_batch: tuple[int, str] | None = None  # where it decides the accumulation, with the key that says so
+    generation_batch: int | None = None  # the completions that GRPO generates at once, on all GPUs together
+    is_count_assumed: bool = False  # the files share the work, and nothing says among how many GPUs
 
     assumptions: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)

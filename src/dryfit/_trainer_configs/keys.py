@@ -43,7 +43,7 @@ class Keys:
         return self.values.get(self.spelling(*names)) not in (None, "")
 
     def is_auto(self, *names: str) -> bool:
-        return str(self.raw(*names)).lower() == "auto"
+        return str(self.raw(*names)).strip().lower() == "auto"
 
     def switch(self, *names: str) -> bool | None:
         if (value := self.raw(*names)) is None:

@@ -12,7 +12,7 @@ from dryfit._trainer_configs.config import TrainerConfig
 from dryfit._trainer_configs.config_file import ConfigFile, Kind, parse_config, read_config
 from dryfit._trainer_configs.keys import Keys, shown
 from dryfit._trainer_configs.named_model import as_trained, named_model
-from dryfit._trainer_configs.named_paths import find_file, local_data
+from dryfit._trainer_configs.named_paths import find_file, find_path, local_data
 from dryfit._trainer_configs.readers.accelerate import TRL_PRESETS
 from dryfit._trainer_configs.readers.fsdp import named_file
 from dryfit._trainer_configs.reading import understood
@@ -38,8 +38,17 @@ def with_config(spec: ModelSpec, given: Mapping[str, Any]) -> tuple[ModelSpec, T
     config = understood(trainer, list(files.values()), given)
     spec = named_model(config, given.get("revision")) if spec.kind == "trainer" else spec
     spec, config = as_trained(spec, understood(trainer, config.files, given, checkpoint_dtype(spec)))
+    if config.is_count_assumed:
+        assumptions.append(f"No file gives the count of GPUs, so it is {config.options['gpus']}; --gpus sets it")
     config = replace(config, assumptions=(*assumptions, *config.assumptions), warnings=(*warnings, *config.warnings))
     return spec, _with_data(config, given) if config.main and spec.kind != "trace" else config
+
+
+def has_pipeline(spec: ModelSpec) -> bool:
+    """Return whether MODEL is a config that cuts its model into stages. Only torchtitan's can."""
+    if spec.kind != "trainer" or likeliest_trainers(main := parse_config(*spec.content)) != ["torchtitan"]:
+        return False
+    return "microbatches" in understood("torchtitan", [main]).options
 
 
 def _given_files(spec: ModelSpec, paths: tuple[str, ...]) -> dict[Kind, ConfigFile]:
@@ -112,10 +121,20 @@ def checkpoint_dtype(spec: ModelSpec) -> str | None:
 
 def _with_data(config: TrainerConfig, given: Mapping[str, Any]) -> TrainerConfig:
     """Return the config with its data set as `data`, if that is here. Nothing is downloaded unasked."""
-    if given.keys() & {"data", "mean_seq"} or config.trainer == "torchtitan":  # whose rows are always full
+    if given.get("mode", "train") != "train" or "mean_seq" in given:
         return config
-    if path := local_data(config):
-        return replace(config, options={**config.options, "data": os.fspath(path)})
-    unread = f" ({shown(', '.join(config.data_sets))} was not read)" if config.data_sets else ""
-    note = f"Every row is taken to be full{unread}; --data or --mean-seq gives real times"
-    return replace(config, assumptions=(*config.assumptions, note))
+    data = given["data"] if "data" in given else None if config.trainer == "torchtitan" else local_data(config)
+    if data is None:
+        return config if config.trainer == "torchtitan" else with_full_rows(config)  # whose rows always are
+    options = {**config.options, "data": os.fspath(data)}
+    if config.main and config.tokenizer and config.tokenizer != config.model:
+        options["tokenizer"] = os.fspath(find_path(config.tokenizer, config.main) or config.tokenizer)
+    return replace(config, options=options)
+
+
+def with_full_rows(config: TrainerConfig) -> TrainerConfig:
+    """Return the config without its data, and with a note that says so."""
+    options = {name: value for name, value in config.options.items() if name not in ("data", "tokenizer")}
+    unread = f" (not read: {shown(', '.join(config.data_sets))})" if config.data_sets else ""
+    note = f"Every row is as long as the cap{unread}; --data or --mean-seq gives real times"
+    return replace(config, options=options, assumptions=(*config.assumptions, note))

@@ -1,7 +1,6 @@
 """Finds the model that a trainer's config names."""
 
 from dataclasses import replace
-from pathlib import PurePosixPath
 
 from dryfit._base.errors import DryfitError, ModelError
 from dryfit._models.architectures import known_config
@@ -10,6 +9,7 @@ from dryfit._models.model_spec import ModelSpec
 from dryfit._trainer_configs.config import TrainerConfig
 from dryfit._trainer_configs.keys import Keys
 from dryfit._trainer_configs.named_paths import find_path
+from dryfit._trainer_configs.readers.axolotl import dequantizes
 
 _OTHER_WAY = "pass the model's folder, its config.json or a built-in name as MODEL, and add --config {}."
 
@@ -29,11 +29,11 @@ def named_model(config: TrainerConfig, revision: str | None) -> ModelSpec:
         return find_pretrained(path if path and is_here else name, revision)
     except DryfitError as error:
         if path is None and (known := known_config(name)):
-            missed = (
-                "is not here" if PurePosixPath(name).is_absolute() or name.startswith(".") else "could not be fetched"
+            is_path = name.startswith(("/", ".", "~")) or name.count("/") > 1
+            note = (
+                f"{name} {'is not here' if is_path else 'could not be fetched'}, so dryfit's own {known[0]} stands in"
             )
-            note = f"{name} {missed}, so the known architecture of {known[0]} stands in for it"
-            return ModelSpec(name, "config", known[1], None if missed == "is not here" else name, warnings=(note,))
+            return ModelSpec(name, "config", known[1], None if is_path else name, warnings=(note,))
         reason = str(error).partition(". ")[0].removesuffix(".")
         step = "Run `hf auth login`" if "gated" in reason else "Check the name"
         raise ModelError(
@@ -47,16 +47,10 @@ def as_trained(spec: ModelSpec, config: TrainerConfig) -> tuple[ModelSpec, Train
     if spec.adapter and config.options.get("lora"):
         note = f"{spec.name} is an adapter, so its base is trained with the config's LoRA"
         spec, config = replace(spec, adapter=None), replace(config, assumptions=(*config.assumptions, note))
-    if spec.kind == "config" and _dequantizes(config):
+    if spec.kind == "config" and config.main and dequantizes(Keys(config.main.label, config.main.keys)):
         spec = replace(
             spec, content={key: value for key, value in spec.content.items() if key != "quantization_config"}
         )
     if spec.commit and spec.name == config.model and config.revision not in (None, "main"):
         config = replace(config, options={**config.options, "revision": config.revision})
     return spec, config
-
-
-def _dequantizes(config: TrainerConfig) -> bool:
-    """Return whether axolotl is told to expand a quantized checkpoint as it loads it."""
-    keys = Keys(config.main.label, config.main.keys) if config.main else Keys("", {})
-    return bool(keys.table("model_quantization_config_kwargs").switch("dequantize"))

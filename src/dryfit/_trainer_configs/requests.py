@@ -1,47 +1,94 @@
 """Lays a trainer's defaults, its config and the flags over each other, and says what a search may change."""
 
+import shlex
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from dryfit._trainer_configs.config import TrainerConfig
 from dryfit._workload.consumer import Consumer
 from dryfit._workload.mesh import mesh_of
-from dryfit._workload.request import Request, request_of
-from dryfit._workload.workload import OPTIONS, Workload
+from dryfit._workload.request import names_gpu_count, request_of
+from dryfit._workload.sharded_precision import precision_when_sharded
+from dryfit._workload.trainer_defaults import dependent_defaults
+from dryfit._workload.workload import OPTIONS, Workload, defaults_of, flag_words
 
 # These change what the model learns, so a search keeps them as a main file has them, even at their defaults.
 QUALITY_OPTIONS = frozenset(
-    {"trainer", "objective", "seq", "data", "packing", "precision", "quant", "fp8", "optimizer"}
+    {"trainer", "objective", "seq", "new_tokens", "data", "packing", "precision", "quant", "fp8", "optimizer"}
     | {"lora", "lora_targets", "lora_dropout"}
 )
+_SPREADING_OPTIONS = frozenset({"gpus", "gpus_per_node", "parallel", "microbatches", "schedule"})
 
 
-def configured(config: TrainerConfig, usual: Workload, given: Mapping[str, Any]) -> Workload:
-    """Return the workload of the files alone. In another mode than training, only what applies there is kept."""
-    workload = usual.replace(**config.options)
-    mode = given.get("mode", "train")
-    if mode == "train":
-        return workload.replace(mode=mode)
-    of_training = {name for name, declared in OPTIONS.items() if mode not in declared.option.modes}
-    of_training |= {"gpus", "parallel", "microbatches", "schedule"}
-    compute = workload.precision and workload.precision.removeprefix("mixed-")
-    return workload.without(of_training).replace(precision=compute)
+class Layers(NamedTuple):
+    """A workload before the flags and after them. `pinned` names the options that a search must keep."""
+
+    base: Workload
+    workload: Workload
+    pinned: frozenset[str]
+    warnings: list[str]
 
 
-def configured_request(consumer: Consumer, config: TrainerConfig, base: Workload, given: Mapping[str, Any]) -> Request:
-    """Apply the flags to the files' workload. The request's `given` then has what the files pin too."""
+def layered(
+    consumer: Consumer, model: str, saved: Workload | None, config: TrainerConfig | None, given: Mapping[str, Any]
+) -> Layers:
+    """Apply the files and then the flags, over a saved trace's workload or else the trainer's defaults."""
+    trainer = config.trainer if config else given.get("trainer", "plain")
+    base = saved or defaults_of(model, consumer.default_mode, trainer).replace(**dependent_defaults(trainer, given))
+    if config is None:
+        workload, pinned, warnings = request_of(consumer, base, given)
+        if saved is None and "precision" not in given:
+            workload = workload.replace(precision=precision_when_sharded(workload))
+        return Layers(base, workload, pinned, warnings)
+
+    base, left_out = _honoured(consumer, _in_mode(base.replace(**config.options), given.get("mode", "train")), given)
     applied = dict(given)
     if "gpus" in given and base.parallel:  # the files' degrees were fitted to that count, so it does not replace them
         applied.setdefault("parallel", base.parallel)
-    workload, names, warnings = request_of(consumer, base, applied)
-    names -= applied.keys() - given.keys()
-    if config.main is None:  # a file that is given only to say how the work is shared is meant as flags are
-        names |= {name for name, value in config.options.items() if value}
-    else:
-        names |= QUALITY_OPTIONS
-    return Request(workload, names, warnings)
+    workload, pinned, warnings = request_of(consumer, base, applied)
+    if "parallel" not in given:
+        pinned, warnings = pinned - {"parallel"}, [text for text in warnings if not text.startswith("--parallel")]
+    # A file that is given only to say how the work is shared is meant as flags are.
+    pinned |= QUALITY_OPTIONS if config.main else {name for name, value in config.options.items() if value}
+    return Layers(base, workload, pinned, [*config.warnings, *left_out, *warnings])
+
+
+def kept_in_ranking(config: TrainerConfig | None, workload: Workload) -> set[str]:
+    """Return the options that stay as a main file has them when it is run on every system."""
+    if config is None or config.main is None:
+        return set()
+    has_kind_alone = workload.parallel and not names_gpu_count(workload.parallel)
+    return {"batch", "accumulate", *(["parallel"] if has_kind_alone else [])}
 
 
 def global_batch_of(workload: Workload) -> int:
     """Return the samples in one of the workload's steps."""
     return workload.micro_batch * workload.micro_batches_per_step * mesh_of(workload).replicas
+
+
+def _in_mode(workload: Workload, mode: str) -> Workload:
+    """Return the workload in this mode. Outside training, only the options that apply there are kept."""
+    if mode == "train":
+        return workload.replace(mode=mode)
+    of_training = {name for name, declared in OPTIONS.items() if mode not in declared.option.modes}
+    return workload.without(of_training | _SPREADING_OPTIONS).replace(precision=_without_master(workload))
+
+
+def _honoured(consumer: Consumer, workload: Workload, given: Mapping[str, Any]) -> tuple[Workload, list[str]]:
+    """Return the files' workload less what a real run cannot do, with a warning that lists that."""
+    if "trainer" in consumer.honours:
+        return workload, []
+    unable = [
+        name
+        for name, value in workload.options_set().items()
+        if name not in consumer.honours - _SPREADING_OPTIONS | {"revision"}
+        or value not in consumer.only_values.get(name, (value,))
+    ]
+    kept = workload.without(unable).replace(precision=_without_master(workload))
+    listed = [name for name in unable if name not in given and name != "habit"]
+    words = [word for name in listed for word in flag_words(name, getattr(workload, name))]
+    return kept, [f"{consumer.name} runs dryfit's own loop, without the config's {shlex.join(words)}"] if words else []
+
+
+def _without_master(workload: Workload) -> str | None:
+    return workload.precision and workload.precision.removeprefix("mixed-")

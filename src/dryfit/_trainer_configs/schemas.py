@@ -3,10 +3,10 @@
 import difflib
 import tomllib
 from collections.abc import Iterator, Mapping
-from fnmatch import fnmatchcase
-from functools import cache
+from dataclasses import dataclass
+from functools import cache, cached_property
 from importlib.resources import files
-from typing import Any, NamedTuple
+from typing import Any
 
 from dryfit._trainer_configs.config_file import ConfigFile
 from dryfit._trainer_configs.keys import Keys, shown
@@ -15,21 +15,35 @@ from dryfit._workload.workload import Trainer
 
 # Of trainers that know as many of a file's keys, the first is taken.
 _TRAINERS: tuple[Trainer, ...] = ("transformers", "trl", "llamafactory", "axolotl", "torchtitan")
-_MOST_LISTED = 12
+_MOST_LISTED, _MOST_COMPARED = 12, 200
 _OFF = (None, False, "", [], {}, "none", "no", "false")
 
 
-class Schema(NamedTuple):
+@dataclass(frozen=True)
+class Schema:
     """The keys of one kind of file, as dotted paths that may have wildcards."""
 
     name: str
     quiet: tuple[str, ...]  # those that a reader takes where they apply, and those that change neither memory nor speed
-    unmodelled: Mapping[str, Any]  # each with the value, besides "off", at which it changes nothing
+    unmodelled: Mapping[str, str]  # each with the value, besides "off", at which it changes nothing
+
+    @cached_property
+    def exact(self) -> frozenset[str]:
+        return frozenset(path for path in (*self.quiet, *self.unmodelled) if "*" not in path)
+
+    @cached_property
+    def tables(self) -> frozenset[str]:
+        """The tables of which single keys are listed."""
+        paths = (*self.quiet, *self.unmodelled)
+        return frozenset(path[:end] for path in paths for end, letter in enumerate(path) if letter == ".")
 
     def knows(self, path: str) -> bool:
-        return any(
-            fnmatchcase(path, known) or known.startswith(f"{path}.") for known in (*self.quiet, *self.unmodelled)
-        )
+        patterns = (known for known in (*self.quiet, *self.unmodelled) if "*" in known)
+        return path in self.exact or path in self.tables or any(_matches(path, pattern) for pattern in patterns)
+
+    def inert_value(self, path: str) -> str | None:
+        """Return the value at which an unmodelled key changes nothing, or None for any other key."""
+        return next((value for pattern, value in self.unmodelled.items() if _matches(path, pattern)), None)
 
 
 @cache
@@ -50,11 +64,14 @@ def likeliest_trainers(file: ConfigFile) -> list[Trainer]:
     """Return the trainers that know the most of a main file's keys, the likeliest first. There may be none."""
     if "base_model" in file.keys:
         return ["axolotl"]
-    names = [str(name) for name in file.keys][:200]
+    names = [str(name) for name in file.keys][:_MOST_COMPARED]
     counts = {trainer: sum(map(schema_of(trainer).knows, names)) for trainer in _TRAINERS}
-    if any(isinstance(file.keys.get(name), dict) for name in ("job", "training")) and counts["torchtitan"] > 1:
+    model = file.keys.get("model")
+    if isinstance(model, dict) and "flavor" in model:
         return ["torchtitan"]
-    best = [trainer for trainer in _TRAINERS if counts[trainer] == max(counts.values()) >= len(names) / 4]
+    best = [trainer for trainer in _TRAINERS if counts[trainer] == max(counts.values()) >= len(names) / 2]
+    if not best and "model_name_or_path" in file.keys:  # a script of the user's own, with keys of its own
+        return [max(_TRAINERS, key=counts.__getitem__)]
     if "trl" in best and "dataset_name" in file.keys and file.format == "yaml":  # Trainer's scripts take only JSON
         best.sort(key=lambda trainer: trainer != "trl")
     return best
@@ -65,17 +82,16 @@ def unread_warnings(keys: Keys, kind: str) -> Iterator[str]:
     schema = schema_of(kind)
     unmodelled, unknown = [], []
     for path, value in _leaves(keys.unread(), schema):
-        inert = next((value for known, value in schema.unmodelled.items() if fnmatchcase(path, known)), None)
-        if inert is not None:
+        if (inert := schema.inert_value(path)) is not None:
             unmodelled += [] if _is_inert(value, inert) else [f"{shown(path)}: {shown(value)}"]
         elif not schema.knows(path) and value is not None:
             unknown.append(path)
     for said in unmodelled[:_MOST_LISTED]:
         yield f"{said} is not modelled, and may change memory or speed"
     if more := unmodelled[_MOST_LISTED:]:
-        yield f"Nor are these modelled: {', '.join(said.partition(':')[0] for said in more[:100])}"
-    known = [path for path in (*schema.quiet, *schema.unmodelled) if "*" not in path]
-    nearest = {path: difflib.get_close_matches(path[:100], known, 1, 0.8) for path in unknown[:_MOST_LISTED]}
+        yield f"Nor are these modelled: {', '.join(said.partition(':')[0] for said in more[:_MOST_COMPARED])}"
+    known = sorted(schema.exact | schema.tables)
+    nearest = {path: difflib.get_close_matches(shown(path), known, 1, 0.8) for path in unknown[:_MOST_LISTED]}
     for path, matches in nearest.items():
         if matches:
             yield f"{schema.name} has no key {shown(path)}, so it was ignored. Did you mean {matches[0]}?"
@@ -90,11 +106,16 @@ def unread_warnings(keys: Keys, kind: str) -> Iterator[str]:
 def _leaves(unread: Iterator[tuple[str, Any]], schema: Schema) -> Iterator[tuple[str, Any]]:
     """Yield the unread keys, going into each table of which the schema lists single keys."""
     for path, value in unread:
-        listed = (*schema.quiet, *schema.unmodelled)
-        if isinstance(value, dict) and any(known.startswith(f"{path}.") for known in listed):
+        if isinstance(value, dict) and path in schema.tables:
             yield from _leaves(((f"{path}.{name}", child) for name, child in value.items()), schema)
         else:
             yield path, value
+
+
+def _matches(path: str, pattern: str) -> bool:
+    """A pattern has one * at most."""
+    start, has_wildcard, end = pattern.partition("*")
+    return path.startswith(start) and path.endswith(end) if has_wildcard else path == pattern
 
 
 def _is_inert(value: Any, inert: str) -> bool:

@@ -29,6 +29,11 @@ def settled_options(draft: Draft, checkpoint_dtype: str | None) -> dict[str, Any
         options["precision"] = precision
     if draft.global_batch and "accumulate" not in draft.given:
         options["accumulate"] = _accumulation(draft, *draft.global_batch, mesh)
+    if draft.generation_batch:
+        at_once = (draft.effective("batch") or 1) * mesh.replicas
+        draft.set_habits(steps_per_generation=min(math.ceil(draft.generation_batch / at_once), 2**16))
+    if draft.trainer == "llamafactory" and mesh.sharding == "fsdp" and draft.habits.get("fsdp_version", 2) == 2:
+        draft.set_habits(reentrant=False)
     if "parallel" in draft.given:
         options = _kept_under(mesh, options)
     if mesh.pipeline > 1:
@@ -57,7 +62,7 @@ def _layout(draft: Draft) -> dict[str, Any]:
         sharing_experts = degrees.get("context", 1) * (degrees.get("ddp", 1) if draft.sharding else 1)
         gpus = fixed * degrees.get(outer, experts // math.gcd(experts, sharing_experts))
         if outer not in degrees and (draft.sharding or fixed > 1):
-            draft.assumptions.append(f"No file gives the count of GPUs, so it is {gpus}; --gpus sets it")
+            draft.is_count_assumed = True
     if gpus % fixed:
         asked = ", ".join(f"{kind} {degree}" for kind, degree in degrees.items() if kind != outer and degree > 1)
         raise WorkloadError(
@@ -86,8 +91,12 @@ def _precision(draft: Draft, mesh: Mesh, checkpoint_dtype: str | None) -> str | 
         dtype = draft.mixed or (loaded if draft.trainer == "plain" else "fp32")
         return f"mixed-{dtype}" if dtype in ("bf16", "fp16") else dtype
     if draft.trainer == "torchtitan" and draft.mixed and loaded == "fp32":
-        is_gathered = mesh.shard * mesh.context > 1 or mesh.tensor * mesh.pipeline > 1
-        return f"mixed-{draft.mixed}" if is_gathered else f"amp-{draft.mixed}"
+        if mesh.shard * mesh.context > 1:
+            return f"mixed-{draft.mixed}"
+        if mesh.tensor * mesh.pipeline > 1 and not draft.is_count_assumed:
+            draft.assumptions.append("Without FSDP, torchtitan runs tensor or pipeline parallelism in fp32")
+            return "fp32"
+        return f"mixed-{draft.mixed}" if mesh.tensor * mesh.pipeline > 1 else f"amp-{draft.mixed}"
     # Under FSDP's mixed precision, accelerate upcasts the weights that train.
     if trains_all and (draft.upcasts_trained or (draft.mixed and mesh.sharding == "fsdp")):
         loaded = "fp32"

@@ -22,14 +22,21 @@ class _Open:
     keys: set[str] = field(default_factory=set)
 
 
+def correction_of(text: str) -> str:
+    """Return the next step for a text that does not parse. One copied from a web page may look right."""
+    return "It has no-break spaces: replace them with plain ones." if "\xa0" in text else "Correct it."
+
+
 def yaml_in(label: str, text: str) -> tuple[Any, tuple[str, ...]]:
     """Return the one document that has content, and the keys that some mapping of it repeats."""
     try:
         repeated = _surveyed(label, text)
         documents = [document for document in yaml.load_all(text, _LOADER) if document is not None]
     except yaml.MarkedYAMLError as error:
+        if "nesting depth" in str(error.problem):  # libyaml's own limit, which its look-ahead may reach first
+            raise too_deep(label) from error
         place = f" at line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        step = "Indent with spaces, not tabs." if "\n\t" in text else "Correct it."
+        step = "Indent with spaces, not tabs." if "\n\t" in text else correction_of(text)
         raise DryfitError(f"{label} is not valid YAML{place}: {str(error.problem)[:200]}. {step}") from error
     except (yaml.YAMLError, ValueError, LookupError, AttributeError) as error:  # such as the date 2024-13-45
         raise DryfitError(f"{label} is not valid YAML ({summarize(error)}). Correct it.") from error

@@ -30,7 +30,7 @@ PREDICTED_OPTIONS = (
 )  # all that the estimator reads
 
 # These say which model is meant, and are applied as it is found, so every consumer honours them.
-_MODEL_OPTIONS = frozenset({"revision"})
+_MODEL_OPTIONS = frozenset({"revision", "config"})
 
 
 class Ignored(NamedTuple):

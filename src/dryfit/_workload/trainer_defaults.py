@@ -11,7 +11,8 @@ TRAINER_DEFAULTS: Mapping[str, Mapping[str, Any]] = {
     # A model that is given by name loads in fp32.
     "trl": _TRANSFORMERS | {"seq": 1024, "precision": "amp-bf16", "checkpointing": True, "loss_kernel": "chunked"},
     "axolotl": _TRANSFORMERS | {"batch": 1, "seq": 512, "precision": "bf16"},
-    "llamafactory": _TRANSFORMERS | {"seq": 2048, "checkpointing": True},
+    # The weights that train become fp32. Autocast is not its default, but every one of its recipes turns that on.
+    "llamafactory": _TRANSFORMERS | {"seq": 2048, "precision": "amp-bf16", "checkpointing": True},
     "torchtitan": _TRANSFORMERS
     | {"seq": 2048, "precision": "mixed-bf16", "recompute": "every=2", "parallel": "fsdp", "packing": True},
     "megatron": {"optimizer": "adamw-fused", "precision": "mixed-bf16", "fused_kernels": True, "packing": True},
@@ -20,7 +21,7 @@ TRAINER_DEFAULTS: Mapping[str, Mapping[str, Any]] = {
 # These hold only once adapters are asked for.
 _LORA_DEFAULTS: Mapping[str, Mapping[str, Any]] = {
     "trl": {"lora_dropout": 0.05},
-    "llamafactory": {"lora_targets": ("all-linear",)},
+    "llamafactory": {"lora_targets": ("all-linear",), "precision": "bf16"},
 }
 
 # These run on transformers' Trainer, and so through accelerate.

@@ -15,7 +15,7 @@ from dryfit._workload import synonyms
 from dryfit._workload.option import Declaration, Option, flag, option_in
 from dryfit._workload.precision import DTYPES, Dtypes, Precision
 from dryfit._workload.quantities import Length
-from dryfit._workload.trainer_defaults import TRAINER_DEFAULTS
+from dryfit._workload.trainer_defaults import TRAINER_DEFAULTS, dependent_defaults
 
 Mode = Literal["train", "infer", "generate"]
 Trainer = Literal["plain", "transformers", "trl", "axolotl", "llamafactory", "torchtitan", "megatron"]
@@ -406,6 +406,7 @@ class Workload(BaseModel):
     data: Annotated[
         str | None,
         BeforeValidator(_path_as_text),
+        Clearable,
         WorkloadOption(
             "The samples, for their lengths: a file, a folder or a Hub id. --seq is then the cap.",
             metavar="PATH_OR_ID",
@@ -570,7 +571,8 @@ class Workload(BaseModel):
 
         They apply over the trainer's defaults, or `over` a config file's workload.
         """
-        usual = over or defaults_of(self.model, "train", self.trainer).replace(trainer="plain")
+        implied = dependent_defaults(self.trainer, {"lora": self.lora})
+        usual = over or defaults_of(self.model, "train", self.trainer).replace(trainer="plain", **implied)
         names = {name for name in OPTIONS if getattr(self, name) != getattr(usual, name)} | set(always)
         if self.loss_kernel:
             names.discard("chunked_loss")  # which says the same

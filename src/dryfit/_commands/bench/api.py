@@ -133,6 +133,7 @@ def bench(
     sweep = _SweepValues(*map(_listed, (batch, precision, variant, null_fraction, phase)))
     check_destinations(output, log, inputs=[model])
     session = ModelSession(model, args, kwargs, loss, workload, _consumer_for(sweep))
+    check_destinations(output, log, inputs=session.files)
     from dryfit._commands.bench.launching import run_job
     from dryfit._runtime.devices import find_device  # only now, so that a slip in a flag need not wait for torch
 

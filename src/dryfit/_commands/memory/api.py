@@ -22,6 +22,7 @@ from dryfit._report.progress import progress
 from dryfit._runtime.real_run import REAL_RUN, unquantized_run_warnings
 from dryfit._tables.memory_log import memory_log_text
 from dryfit._workload.consumer import PREDICTED_OPTIONS, Consumer
+from dryfit._workload.habits.allocator import AllocatorHabits
 from dryfit._workload.keywords import WorkloadOptions
 from dryfit._workload.option import Option
 from dryfit._workload.workload import MAX_BATCH, MAX_SEQ
@@ -60,11 +61,18 @@ def memory(
     """
     check_destinations(output, mib_csv, inputs=[model, workload.get("data"), workload.get("hardware")])
     session = ModelSession(model, args, kwargs, loss, workload, _MEMORY)
+    check_destinations(output, mib_csv, inputs=session.files)
+    expandable_segments = expandable_segments or AllocatorHabits.of(session.workload).expandable_segments
     if session.workload.gpu is None and (find_max_batch or find_max_seq or require_fit):
         raise WorkloadError("What fits depends on the card. Add --gpu; `dryfit hardware` lists them.")
     if device is not None and not measure:
         raise WorkloadError("--device says where to measure. Add --measure, or name the card to predict with --gpu.")
     if measure:
+        if session.workload.trainer != "plain":
+            raise WorkloadError(
+                f"--measure runs dryfit's own loop, and this workload is run by {session.workload.trainer}. "
+                "Drop --measure, or give the model with flags in place of the trainer."
+            )
         REAL_RUN.check(session.workload)
         session.warnings += unquantized_run_warnings(session.spec)
     gpu = session.gpu(session.workload)

@@ -96,8 +96,9 @@ def _of_what_is_learned(workload: Workload, may_quantize: bool) -> Iterator[Savi
         eight_bit = _when(workload.optimizer in _ADAMS, optimizer="adamw-8bit")
         paged = _when(has_trainer and workload.optimizer in (*_ADAMS, "adamw-8bit"), optimizer="paged-adamw-8bit")
         yield Saving("optimizer", Harm.ROUNDING, [eight_bit, paged])
-    lengths = [length for halvings in (1, 2, 3) if (length := (workload.seq or 0) >> halvings)]
-    yield Saving("seq", Harm.SHORTER_SAMPLES, [_when(True, seq=length) for length in lengths])
+    shortened = "new_tokens" if workload.objective == "grpo" else "seq"  # GRPO's prompts are as long as they come
+    lengths = [length for halvings in (1, 2, 3) if (length := (getattr(workload, shortened) or 0) >> halvings)]
+    yield Saving(shortened, Harm.SHORTER_SAMPLES, [_when(True, **{shortened: length}) for length in lengths])
 
 
 def _of_training(workload: Workload) -> Iterator[Saving]:

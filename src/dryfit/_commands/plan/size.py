@@ -50,9 +50,9 @@ def size_of(asked: AskedSize, session: ModelSession, workload: Workload) -> JobS
     batches = session.batches(workload) if is_uneven(workload) else None
     samples_per_row, duration = batches.samples_per_row if batches else 1, duration_of(session.config)
     has_file = session.config is not None and session.config.main is not None and workload.mode == "train"
-    global_batch, notes = asked.global_batch or (global_batch_of(session.workload) if has_file else None), []
+    gpus, in_file = _global_batch_in_file(session)
+    global_batch, notes = asked.global_batch or (in_file if has_file else None), []
     if global_batch and not asked.global_batch:
-        gpus = mesh_of(session.workload).gpus
         notes.append(f"The global batch stays {global_batch}, as in the file at --gpus {gpus}; --global-batch sets it")
 
     samples = asked.samples and asked.samples * (asked.epochs or 1)
@@ -61,7 +61,7 @@ def size_of(asked: AskedSize, session: ModelSession, workload: Workload) -> JobS
             raise WorkloadError(f"{workload.model} takes no tokens. Give the job's size with --samples and --epochs.")
         samples = asked.tokens / length * (asked.epochs or 1)
     elif not samples and has_file and duration.steps and not asked.epochs:
-        samples = duration.steps * global_batch_of(session.workload) * samples_per_row
+        samples = duration.steps * in_file * samples_per_row
         notes.append(f"The job is the file's {duration.steps:,} steps")
     elif not samples and batches and batches.distribution.samples:
         epochs = asked.epochs or duration.epochs
@@ -73,6 +73,16 @@ def size_of(asked: AskedSize, session: ModelSession, workload: Workload) -> JobS
     if chosen and not global_batch and not {"batch", "accumulate"} <= session.pinned:
         notes.append(f"The global batch of {chosen} is a usual one for this job; --global-batch sets yours")
     return JobSize(samples, chosen, notes)
+
+
+def _global_batch_in_file(session: ModelSession) -> tuple[int, int]:
+    """Return a count of GPUs and the global batch on them. A file that shards, and has no count, fills a machine."""
+    workload, config = session.workload, session.config
+    gpus, rows = mesh_of(workload).gpus, global_batch_of(workload)
+    if config is None or not config.is_count_assumed or workload.offload or config.has_global_batch:
+        return gpus, rows
+    copies = max(workload.gpus_per_node // gpus, 1)
+    return gpus * copies, rows * copies
 
 
 def tokens_per_sample(workload: Workload, batches: Batches | None) -> float | None:

@@ -61,6 +61,7 @@ def profile(
     """
     check_destinations(output, inputs=[model, workload.get("hardware")])
     session = ModelSession(model, args, kwargs, loss, workload, _PROFILE)
+    check_destinations(output, inputs=session.files)
     if gathers_in_16_bits(session.workload) and (workload.get("parallel") or workload.get("gpus")):
         session.warnings.append(f"FSDP only made the weights 16-bit: {_ONE_GPU}")
     recorded, seconds = quantize(session.trace(session.workload)), None

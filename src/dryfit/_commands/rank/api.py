@@ -29,6 +29,7 @@ from dryfit._predict.uneven import is_uneven
 from dryfit._report.output import Destination, check_destinations, write_output
 from dryfit._report.progress import progress
 from dryfit._tables.numbers import MAX_NUMBER
+from dryfit._trainer_configs.requests import kept_in_ranking
 from dryfit._workload.consumer import PREDICTED_OPTIONS, Consumer
 from dryfit._workload.keywords import WorkloadOptions
 from dryfit._workload.mesh import mesh_of
@@ -178,6 +179,8 @@ def _predicted_ranking(
 ) -> Ranking:
     """Predict every model on every GPU and count of GPUs, and return an unsorted ranking."""
     sessions = [ModelSession(model, *call, {**given, "gpu": None}, _RANK) for model in models]
+    for session in sessions:
+        session.pinned |= kept_in_ranking(session.config, session.workload)
     gpus = mesh_of(sessions[0].workload).gpus
     if given.keys() & {"gpus", "parallel"} and gpus > (selection.max_gpus or gpus):
         raise WorkloadError(f"The workload takes {gpus} GPUs, and --max-gpus is {selection.max_gpus}. Make them agree.")
@@ -187,7 +190,8 @@ def _predicted_ranking(
     ranked_models: dict[str, RankedModel] = {}
     references = [session.reference_trace(folded=True) for session in sessions]
     for session, reference in zip(sessions, references, strict=True):
-        name = session.workload.model
+        main = session.config and session.config.main
+        name = main.label if main and len(sessions) > 1 and not session.workload.config else session.workload.model
         name += f" ({len(ranked_models) + 1})" if name in ranked_models else ""
         ranked_models[name] = RankedModel(reference.workload, session.pinned, Predictor(session))
 

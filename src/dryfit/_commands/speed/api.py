@@ -39,6 +39,7 @@ def speed(
     """Predict the time of one step on `gpu`, with a range, even if the step does not fit."""
     check_destinations(output, perfetto, inputs=[model, workload.get("data"), workload.get("hardware")])
     session = ModelSession(model, args, kwargs, loss, workload, _SPEED)
+    check_destinations(output, perfetto, inputs=session.files)
     if session.workload.gpu is None:
         raise WorkloadError("Speed depends on the GPU. Add --gpu, or compare them all with `dryfit rank`.")
     gpu, trace = session.gpu(session.workload), session.trace(session.workload)

@@ -32,6 +32,7 @@ from dryfit._pipeline.pieces import Pieces
 from dryfit._pipeline.pipeline import Pipeline
 from dryfit._predict.session import Loss, ModelSession
 from dryfit._report.output import Destination, check_destinations, write_output
+from dryfit._trainer_configs.loading import has_pipeline
 from dryfit._workload.consumer import FIRST_RELEASE_OPTIONS, MEDIA_OPTIONS, PREDICTED_OPTIONS, Consumer
 from dryfit._workload.keywords import WorkloadOptions
 from dryfit._workload.mesh import mesh_of, parse_degrees, resolved
@@ -80,6 +81,7 @@ def split(
     given = given_options({**workload, "gpu": None, "no_cache": None})
     spec = find_model(model, given.get("revision"))
     is_cut_already = spec.kind == "trace" and mesh_of(spec.content.workload).pipeline > 1
+    is_cut_already = is_cut_already or has_pipeline(spec)
     if not is_cut_already or parts or len(gpu_names) > 1 or given.keys() & {"at", "gpus", "parallel"}:
         given |= _pipeline_flags(given, parts, len(gpu_names))
     if spec.kind == "parts":
@@ -94,6 +96,7 @@ def split(
     else:
         given |= {"gpu": next(iter(gpu_names), None), "no_cache": workload.get("no_cache")}
         session = ModelSession(spec, args, kwargs, loss, given, _SPLIT, gpu_names)
+        check_destinations(output, device_map, inputs=session.files)
         if export is not None:
             _check_export(session, export)
         with collector_paused():

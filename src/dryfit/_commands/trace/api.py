@@ -27,6 +27,7 @@ def trace(
     """Record one step of the model. The other functions take the trace, or its file, in place of the model."""
     check_destinations(None, output, inputs=[model, workload.get("hardware")])
     session = ModelSession(model, args, kwargs, loss, workload, _TRACE)
+    check_destinations(None, output, inputs=session.files)
     recorded = session.trace(session.workload)
     if output is not None:
         save_trace(recorded, output)

@@ -19,7 +19,8 @@ _PRESET_BASE = {"mixed_precision": "bf16", "num_processes": 8}
 
 
 def read_accelerate(keys: Keys, draft: Draft) -> None:
-    kind = (keys.text("distributed_type") or "no").upper()
+    if not (kind := (keys.text("distributed_type") or "").upper()):
+        raise WorkloadError(f"{keys.label} has no distributed_type, which accelerate needs. Add it.")
     if kind not in ("NO", "MULTI_GPU", "DEEPSPEED", "FSDP"):
         raise WorkloadError(
             f"{keys.label}: {keys.said('distributed_type')} is not modelled. Use --gpus and --parallel instead."
@@ -39,7 +40,7 @@ def read_accelerate(keys: Keys, draft: Draft) -> None:
         if draft.uses_deepspeed and "parallel" not in draft.given:
             raise WorkloadError(f"{keys.label} sets up FSDP, and the config sets up DeepSpeed too. Keep one of them.")
         draft.sharding = "fsdp"
-        draft.habits.setdefault("fsdp_version", 1)
+        draft.habits = {"fsdp_version": 1, "fsdp_sync_each_batch": False} | draft.habits
         read_fsdp(keys.table("fsdp_config"), draft)
     if kind == "DEEPSPEED":
         _read_deepspeed_plugin(keys.table("deepspeed_config"), draft)

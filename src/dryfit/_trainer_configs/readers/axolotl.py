@@ -1,12 +1,13 @@
 """Reads a config of axolotl, in today's spellings and in those of its FSDP1 releases."""
 
 from dryfit._base.errors import WorkloadError
+from dryfit._hardware.gpus import builtin_gpus
 from dryfit._trainer_configs.draft import Draft
 from dryfit._trainer_configs.keys import Keys
 from dryfit._trainer_configs.readers.arguments import read_checkpointing_kwargs, read_loop
 from dryfit._trainer_configs.readers.axolotl_kernels import read_kernels
 from dryfit._trainer_configs.readers.fsdp import read_trainer_fsdp
-from dryfit._trainer_configs.readers.objectives import read_dpo, read_grpo
+from dryfit._trainer_configs.readers.objectives import read_dpo, read_grpo, read_vllm
 from dryfit._trainer_configs.readers.shared import (
     data_set_names,
     note_evaluation,
@@ -28,6 +29,7 @@ _EXCHANGES = {"ulysses": "all-to-all", "allgather": "gather", "alltoall": "ring"
 def read_axolotl(keys: Keys, draft: Draft) -> None:
     draft.name_model(keys, "base_model_config", "base_model")
     draft.revision = keys.text("revision_of_model", "model_revision")
+    draft.tokenizer = keys.text("tokenizer_config")
     draft.data_sets += data_set_names(keys.raw("datasets", "pretraining_dataset"))
     _read_batches(keys, draft)
     read_optimizer(keys, draft, "optimizer")
@@ -45,8 +47,7 @@ def _read_batches(keys: Keys, draft: Draft) -> None:
     accumulate = keys.count("gradient_accumulation_steps") or (per_gpu and max(per_gpu // (batch or 1), 1))
     is_packed = keys.switch("sample_packing")
     draft.set(batch=batch, accumulate=accumulate, seq=keys.count("sequence_len"), packing=is_packed)
-    pads_to_cap = keys.switch("pad_to_sequence_len")
-    if pads_to_cap and not is_packed:
+    if keys.switch("pad_to_sequence_len") and not is_packed:
         draft.set_habits(pad_to="cap")
     if not is_packed and (keys.is_auto("batch_flattening") or keys.switch("batch_flattening")):
         draft.set_habits(pad_to="none")
@@ -60,18 +61,34 @@ def _read_batches(keys: Keys, draft: Draft) -> None:
 
 def _read_precision(keys: Keys, draft: Draft) -> None:
     """Read the dtypes. `bf16` and `fp16` load 16-bit weights and autocast; `bfloat16` and `float16` only load them."""
-    fp16 = not keys.is_auto("fp16") and keys.switch("fp16")
+    fp16 = None if keys.is_auto("fp16") else keys.switch("fp16")
     is_auto = keys.is_auto("bf16") or not keys.has("bf16")
-    bf16 = not fp16 if is_auto else keys.switch("bf16")
+    if is_auto and _lacks_bf16(draft):
+        is_auto, fp16 = False, fp16 is not False and not keys.switch("float16")
+    bf16 = not fp16 if is_auto else not keys.is_auto("bf16") and keys.switch("bf16")
     draft.mixed = "bf16" if bf16 else "fp16" if fp16 else None
     is_half = keys.switch("float16") or keys.switch("load_in_8bit")
     draft.loaded = "bf16" if keys.switch("bfloat16") else draft.mixed or ("fp16" if is_half else "fp32")
-    draft.allows_tf32 = keys.is_auto("tf32") or keys.switch("tf32") is not False
+    is_tf32_auto = keys.is_auto("tf32") or not keys.has("tf32")
+    draft.allows_tf32 = not _lacks_bf16(draft) if is_tf32_auto else bool(keys.switch("tf32"))
+    if keys.text("model_quantization_config") and not dequantizes(keys):
+        draft.not_modelled(keys, "model_quantization_config", instead="the weights are as the checkpoint has them")
     recipes = {"tensorwise": "tensorwise", "rowwise": "rowwise", "rowwise_with_gw_hp": "rowwise"}
     recipe = keys.table("fp8_config").choice(recipes, "recipe")
     if keys.switch("fp8"):
         draft.set(fp8=recipe or "tensorwise")
         draft.set_habits(fp8_all_gather=keys.switch("fp8_enable_fsdp_float8_all_gather"))
+
+
+def _lacks_bf16(draft: Draft) -> bool:
+    """Return whether --gpu names a card from before bf16 and tf32, which came together."""
+    gpu = builtin_gpus().get(draft.given.get("gpu", ""))
+    return gpu is not None and not gpu.bf16_tflops
+
+
+def dequantizes(keys: Keys) -> bool:
+    """Return whether a quantized checkpoint is expanded as it loads."""
+    return bool(keys.table("model_quantization_config_kwargs").switch("dequantize"))
 
 
 def _read_adapter(keys: Keys, draft: Draft) -> None:
@@ -134,7 +151,7 @@ def _read_objective(keys: Keys, draft: Draft) -> None:
         read_dpo(keys, draft)
     if draft.effective("objective") == "grpo":
         read_grpo(keys.table("trl"), draft, keys.count("max_prompt_len") or draft.effective("seq"))
-        draft.set_habits(vllm_memory_share=keys.table("vllm").number("gpu_memory_utilization", least=0.001, below=1))
+        read_vllm(keys.table("vllm"), draft, "")
 
 
 def _read_parallelism(keys: Keys, draft: Draft) -> None:

@@ -63,13 +63,10 @@ def _read_plugins(keys: Keys, draft: Draft) -> None:
 def _read_lora_kernels(keys: Keys, draft: Draft) -> None:
     """Read the fused LoRA kernels, which switch themselves on unless a key names one of them."""
     chosen = [keys.switch(name) for name in _LORA_KERNELS]
-    is_ruled_out = (
-        draft.effective("objective") != "sft" or draft.effective("quant") == "int8" or keys.switch("trust_remote_code")
-    )
     if not draft.effective("lora"):
         return
     is_automatic = chosen == [None] * len(chosen) and keys.switch("lora_embedding_kernel") is None
-    draft.set_habits(fused_lora=not is_ruled_out if is_automatic else all(chosen))
+    draft.set_habits(fused_lora=not keys.switch("trust_remote_code") if is_automatic else all(chosen))
     if any(chosen) and not all(chosen):
         name = _LORA_KERNELS[chosen.index(True)]
         draft.not_modelled(keys, name, instead="without all three LoRA kernels none is counted, which errs high")

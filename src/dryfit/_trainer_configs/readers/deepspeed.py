@@ -23,7 +23,9 @@ def read_deepspeed(keys: Keys, draft: Draft) -> None:
     use_zero(keys, draft, zero.count("stage", least=0, most=3) if not zero.is_auto("stage") else 2)
     _read_precision(keys, draft)
     _read_batches(keys, draft)
-    if not keys.is_auto("gradient_clipping"):
+    if keys.is_auto("gradient_clipping"):
+        draft.habits.setdefault("clips_gradients", True)
+    else:
         draft.set_habits(
             clips_gradients=bool(keys.number("gradient_clipping")) if keys.has("gradient_clipping") else None
         )

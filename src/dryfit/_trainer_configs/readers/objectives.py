@@ -2,9 +2,7 @@
 
 from dryfit._trainer_configs.draft import Draft
 from dryfit._trainer_configs.keys import Keys
-
-COMPLETION_LENGTH = 512
-_PROMPT_LENGTH = 512  # TRL's default, for as long as it cut prompts
+from dryfit._workload.objectives import DEFAULT_COMPLETION_TOKENS
 
 
 def read_dpo(keys: Keys, draft: Draft) -> None:
@@ -17,10 +15,12 @@ def read_dpo(keys: Keys, draft: Draft) -> None:
 
 
 def read_grpo(keys: Keys, draft: Draft, prompt_length: int | None) -> None:
-    completion = keys.count("max_completion_length") or COMPLETION_LENGTH
-    draft.set(seq=(prompt_length or _PROMPT_LENGTH) + completion)
-    if prompt_length is None and "seq" not in draft.given:
-        draft.assumptions.append(f"No key limits the prompts, so they have {_PROMPT_LENGTH} tokens; --seq changes that")
+    completion_length = keys.count("max_completion_length", most=2**20) or DEFAULT_COMPLETION_TOKENS
+    draft.set(seq=prompt_length, new_tokens=completion_length)
+    if prompt_length is None and not draft.given.keys() & {"seq", "data"}:
+        length = draft.effective("seq")
+        draft.assumptions.append(f"No key limits the prompts, so they have {length} tokens at most; --seq changes that")
+    draft.generation_batch = keys.count("generation_batch_size")
     draft.set_habits(
         kl_beta=keys.number("beta"),
         generations=keys.count("num_generations", least=2, most=2**16),
@@ -30,8 +30,15 @@ def read_grpo(keys: Keys, draft: Draft, prompt_length: int | None) -> None:
     )
     mode = keys.choice({"colocate": "colocate", "server": "server"}, "vllm_mode")
     if keys.switch("use_vllm"):
+        draft.set_habits(vllm=mode or ("server" if draft.trainer == "axolotl" else "colocate"))
+    if draft.habits.get("vllm") == "colocate":
+        draft.set_habits(vllm_sleep=keys.switch("vllm_enable_sleep_mode"))
+
+
+def read_vllm(keys: Keys, draft: Draft, prefix: str) -> None:
+    """Read the size of a vLLM that shares the training GPUs."""
+    if draft.habits.get("vllm") == "colocate":
         draft.set_habits(
-            vllm=mode or ("server" if draft.trainer == "axolotl" else "colocate"),
-            vllm_memory_share=keys.number("vllm_gpu_memory_utilization", least=0.001, below=1),
-            vllm_sleep=keys.switch("vllm_enable_sleep_mode"),
+            vllm_memory_share=keys.number(f"{prefix}gpu_memory_utilization", least=0.001, below=1),
+            vllm_tensor_parallel=keys.count(f"{prefix}tensor_parallel_size", most=1024),
         )

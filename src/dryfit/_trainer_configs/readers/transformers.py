@@ -24,7 +24,7 @@ def read_transformers(keys: Keys, draft: Draft) -> None:
 
 def read_model_arguments(keys: Keys, draft: Draft, default_rank: int) -> None:
     draft.name_model(keys, "model_name_or_path", "model_name", "model_id", "config_name")
-    draft.revision = keys.text("model_revision")
+    draft.revision, draft.tokenizer = keys.text("model_revision"), keys.text("tokenizer_name", "tokenizer_name_or_path")
     for table in (keys, keys.table("model_init_kwargs")):
         read_dtype(table, draft, "dtype", "torch_dtype")
         read_attention(table, draft, "attn_implementation", table.text("attn_implementation"))

@@ -4,7 +4,7 @@ from dryfit._trainer_configs.draft import Draft
 from dryfit._trainer_configs.keys import Keys
 from dryfit._trainer_configs.readers.accelerate import read_launch
 from dryfit._trainer_configs.readers.arguments import read_liger_config, read_training_arguments
-from dryfit._trainer_configs.readers.objectives import read_dpo, read_grpo
+from dryfit._trainer_configs.readers.objectives import read_dpo, read_grpo, read_vllm
 from dryfit._trainer_configs.readers.shared import data_set_names
 from dryfit._trainer_configs.readers.transformers import read_model_arguments
 
@@ -29,18 +29,23 @@ def read_trl(keys: Keys, draft: Draft) -> None:
     read_liger_config(keys, draft, may_fuse_loss=False)
     if keys.switch("activation_offloading"):
         draft.offload("activations")
+    if "expandable_segments:True" in str(keys.raw("env")):
+        draft.set_habits(expandable_segments=True)
     _read_data_sets(keys, draft)
     read_launch(keys, draft)
 
     draft.set(objective=_objective(keys, draft))
     if draft.effective("objective") == "grpo":
         read_grpo(keys, draft, prompt_length=keys.count("max_prompt_length"))
+        read_vllm(keys, draft, "vllm_")
         return
     if draft.effective("objective") == "dpo":
         read_dpo(keys, draft)
     draft.set(seq=keys.count("max_length", "max_seq_length"))
     if keys.values.get("max_length", True) is None and not draft.options.get("seq") and "seq" not in draft.given:
-        draft.warnings.append("max_length is empty, so TRL cuts no sample. Give the longest sample's length with --seq")
+        draft.warnings.append(
+            "max_length is empty, so TRL cuts no sample, and 1024 is only a guess; --seq gives the longest"
+        )
     _read_batching(keys, draft)
 
 

@@ -17,7 +17,7 @@ _OTHER_OLD_ATTENTION_KEYS = ("flash_attention", "xformers_attention", "flex_atte
 class AxolotlWriter(TrainerWriter):
     batch_key = "micro_batch_size"
     optimizer_key = "optimizer"
-    completion_key = "trl.max_completion_length"
+    prompt_key, completion_key = "max_prompt_len", "trl.max_completion_length"
     length_keys = ("sequence_len",)
     fsdp_offload_key = "offload_params"
 

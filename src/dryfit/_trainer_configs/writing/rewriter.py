@@ -103,6 +103,8 @@ class Rewriter:
         trainer = self.config.trainer
         given: dict[str, Any] = {"gpus": wanted.gpus, "gpus_per_node": wanted.gpus_per_node} if on_its_gpus else {}
         given |= {"objective": wanted.objective} if trainer == "trl" else {}
+        if trainer == "trl" and wanted.objective == "grpo" and not any("max_prompt_length" in f.keys for f in files):
+            given["seq"] = wanted.seq  # which the data decides
         config = understood(trainer, files, given, self.config.checkpoint_dtype)
         workload = defaults_of(wanted.model, "train", trainer).replace(**{**config.options, **given})
         undecided = {name: getattr(self._base, name) for name in _MODEL_DECIDES if getattr(workload, name) is None}

@@ -2,7 +2,6 @@
 
 from typing import Any
 
-from dryfit._trainer_configs.readers.objectives import COMPLETION_LENGTH
 from dryfit._trainer_configs.writing.sharding import ShardingWriter
 from dryfit._trainer_configs.writing.writer import writes
 from dryfit._workload.lora_targets import target_modules
@@ -25,7 +24,7 @@ class TrainerWriter(ShardingWriter):
 
     batch_key = "per_device_train_batch_size"
     optimizer_key = "optim"
-    completion_key = "max_completion_length"
+    prompt_key, completion_key = "max_prompt_length", "max_completion_length"
     length_keys: tuple[str, ...] = ("block_size", "max_seq_length", "max_length")
 
     @property
@@ -39,11 +38,15 @@ class TrainerWriter(ShardingWriter):
 
     @writes("seq")
     def length(self) -> None:
-        if self.new.objective != "grpo":
+        if self.new.objective == "grpo" and self.main.get(self.prompt_key):
+            self.main.set(self.prompt_key, self.new.seq)
+        elif self.new.objective != "grpo" or self.new.trainer != "trl":  # whose prompts are as long as they come
             self.main.set(self.main.spelling(*self.length_keys), self.new.seq)
-        elif self.old.objective == "grpo" and self.old.seq and self.new.seq:  # its prompts are as long as they come
-            completion = self.main.get(self.completion_key, COMPLETION_LENGTH) + self.new.seq - self.old.seq
-            self.main.set(self.completion_key, completion)
+
+    @writes("new_tokens")
+    def completion_length(self) -> None:
+        if self.new.new_tokens:
+            self.main.set(self.completion_key, self.new.new_tokens)
 
     @writes("batch", "accumulate")
     def batch(self) -> None:
