@@ -1,6 +1,7 @@
 """What the loop around the pass takes on one kind of GPU, for each of many strategies."""
 
 from collections.abc import Sequence
+from functools import cache, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -8,8 +9,9 @@ import numpy as np
 from dryfit._base.errors import DryfitError
 from dryfit._estimate.timing.kernel_time import fitted_constants
 from dryfit._estimate.timing.schedule import KernelCost, costs_of_kernels
+from dryfit._ir.kinds import kind_of
 from dryfit._ir.trace import Kernel
-from dryfit._predict.loop_summary import STRETCHES, LoopBytes, LoopSummary
+from dryfit._predict.loop_summary import STRETCHES, UPDATE, LoopBytes, LoopSummary
 from dryfit._predict.pass_summary import Blocks, PassSummary
 from dryfit._predict.pass_table import Floats, PassTable
 from dryfit._predict.shared_summaries import SharedSummaries
@@ -18,6 +20,7 @@ from dryfit._workload.mesh import Mesh
 from dryfit._workload.workload import Workload
 
 _MERGED_COPY_SLACK = 0.9  # an outline copies a block's weights in one kernel, where the program has one for each
+_SMALLER_PRODUCT_SLACK = 0.7  # a product with more rows may get a better kernel
 
 
 class LoopFigures(NamedTuple):
@@ -55,9 +58,11 @@ def loop_figures(
     kernels = dict.fromkeys(entry.kernel for loop in distinct.values() for entry in loop.kernels)
     costs = costs_of_kernels(kernels, base, summaries.predictor.session.gpu(base), fitted_constants())
     seconds = {identity: _seconds_of(loop, costs) for identity, loop in distinct.items()}
+    decoding_seconds = cache(partial(_least_decoding_seconds, summaries, base))
     table = np.zeros((len(numbers), 2 * STRETCHES + len(LoopBytes._fields) + len(Blocks._fields)))
     for number, (summary, loop) in loops.items():
         table[number] = [*seconds[id(loop)], *loop.nbytes, *summary.blocks]
+        table[number, UPDATE] += decoding_seconds(summary)
     meshes = [
         (mesh.pipeline, mesh.gpus, mesh.tensor, mesh.policy.gradients.is_sharded, mesh.policy.parameters.is_sharded)
         for mesh, *_ in numbers
@@ -86,6 +91,21 @@ def _summarized(
         except DryfitError as error:
             failures[number] = str(error)
     return found, failures
+
+
+def _least_decoding_seconds(summaries: SharedSummaries, base: Workload, smallest: PassSummary) -> float:
+    """Return the least time of a step's generation under GRPO, given the pass with the smallest batch.
+
+    More completions take no fewer launches and no less time in products with weights, however short their prompts.
+    """
+    if not smallest.decoding_runs:
+        return 0.0
+    workload = smallest.trace.workload.replace(gpu=base.gpu)  # another GPU's attention may take more launches
+    runs = summaries.predictor.summary(workload).decoding_runs
+    costs = costs_of_kernels(runs, workload, summaries.predictor.session.gpu(base), fitted_constants())
+    products = (kernel for kernel in runs if kind_of(kernel) == "matmul" and "bmm" not in kernel.name)
+    on_host = sum(count * costs[kernel].host_seconds for kernel, count in runs.items())
+    return max(on_host, _SMALLER_PRODUCT_SLACK * sum(runs[kernel] * costs[kernel].time.seconds for kernel in products))
 
 
 def _seconds_of(loop: LoopSummary, costs: dict[Kernel, KernelCost]) -> list[float]:

@@ -49,7 +49,7 @@ class PassSummary:
     blocks: Blocks
     whole_ops: int
     whole_modules: int
-    generation_runs: dict[Kernel, float]  # of GRPO's generation, in a step of this one micro-batch
+    decoding_runs: dict[Kernel, float]  # of GRPO's generation after the prompt, in a step of this one micro-batch
 
     @cached_property
     def least_product_flops(self) -> float:
@@ -65,11 +65,11 @@ class PassSummary:
 def summary_of_pass(trace: Trace) -> PassSummary:
     """Summarize a pass after its rewrites. It raises NotFoldable if the trace is folded and its blocks differ."""
     multiples, whole_ops = module_multiples(trace), whole_op_count(trace)
-    generation_runs: defaultdict[Kernel, float] = defaultdict(float)
+    decoding_runs: defaultdict[Kernel, float] = defaultdict(float)
     if trace.workload.objective == "grpo":  # its rollout depends on --accumulate, and meets no activations
         folds_of(trace)  # which must repeat in the rollout too
-        for op in as_generated(trace, [op for op in trace.ops if op.phase in GENERATION_PHASES]):
-            generation_runs[op.kernel] += multiples[trace.module_of(op)] * trace.repeats(op.phase)
+        for op in as_generated(trace, [op for op in trace.ops if op.phase in GENERATION_PHASES[1:]]):
+            decoding_runs[op.kernel] += multiples[trace.module_of(op)] * trace.repeats(op.phase)
         trace = replace(trace, ops=[op for op in trace.ops if op.phase not in ROLLOUT_PHASES])
     folds = folds_of(trace)
     runs: defaultdict[Kernel, list[float]] = defaultdict(lambda: [0.0, 0.0])
@@ -89,7 +89,7 @@ def summary_of_pass(trace: Trace) -> PassSummary:
         root_weight_bytes=root_bytes,
     )
     nbytes = _bytes_of(trace, folds, longest, units)
-    return PassSummary(trace, dict(runs), nbytes, blocks, whole_ops, sum(multiples), dict(generation_runs))
+    return PassSummary(trace, dict(runs), nbytes, blocks, whole_ops, sum(multiples), dict(decoding_runs))
 
 
 def _bytes_of(trace: Trace, folds: Sequence[Fold], longest: Fold | None, units: list[int]) -> PassBytes:

@@ -9,11 +9,14 @@ from dataclasses import replace
 
 from dryfit._ir.collectives import collective
 from dryfit._ir.program import Part, Program
-from dryfit._ir.trace import GENERATION_PHASES, LIFETIME, ROLLOUT_PHASES, Kernel, Label, Op, Trace
+from dryfit._ir.trace import GENERATION_PHASES, LIFETIME, ROLLOUT_PHASES, Kernel, Label, Op, Storage, Trace
 from dryfit._transform.editing import Edit, renamed
+from dryfit._transform.fsdp.gathered_pass import gathered_pass
 from dryfit._transform.fusion import fuse
 from dryfit._transform.generation import as_generated, with_vllm_weights
-from dryfit._transform.reference_model import as_loaded, as_one_unit
+from dryfit._transform.loops.deepspeed.gathering import Gathering
+from dryfit._transform.loops.deepspeed.settings import Settings
+from dryfit._transform.reference_model import as_loaded, as_one_unit, with_tied_weights_kept
 from dryfit._workload.habits.fsdp import FsdpHabits
 from dryfit._workload.habits.objective import ObjectiveHabits
 from dryfit._workload.mesh import mesh_of
@@ -34,7 +37,7 @@ def objective_loop(trace: Trace, loop: LoopOf, *, fusing: bool) -> Program:
         place = next(index for index, op in enumerate(trace.ops) if op.phase in apart)
         own.insert(place, Op(_REFERENCE_PLACE, "forward"))
     program = loop(replace(with_vllm_weights(trace), ops=own), fusing)
-    added = _AddedPasses(trace, program, loop, fusing=fusing)
+    added = _AddedPasses(trace, program, fusing=fusing)
 
     ops = added.generation() + added.on_policy([op for op in trace.ops if op.phase == "scoring"])
     scored = [op for op in trace.ops if op.phase == "reference" and apart]
@@ -92,10 +95,10 @@ def _warnings(trace: Trace) -> Iterator[str]:
 class _AddedPasses:
     """Rewrites passes without gradients, and enters their storages in the table of the policy's program."""
 
-    def __init__(self, trace: Trace, program: Program, loop: LoopOf, *, fusing: bool) -> None:
+    def __init__(self, trace: Trace, program: Program, *, fusing: bool) -> None:
         self.edit, self.resident = Edit(program.trace), list(program.trace.resident)
         self.assumptions: list[str] = []
-        self._trace, self._policy, self._mesh, self._loop = trace, program.trace, program.mesh, loop
+        self._trace, self._policy, self._mesh = trace, program.trace, program.mesh
         self._is_fused = fusing and trace.workload.compile
         whole = set(self.resident)
         self._gathered_weights = tuple({p.storage: None for p in trace.parameters if p.storage not in whole})
@@ -117,7 +120,7 @@ class _AddedPasses:
         """Return a pass of a frozen copy of the model, whose weights become resident."""
         frozen = as_loaded(replace(self._trace, ops=ops or [Op(LIFETIME, "reference")]))
         if self._is_one_unit():
-            frozen = as_one_unit(frozen)
+            frozen = as_one_unit(with_tied_weights_kept(frozen) if self._mesh.gpus > 1 else frozen)
             self.assumptions.append("TRL gives FSDP2 the reference model as one unit, which each GPU gathers whole")
         frozen = self._sharded(frozen)
         names = self._entered(frozen, [parameter.storage for parameter in self._trace.parameters])
@@ -143,9 +146,17 @@ class _AddedPasses:
         return is_fsdp2 and workload.trainer != "llamafactory"
 
     def _sharded(self, trace: Trace) -> Trace:
-        if not self._mesh.policy.parameters.is_sharded:
+        if self._mesh.sharding == "fsdp":
+            inferring = trace.workload.model_copy(update={"mode": "infer"})
+            return gathered_pass(replace(trace, workload=inferring), self._mesh).trace
+        if self._mesh.sharding != "zero3":
             return trace
-        return self._loop(replace(trace, workload=trace.workload.model_copy(update={"mode": "infer"})), False).trace
+        gathering = Gathering(trace, self._mesh, Settings.of(self._trace, self._mesh))
+        sharded = gathering.trace()
+        on_host = Storage(gathering.offloaded_bytes, "weight", device="pinned")
+        return replace(
+            sharded, storages=[*sharded.storages, on_host], resident=(*sharded.resident, len(sharded.storages))
+        )
 
     def _sharing_weights(self, ops: list[Op]) -> list[Op]:
         """Return a pass that reads the policy's own weights, and gathers them if they are not whole."""

@@ -1,10 +1,10 @@
 """How a frozen reference model differs from the policy, on whose weights its pass was traced."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from dataclasses import replace
 
 from dryfit._ir.sharding_units import EMBEDDING_FACT, HEAD_FACT, WIDE_SHARDS_FACT
-from dryfit._ir.trace import LIFETIME, Op, Trace
+from dryfit._ir.trace import LIFETIME, Label, Op, Trace
 from dryfit._transform.editing import Edit, renamed
 from dryfit._workload.precision import uniform_precision
 
@@ -44,6 +44,21 @@ def _without_casts(trace: Trace) -> Trace:
         return renamed(op, weights)
 
     return edit.finish(map(uncast, trace.ops), parameters=parameters)
+
+
+def with_tied_weights_kept(trace: Trace) -> Trace:
+    """Add a whole copy of each tied weight.
+
+    Under FSDP, TRL loads the reference with device_map="auto". accelerate's hooks then outlive the sharding, and with
+    them its table of tied weights as they were loaded.
+    """
+    edit, kept = Edit(trace), list[int]()
+    holders = Counter(number for module in trace.modules for number in module.parameters)
+    for name, spec, _ in (trace.parameters[number] for number, count in holders.items() if count > 1):
+        loaded = spec._replace(dtype=trace.workload.dtypes.parameter)
+        kept.append(edit.new_storage(loaded.nbytes, "weight"))
+        edit.labels[kept[-1]] = Label(name, loaded)
+    return edit.finish(trace.ops, resident=(*trace.resident, *kept))
 
 
 def as_one_unit(trace: Trace) -> Trace:

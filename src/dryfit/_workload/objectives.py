@@ -74,11 +74,14 @@ def lacks_loss_kernel(workload: Workload) -> bool:
     return workload.objective != "sft" and workload.loss_kernel not in (None, "plain", "chunked")
 
 
+def rows_per_sample(workload: Workload) -> int:
+    return 2 if workload.objective == "dpo" else 1
+
+
 def tokens_per_sample(workload: Workload) -> int | None:
     """Return the tokens that count as a sample's work: those of both rows of a pair, or the new ones if any are."""
-    if workload.objective == "dpo" and workload.seq:
-        return 2 * workload.seq
-    return workload.new_tokens or workload.seq
+    length = workload.new_tokens or workload.seq
+    return length and length * rows_per_sample(workload)
 
 
 def check_objective(workload: Workload) -> None:

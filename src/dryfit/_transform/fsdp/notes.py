@@ -9,6 +9,7 @@ from dryfit._ir.trace import Trace
 from dryfit._transform.fsdp.shards import Shards
 from dryfit._workload.habits.fsdp import FsdpHabits, exchanges_once_a_step
 from dryfit._workload.mesh import mesh_of
+from dryfit._workload.pass_dtypes import returns_fp32_outputs
 from dryfit._workload.workload import Workload
 
 
@@ -64,5 +65,11 @@ def assumptions_of(trace: Trace, units: Units, shards: Shards) -> Iterator[str]:
 def warnings_of(trace: Trace, shards: Shards) -> Iterator[str]:
     if not shards.habits.fsdp_shards_4bit and any(storage.unsharded_bytes for storage in trace.storages):
         yield "Every GPU keeps the quantized weights whole. With bnb_4bit_quant_storage: bfloat16 FSDP shards them"
+    workload = trace.workload
+    if returns_fp32_outputs(workload) and workload.precision in ("bf16", "fp16") and not trace.has_adapters:
+        yield (
+            f"These figures hold with the trainer's {workload.precision} off. With it on, accelerate keeps the shards "
+            f"and their state in fp32, which --precision mixed-{workload.precision} predicts"
+        )
     if shards.are_offloaded:
         yield "No run on a GPU has checked these figures for FSDP's offload; dry runs of torch's own code have"
