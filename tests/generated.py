@@ -48,7 +48,8 @@ def table_row(declared):
     if declared.choices:
         meaning += f" One of {in_words([f'`{choice}`' for choice in declared.choices], 'or')}."
     if option.modes != get_args(Mode):
-        meaning += f" Only for `--mode {' or '.join(option.modes)}`."
+        objective = f" and `--objective {option.also_for}`" if option.also_for else ""
+        meaning += f" Only for `--mode {' or '.join(option.modes)}`{objective}."
     meaning = re.sub(r"(?<!`)--[a-z-]+", r"`\g<0>`", meaning)
     default = re.sub(r"--[a-z-]+", r"`\g<0>`", declared.default_text)
     fixed = "yes" if option.stage == "capture" else ""

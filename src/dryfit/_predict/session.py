@@ -22,6 +22,7 @@ from dryfit._workload.consumer import PIPELINE_OPTIONS, PREDICTED_OPTIONS, Consu
 from dryfit._workload.deepspeed import in_deepspeeds_precision, with_offloading_stage
 from dryfit._workload.habits.passes import PassHabits
 from dryfit._workload.mesh import dtypes_of, gathers_in_16_bits, resolved
+from dryfit._workload.objectives import check_objective, rollout_shape
 from dryfit._workload.option import flag
 from dryfit._workload.precision import uniform_precision
 from dryfit._workload.request import given_options
@@ -81,6 +82,8 @@ class ModelSession:
             self.pinned |= set(CAPTURE_FIELDS)
             if gathers_in_16_bits(self.saved.workload):
                 self.pinned |= {"gpus", "parallel"}
+            if self.saved.workload.objective == "grpo":
+                self.pinned |= {"accumulate"}
             if "hardware" not in given:
                 self.gpus = known_gpus(self.workload.hardware, (self.workload.gpu, *other_gpus))
         if self.workload.gpu is not None:  # before the model is built
@@ -172,6 +175,7 @@ class ModelSession:
         """Return the captured run, carrying the whole of `workload` with what the model decides filled in."""
         gpu, workload = self.gpu(workload), resolved(self.longest_batch(workload))
         self._check_one_adapter(workload)
+        check_objective(workload)
         if self.saved is None:
             workload = workload if workload.trainer == "plain" else in_deepspeeds_precision(workload)
             trace = self._traces.get(_as_captured(workload).replace(model=self.spec.name), gpu, folded=folded)
@@ -228,6 +232,8 @@ def _checked_saved_trace(trace: Trace, workload: Workload, gpu: Gpu) -> Trace:
         if asked != saved and name not in _unused_options(trace):
             made = f"with {flag(name)} {saved}" if saved and saved is not True else f"with{'' if saved else 'out'} it"
             raise WorkloadError(f"{flag(name)} would change the trace, which was made {made}. {again}")
+    if rollout_shape(workload) != rollout_shape(trace.workload):
+        raise WorkloadError(f"GRPO generates for all micro-batches at once, so --accumulate changes the trace. {again}")
     if gathers_in_16_bits(workload) != gathers_in_16_bits(trace.workload):
         raise WorkloadError(
             f"Under FSDP, {workload.precision} runs other ops, so --parallel changes the trace. {again}"

@@ -92,9 +92,8 @@ def _check_requirements(workload: Workload) -> None:
     options_set = workload.options_set()
     for name in options_set:
         option = OPTIONS[name].option
-        if name == "new_tokens" and workload.objective == "grpo":
-            continue
-        if workload.mode not in option.modes and not option.warns_in_other_modes:
+        applies = workload.mode in option.modes or workload.objective == option.also_for
+        if not applies and not option.warns_in_other_modes:
             raise WorkloadError(
                 f"{flag(name)} applies to {_activities(name)} only. Drop it, or use --mode {option.modes[0]}."
             )

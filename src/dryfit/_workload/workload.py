@@ -51,6 +51,7 @@ class WorkloadOption(Option):
     group: OptionGroup
     stage: Stage
     modes: tuple[Mode, ...] = get_args(Mode)  # any other mode refuses it
+    also_for: Objective | None = None  # an objective that accepts it too
     warns_in_other_modes: bool = False  # instead of refusing, because a release accepted it there
     needs: str | None = None  # the option without which this one means nothing
 
@@ -175,6 +176,7 @@ class Workload(BaseModel):
             group="inputs",
             stage="capture",
             modes=("generate",),
+            also_for="grpo",
         ),
     ] = None
     precision: Annotated[

@@ -31,7 +31,8 @@ def choices_on(job: Job, mesh: Mesh, *, is_single: bool) -> list[Choice]:
     if asked.trainer == "plain":
         checkpointings = (False, True) if asked.mode == "train" and "checkpointing" not in job.pinned else None
         # Only the emitted job has a chunked loss, and it runs no model that is cut.
-        chunkings = (False, True) if job.may_chunk_loss and mesh.tensor * mesh.pipeline == 1 else (False,)
+        may_chunk = job.may_chunk_loss and asked.objective == "sft"
+        chunkings = (False, True) if may_chunk and mesh.tensor * mesh.pipeline == 1 else (False,)
         return [Choice(*pair) for pair in product(checkpointings or (asked.checkpointing,), chunkings)]
     known = set(objections(job.as_given))
     # On one rank, sharding serves only to offload, unless it is what the trainer does anyway.

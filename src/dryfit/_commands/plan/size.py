@@ -11,6 +11,7 @@ from dryfit._trainer_configs.duration import duration_of
 from dryfit._trainer_configs.requests import global_batch_of
 from dryfit._workload.habits.objective import ObjectiveHabits
 from dryfit._workload.mesh import mesh_of
+from dryfit._workload.objectives import rows_per_sample
 from dryfit._workload.workload import Workload
 
 _GLOBAL_BATCH_TOKENS = 2**19
@@ -87,7 +88,8 @@ def _global_batch_in_file(session: ModelSession) -> tuple[int, int]:
 
 def tokens_per_sample(workload: Workload, batches: Batches | None) -> float | None:
     """Return the tokens that count as a sample's work. In generation they are the new ones."""
-    return workload.new_tokens or (batches.mean_tokens if batches else workload.seq)
+    length = workload.new_tokens or (batches.mean_tokens if batches else workload.seq)
+    return length and length * rows_per_sample(workload)
 
 
 def _samples_per_prompt(workload: Workload) -> int:

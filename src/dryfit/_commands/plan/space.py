@@ -45,6 +45,8 @@ def _meshes(job: Job, gpus: int, per_node: int) -> Iterator[Mesh]:
 
 def _kinds_of(job: Job) -> Collection[str]:
     """Return the kinds of parallelism to try. For the plain loop they are those that need no more than torch's."""
+    if job.workload.objective != "sft":  # TRL's loops cut no model
+        return ("zero1", "zero2", "zero3", "fsdp")
     if job.workload.trainer != "plain":
         return SUPPORT[job.workload.trainer].parallel
     if job.workload.mode != "train":

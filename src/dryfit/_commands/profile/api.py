@@ -24,9 +24,10 @@ from dryfit._workload.keywords import WorkloadOptions
 from dryfit._workload.mesh import gathers_in_16_bits
 from dryfit._workload.option import Option
 
-_OF_THE_LOOP = ("optimizer", "accumulate", "keep_grads", "offload")
+_OF_THE_LOOP = ("optimizer", "keep_grads", "offload")
 _OF_THE_CLUSTER = ("gpus_per_node", "keep_gathered", "sequence_parallel", *PIPELINE_OPTIONS)
 _ONE_GPU = "profile counts the whole model on one GPU (`dryfit memory` and `dryfit speed` spread it)"
+_ONE_MICRO_BATCH = "profile counts one micro-batch, with no optimizer step"
 _PROFILE = Consumer(
     "profile",
     honours=PREDICTED_OPTIONS - {*_OF_THE_LOOP, *_OF_THE_CLUSTER, "compile", "network"},
@@ -36,7 +37,9 @@ _PROFILE = Consumer(
             ("gpus", "parallel", *_OF_THE_CLUSTER), _ONE_GPU, when=lambda workload: not gathers_in_16_bits(workload)
         ),
         Ignored(_OF_THE_CLUSTER, _ONE_GPU),
-        Ignored(_OF_THE_LOOP, "profile counts one micro-batch, with no optimizer step"),
+        # GRPO generates for all of a step's micro-batches at once, so there --accumulate changes the ops.
+        Ignored((*_OF_THE_LOOP, "accumulate"), _ONE_MICRO_BATCH, when=lambda workload: workload.objective != "grpo"),
+        Ignored(_OF_THE_LOOP, _ONE_MICRO_BATCH),
         Ignored(("compile",), "profile counts eager ops"),
     ),
     default_mode="infer",

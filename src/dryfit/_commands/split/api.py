@@ -44,7 +44,7 @@ from dryfit._workload.workload import Workload
 MAX_PARTS = 1024
 _MOST_CUTS_BY_MEMORY = 2000  # its bounds prune less than the others', so the search grows as the square
 _INFO_OPTIONS = ("seq", "at", "microbatches", "no_cache")
-_SPLIT = Consumer("split", honours=PREDICTED_OPTIONS, default_mode="infer")
+_SPLIT = Consumer("split", honours=PREDICTED_OPTIONS - {"objective"}, default_mode="infer")
 _EXPORT = Consumer(
     "--export",
     honours=MEDIA_OPTIONS | FIRST_RELEASE_OPTIONS - {"lora", "lora_targets", "quant"},
