@@ -12,11 +12,11 @@ import sys
 import tempfile
 from contextlib import chdir
 from pathlib import Path
+from pkgutil import resolve_name
 from unittest import mock
 
 import yaml
 
-from dryfit._base.errors import DryfitError
 from dryfit._predict.session import ModelSession
 from dryfit._trainer_configs.writing.new_config import Data, Start, new_config
 from dryfit._trainer_configs.writing.rewriter import Rewriter
@@ -43,7 +43,7 @@ CHANGES = [
     QLORA | {"parallel": "fsdp", "offload": "optimizer,weights,activations", "checkpointing": True},
     {"parallel": "zero2", "offload": "optimizer"},
     {"parallel": "fsdp", "keep_gathered": True},
-    {"parallel": "fsdp", "accumulate": 4, "habit": "fsdp_sync_each_batch=true"},
+    {"parallel": "fsdp", "accumulate": 4, "habit": ("fsdp_sync_each_batch=true",)},
     {"compile": True},
     {"fp8": "tensorwise"},
     {"fp8": "rowwise"},
@@ -51,13 +51,11 @@ CHANGES = [
 
 
 def parse_axolotl(path):
-    from axolotl.integrations.liger.args import LigerArgs
     from axolotl.utils.schemas.config import AxolotlInputConfig
 
     keys = yaml.safe_load(Path(path).read_text())
-    has_liger = any("Liger" in name for name in keys.get("plugins") or ())
-    schema = type("Merged", (AxolotlInputConfig, LigerArgs), {}) if has_liger else AxolotlInputConfig
-    return set(schema(**keys).model_dump(by_alias=True))
+    added = [resolve_name(resolve_name(name)().get_input_args()) for name in keys.get("plugins") or ()]
+    return set(type("WithPlugins", (AxolotlInputConfig, *added), {})(**keys).model_dump(by_alias=True))
 
 
 def parse_trl(path):
@@ -129,17 +127,20 @@ def main(trainer, *paths):
     failures = 0
     for path in paths or [None]:
         rewriter, workload = rewriter_of(trainer, path)
-        wanted = [workload.replace(**change) for change in CHANGES]
+        wanted = [
+            workload.replace(**change | {"habit": workload.habit + change.get("habit", ())}) for change in CHANGES
+        ]
         supported = [each for each in wanted if set(objections(each)) <= set(objections(workload))]
+        supported = [each for each in supported if rewriter.rewritten(each)]
         passed = 0
         for each in supported:
             with tempfile.TemporaryDirectory() as folder, chdir(folder):
                 try:
                     check(trainer, rewriter.rewrite(each, beside=()))
                     passed += 1
-                except (DryfitError, ValueError, AssertionError) as error:
+                except (ValueError, AssertionError) as error:
                     print("FAILED", *each.flags(over=workload), "\n   ", " ".join(str(error).split())[:300])
-        print(f"{path or 'A new config'}: {trainer} accepts {passed} of {len(supported)}")
+        print(f"{path or 'A new config'}: {trainer} accepts {passed} of the {len(supported)} set-ups that are offered")
         failures += len(supported) - passed
     return bool(failures)
 

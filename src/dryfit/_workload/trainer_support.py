@@ -110,6 +110,25 @@ STATE_OFFLOADS: Mapping[str | None, tuple[tuple[str, ...], ...]] = {
     "fsdp": (("optimizer", "weights"),),
 }
 
+# The model types that LLaMA-Factory hands to Liger, and the others that Liger 0.8.7 patches. For any other, the
+# trainers log a line and go on without it.
+_LIGER_IN_ALL = frozenset(
+    {"gemma", "gemma2", "gemma3", "gemma3_text", "glm4", "glm4v", "gpt_oss", "granite", "llama", "llava", "mistral"}
+    | {"mixtral", "mllama", "olmo2", "paligemma", "phi3", "qwen2", "qwen2_vl", "qwen2_5_vl", "qwen3", "qwen3_5"}
+    | {"qwen3_moe", "qwen3_next"}
+)
+_LIGER_ELSEWHERE = frozenset(
+    {"deepseek_v2", "deepseek_v3", "deepseek_v4", "exaone4", "falcon_h1", "gemma4", "gemma4_text", "glm4v_moe"}
+    | {"hunyuan_v1_dense", "hunyuan_v1_moe", "internvl", "llama4", "llama4_text", "ministral", "nemotron", "olmo3"}
+    | {"qwen3_5_text", "qwen3_5_moe", "qwen3_5_moe_text", "qwen3_vl", "qwen3_vl_moe", "smollm3", "smolvlm"}
+)
+
+
+def lacks_liger(trainer: Trainer, model_type: object) -> bool:
+    """Return whether the trainer's fused kernels and loss are Liger's, and would do nothing for this type of model."""
+    patched = _LIGER_IN_ALL if trainer == "llamafactory" else _LIGER_IN_ALL | _LIGER_ELSEWHERE
+    return trainer in BUILT_ON_TRAINER and str(model_type) not in patched
+
 
 def can_run(workload: Workload) -> str | None:
     """Return why the workload's trainer cannot be set to run it, or None if it can."""

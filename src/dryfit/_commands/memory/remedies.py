@@ -15,6 +15,7 @@ from dryfit._ir.quantization_facts import checkpoint_method
 from dryfit._predict.predictor import SEARCHED_COUNTS, SPARE_MEMORY, Predictor
 from dryfit._predict.session import ModelSession
 from dryfit._results.config_edit import ConfigEdit
+from dryfit._trainer_configs.requests import global_batch_of
 from dryfit._trainer_configs.writing.rewriter import rewriter_for
 from dryfit._workload.mesh import resolved
 from dryfit._workload.trainer_support import objections
@@ -84,7 +85,8 @@ class _Search:
         self._predictor = _FoldingPredictor(session)
         self._rewriter = rewriter_for(session.config, session.base, memory.workload)
         is_quantized = bool(checkpoint_method(session.trace(session.workload)))
-        found = savings_for(self._asked, session.gpu(self._asked), is_quantized=is_quantized)
+        model_type = session.spec.content.get("model_type") if session.spec.kind == "config" else None
+        found = savings_for(self._asked, session.gpu(self._asked), model_type, is_quantized=is_quantized)
         self._savings = {saving.name: saving for saving in found}
         self._footprint = cache(self._predicted_footprint)
 
@@ -119,6 +121,9 @@ class _Search:
             parts = [" ".join([*self._changed_flags(trial.workload), *[_EXPANDABLE_FLAG] * adds_expandable])]
             parts += ["no --keep-grads"] * (self._asked.keep_grads and not trial.workload.keep_grads)
         always = (*SEARCHED_COUNTS, *self._changed_options(trial.workload)) if self._asked.trainer != "plain" else ()
+        has_other_batch = self._asked.trainer != "plain" and global_batch_of(trial.workload) != global_batch_of(
+            self._asked
+        )
         return Remedy(
             change="; ".join(parts) if self._rewriter else ", ".join(filter(None, parts)),
             flags=self._predictor.session.flags(trial.workload, always) + [_EXPANDABLE_FLAG] * trial.expandable,
@@ -126,7 +131,7 @@ class _Search:
             peak_reserved_bytes=footprint.peak_reserved_bytes,
             saved_bytes=self._memory.peak_allocated_bytes - footprint.peak_allocated_bytes,
             fits=footprint.fits,
-            changes_result=trial.harm.changes_result,
+            changes_result=trial.harm.changes_result or has_other_batch,
             adds_gpus=bool(more_gpus),
             edits=trial.edits,
             host_bytes=self._predictor.host_bytes(trial.workload) if trial.workload.offload else 0,

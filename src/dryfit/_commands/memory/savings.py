@@ -11,7 +11,7 @@ from dryfit._workload.habits.group import habit_text
 from dryfit._workload.habits.update import UpdateHabits
 from dryfit._workload.mesh import mesh_of
 from dryfit._workload.trainer_defaults import BUILT_ON_TRAINER
-from dryfit._workload.trainer_support import STATE_OFFLOADS, SUPPORT, objections
+from dryfit._workload.trainer_support import STATE_OFFLOADS, SUPPORT, lacks_liger, objections
 from dryfit._workload.workload import MAX_GPUS, Workload
 
 _LORA_RANK = 16
@@ -49,7 +49,7 @@ class Saving(NamedTuple):
     steps: Sequence[Step]
 
 
-def savings_for(workload: Workload, gpu: Gpu, *, is_quantized: bool) -> list[Saving]:
+def savings_for(workload: Workload, gpu: Gpu, model_type: object, *, is_quantized: bool) -> list[Saving]:
     """Return the savings in the order in which they apply, since one may depend on those before it.
 
     A checkpoint that `is_quantized` is not quantized again.
@@ -57,12 +57,12 @@ def savings_for(workload: Workload, gpu: Gpu, *, is_quantized: bool) -> list[Sav
     is_training, may_quantize = workload.mode == "train", not (workload.quant or is_quantized)
     found = [
         *_of_what_is_learned(workload, may_quantize),
-        Saving("gpus", Harm.MORE_GPUS, _more_gpus(workload)),
         Saving("batch", Harm.TIME, [partial(_smaller_batch, size) for size in _smaller_sizes(workload.micro_batch)]),
+        Saving("gpus", Harm.MORE_GPUS, _more_gpus(workload)),
         Saving("precision", Harm.NONE, [partial(_in_16_bits, "bf16" if gpu.bf16_tflops else "fp16")]),
         Saving("attention", Harm.NONE, [_when(workload.attention == "eager", attention="sdpa")]),
         Saving("schedule", Harm.NONE, [_one_forward_one_backward]),
-        *(_of_training(workload) if is_training else ()),
+        *(_of_training(workload, not lacks_liger(workload.trainer, model_type)) if is_training else ()),
         # axolotl's launcher has set it already.
         Saving("allocator", Harm.NONE, [_when(workload.trainer != "axolotl", **{EXPANDABLE: True})]),
     ]
@@ -101,12 +101,14 @@ def _of_what_is_learned(workload: Workload, may_quantize: bool) -> Iterator[Savi
     yield Saving(shortened, Harm.SHORTER_SAMPLES, [_when(True, **{shortened: length}) for length in lengths])
 
 
-def _of_training(workload: Workload) -> Iterator[Saving]:
+def _of_training(workload: Workload, has_kernels: bool) -> Iterator[Saving]:
     support = SUPPORT[workload.trainer]
     yield Saving("keep_grads", Harm.NONE, [_when(workload.keep_grads, keep_grads=False)])
     yield Saving("fused optimizer", Harm.NONE, [_fused_optimizer])
-    yield Saving("loss", Harm.NONE, [_smaller_loss])
-    yield Saving("kernels", Harm.NONE, [_fused_kernels])
+    yield Saving("loss", Harm.NONE, [partial(_smaller_loss, has_kernels)])
+    yield Saving(
+        "kernels", Harm.NONE, [_when(has_kernels and workload.trainer in BUILT_ON_TRAINER, fused_kernels=True)]
+    )
     yield Saving("sequence_parallel", Harm.NONE, [_sequence_parallel])
     selective = _when(workload.trainer == "torchtitan" and not workload.checkpointing, recompute="selective")
     yield Saving("recompute", Harm.TIME, [selective, _when(True, checkpointing=True)])
@@ -147,18 +149,13 @@ def _fused_optimizer(workload: Workload) -> Fields:
     return {"optimizer": "adamw-fused"} if workload.optimizer == "adamw" else {}
 
 
-def _smaller_loss(workload: Workload) -> Fields:
+def _smaller_loss(has_kernels: bool, workload: Workload) -> Fields:
     if workload.trainer == "plain":
         return {"chunked_loss": True} if workload.loss_kernel in (None, "plain") else {}
-    offered = SUPPORT[workload.trainer].loss_kernel
-    best = next((kind for kind in ("fused-linear", "compiled", "in-place") if kind in offered), None)
+    leanest_first = ("fused-linear", "compiled", "in-place") if has_kernels else ("chunked",)
+    best = next((kind for kind in leanest_first if kind in SUPPORT[workload.trainer].loss_kernel), None)
     with_others = {"fused_kernels": True} if workload.trainer == "llamafactory" else {}  # one key turns on both
-    return {"loss_kernel": best, **with_others} if best else {}
-
-
-def _fused_kernels(workload: Workload) -> Fields:
-    """Liger's kernels are for transformers' models, which a trainer is known to run."""
-    return {"fused_kernels": True} if workload.trainer in BUILT_ON_TRAINER else {}
+    return {"loss_kernel": best, **with_others} if best and workload.loss_kernel != "fused-linear" else {}
 
 
 def _sequence_parallel(workload: Workload) -> Fields:

@@ -54,6 +54,7 @@ from dryfit._workload.mesh import mesh_of
 from dryfit._workload.option import Option
 from dryfit._workload.quantities import Dollars, Quantity
 from dryfit._workload.request import names_gpu_count
+from dryfit._workload.trainer_support import lacks_liger
 from dryfit._workload.workload import MAX_BATCH, Workload
 
 _PLAN = Consumer("plan", honours=PREDICTED_OPTIONS, chooses_gpus=True)
@@ -166,7 +167,7 @@ def plan(  # type: ignore[misc]  # its signature has always named `data` and `to
             data_parallel_only=request is not None,
             is_on_own_machine={"gpu", "gpus"} <= session.pinned and not (budget or provider or spot or startup),
             may_chunk_loss=is_language_model and is_training and "chunked_loss" not in session.pinned,
-            is_language_model=is_language_model,
+            is_language_model=is_language_model and not lacks_liger(asked.trainer, spec.content.get("model_type")),
             experts=next((p.spec.shape[0] for p in reference.parameters if is_expert_stack(p)), 0),
             given=session.workload,
             startup_hours=None if startup is None else float(startup),

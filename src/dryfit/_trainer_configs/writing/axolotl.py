@@ -1,5 +1,6 @@
 """Writes axolotl's keys."""
 
+from dryfit._base.errors import WorkloadError
 from dryfit._trainer_configs.writing.trainer import TrainerWriter
 from dryfit._trainer_configs.writing.writer import writes
 from dryfit._workload.lora_targets import ALL_LINEAR, target_modules
@@ -110,17 +111,21 @@ class AxolotlWriter(TrainerWriter):
         else:
             self.main.set("rl", self.new.objective, "base_model")
 
-    @writes("fp8")
+    @writes("fp8", "parallel")
     def fp8(self) -> None:
         self.main.switch("fp8", self.new.fp8, "bf16")
+        if self.new.fp8 != "tensorwise" or self.mesh.sharding != "fsdp":
+            self.main.switch("fp8_enable_fsdp_float8_all_gather", False)
         if self.new.fp8:
             self.main.set("fp8_config.recipe", self.new.fp8, "fp8", default="tensorwise")
         else:
-            self.main.remove("fp8_config", "fp8_enable_fsdp_float8_all_gather")
+            self.main.remove("fp8_config")
 
     @writes("lora", "lora_targets", "lora_dropout", "quant")
     def adapters(self) -> None:
         is_4bit = self.new.quant in ("nf4", "nf4-double")
+        if self.differs("quant") and self.main.get("model_quantization_config"):
+            raise WorkloadError("axolotl quantizes no model that has a model_quantization_config. Drop --quant.")
         if self.new.lora:
             self.main.set("adapter", "qlora" if is_4bit else "lora")
         else:
