@@ -15,12 +15,12 @@ class Support(NamedTuple):
 
     name: str  # as its makers spell it
     parallel: Collection[str]
-    optimizer: Collection[Optimizer]
-    loss_kernel: Collection[LossKernel] = ("plain",)
-    objective: Collection[Objective] = ("sft",)
+    optimizer: tuple[Optimizer, ...]
+    loss_kernel: tuple[LossKernel, ...] = ("plain",)
+    objective: tuple[Objective, ...] = ("sft",)
     recompute: Collection[str] = ()  # "selective" and "every"
-    quant: Collection[Quant] = ()
-    fp8: Collection[Fp8Recipe] = ()
+    quant: tuple[Quant, ...] = ()
+    fp8: tuple[Fp8Recipe, ...] = ()
     lora: bool = True
     fused_kernels: bool = True
     offloads_state: bool = True
@@ -37,7 +37,9 @@ SUPPORT: Mapping[Trainer, Support] = {
     "plain": Support(
         "A plain loop",
         ("dataparallel", *_DATA_PARALLEL, "tensor", "context", "pipeline", "expert"),
-        *map(get_args, (Optimizer, LossKernel, Objective)),  # type: ignore[arg-type]
+        get_args(Optimizer),
+        loss_kernel=get_args(LossKernel),
+        objective=get_args(Objective),
         recompute=("selective", "every"),
         quant=get_args(Quant),
         fp8=get_args(Fp8Recipe),

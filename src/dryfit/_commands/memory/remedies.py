@@ -108,7 +108,7 @@ class _Search:
             found += islice((trial for names in group for trial in self._with_all_harmless(*names)), 1)
         if not found:
             found += self._with_all_harmless(*_LAST_RESORT)
-        if not any(trial.harm <= Harm.TIME for trial in found):
+        if not any(trial.harm < Harm.SHORTER_SAMPLES for trial in found):
             found += self._with_all_harmless("gpus")
         yield from found
 

@@ -19,7 +19,8 @@ def remedy_table(memory: Memory) -> Table:
     columns = [column for column in columns if any(row.get(column) for row in cells)]
     notes = {
         "* Changes what the model learns or returns.": any(remedy.changes_result for remedy in shown),
-        "Speed is against that of the set-up as it is, had it the memory.": "Speed" in columns,
+        "A dot joins nested keys.": any("." in edit.key for remedy in shown for edit in remedy.edits),
+        "Speed compares with the set-up as it is, if that had the memory.": "Speed" in columns,
         f"Narrowly is with under {SPARE_MEMORY:.0%} to spare.": any(row.get("Fits") == _NARROWLY for row in cells),
         f"--json has {len(memory.remedies) - len(shown)} more.": len(shown) < len(memory.remedies),
     }

@@ -74,12 +74,12 @@ class AxolotlWriter(TrainerWriter):
             self.main.set("plugins", [*plugins, _LIGER_PLUGIN])
         keys = ("liger_rms_norm", "liger_rope", self.main.spelling("liger_glu_activation", "liger_swiglu"))
         for key in keys if self.changes("fused_kernels") else ():
-            self.main.switch(key, is_fused, *_LOSS_KEYS.values(), "plugins")
+            self.main.switch(key, is_fused, *keys[::-1], *_LOSS_KEYS.values(), "plugins")
         if self.changes("loss_kernel"):
             if any("cut_cross_entropy" in str(name) for name in plugins):  # axolotl takes one such loss at a time
                 self.main.set("cut_cross_entropy", False, "plugins")
             for kind, key in _LOSS_KEYS.items():
-                self.main.switch(key, kind == loss, *keys, "plugins")
+                self.main.switch(key, kind == loss, *keys[::-1], "plugins")
 
     def enter_fsdp(self) -> None:
         settings = {"auto_wrap_policy": "TRANSFORMER_BASED_WRAP", "reshard_after_forward": True}

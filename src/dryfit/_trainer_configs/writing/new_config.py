@@ -96,9 +96,14 @@ def _of_trl(workload: Workload, start: Start) -> dict[str, Any]:
     if data.builder and not Path(data.source).is_dir():
         source = {"datasets": [{"path": data.builder, "data_files": data.source}]}
     # The script tells TRL the objective. These keys are at their defaults, and tell it to whoever reads the file.
-    own = {"dpo": {"beta": 0.1}, "grpo": {"num_generations": 8}}.get(workload.objective, {})
+    telling: dict[str, dict[str, float]] = {"sft": {}, "dpo": {"beta": 0.1}, "grpo": {"num_generations": 8}}
     named = {"model_name_or_path": start.model, "model_revision": workload.revision}
-    return named | source | _schedule(start, "num_train_epochs", "lr_scheduler_type", "warmup_steps") | own
+    return (
+        named
+        | source
+        | _schedule(start, "num_train_epochs", "lr_scheduler_type", "warmup_steps")
+        | telling[workload.objective]
+    )
 
 
 def _of_axolotl(workload: Workload, start: Start) -> dict[str, Any]:

@@ -2,7 +2,7 @@
 
 import difflib
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 
@@ -16,10 +16,12 @@ from dryfit._commands.plan.emit.job import EmittedJob
 from dryfit._commands.plan.emit.rental import rental_of
 from dryfit._commands.plan.emit.scripts import setup_script
 from dryfit._commands.plan.emit.sky_task import sky_command, sky_yaml
+from dryfit._commands.plan.emit.traced_model import lora_targets
 from dryfit._commands.plan.emit.trainer import learning_rate
 from dryfit._commands.plan.result import Emitted
 from dryfit._predict.predictor import Predictor
 from dryfit._predict.session import ModelSession
+from dryfit._predict.uneven import is_uneven
 from dryfit._report import units
 from dryfit._trainer_configs.config import TrainerConfig
 from dryfit._trainer_configs.config_file import ConfigFile
@@ -36,50 +38,44 @@ _NOTABLE_SHARE = 0.02
 
 def emit_config(job: EmittedJob, session: ModelSession) -> Emitted:
     """Write the user's config with the plan's changes, or a new one, and what launches it."""
-    is_new = session.config is None or session.config.main is None
-    config = _new_config(job, session) if is_new else session.config
-    assert config is not None
+    users = session.config if session.config and session.config.main else None
+    config = users or _new_config(job, session)
     inputs = local_inputs(config)
-    links = {
-        name: path for name, path in inputs.items() if not (Path(name).is_absolute() or name.startswith(("~", "..")))
-    }
-    rewriter = Rewriter(config, filled_in(session.base, job.trace.workload), is_new=is_new)
-    rewritten = rewriter.rewrite(job.workload, beside=[*_OWN_FILES, *links])
+    if users is None and (data := data_in_config(job.workload)).builder:  # LLaMA-Factory's is named in another file
+        inputs.found[data.source] = Path(data.source)
+    if job.workload.lora and not job.workload.lora_targets and config.trainer == "axolotl":  # which has no default
+        job = job._replace(workload=job.workload.replace(lora_targets=lora_targets(job.trace)))
+    rewriter = Rewriter(config, filled_in(session.base, job.trace.workload), is_new=users is None)
+    rewritten = rewriter.rewrite(job.workload, beside=[*_OWN_FILES, *inputs.links])
     differences = list(_differences(job, session, rewritten))
-    texts = {file.kind: edited_text(file, rewritten.raw_edits) for file in rewritten.config.files}
-    diff = "" if is_new else "".join(_diff(file, texts[file.kind], rewritten, job) for file in rewritten.config.files)
+    texts = [(file, edited_text(file, rewritten.raw_edits)) for file in rewritten.config.files]
+    diff = "".join(_diff(file, text, rewritten, job) for file, text in texts) if users else ""
     job = job._replace(output=_output_folder(config))
     rental = rental_of(job)
     written = {
-        **{rewritten.places[file.kind]: _with_its_line_ends(file, texts[file.kind]) for file in rewritten.config.files},
+        **{rewritten.places[file.kind]: _with_its_line_ends(file, text) for file, text in texts},
         **({"changes.diff": diff} if diff else {}),
         "launch.sh": config_launch_script(job, rewritten.places),
-        "sky.yaml": sky_yaml(job, rental, _uploads(inputs, links)),
+        "sky.yaml": sky_yaml(job, rental, inputs.uploads),
         "setup.sh": setup_script(job),
         "requirements.txt": config_requirements(job),
-        ".skyignore": "".join(f"/{name}\n" for name in (".venv", *links)),
+        ".skyignore": "".join(f"/{name}\n" for name in (".venv", *inputs.links)),
     }
-    if is_new and config.trainer == "llamafactory":
-        written["dataset_info.json"] = (
-            json.dumps(data_set_list(job.workload, data_in_config(job.workload)), indent=2) + "\n"
-        )
-    write_folder(job.request.folder, written, links)
-    is_rented = rental.cloud and not job.is_on_own_machine
-    cautions = _of_a_new_config(job) if is_new else _of_the_users_config(job, config)
-    unreachable = [name for name in inputs if name.startswith("..")]
+    if users is None and config.trainer == "llamafactory":
+        listed = data_set_list(job.workload, data_in_config(job.workload))
+        written["dataset_info.json"] = json.dumps(listed, indent=2) + "\n"
+    write_folder(job.request.folder, written, inputs.links)
+    is_rented = bool(rental.cloud) and not job.is_on_own_machine
     return Emitted(
         folder=str(job.request.folder),
         files=list(written),
         command=in_folder(job.request.folder, sky_command(job, rental) if is_rented else "sh launch.sh"),
         warnings=[
-            *(
-                f"The job runs in its own folder, from which {name} is not found. Make that path absolute"
-                for name in unreachable
-            ),
+            *(f"The job runs in its folder, and so cannot find {name}. Make it absolute" for name in inputs.lost),
             *differences,
-            *cautions,
-            *_of_the_trainer(job, config, is_rented=bool(is_rented)),
+            *(_of_the_users_config(job, config) if users else _of_a_new_config(job)),
             *machine_cautions(job, rental),
+            *_of_the_trainer(job, config, is_rented=is_rented),
         ],
         diff=diff,
     )
@@ -102,11 +98,11 @@ def _differences(job: EmittedJob, session: ModelSession, rewritten: Rewritten) -
         raise WorkloadError(
             f"{difference}, which does not fit. Plan again with --precision {rewritten.workload.precision}."
         )
-    if (
-        abs(needed - planned) > _NOTABLE_SHARE * planned
-        or rewritten.workload.dtypes.master != job.workload.dtypes.master
-    ):
+    has_other_weights = rewritten.workload.dtypes.master != job.workload.dtypes.master
+    if abs(needed - planned) > _NOTABLE_SHARE * planned or has_other_weights:
         yield f"{difference}, against the plan's {units.size(planned)}. That fits too"
+    if rewritten.workload.packing and not job.workload.packing and is_uneven(job.workload):
+        yield "This trainer packs its rows, and the plan's time is for padded ones. Plan with --packing"
 
 
 def _diff(file: ConfigFile, text: str, rewritten: Rewritten, job: EmittedJob) -> str:
@@ -130,12 +126,6 @@ def _output_folder(config: TrainerConfig) -> str:
     return str(stated or _USUAL_OUTPUTS.get(config.trainer, "trainer_output"))
 
 
-def _uploads(inputs: Mapping[str, Path], links: Mapping[str, Path]) -> dict[str, str]:
-    """Return the local sources by their places on a rented machine, where the config's paths then hold."""
-    places = {name: f"~/sky_workdir/{name}" if name in links else name for name in inputs if not name.startswith("..")}
-    return {place: str(inputs[name]) for name, place in places.items()}
-
-
 def _of_a_new_config(job: EmittedJob) -> Iterator[str]:
     trainer = job.workload.trainer
     if trainer == "torchtitan":
@@ -154,8 +144,6 @@ def _of_the_users_config(job: EmittedJob, config: TrainerConfig) -> Iterator[str
     data, own = job.workload.data, local_data(config)
     if data and data not in config.data_sets and not (own and own.resolve() == Path(data).resolve()):
         yield f"{data} gave the lengths, and the config still trains on the data that it names"
-    if job.steps:
-        yield f"The hours are for {units.plural(job.steps, 'step')}; the config's own epochs or steps are as they were"
 
 
 def _of_the_trainer(job: EmittedJob, config: TrainerConfig, *, is_rented: bool) -> Iterator[str]:
@@ -164,6 +152,8 @@ def _of_the_trainer(job: EmittedJob, config: TrainerConfig, *, is_rented: bool) 
         yield "Set TRAIN_SCRIPT to the script that reads this config, such as transformers' run_clm.py"
     if config.trainer == "trl" and config.main.text:
         yield f"launch.sh starts TRL's own {job.workload.objective} script. If yours is another, name it there"
+    if job.steps and config.main.text:
+        yield f"The hours are for {units.plural(job.steps, 'step')}; the config's own epochs or steps are as they were"
     if is_rented:
         package = TRAINER_PACKAGES[config.trainer]
         yield f"setup.sh installs {package}. Add to requirements.txt what else the config needs, such as flash-attn"
