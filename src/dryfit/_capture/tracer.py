@@ -12,6 +12,7 @@ from dryfit._capture import steps
 from dryfit._capture.adapt import adapt
 from dryfit._capture.askers import Pretence, forget_users_modules
 from dryfit._capture.bitsandbytes_layers import answer_in_input_dtype
+from dryfit._capture.checkpointing import checkpoint_period
 from dryfit._capture.cuda_api import pretending
 from dryfit._capture.diffusion.support import trained_part
 from dryfit._capture.failures import ForwardError, preparation_failure, run_failure
@@ -51,7 +52,7 @@ class Tracer:
     def __init__(self, spec: ModelSpec) -> None:
         self._spec = spec
         self._source: Source | None = None
-        self._repeats: list[Repeat] | None = None
+        self._repeats: dict[int, list[Repeat]] = {}  # by the period of checkpointing
         self._building: Pretence | None = None  # what the model's code heard while it was built
 
     def __call__(self, workload: Workload, gpu: Gpu, *, folded: bool = False) -> Trace:
@@ -70,12 +71,12 @@ class Tracer:
             ) from error
 
     def _folded(self, source: Source, workload: Workload, gpu: Gpu) -> Trace | None:
-        if self._repeats is None:
-            self._repeats = find_repeats(source.model)
-        if self._repeats and not may_single_out_blocks(workload.lora_targets):
-            with shortened(source.model, self._repeats), suppress(Exception):  # the model may count on its depth
+        if (period := checkpoint_period(workload)) not in self._repeats:
+            self._repeats[period] = find_repeats(source.model, period)
+        if (repeats := self._repeats[period]) and not may_single_out_blocks(workload.lora_targets):
+            with shortened(source.model, repeats), suppress(Exception):  # the model may count on its depth
                 trace = _trace(source, workload, gpu, self._pretence(gpu))
-                return replace(trace, facts={**trace.facts, REPEATS_FACT: [list(repeat) for repeat in self._repeats]})
+                return replace(trace, facts={**trace.facts, REPEATS_FACT: [list(repeat) for repeat in repeats]})
         return None
 
     def _whole(self, source: Source, workload: Workload, gpu: Gpu) -> Trace:
@@ -104,7 +105,7 @@ class Tracer:
         is_for_other_gpu = self._building and self._building.was_asked_which and self._building.gpu != gpu
         if self._source is None or is_for_other_gpu:
             self._building = Pretence(gpu) if self._spec.kind in ("factory", "module") else None
-            self._repeats = None
+            self._repeats.clear()
             try:
                 self._source = self._built(workload, self._building)
             except ModelError as error:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, partial
 
 import numpy as np
@@ -24,6 +24,7 @@ from dryfit._pipeline.pieces import Floats, Indices, Pieces, SharedRangeSum, run
 from dryfit._pipeline.stages import StageBuilder
 from dryfit._pipeline.timetable import PipelineSchedule
 from dryfit._pipeline.traffic import Traffic, traffic_of
+from dryfit._transform.compiling.compiled import CUT_BLOCKS_FACT
 from dryfit._transform.program import as_stored, loop_of
 from dryfit._workload.mesh import mesh_of
 
@@ -99,6 +100,11 @@ class Chain:
         self.whole_blocks |= workload.trainer == "megatron"  # whose stages are made of whole layers
         self.cuts = Cuts(self.captured)
         offered = self._candidate_cuts(most_cuts)
+        if workload.compile and any(map(self.cuts.is_inside_block, offered)):
+            stored, stages = (
+                None,
+                [(replace(trace, facts={**trace.facts, CUT_BLOCKS_FACT: True}), gpu) for trace, gpu in stages],
+            )
         kinds = {gpu: trace for trace, gpu in reversed(stages)}
         by_kind = {gpu: PieceCosts(Pieces(stored or as_stored(trace), offered), gpu) for gpu, trace in kinds.items()}
         self.stage_costs = [by_kind[gpu] for _, gpu in stages]
@@ -117,7 +123,8 @@ class Chain:
                 )
             return self.cuts.named(workload.at, whole_blocks=self.whole_blocks)
         offered = self.cuts.candidates(whole_blocks=self.whole_blocks)
-        if len(offered) > most_cuts and chunks <= len(fewer := self.cuts.candidates(whole_blocks=True)) < len(offered):
+        prefers_blocks = len(offered) > most_cuts or workload.compile  # a cut inside a block would break its graph
+        if prefers_blocks and chunks <= len(fewer := self.cuts.candidates(whole_blocks=True)) < len(offered):
             self.whole_blocks = True
             return fewer
         if len(offered) < chunks - 1:

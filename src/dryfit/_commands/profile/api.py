@@ -18,7 +18,9 @@ from dryfit._ir.flops import USER_RULES
 from dryfit._ir.trace import Kernel
 from dryfit._predict.session import Loss, ModelSession
 from dryfit._report.output import check_destinations, write_output
+from dryfit._transform.fp8 import in_fp8
 from dryfit._transform.quantize import quantize
+from dryfit._transform.recomputation.selective import recompute_selectively
 from dryfit._workload.consumer import PIPELINE_OPTIONS, PREDICTED_OPTIONS, Consumer, Ignored
 from dryfit._workload.keywords import WorkloadOptions
 from dryfit._workload.mesh import gathers_in_16_bits
@@ -67,7 +69,7 @@ def profile(
     check_destinations(output, inputs=session.files)
     if gathers_in_16_bits(session.workload) and (workload.get("parallel") or workload.get("gpus")):
         session.warnings.append(f"FSDP only made the weights 16-bit: {_ONE_GPU}")
-    recorded, seconds = quantize(session.trace(session.workload)), None
+    recorded, seconds = quantize(in_fp8(recompute_selectively(session.trace(session.workload)))), None
     if session.workload.gpu is not None:
         device = Device.running(recorded.workload, session.gpu(session.workload))
         times = times_on(dict.fromkeys(op.kernel for op in recorded.ops), device, fitted_constants())

@@ -87,7 +87,7 @@ def _product_launch(
 
 def has_grouped_kernel(kernel: Kernel, device: Device) -> bool:
     """Return whether the GPU has a grouped matmul kernel. Without one, torch loops over the groups on the host."""
-    return kernel.inputs[0].dtype == "bfloat16" and (device.gpu.capability or 0) // 10 in (9, 10)
+    return kernel.inputs[0].dtype in ("bfloat16", "float8_e4m3fn") and (device.gpu.capability or 0) // 10 in (9, 10)
 
 
 def multiplied_dtype(kernel: Kernel, operand_dtype: str) -> str:
