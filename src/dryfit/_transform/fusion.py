@@ -4,10 +4,9 @@ from collections import Counter
 from dataclasses import replace
 from typing import Any
 
-from dryfit._ir.module_tree import ROOT, blocks_of_modules
 from dryfit._ir.trace import HOST, Kernel, Op, Phase, TensorSpec, Trace
 from dryfit._ir.work import Work, work_by_kernel
-from dryfit._transform.compiling.regions import compiles_blocks_only, is_fusable
+from dryfit._transform.compiling.regions import EAGER, compiles_blocks_only, graphs_of_modules, is_fusable
 
 _COUNTED_KINDS = ("reduction", "norm", "softmax", "pooling", "copy", "gather")
 
@@ -30,9 +29,9 @@ def fuse(trace: Trace) -> Trace:
             ops.append(run[-1].beside(kernels[key]))
             run.clear()
 
-    blocks = blocks_of_modules(trace) if compiles_blocks_only(trace) else None
+    graphs = graphs_of_modules(trace) if compiles_blocks_only(trace) else None
     for index, op in enumerate(trace.ops):
-        fuses = is_fusable(op.kernel) and (blocks is None or blocks[trace.module_of(op)] != ROOT)
+        fuses = is_fusable(op.kernel) and (graphs is None or graphs[trace.module_of(op)] != EAGER)
         if (work[op.kernel].kind != "free" and not fuses) or (run and _graph_of(op) != _graph_of(run[-1])):
             end_run(index)
         if fuses:

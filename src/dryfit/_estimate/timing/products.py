@@ -20,6 +20,10 @@ _OLD_KERNEL_RATE = {90: 0.6, 100: 0.3}
 # misaligned products, so these are set to give the quarter of a step that padding GPT-2's vocabulary saves on an A100.
 _MISALIGNED_FLOPS_PER_SM_CYCLE = (1200, 700)
 _CACHE_SAVING = 0.6
+# Over long sequences, the backward of FlashAttention-2 and later runs at nearly forward's rate. No run times it alone:
+# these are set from whole steps of Qwen3 at 8k to 64k tokens.
+_SLOWDOWN_FADES_KEYS = (16_384, 65_536)
+_LEAST_SLOWDOWN = 0.15
 
 
 @lru_cache(maxsize=2**16)
@@ -230,6 +234,7 @@ def attention_launches(kernel: Kernel, work: Work, device: Device) -> list[Launc
     # The fit knows backward attention only from runs of older kernels. cuDNN's on Blackwell keeps forward's pace.
     is_new = "cudnn" in kernel.name and (device.gpu.capability or 0) // 10 == 10
     is_slower_backward = kernel.name.endswith("backward") and not is_new
+    slowdown = is_slower_backward * (_long_backward_slowdown(keys) if key.shape[1] < heads else 1)
     features = (
         scale(compute, memory),
         scale(waves, 4),
@@ -238,12 +243,21 @@ def attention_launches(kernel: Kernel, work: Work, device: Device) -> list[Launc
         scale(head_size, 64),
         scale(heads, key.shape[1]),
         is_decoding,
-        is_slower_backward,
+        slowdown,
         "efficient" in kernel.name,
         "attn_bias" in kernel.input_names,
         cached,
     )
     return [Launch("attention", compute, memory, features, device.features(rate, on_tensor_cores))]
+
+
+def _long_backward_slowdown(keys: int) -> float:
+    """Return the share of the fitted slowdown that backward keeps over so many grouped keys.
+
+    The fit's long sequences all ran on a Triton kernel from before FlashAttention-2, which could not group keys.
+    """
+    start, end = _SLOWDOWN_FADES_KEYS
+    return 1 - (1 - _LEAST_SLOWDOWN) * min(max(math.log(max(keys, 1) / start) / math.log(end / start), 0), 1)
 
 
 def rnn_launches(kernel: Kernel, device: Device) -> list[Launch]:

@@ -9,7 +9,7 @@ from functools import lru_cache
 
 from dryfit._ir.kinds import kind_of
 from dryfit._ir.module_tree import ROOT
-from dryfit._ir.trace import BACKWARD_PHASES, ENTER, EXIT, HOST, Kernel, Op, Trace
+from dryfit._ir.trace import BACKWARD_PHASES, ENTER, EXIT, HOST, LIFETIME, Kernel, Op, Trace
 from dryfit._transform.compiling.buffers import plan_buffers
 from dryfit._transform.compiling.partition import rematerialize
 from dryfit._transform.compiling.regions import EAGER, Regions, compiles_blocks_only, is_fusable, values_read
@@ -43,6 +43,7 @@ def compiled(trace: Trace) -> Trace:
         edit.resize(storage, 0)
     ops = [_with_buffers(op, buffers.overwritten) if regions.of(op) != EAGER else op for op in ops]
     result = with_lifetimes(edit, ops, inner | replaced, buffers.needed_until)
+    _add_zero_gradients(edit, result.ops, regions)
     scope = "each block" if compiles_blocks_only(trace) else "the whole model"
     return replace(result, warnings=trace.warnings + ((_BROKEN,) if regions.broken else ())).assuming(
         f"torch.compile takes {scope}, with its default settings and no CUDA graphs"
@@ -108,6 +109,21 @@ def _inner_storages(edit: Edit, ops: list[Op], regions: Regions) -> set[int]:
             makers |= {storage: region for storage in op.allocates if storage in op.writes}
             seen_outside.update(storage for storage in op.reads + op.writes if makers.get(storage) != region)
     return {storage for storage in makers.keys() - seen_outside if edit.storages[storage].role in WORKING_ROLES}
+
+
+def _add_zero_gradients(edit: Edit, ops: list[Op], regions: Regions) -> None:
+    """Autograd gives a graph zeros as the gradient of each output that the loss does not use, such as the logits."""
+    trace = edit.trace
+    start = next((index for index, op in enumerate(ops) if op.phase in BACKWARD_PHASES), len(ops))
+    exits = [index for index in range(start) if ops[index].kernel is EXIT and trace.module_of(ops[index]) == ROOT]
+    end = next((index for index in range(start, len(ops)) if kind_of(ops[index].kernel) == "matmul"), None)
+    if not exits or end is None or regions.of(ops[exits[-1]]) == EAGER:
+        return
+    unused = set(ops[exits[-1]].reads).difference(*(op.reads for op in ops[exits[-1] + 1 : start]))
+    made = [s for op in ops[:start] if regions.of(op) == ROOT for s in op.allocates if s in unused]
+    if zeros := tuple(edit.new_storage(edit.storages[storage].nbytes, "temporary") for storage in made):
+        ops.insert(end, ops[end].beside(LIFETIME, frees=zeros))
+        ops.insert(start, ops[start].beside(LIFETIME, allocates=zeros))
 
 
 def _with_buffers(op: Op, overwritten: dict[int, int]) -> Op:

@@ -7,6 +7,7 @@ from dryfit._ir.module_tree import ROOT, blocks_of_modules
 from dryfit._ir.trace import Kernel, Op, Trace
 from dryfit._workload.habits.recomputation import RecomputationHabits
 from dryfit._workload.mesh import mesh_of
+from dryfit._workload.workload import Workload
 
 _FUSABLE_KINDS = ("reduction", "norm", "softmax", "pooling", "copy", "gather", "elementwise", "fill")
 EAGER = -1
@@ -31,6 +32,26 @@ def compiles_blocks_only(trace: Trace) -> bool:
     return RecomputationHabits.of(trace.workload).compile_scope == "blocks"
 
 
+def graphs_of_modules(trace: Trace) -> list[int]:
+    """Return, for each module, the block that it is compiled with, or else the root, or EAGER.
+
+    torchtitan, which compiles by block, leaves the dispatch of tokens to their experts outside any graph.
+    """
+    blocks = blocks_of_modules(trace)
+    if not compiles_blocks_only(trace):
+        return blocks
+    experts = {index for index, module in enumerate(trace.modules) if module.name.endswith(".experts")}
+    eager = experts | {trace.modules[index].parent for index in experts}
+    return [EAGER if block == ROOT or index in eager else block for index, block in enumerate(blocks)]
+
+
+def returns_gradients_together(workload: Workload) -> bool:
+    """Return whether one backward graph makes all the gradients before any is added. DDP and FSDP break the graph."""
+    mesh = mesh_of(workload)
+    is_one_graph = mesh.replicas == mesh.pipeline == 1 and not mesh.policy.gradients.is_sharded
+    return workload.compile and is_one_graph and RecomputationHabits.of(workload).compile_scope == "model"
+
+
 class Regions:
     """Each block is a region, and so is the rest of the model if that is compiled too.
 
@@ -41,11 +62,12 @@ class Regions:
     def __init__(self, trace: Trace) -> None:
         self.blocks = blocks_of_modules(trace)
         # A pipeline may be cut anywhere outside the blocks, and what crosses a cut must exist.
-        eager = {ROOT} if compiles_blocks_only(trace) or mesh_of(trace.workload).pipeline > 1 else set()
+        eager = {ROOT} if mesh_of(trace.workload).pipeline > 1 else set()
         waiting = {kernel for kernel in {op.kernel for op in trace.ops} if waits_for_gpu(kernel)}
         # A value that the host reads breaks the graph. Inside a loop or a checkpoint, dynamo then runs it all eagerly.
         self.broken = {self.blocks[trace.module_of(op)] for op in trace.ops if op.kernel in waiting} - {ROOT}
-        units = (self.blocks[call.module] for call in trace.calls)
+        graphs = graphs_of_modules(trace)
+        units = (graphs[call.module] for call in trace.calls)
         self._of_call = [*(EAGER if unit in eager or unit in self.broken else unit for unit in units), EAGER]
 
     def of(self, op: Op) -> int:

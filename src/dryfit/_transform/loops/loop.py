@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from functools import cached_property, lru_cache
 
 from dryfit._ir.trace import LIFETIME, Kernel, Label, Op, Role, TensorSpec, Trace
+from dryfit._transform.compiling.regions import returns_gradients_together
 from dryfit._transform.editing import Edit, gradients_of, renamed
 from dryfit._transform.fusion import fuse
 from dryfit._transform.optimizer import Update
@@ -73,6 +74,8 @@ class Loop(ABC):
         """The pass for when gradients exist already: each new one is added to the old, and freed."""
         edit, added = self.edit, dict[int, list[Op]]()
         last_ready = {gradient: index for index, gradient in self.ready.values()}
+        if returns_gradients_together(self.workload):
+            last_ready = dict.fromkeys(last_ready, max(last_ready.values(), default=0))
         fresh = {}
         for gradient, index in last_ready.items():
             nbytes, _, stream, device, _ = edit.storages[gradient]
