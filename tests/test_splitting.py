@@ -7,7 +7,7 @@ from itertools import takewhile
 
 import pytest
 import torch
-from small_models import LLAMA, MIXTRAL, Net
+from small_models import LLAMA, MINI_LLAMA, MIXTRAL, Net
 from torch import nn
 
 import dryfit
@@ -195,7 +195,7 @@ def test_expert_ranks_divide_the_weights_and_exchange_the_routed_rows(models, lo
     assert rows == {(phase, "all_to_all", 2 * HIDDEN_BYTES * load): 2 * LAYERS for phase in ("forward", "backward")}
 
 
-@pytest.mark.parametrize("kind", ["ddp", "fsdp", "zero1"])
+@pytest.mark.parametrize("kind", ["ddp", "fsdp", "zero1", "zero2", "zero3"])
 def test_no_rank_sums_the_gradients_of_experts_that_it_alone_has(models, kind):
     program = loop_of(rank_of(models["mixtral"], **RUN, parallel=f"{kind}=4,expert=4"))
     reductions = [op.kernel for part in program.later_step for op in part.ops if "reduce" in op.kernel.name]
@@ -240,3 +240,33 @@ def test_a_ring_is_as_slow_as_the_one_port_by_which_it_leaves_a_node():
     kernel = collective("send_receive", nbytes, Group(("context",), 16))
     seconds = collective_seconds(kernel, gpu, Nodes(8, network_gbits=8 * 400), fitted_constants()["collectives"])
     assert seconds == pytest.approx(nbytes / (0.8 * 50e9), rel=0.05)
+
+
+@pytest.mark.parametrize(("trainer", "cuts"), [("megatron", (2, 4, 6)), ("torchtitan", (2, 5, 7))])
+def test_a_trainer_deals_out_the_layers_evenly(config_file, trainer, cuts):
+    """torchtitan counts the embedding and the head as layers, and so deals out ten: 3, 3, 2 and 2."""
+    model = config_file(MINI_LLAMA | {"num_hidden_layers": 8})
+    result = dryfit.memory(model, seq=8, batch=1, trainer=trainer, parallel="pipeline=4")
+    assert any(", ".join(f"model.layers.{n}" for n in cuts) in note for note in result.assumptions)
+
+
+def test_megatron_saves_no_outputs_of_experts(models):
+    own, megatrons = (
+        saved_bytes(rank_of(models["mixtral"], **RUN, habit=f"layers={layers}"))
+        for layers in ("torchtitan", "megatron")
+    )
+    routed_rows_bytes = 2 * HIDDEN_BYTES  # transformers keeps them in the order of the experts, and of the tokens
+    assert own - megatrons == pytest.approx(LAYERS * 2 * routed_rows_bytes, rel=0.01)
+
+
+def test_nanotron_keeps_ddps_buckets_beside_megatrons_buffer(models):
+    def standing_bytes(**options):
+        run = RUN | {"precision": "mixed-bf16", "trainer": "megatron", "habit": "megatron_variant=nanotron"}
+        trace = loop_of(rank_of(models["llama"], **run, **options)).trace
+        return sum(trace.storages[s].nbytes for s in trace.resident if trace.storages[s].role == "gradient")
+
+    params = dryfit.profile(models["llama"]).params
+    found = [standing_bytes(parallel=parallel) for parallel in ("zero1=2", "ddp=2")]
+    assert found == [4 * params, 6 * params]
+    with pytest.raises(dryfit.DryfitError, match="Add --trainer megatron"):
+        dryfit.memory(models["llama"], habit="megatron_variant=nanotron")

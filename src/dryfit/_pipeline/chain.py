@@ -26,6 +26,7 @@ from dryfit._pipeline.timetable import PipelineSchedule
 from dryfit._pipeline.traffic import Traffic, traffic_of
 from dryfit._transform.compiling.compiled import CUT_BLOCKS_FACT
 from dryfit._transform.program import as_stored, loop_of
+from dryfit._workload.habits.splitting import SplittingHabits
 from dryfit._workload.mesh import mesh_of
 
 
@@ -90,6 +91,7 @@ class Chain:
         whole_blocks: bool = False,
         most_cuts: float = math.inf,
         stored: Trace | None = None,
+        as_trainer_cuts: bool = False,
     ) -> None:
         self.captured = stages[0][0]
         self.workload = workload = self.captured.workload
@@ -99,7 +101,10 @@ class Chain:
         self.whole_blocks = whole_blocks or splits_blocks or self.mesh.policy.gradients.is_sharded
         self.whole_blocks |= workload.trainer == "megatron"  # whose stages are made of whole layers
         self.cuts = Cuts(self.captured)
-        offered = self._candidate_cuts(most_cuts)
+        habit = SplittingHabits.of(workload).pipeline_cuts if as_trainer_cuts and not workload.at else "balanced"
+        even = self.cuts.even(self.schedule.chunks, counts_ends=habit != "even") if habit != "balanced" else None
+        self.is_cut_evenly = even is not None
+        offered = even or self._candidate_cuts(most_cuts)
         if workload.compile and any(map(self.cuts.is_inside_block, offered)):
             stored, stages = (
                 None,

@@ -1,5 +1,6 @@
 """Finds where a forward pass can be cut: before any module that is called once, outside a checkpoint."""
 
+import math
 from collections import Counter
 from collections.abc import Sequence
 from itertools import groupby, pairwise
@@ -53,6 +54,21 @@ class Cuts:
             min(reversed(list(together)), key=lambda module: (module not in self._blocks, self._depths[module]))
             for _, together in groupby(allowed, self._work_before.__getitem__)
         ]
+
+    def even(self, chunks: int, *, counts_ends: bool) -> list[int] | None:
+        """Return the cuts that deal the blocks out evenly, the first chunks taking any more, or None if there are none.
+
+        With `counts_ends`, what comes before the blocks counts as one, and so does what comes after them.
+        """
+        candidates = self.candidates(whole_blocks=True)
+        places = [place for place, module in enumerate(candidates) if module in self._blocks]
+        starts = [candidates[place] for place in places]
+        if counts_ends and places:
+            starts = [0, *starts, *candidates[places[-1] + 1 :][:1]]
+        elif starts and self._work_before[starts[0]] > min(self._work_before.get(b, math.inf) for b in self._blocks):
+            starts.insert(0, 0)  # the model begins with a block
+        each, extra = divmod(len(starts), chunks)
+        return [starts[chunk * each + min(chunk, extra)] for chunk in range(1, chunks)] if each else None
 
     def named(self, names: Sequence[str], *, whole_blocks: bool) -> list[int]:
         """Return the cuts before the named modules, in running order. Raise WorkloadError if one is not allowed."""

@@ -197,6 +197,8 @@ class Pipeline:
 
     def _cut_note(self) -> str:
         shown = self.cuts if len(self.cuts) < 9 else [*self.cuts[:3], "...", self.cuts[-1]]
+        if self.chain.is_cut_evenly:
+            return f"The pipeline is cut evenly, before {', '.join(shown)}; `dryfit split` finds better cuts for --at"
         return f"The pipeline is cut before {', '.join(shown)}; `dryfit split` shows each stage"
 
     def assumptions(self) -> list[str]:
@@ -210,6 +212,6 @@ class Pipeline:
                 "Gradients are sharded after every micro-batch. By default torch's pipelines keep them and the weights "
                 "whole until the step ends, which needs about what zero1 does"
             )
-        if self.chain.schedule.chunks_per_stage > 1 and not self.chain.workload.at:
+        if self.chain.schedule.chunks_per_stage > 1 and not (self.chain.workload.at or self.chain.is_cut_evenly):
             notes.append("Under interleaving the cuts balance the chunks, and not each stage's sum of them")
         return notes

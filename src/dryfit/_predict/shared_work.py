@@ -45,7 +45,7 @@ class SharedWork:
     def chain(self, trace: Trace, gpu: Gpu) -> Chain:
         """Return the model's pieces on as many GPUs as its pipeline has stages."""
         stages = mesh_of(trace.workload).pipeline
-        return Chain([(self._unfolded(trace), gpu)] * stages, stored=self.whole_pass(trace))
+        return Chain([(self._unfolded(trace), gpu)] * stages, stored=self.whole_pass(trace), as_trainer_cuts=True)
 
     def _unfolded(self, trace: Trace) -> Trace:
         whole = self._once(("unfolded", id(trace.ops), id(trace.storages)), trace, lambda: unfolded(trace))

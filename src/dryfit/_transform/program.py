@@ -17,12 +17,14 @@ from dryfit._transform.loops.deepspeed.stage_1_and_2 import Stage1And2
 from dryfit._transform.loops.deepspeed.stage_3 import Stage3
 from dryfit._transform.loops.loop import Loop
 from dryfit._transform.loops.megatron import MegatronLoop
+from dryfit._transform.loops.nanotron import NanotronLoop
 from dryfit._transform.loops.torch_loop import TorchLoop, on_one_rank
 from dryfit._transform.objectives import objective_loop
 from dryfit._transform.quantize import quantize
 from dryfit._transform.recomputation.selective import recompute_selectively
 from dryfit._transform.splitting import split_layers
 from dryfit._workload.deepspeed import runs_deepspeed
+from dryfit._workload.habits.splitting import SplittingHabits
 from dryfit._workload.mesh import Mesh, mesh_of
 from dryfit._workload.workload import Workload
 
@@ -61,7 +63,7 @@ def _loop_class(workload: Workload, mesh: Mesh) -> type[Loop]:
     if mesh.sharding == "fsdp":
         return FsdpLoop
     if workload.trainer == "megatron" and not (mesh.policy.gradients.is_sharded or mesh.in_one_process):
-        return MegatronLoop
+        return NanotronLoop if SplittingHabits.of(workload).megatron_variant == "nanotron" else MegatronLoop
     if runs_deepspeed(workload):
         return Stage3 if mesh.policy.parameters.is_sharded else Stage1And2
     return TorchLoop

@@ -50,20 +50,23 @@ class Compiled(torch.autograd.Function):
 
 
 class VocabularyParallel(torch.autograd.Function):
-    """Megatron's unfused one: a single fp32 copy, which becomes the softmax and then the gradient."""
+    """Megatron's unfused one: a single fp32 copy, which becomes the softmax and then the gradient.
+
+    nanotron's subtracts each row's maximum into a second copy.
+    """
 
     @staticmethod
-    def forward(ctx: Any, logits: Tensor, labels: Tensor) -> Tensor:
-        softmax = logits.float()
-        largest = score(softmax, labels)  # a pass that reduces each row, as those for the maximum and the sum are
-        softmax.sub_(largest.unsqueeze(-1)).exp_()
+    def forward(ctx: Any, logits: Tensor, labels: Tensor, copies_again: bool) -> Tensor:
+        wide = logits.float()
+        largest = score(wide, labels).unsqueeze(-1)  # it reduces each row, as the passes for the maximum and sum do
+        softmax = (wide - largest if copies_again else wide.sub_(largest)).exp_()
         total = score(softmax, labels)
         ctx.save_for_backward(softmax.div_(total.unsqueeze(-1)))
         return total.log()
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Gradients:
-        return ctx.saved_tensors[0].mul_(gradient.unsqueeze(-1)), None
+        return ctx.saved_tensors[0].mul_(gradient.unsqueeze(-1)), None, None
 
 
 def in_upcast_chunks(logits: Tensor, labels: Tensor, chunks: int) -> Tensor:

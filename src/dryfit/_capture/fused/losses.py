@@ -23,7 +23,7 @@ LossKind = Literal[
 _FROM_WHOLE_LOGITS = ("plain", "vocabulary-parallel", "in-place", "compiled", "upcast")
 
 _NOTES: dict[LossKind, str] = {
-    "vocabulary-parallel": "The loss is Megatron's unfused one, which works in one fp32 copy of the logits",
+    "vocabulary-parallel": "The loss is Megatron's unfused one, which works on the logits in fp32",
     "in-place": "The loss overwrites the logits with their gradient, as Liger's and Transformer Engine's do",
     "compiled": "The loss is compiled, and so holds the logits and their gradient but no fp32 copy",
     "upcast": "The loss is axolotl's chunked one: the logits are whole, and a compiled loss takes them in pieces",
@@ -44,7 +44,7 @@ def loss_kind(workload: Workload) -> LossKind:
         return "cut" if habits.cut_cross_entropy else "liger"
     if kernel == "in-place" or kernel == "compiled":
         return kernel
-    return "vocabulary-parallel" if habits.layers == "megatron" else "plain"
+    return "vocabulary-parallel" if habits.layers in ("megatron", "nanotron") else "plain"
 
 
 def output_head(model: Any) -> Any:
@@ -100,8 +100,11 @@ def _from_logits(logits: Tensor, kind: LossKind, workload: Workload) -> Tensor:
         return cross_entropy(rows.float(), targets, reduction="none").view_as(labels)
     if kind == "in-place" and habits.layers == "transformers":  # Liger replaces only what follows the model's upcast
         rows = rows.float()
-    function = {"in-place": InPlace, "compiled": Compiled, "vocabulary-parallel": VocabularyParallel}[kind]
-    losses: Tensor = function.apply(rows, targets)
+    losses: Tensor
+    if kind == "vocabulary-parallel":
+        losses = VocabularyParallel.apply(rows, targets, habits.layers == "nanotron")
+    else:
+        losses = (InPlace if kind == "in-place" else Compiled).apply(rows, targets)
     return losses.view_as(labels)
 
 

@@ -9,6 +9,8 @@ from dryfit._base.errors import WorkloadError
 from dryfit._workload.option import Declaration, Option, option_in
 from dryfit._workload.workload import Trainer, Workload
 
+_NANOTRON = "megatron_variant=nanotron"
+
 
 @dataclass(frozen=True)
 class Habits:
@@ -18,6 +20,7 @@ class Habits:
     """
 
     by_trainer: ClassVar[Mapping[Trainer, Mapping[str, Any]]] = {}  # where each trainer differs from the plain loop
+    of_nanotron: ClassVar[Mapping[str, Any]] = {}  # where it differs from Megatron
 
     @classmethod
     def of(cls, workload: Workload) -> Self:
@@ -39,7 +42,11 @@ def habit_text(name: str, value: object) -> str:
 
 @cache
 def _habits(group: Any, trainer: Trainer, changes: tuple[str, ...]) -> Any:
-    habits, declared = group(**group.by_trainer.get(trainer, {})), group.declarations()
+    is_nanotron = _NANOTRON in changes
+    if is_nanotron and trainer != "megatron":
+        raise WorkloadError(f"--habit {_NANOTRON} changes what Megatron does. Add --trainer megatron.")
+    usual = {**group.by_trainer.get(trainer, {}), **(group.of_nanotron if is_nanotron else {})}
+    habits, declared = group(**usual), group.declarations()
     for name, _, text in (change.partition("=") for change in changes):
         if name in declared:
             try:

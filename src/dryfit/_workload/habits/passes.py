@@ -12,7 +12,7 @@ from dryfit._workload.workload import Trainer
 
 AdapterDtype = Literal["fp32", "model", "model-if-quantized"]
 ChunkedKind = Literal["recomputed", "tiles", "upcast", "sequence"]
-Layers = Literal["transformers", "torchtitan", "megatron"]
+Layers = Literal["transformers", "torchtitan", "megatron", "nanotron"]
 
 _TRAINER = {"autocast": True, "kv_cache": False}
 
@@ -45,3 +45,4 @@ class PassHabits(Habits):
         "torchtitan": {"kv_cache": False, "layers": "torchtitan", "adapter_dtype": "model", "chunked_kind": "tiles"},
         "megatron": {"kv_cache": False, "layers": "megatron", "adapter_dtype": "model"},
     }
+    of_nanotron: ClassVar[Mapping[str, Any]] = {"layers": "nanotron", "fused_activations": False}

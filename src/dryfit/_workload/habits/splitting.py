@@ -11,6 +11,7 @@ from dryfit._workload.option import Option
 from dryfit._workload.workload import Trainer
 
 ContextExchange = Literal["ring", "gather", "all-to-all"]
+PipelineCuts = Literal["balanced", "even", "even-with-ends"]
 
 
 @dataclass(frozen=True)
@@ -30,7 +31,19 @@ class SplittingHabits(Habits):
         Field(ge=1, le=1024),
         Option("The tokens that the busiest rank's experts get under expert parallelism, as a multiple of the mean."),
     ] = 1.25
+    pipeline_cuts: Annotated[
+        PipelineCuts,
+        Option(
+            "Stages are balanced by time, get equal numbers of blocks, or count the model's two ends as blocks too."
+        ),
+    ] = "balanced"
+    megatron_variant: Annotated[
+        Literal["megatron-lm", "nanotron"], Option("The program that --trainer megatron stands for.")
+    ] = "megatron-lm"
 
     by_trainer: ClassVar[Mapping[Trainer, Mapping[str, Any]]] = {
-        "megatron": {"regather_inputs": True, "context_exchange": "all-to-all"},
+        "megatron": {"regather_inputs": True, "context_exchange": "all-to-all", "pipeline_cuts": "even"},
+        "torchtitan": {"pipeline_cuts": "even-with-ends"},
     }
+    # Its own source gathers again, but the published runs hold as much as if it did not.
+    of_nanotron: ClassVar[Mapping[str, Any]] = {"regather_inputs": False, "context_exchange": "ring"}

@@ -36,6 +36,7 @@ class UpdateHabits(Habits):
         **dict.fromkeys(("transformers", "trl", "axolotl", "llamafactory"), _ON_TRAINER),
         **{key: {"clips_gradients": True} for key in ("torchtitan", "megatron")},
     }
+    of_nanotron: ClassVar[Mapping[str, Any]] = {"gradient_accumulation_fusion": False}
 
     clips_gradients: Annotated[bool, Option("Gradients are clipped by their norm before each update.")] = False
     embedding_state_32bit: Annotated[bool, Option("8-bit Adam keeps the state of embeddings in 32 bits.")] = False
