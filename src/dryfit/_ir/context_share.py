@@ -8,6 +8,7 @@ from dryfit._workload.mesh import mesh_of
 from dryfit._workload.workload import Workload
 
 CONTEXT_RANKS_FACT = "context_ranks"
+_TOO_LONG = "tokens are more than the model's context of"  # capture warns so of the share, and not of the sample
 
 
 def local_length(workload: Workload) -> int:
@@ -22,9 +23,9 @@ def local_length(workload: Workload) -> int:
 def as_share_of(trace: Trace, whole: Workload) -> Trace:
     """Return a trace that was captured at one rank's length, as that rank's part of the whole workload."""
     workload = trace.workload.model_copy(update={"seq": whole.seq, "parallel": whole.parallel, "gpus": whole.gpus})
-    warnings = trace.warnings
-    if (trace.workload.seq or 0) <= (trained := trace.facts.get("context_length") or 0) < (whole.seq or 0):
-        warnings += (f"{whole.seq} tokens are more than the model's context of {trained}",)
+    warnings = tuple(warning for warning in trace.warnings if _TOO_LONG not in warning)
+    if (trained := trace.facts.get("context_length")) and trained < (whole.seq or 0):
+        warnings += (f"{whole.seq} {_TOO_LONG} {trained}",)
     facts = {**trace.facts, CONTEXT_RANKS_FACT: mesh_of(whole).context}
     return replace(trace, workload=workload, warnings=warnings, facts=facts)
 
