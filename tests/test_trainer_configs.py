@@ -28,6 +28,7 @@ from dryfit._workload.mesh import Mesh
 
 TINY = {"model_type": "llama", "architectures": ["LlamaForCausalLM"], "dtype": "bfloat16", "vocab_size": 128}
 TINY |= {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2}
+HEADS = {"num_key_value_heads": 2, "head_dim": 16}
 AXOLOTL = "base_model: tiny\n"
 TRL = "model_name_or_path: tiny\ndataset_name: someone/chats\n"
 FACTORY = "model_name_or_path: tiny\nstage: sft\n"
@@ -267,6 +268,18 @@ def test_a_result_and_a_trace_reopen_without_their_files(cli):
     again = json.loads(cli("memory", "tiny", *result.workload.flags(), "--json").stdout)
     assert again["peak_reserved_bytes"] == result.peak_reserved_bytes
     assert "--parallel zero3" in cli("show", "result.json").stdout
+
+
+def test_whole_modules_train_beside_the_adapters():
+    content = AXOLOTL + "adapter: lora\nlora_r: 2\nsequence_len: 8\nlora_target_modules: [q_proj]\n"
+    counts = dryfit.profile(write("c.yml", content + "lora_modules_to_save: [embed_tokens, lm_head]"))
+    assert counts.trainable_params == 2 * (2 * 2 * 32) + 2 * 128 * 32
+
+
+def test_flash_attention_is_fused_even_in_a_model_without_sdpa():
+    write("tiny/config.json", TINY | {"model_type": "gpt_oss", "architectures": None, "num_local_experts": 4} | HEADS)
+    trace = dryfit.trace(write("c.yml", AXOLOTL + "sequence_len: 8\nflash_attention: true"))
+    assert any("scaled_dot_product" in op.kernel.name for op in trace.ops)
 
 
 def test_local_data_is_read_and_other_data_is_left_alone():

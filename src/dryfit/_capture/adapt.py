@@ -13,6 +13,7 @@ from dryfit._capture.hub_kernels import same_kernels
 from dryfit._capture.lora import add_lora
 from dryfit._capture.sources.sentence_backbone import transformers_in
 from dryfit._capture.transformers_support import is_transformers_model
+from dryfit._workload.habits.batching import BatchingHabits
 from dryfit._workload.habits.passes import PassHabits
 from dryfit._workload.workload import Workload
 
@@ -32,7 +33,7 @@ def adapt(model: Any, workload: Workload, dtype: torch.dtype | None, device: tor
     assumptions += prepare_frozen_parts(model, workload)
     for part in transformers_in(model) or [trained_part(model)]:
         if workload.attention:
-            _set_attention(part, workload)
+            assumptions += _set_attention(part, workload)
         if workload.lora:
             assumptions += add_lora(part, workload, device)
         if workload.checkpointing or workload.recompute:
@@ -53,11 +54,19 @@ def _start_training(model: nn.Module) -> None:
             part.train()
 
 
-def _set_attention(model: Any, workload: Workload) -> None:
+def _set_attention(model: Any, workload: Workload) -> list[str]:
+    """Choose attention's kernels, and return the assumptions made."""
+    notes = []
     for module in model.modules():
         if hasattr(module, "fused_attn"):  # timm
             module.fused_attn = workload.attention == "sdpa"
         elif is_transformers_model(module) and module.config._attn_implementation != workload.attention:
-            if workload.attention == "sdpa" and not module._supports_sdpa:
+            lacks_kernel = workload.attention == "sdpa" and not module._supports_sdpa
+            if lacks_kernel and module._supports_flash_attn and BatchingHabits.of(workload).varlen_attention:
+                module.config._attn_implementation = "sdpa"  # which stands for the flash-attn library's kernel
+                notes.append(f"{type(module).__name__} runs FlashAttention without extras, such as attention sinks")
+                continue
+            if lacks_kernel:
                 raise WorkloadError(f"{type(module).__name__} has no sdpa attention. Drop --attention.")
             module.set_attn_implementation(workload.attention)
+    return notes

@@ -7,6 +7,7 @@ import torch
 from dryfit._base.errors import WorkloadError, suggest, summarize
 from dryfit._capture.diffusion.support import usual_lora_targets
 from dryfit._capture.peft_support import import_peft, time_limited_patterns
+from dryfit._workload.habits.adapters import AdapterHabits
 from dryfit._workload.lora_targets import ALL_LINEAR, target_modules
 from dryfit._workload.workload import Workload
 
@@ -21,7 +22,13 @@ def add_lora(model: Any, workload: Workload, device: torch.device) -> list[str]:
     default = peft.utils.TRANSFORMERS_MODELS_TO_LORA_TARGET_MODULES_MAPPING.get(model_type, [ALL_LINEAR])
     targets = target_modules(workload.lora_targets or usual_lora_targets(model) or default)
     unmatched = _unmatched(model, targets) if workload.lora_targets and isinstance(targets, list) else []
-    config = peft.LoraConfig(r=workload.lora, target_modules=targets, lora_dropout=workload.lora_dropout or 0.0)
+    copied = AdapterHabits.of(workload).modules_to_save
+    config = peft.LoraConfig(
+        r=workload.lora,
+        target_modules=targets,
+        lora_dropout=workload.lora_dropout or 0.0,
+        modules_to_save=copied.split(",") if copied else None,
+    )
     try:
         with device, time_limited_patterns():
             peft.get_peft_model(model, config)  # it edits the model in place; its wrapper would only rename modules
@@ -32,6 +39,8 @@ def add_lora(model: Any, workload: Workload, device: torch.device) -> list[str]:
     adapted = targets if isinstance(targets, str) else ", ".join(sorted(set(targets) - set(idle)))
     dropout = f"a dropout of {workload.lora_dropout:g}" if workload.lora_dropout else "no dropout"
     notes = [f"LoRA adapts {adapted}, with {dropout}"]
+    if copied:
+        notes.append(f"peft trains a copy of {copied.replace(',', ', ')}, beside the frozen original")
     if config.target_parameters:
         notes.append("peft adapts stacked experts by adding to a copy of their weights in each call")
     if idle:

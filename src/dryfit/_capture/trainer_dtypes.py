@@ -33,6 +33,8 @@ def _casts(model: nn.Module, workload: Workload, dtype: torch.dtype) -> Iterator
         _cast([weight for weight in model.parameters() if weight.requires_grad], dtype)
         yield f"Forward reads the adapters in {dtype_name(dtype)}"
     elif workload.lora:
+        if workload.trainer == "llamafactory":  # which upcasts whole copies of modules too
+            _cast([weight for weight in model.parameters() if weight.requires_grad], torch.float32)
         yield "The adapters are in fp32, as peft makes them"
     if is_quantized and workload.trainer != "plain" and autocasts(workload):
         for layer in layers:  # peft's layers for bitsandbytes leave the input's cast to autocast

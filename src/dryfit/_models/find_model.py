@@ -28,11 +28,12 @@ _SIDE_FILES = ("generation_config.json", "preprocessor_config.json", "processor_
 _HUB_ID = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
 _FILE_SUFFIXES = (".json", ".trace", ".py", ".pt", ".pth", ".bin", ".safetensors", ".onnx", ".gguf")
 _TRAINER_SUFFIXES = (".yaml", ".yml", ".toml")
-# No model's config has these, and that of a trainer, accelerate or DeepSpeed has at least one.
+# The config of a trainer, accelerate or DeepSpeed has at least one of these, and none of a model's.
 _TRAINER_KEYS = {
     *("base_model", "model_name_or_path", "output_dir", "per_device_train_batch_size", "training"),
     *("zero_optimization", "train_batch_size", "train_micro_batch_size_per_gpu", "distributed_type"),
 }
+_MODEL_KEYS = {"architectures", "architecture", "hidden_size", "transformers_version", "_class_name"}
 _YAML_OR_TOML = re.compile(r"^((base_model|model_name_or_path|distributed_type) *:|\[(model|training)\])", re.MULTILINE)
 
 
@@ -167,6 +168,8 @@ def _recognised(name: str, repository: Repository) -> ModelSpec:
     """Tell the kind of model by the files that the repository has."""
     if (config := repository.path("config.json")) is not None:
         spec = _from_file(name, config)
+        if spec.kind == "trainer" and isinstance(repository.place, str):  # the paths in it would be taken as local
+            raise ModelError(f"{name} has a trainer's settings as its config.json. Name the model itself.")
         if spec.kind == "diffusers":
             return replace(spec, content=read_model(repository, spec.content))
         if spec.kind == "config":
@@ -194,8 +197,8 @@ def _from_file(name: str, path: Path) -> ModelSpec:
         raise ModelError(f"{path} holds no JSON object. Pass a config.json, a saved trace or file.py:factory.")
     if str(content.get("format")).startswith("dryfit-"):
         raise ModelError(f"{path} is a result, not a model. `dryfit show` reads it.")
-    is_models = path.name == "config.json" and content.keys() & {"model_type", "architectures", "_class_name"}
-    if content.keys() & _TRAINER_KEYS and not is_models and not content.keys() & {"architectures", "hidden_size"}:
+    has_type = "model_type" in content and not content.keys() & {"base_model", "model_name_or_path"}  # as axolotl's may
+    if content.keys() & _TRAINER_KEYS and not (has_type or content.keys() & _MODEL_KEYS):
         return ModelSpec(name, "trainer", (path, text))
     if "model_type" not in content and "pretrained_cfg" in content and "architecture" in content:
         return ModelSpec(name, "timm", content["architecture"])

@@ -74,7 +74,7 @@ class Keys:
         # YAML 1.1 reads a bare `no` as false.
         return None if value is None else "no" if value is False else "yes" if value is True else str(value).strip()
 
-    def choice(self, meanings: Mapping[str, T], *names: str) -> T | None:
+    def choice(self, meanings: Mapping[str, T | None], *names: str) -> T | None:
         """Return what the value means. Case does not matter."""
         if (text := self.text(*names)) is None:
             return None

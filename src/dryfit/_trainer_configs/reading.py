@@ -48,8 +48,8 @@ def understood(
     by_kind = {file.kind: file for file in files}
     _check_trainer(trainer, files)
     draft = Draft(trainer, given or {})
-    readers = ({"main": _MAIN_READERS[trainer]} if "main" in by_kind else {}) | _COMPANION_READERS
-    for kind, reader in readers.items():
+    readers: dict[Kind, Reader] = {"main": _MAIN_READERS[trainer]} if "main" in by_kind else {}
+    for kind, reader in (readers | _COMPANION_READERS).items():
         if file := by_kind.get(kind):
             keys = Keys(file.label, file.keys)
             reader(keys, draft)

@@ -16,7 +16,7 @@ from dryfit._workload.workload import Trainer
 # Of trainers that know as many of a file's keys, the first is taken.
 _TRAINERS: tuple[Trainer, ...] = ("transformers", "trl", "llamafactory", "axolotl", "torchtitan")
 _MOST_LISTED, _MOST_COMPARED = 12, 200
-_OFF = (None, False, "", [], {}, "none", "no", "false")
+_OFF: tuple[object, ...] = (None, False, "", [], {}, "none", "no", "false")
 
 
 @dataclass(frozen=True)
@@ -26,6 +26,7 @@ class Schema:
     name: str
     quiet: tuple[str, ...]  # those that a reader takes where they apply, and those that change neither memory nor speed
     unmodelled: Mapping[str, str]  # each with the value, besides "off", at which it changes nothing
+    costly: frozenset[str]  # the unmodelled keys that are known to take memory
 
     @cached_property
     def exact(self) -> frozenset[str]:
@@ -49,15 +50,17 @@ class Schema:
 @cache
 def schema_of(kind: str) -> Schema:
     entry = _entries()[kind]
-    quiet, unmodelled = f"{entry.get('read', '')} {entry['harmless']}".split(), {}
+    quiet, costly = f"{entry.get('read', '')} {entry['harmless']}".split(), entry.get("costly", "").split()
+    unmodelled: dict[str, str] = dict.fromkeys(costly, "")
     for prefix, included in entry.get("includes", {}).items():
         other = schema_of(included)
         quiet += [prefix + path for path in other.quiet]
+        costly += [prefix + path for path in other.costly]
         unmodelled |= {prefix + path: value for path, value in other.unmodelled.items()}
     for word in entry.get("unmodelled", "").split():
         path, _, value = word.partition("=")
         unmodelled[path] = value
-    return Schema(entry["name"], tuple(quiet), unmodelled)
+    return Schema(entry["name"], tuple(quiet), unmodelled, frozenset(costly))
 
 
 def likeliest_trainers(file: ConfigFile) -> list[Trainer]:
@@ -83,13 +86,12 @@ def unread_warnings(keys: Keys, kind: str) -> Iterator[str]:
     unmodelled, unknown = [], []
     for path, value in _leaves(keys.unread(), schema):
         if (inert := schema.inert_value(path)) is not None:
-            unmodelled += [] if _is_inert(value, inert) else [f"{shown(path)}: {shown(value)}"]
+            unmodelled += [] if _is_inert(value, inert) else [(path, value)]
         elif not schema.knows(path) and value is not None:
             unknown.append(path)
-    for said in unmodelled[:_MOST_LISTED]:
-        yield f"{said} is not modelled, and may change memory or speed"
-    if more := unmodelled[_MOST_LISTED:]:
-        yield f"Nor are these modelled: {', '.join(said.partition(':')[0] for said in more[:_MOST_COMPARED])}"
+    for path, value in unmodelled[:_MOST_COMPARED]:
+        effect = "the real run needs more memory" if path in schema.costly else "may change memory or speed"
+        yield f"{shown(path)}: {shown(value)} is not modelled, and {effect}"
     known = sorted(schema.exact | schema.tables)
     nearest = {path: difflib.get_close_matches(shown(path), known, 1, 0.8) for path in unknown[:_MOST_LISTED]}
     for path, matches in nearest.items():

@@ -138,6 +138,7 @@ def plan(  # type: ignore[misc]  # its signature has always named `data` and `to
     given = {name: value for name, value in locals().items() if name in _JOB_OPTIONS}
     check_destinations(output, inputs=[model, prices, data, workload.get("hardware")])
     session = ModelSession(model, args, kwargs, loss, {**workload, "data": data, "tokenizer": tokenizer}, _PLAN)
+    check_destinations(output, inputs=session.files)
     asked_size = AskedSize(tokens, samples, epochs, global_batch, bool(budget), bool(deadline))
     asked_size.check(may_be_implied=bool(session.config or session.workload.data))
     _check_gpu_limit(session, max_gpus)

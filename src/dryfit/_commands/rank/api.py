@@ -40,6 +40,7 @@ from dryfit._workload.workload import MAX_GPUS
 _COUNTS = (1, 2, 4, 8)
 _FIGURES = ("throughput", "per_dollar", "per_watt")
 _RANK = Consumer("rank", honours=PREDICTED_OPTIONS, chooses_gpus=True)
+_FILE_OPTIONS = ("hardware", "config", "data")
 _Underscored = BeforeValidator(lambda value: value.replace("-", "_") if isinstance(value, str) else value)
 
 
@@ -88,7 +89,7 @@ def rank(
     `gpu` takes several cards with commas. With a table, the models name the columns to keep.
     """
     selection = _Selection(by, max_gpus, max_watts, max_price)
-    check_destinations(output, export_table, inputs=[*models, table, prices, workload.get("hardware")])
+    check_destinations(output, export_table, inputs=[*models, table, prices, *map(workload.get, _FILE_OPTIONS)])
     check_table_destination(export_table)
     names = [m for model in models for m in (model if isinstance(model, list | tuple) else [model])]
     given = given_options({**workload, "no_cache": None})

@@ -9,7 +9,7 @@ from dryfit._workload.workload import MAX_GPUS
 
 _PRECISIONS: dict[str, Dtype | None] = {"no": None, "bf16": "bf16", "fp16": "fp16", "fp8": "bf16"}
 # The files that TRL ships, which its key accelerate_config names without a path.
-TRL_PRESETS = {
+TRL_PRESETS: dict[str, dict[str, object]] = {
     "single_gpu": {"distributed_type": "NO", "num_processes": 1},
     "multi_gpu": {"distributed_type": "MULTI_GPU"},
     **{f"zero{n}": {"distributed_type": "DEEPSPEED", "deepspeed_config": {"zero_stage": n}} for n in (1, 2, 3)},

@@ -13,6 +13,7 @@ from dryfit._trainer_configs.readers.shared import (
     note_evaluation,
     read_four_bits,
     read_lora_targets,
+    read_modules_to_save,
     read_optimizer,
 )
 from dryfit._workload.lora_targets import ALL_LINEAR
@@ -22,6 +23,7 @@ _OBJECTIVES = {
     **dict.fromkeys(("dpo", "ipo", "kto"), ("dpo", True)),
     **dict.fromkeys(("orpo", "simpo"), ("dpo", False)),
     **dict.fromkeys(("grpo", "gdpo", "ebft"), ("grpo", True)),
+    "no": ("sft", True),
 }
 _EXCHANGES = {"ulysses": "all-to-all", "allgather": "gather", "alltoall": "ring"}
 
@@ -104,6 +106,7 @@ def _read_adapter(keys: Keys, draft: Draft) -> None:
         draft.warnings.append(f"{keys.said('lora_r')} has no effect without adapter, so all weights train")
     draft.set(lora_dropout=keys.number("lora_dropout", below=1))
     read_lora_targets(keys, draft, "lora_target_modules")
+    read_modules_to_save(keys, draft, "lora_modules_to_save")
     if keys.switch("lora_target_linear"):
         draft.set(lora_targets=ALL_LINEAR)
     if keys.switch("load_in_4bit"):
@@ -141,7 +144,7 @@ def _read_recomputation(keys: Keys, draft: Draft) -> None:
 
 
 def _read_objective(keys: Keys, draft: Draft) -> None:
-    objective, has_reference = keys.choice(_OBJECTIVES | {"no": None}, "rl") or ("sft", True)
+    objective, has_reference = keys.choice(_OBJECTIVES, "rl") or _OBJECTIVES["no"]
     draft.set(objective=objective)
     if keys.text("rl") in ("kto", "ebft"):
         draft.not_modelled(keys, "rl", instead=f"the figures are those of {objective.upper()}")
@@ -158,8 +161,7 @@ def _read_parallelism(keys: Keys, draft: Draft) -> None:
     read_trainer_fsdp(keys, draft, is_on=bool(keys.values.get("fsdp_config")))
     if draft.sharding and draft.habits.get("fsdp_version") == 1:
         draft.warnings.append(
-            f"{keys.label} sets up FSDP1, which was predicted. axolotl 0.21 rejects that: it needs fsdp_version: 2, "
-            "and no fsdp list"
+            "The figures are for FSDP1, as the config has it. axolotl 0.21 takes only fsdp_version: 2, and no fsdp list"
         )
     context = keys.table("context_parallel")
     draft.set_degrees(

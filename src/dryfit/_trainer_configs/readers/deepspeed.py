@@ -6,6 +6,7 @@ from dryfit._trainer_configs.keys import Keys
 from dryfit._trainer_configs.readers.fsdp import named_file
 from dryfit._workload.precision import DTYPES
 
+_HALVES: dict[str, Dtype] = {"bfloat16": "bf16", "float16": "fp16"}
 _MOST_ELEMENTS = 10**15
 _SIZES_WITH_AUTO = ("reduce_bucket_size", "prefetch_bucket_size", "param_persistence_threshold")
 _SIZES = ("sub_group_size", "max_live_parameters", "max_reuse_distance")
@@ -25,10 +26,8 @@ def read_deepspeed(keys: Keys, draft: Draft) -> None:
     _read_batches(keys, draft)
     if keys.is_auto("gradient_clipping"):
         draft.habits.setdefault("clips_gradients", True)
-    else:
-        draft.set_habits(
-            clips_gradients=bool(keys.number("gradient_clipping")) if keys.has("gradient_clipping") else None
-        )
+    elif keys.has("gradient_clipping"):
+        draft.set_habits(clips_gradients=bool(keys.number("gradient_clipping")))
     optimizer = keys.table("optimizer")
     if name := optimizer.text("type"):
         draft.set(optimizer=_OPTIMIZERS.get(name.lower(), "adamw-fused"))
@@ -69,7 +68,7 @@ def read_offload(keys: Keys, draft: Draft, name: str, what: str) -> None:
 def _read_precision(keys: Keys, draft: Draft) -> None:
     tables: dict[Dtype, Keys] = {"bf16": keys.table("bf16", "bfloat16"), "fp16": keys.table("fp16")}
     if "precision" in draft.given:
-        draft.mixed = {"bfloat16": "bf16", "float16": "fp16"}.get(DTYPES[draft.given["precision"]].compute)
+        draft.mixed = _HALVES.get(DTYPES[draft.given["precision"]].compute)
     for dtype, table in tables.items():
         if not table.is_auto("enabled") and table.switch("enabled"):
             draft.mixed = dtype

@@ -4,7 +4,7 @@ from dryfit._base.errors import WorkloadError
 from dryfit._trainer_configs.draft import Draft
 from dryfit._trainer_configs.keys import Keys
 from dryfit._trainer_configs.readers.arguments import read_liger_config, read_training_arguments, set_fused_kernels
-from dryfit._trainer_configs.readers.shared import read_attention, read_four_bits
+from dryfit._trainer_configs.readers.shared import read_attention, read_four_bits, read_modules_to_save
 from dryfit._workload.lora_targets import ALL_LINEAR
 
 _RANK = 8
@@ -70,6 +70,7 @@ def _read_method(keys: Keys, draft: Draft) -> None:
         lora_targets=ALL_LINEAR if targets == ["all"] else targets or None,
         lora_dropout=keys.number("lora_dropout", below=1),
     )
+    read_modules_to_save(keys, draft, "additional_target")
     if method == "freeze":
         draft.not_modelled(keys, "finetuning_type", instead="the figures are for training every layer, and too high")
     if method == "oft":

@@ -1,5 +1,7 @@
 """Reads the values that several trainers spell alike: optimizers, attention, dtypes and LoRA's targets."""
 
+import re
+
 from dryfit._trainer_configs.draft import Draft, Dtype
 from dryfit._trainer_configs.keys import Keys
 from dryfit._trainer_configs.settling import DTYPE_NAMES
@@ -22,6 +24,7 @@ _DTYPES: dict[str, Dtype | None] = {
     **{dtype: dtype for dtype in DTYPE_NAMES.values()},
     "auto": None,
 }
+_MODULE_NAME = re.compile(r"[\w.]+")
 _FLASH_ATTENTION = (
     "flash_attention_2",
     "fa2",
@@ -66,6 +69,14 @@ def read_dtype(keys: Keys, draft: Draft, *names: str) -> None:
 def read_lora_targets(keys: Keys, draft: Draft, *names: str) -> None:
     """Read peft's `target_modules`: a list, all-linear, or a regular expression."""
     draft.set(lora_targets=keys.names(*names) or None)
+
+
+def read_modules_to_save(keys: Keys, draft: Draft, *names: str) -> None:
+    modules = keys.names(*names)
+    if not all(_MODULE_NAME.fullmatch(module) for module in modules):
+        raise keys.fault(*names, should="name modules, such as lm_head")
+    if modules and draft.effective("lora"):
+        draft.set_habits(modules_to_save=",".join(modules))
 
 
 def read_four_bits(keys: Keys, draft: Draft, type_key: str, *, is_double: bool) -> None:

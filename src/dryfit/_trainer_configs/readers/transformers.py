@@ -3,7 +3,13 @@
 from dryfit._trainer_configs.draft import Draft
 from dryfit._trainer_configs.keys import Keys
 from dryfit._trainer_configs.readers.arguments import read_liger_config, read_training_arguments
-from dryfit._trainer_configs.readers.shared import read_attention, read_dtype, read_four_bits, read_lora_targets
+from dryfit._trainer_configs.readers.shared import (
+    read_attention,
+    read_dtype,
+    read_four_bits,
+    read_lora_targets,
+    read_modules_to_save,
+)
 
 _PEFT_RANK = 8
 
@@ -41,6 +47,7 @@ def read_model_arguments(keys: Keys, draft: Draft, default_rank: int) -> None:
         )
     draft.set(lora_dropout=keys.number("lora_dropout", below=1))
     read_lora_targets(keys, draft, "lora_target_modules", "target_modules")
+    read_modules_to_save(keys, draft, "lora_modules_to_save", "modules_to_save")
 
     is_double = bool(keys.switch("use_bnb_nested_quant", "bnb_4bit_use_double_quant"))
     storage = keys.text("bnb_4bit_quant_storage") or "uint8"

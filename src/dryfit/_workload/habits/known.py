@@ -1,6 +1,7 @@
 """Every habit that --habit can name."""
 
 from dryfit._base.errors import WorkloadError, suggest
+from dryfit._workload.habits.adapters import AdapterHabits
 from dryfit._workload.habits.allocator import AllocatorHabits
 from dryfit._workload.habits.batching import BatchingHabits
 from dryfit._workload.habits.fsdp import FsdpHabits
@@ -14,7 +15,7 @@ from dryfit._workload.workload import Workload
 
 GROUPS: tuple[type[Habits], ...] = (
     *(BatchingHabits, PassHabits, RecomputationHabits, ObjectiveHabits),
-    *(UpdateHabits, FsdpHabits, SplittingHabits, AllocatorHabits),
+    *(UpdateHabits, FsdpHabits, SplittingHabits, AllocatorHabits, AdapterHabits),
 )
 HABITS = {name: declared for group in GROUPS for name, declared in group.declarations().items()}
 
