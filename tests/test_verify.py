@@ -28,6 +28,7 @@ RUNS = {
     "llama": (LLAMA, {}),
     "llama amp checkpointed": (LLAMA, {"precision": "amp-fp16", "checkpointing": True, "chunked_loss": True}),
     "llama qlora": (LLAMA, {"precision": "amp-bf16", "lora": 4, "quant": "nf4"}),
+    "llama fused": (LLAMA, {"trainer": "axolotl", "lora": 4, "fused_kernels": True, "loss_kernel": "fused-linear"}),
     "llama int8 infer": (LLAMA, {"precision": "fp16", "mode": "infer", "quant": "int8"}),
     "llama generate": (LLAMA, {"precision": "bf16", "quant": "nf4", **GENERATE}),
     "gpt2 tied": (GPT2 | {"vocab_size": 97, "resid_pdrop": 0.1}, {"attention": "eager"}),

@@ -9,7 +9,7 @@ from torch import nn
 from dryfit._capture.bitsandbytes_layers import has_bitsandbytes_layers
 from dryfit._capture.operators import dtype_name
 from dryfit._workload.habits.passes import PassHabits
-from dryfit._workload.pass_dtypes import autocasts, has_fp32_adapters
+from dryfit._workload.pass_dtypes import autocasts, fuses_adapters, has_fp32_adapters
 from dryfit._workload.workload import Workload
 
 _UPCAST = "Whatever is not quantized is in fp32, as peft's prepare_model_for_kbit_training leaves it"
@@ -36,9 +36,16 @@ def _casts(model: nn.Module, workload: Workload, dtype: torch.dtype) -> Iterator
         if workload.trainer == "llamafactory":  # which upcasts whole copies of modules too
             _cast([weight for weight in model.parameters() if weight.requires_grad], torch.float32)
         yield "The adapters are in fp32, as peft makes them"
-    if is_quantized and workload.trainer != "plain" and autocasts(workload):
-        for layer in layers:  # peft's layers for bitsandbytes leave the input's cast to autocast
-            layer.cast_input_dtype_enabled = False
+    if is_quantized and workload.trainer != "plain" and not fuses_adapters(workload):
+        for layer in layers:
+            _as_over_bitsandbytes(layer, workload)
+
+
+def _as_over_bitsandbytes(layer: Any, workload: Workload) -> None:
+    """peft's layers for bitsandbytes leave their input's cast to autocast. The 4-bit one also copies its output."""
+    layer.cast_input_dtype_enabled = not autocasts(workload)
+    if workload.quant != "int8" and isinstance(layer.base_layer, nn.Linear):
+        layer.base_layer.register_forward_hook(lambda _, __, output: output.clone())
 
 
 def _cast(weights: list[nn.Parameter], dtype: torch.dtype) -> None:

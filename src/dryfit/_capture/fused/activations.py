@@ -69,6 +69,15 @@ class _Deferred:
         return func(*args, **kwargs)
 
 
+def _plainly(name: str) -> Callable[..., Any]:
+    return lambda self, *args: getattr(self._value, name)(*args)
+
+
+# Python looks operators up on the class, so `__getattr__` never sees them.
+for _name in ("add", "radd", "sub", "rsub", "truediv", "rtruediv", "matmul", "rmatmul", "pow", "neg", "getitem"):
+    setattr(_Deferred, f"__{_name}__", _plainly(f"__{_name}__"))
+
+
 def deferred(plain: Callable[[Tensor], Tensor], on_use: Callable[[], None]) -> Callable[[Tensor], Any]:
     """Return an activation's forward that waits to see what is done with its result."""
     return lambda gate: _Deferred(gate, plain, on_use)

@@ -10,6 +10,8 @@ from torch import nn
 
 from dryfit._capture.fused import activations, adapters, experts, norms, rotary
 from dryfit._capture.fused.losses import output_head
+from dryfit._capture.fused.masks import without_dense_masks
+from dryfit._workload.habits.batching import BatchingHabits
 from dryfit._workload.habits.passes import PassHabits
 from dryfit._workload.option import in_words
 from dryfit._workload.pass_dtypes import fuses_adapters
@@ -17,6 +19,8 @@ from dryfit._workload.workload import Workload
 
 _NORMS, _ROTARY, _ACTIVATIONS = "norms", "rotary embeddings", "gated activations"
 _ADAPTERS = "The adapters run as axolotl's fused LoRA kernels (--habit fused_lora=false gives peft's layers)"
+
+_WINDOW = "Sliding windows need no mask, and are timed as full causal attention, which is slower"
 
 
 class FusedLayers:
@@ -27,6 +31,9 @@ class FusedLayers:
         parts = (self._habits.fused_norms, self._habits.fused_rotary, self._habits.fused_activations)
         names = zip((_NORMS, _ROTARY, _ACTIVATIONS), parts, strict=True)
         self._asked = [name for name, is_on in names if is_on and workload.fused_kernels]
+        batching = BatchingHabits.of(workload)
+        takes_no_mask = self._habits.layers != "transformers" or batching.varlen_attention
+        self._has_flash_attention = takes_no_mask and not batching.padding_mask
         self._used: set[str] = set()
         self._plain_norms: set[str] = set()
 
@@ -36,6 +43,8 @@ class FusedLayers:
         with ExitStack() as stack:
             for owner, name, replacement in list(self._replacements(model)):
                 stack.enter_context(patch.object(owner, name, replacement))
+            if self._has_flash_attention:
+                stack.enter_context(without_dense_masks(partial(self._used.add, _WINDOW)))
             yield
 
     @property
@@ -50,8 +59,7 @@ class FusedLayers:
             yield f"Fused kernels run the {in_words(fused)}{rest}"
         if self._plain_norms and _NORMS in self._asked:
             yield f"No fused norm computes what {in_words(sorted(self._plain_norms))} does, so that runs as it is"
-        if _ADAPTERS in self._used:
-            yield _ADAPTERS
+        yield from (note for note in (_ADAPTERS, _WINDOW) if note in self._used)
 
     def _replacements(self, model: nn.Module) -> Iterator[tuple[Any, str, Any]]:
         """Yield what to replace: an object, the name of its attribute, and the new value."""

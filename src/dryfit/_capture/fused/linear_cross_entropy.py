@@ -120,7 +120,7 @@ class InTiles(torch.autograd.Function):
             tile = _logits(left, right, None if bias is None else bias[classes], ctx.dtype)
             differentiate(tile, labels[rows], into=tile)
             if for_states is not None:
-                add_product(for_states[rows], tile, right)
+                for_states[rows].add_(tile @ right)  # apart, so that a sharded vocabulary is summed only once
             if for_weight is not None:
                 add_product(for_weight[classes], tile.t(), left)
             if for_bias is not None:

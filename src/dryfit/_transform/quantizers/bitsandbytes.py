@@ -42,6 +42,7 @@ class BitsAndBytes(Quantizer):
         skips = loading.skips(self.llm_int8_skip_modules)
         for layer in loading.layers:
             is_replaced = layer.family in ("linear", "conv1d") or loading.unstacks(layer, "bitsandbytes")
+            is_replaced |= loading.splits_experts and layer.family == "experts"
             if (is_replaced or layer.kind in by_kind) and layer.name not in skips:
                 yield layer, narrow if self.load_in_4bit else wide
 

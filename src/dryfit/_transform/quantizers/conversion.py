@@ -20,6 +20,7 @@ from dryfit._transform.quantizers.patterns import BadPattern, Matcher
 from dryfit._transform.quantizers.quantizer import Loading, Quantizer
 from dryfit._transform.quantizers.scheme import Scheme
 from dryfit._transform.weight_products import WeightUses
+from dryfit._workload.habits.passes import PassHabits
 
 _QUANTIZERS: dict[str, type[Quantizer]] = {
     "bitsandbytes": BitsAndBytes,
@@ -90,6 +91,7 @@ def conversions_of(trace: Trace, uses: WeightUses) -> tuple[list[Conversion], li
             is_training=trace.workload.mode == "train",
             lacking_formats=lacking_formats(trace),
             matcher=Matcher(),
+            splits_experts=PassHabits.of(trace.workload).quantized_experts,
         )
         try:
             quantizer = _QUANTIZERS[method].model_validate(settings)

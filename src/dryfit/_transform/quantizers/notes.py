@@ -16,6 +16,9 @@ from dryfit._workload.habits.passes import PassHabits
 from dryfit._workload.mesh import gathers_in_16_bits
 from dryfit._workload.precision import uniform_precision
 
+_OTHER_LOADERS = "A loader with its own quantized experts, such as vLLM, may need less"
+_SPLIT_EXPERTS = "transformers 4 quantized them, and --habit quantized_experts=true gives that case"
+
 
 class Notes:
     """The assumptions and warnings of a trace's conversions. A folded trace gets those of the whole model."""
@@ -71,11 +74,12 @@ class Notes:
         experts = [layer for layer in matrices if layer.family == "experts" or "Expert" in layer.kind]
         converted = self._weights(layer for layer, _ in self._chosen.values())
         if experts and not any(layer.family == "experts" for layer, _ in self._chosen.values()):
+            is_tunable = self._uses_bitsandbytes and self._trace.workload.mode == "train"
             share = self._weights(experts) / (converted + self._weights(self._left))
             yield (
                 f"{name} leaves experts that are stacked in one parameter unquantized: "
                 f"{_size(self._whole_bytes(experts))}, {share:.0%} of the weights. "
-                "A loader with its own quantized experts, such as vLLM, may need less"
+                f"{_SPLIT_EXPERTS if is_tunable else _OTHER_LOADERS}"
             )
         elif self._weights(matrices) > converted:
             kinds: Counter[str] = Counter()

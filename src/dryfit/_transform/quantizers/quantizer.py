@@ -25,6 +25,7 @@ class Loading(NamedTuple):
     is_training: bool
     lacking_formats: tuple[str, ...]
     matcher: Matcher
+    splits_experts: bool = False  # into one linear layer each, whatever the checkpoint
 
     def with_renamed(self, entries: Sequence[str]) -> list[str]:
         """Return a setting's entries, and what they become when transformers renames the checkpoint's modules."""

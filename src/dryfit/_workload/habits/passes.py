@@ -24,6 +24,9 @@ class PassHabits(Habits):
     kbit_upcast: Annotated[
         bool, Option("What is not quantized becomes fp32, as in peft's prepare_model_for_kbit_training.")
     ] = False
+    quantized_experts: Annotated[
+        bool, Option("bitsandbytes quantizes stacked experts too, as it did when transformers 4 made each a module.")
+    ] = False
     reentrant: Annotated[bool, Option("Checkpointing is torch's reentrant kind.")] = False
     kv_cache: Annotated[bool, Option("A model that fills a key-value cache by default does so in training.")] = True
     layers: Annotated[Layers, Option("Whose code the norms, rotary embeddings and attention follow.")] = "transformers"

@@ -29,7 +29,7 @@ EMIT = Consumer(
     only_values={
         "optimizer": tuple(TRAINER_OPTIMIZERS),
         "precision": ("fp32", "tf32", "amp-fp16", "amp-bf16", "fp16", "bf16"),
-        "quant": ("nf4", "int8", "fp8"),
+        "quant": ("nf4", "nf4-double", "int8", "fp8"),
     },
     why_not="the script that it writes has no such setting (with --trainer it writes that trainer's config)",
     ignores=(

@@ -71,7 +71,7 @@ def requirements(job: EmittedJob, rental: Rental) -> str:
         "peft": workload.lora,
         "s3fs": bucket and bucket.startswith("s3:"),
         "gcsfs": bucket and bucket.startswith("gs:"),
-        "bitsandbytes": methods & {"nf4", "int8", "bitsandbytes"} or workload.optimizer == "adamw-8bit",
+        "bitsandbytes": methods & {"nf4", "nf4-double", "int8", "bitsandbytes"} or workload.optimizer == "adamw-8bit",
         "deepspeed": job.uses_deepspeed,
         "flash-linear-attention": "flash-linear-attention" in kernel_packages(job.trace.facts),
     }

@@ -45,10 +45,11 @@ def model_config() -> Any:
 
 
 def quantization(stored_as: str | None, compute_dtype: torch.dtype) -> dict[str, Any]:
-    if JOB["quant"] == "nf4":
+    if JOB["quant"] in ("nf4", "nf4-double"):
         config = transformers.BitsAndBytesConfig(
             load_in_4bit=True,
             bnb_4bit_quant_type="nf4",
+            bnb_4bit_use_double_quant=JOB["quant"] == "nf4-double",
             bnb_4bit_compute_dtype=compute_dtype,
             bnb_4bit_quant_storage=compute_dtype if USES_FSDP else torch.uint8,  # FSDP shards only floats
         )
