@@ -245,4 +245,6 @@ def test_a_sliding_window_costs_flash_attention_no_memory(traced):
 
 
 def test_llamafactory_trains_all_weights_in_fp32(traced):
-    assert trained_dtypes(traced(MINI_LLAMA | {"dtype": "bfloat16"}, trainer="llamafactory", precision=None)) == {"float32"}
+    assert trained_dtypes(traced(MINI_LLAMA | {"dtype": "bfloat16"}, trainer="llamafactory", precision=None)) == {
+        "float32"
+    }

@@ -23,6 +23,8 @@ _LORA_DEFAULTS: Mapping[str, Mapping[str, Any]] = {
     "trl": {"lora_dropout": 0.05},
     "llamafactory": {"lora_targets": ("all-linear",), "precision": "bf16"},
 }
+# These hold only without adapters. LLaMA-Factory upcasts whatever it trains to fp32.
+_FULL_DEFAULTS: Mapping[str, Mapping[str, Any]] = {"llamafactory": {"precision": "amp-bf16"}}
 
 # These run on transformers' Trainer, and so through accelerate.
 BUILT_ON_TRAINER = ("transformers", "trl", "axolotl", "llamafactory")
@@ -30,4 +32,4 @@ BUILT_ON_TRAINER = ("transformers", "trl", "axolotl", "llamafactory")
 
 def dependent_defaults(trainer: str, options: Mapping[str, Any]) -> dict[str, Any]:
     """Return the trainer's defaults that these options bring into effect."""
-    return dict(_LORA_DEFAULTS.get(trainer, {})) if options.get("lora") else {}
+    return dict((_LORA_DEFAULTS if options.get("lora") else _FULL_DEFAULTS).get(trainer, {}))

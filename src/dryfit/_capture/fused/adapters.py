@@ -42,6 +42,12 @@ def has_plain_adapter(layer: Any) -> bool:
     return is_linear and len(layer.lora_A) == 1 and not getattr(layer, "lora_variant", None)
 
 
+def _dropped(inputs: Tensor, dropout: nn.Module) -> Tensor:
+    if not hasattr(inputs, _DROPPED) and (dropped := dropout(inputs)) is not inputs:
+        setattr(inputs, _DROPPED, dropped)
+    return getattr(inputs, _DROPPED, inputs)
+
+
 def fused_adapter(layer: Any) -> Callable[[Tensor], Any]:
     """Return the forward of one of peft's layers as the fused kernels run it."""
     (name,) = layer.lora_A
@@ -52,10 +58,8 @@ def fused_adapter(layer: Any) -> Callable[[Tensor], Any]:
             return output
         kept = getattr(inputs, GATE_AND_UP, None)  # the MLP's kernel drops nothing before its last layer
         if kept is None:
-            dropped = getattr(inputs, _DROPPED, None)
-            if dropped is None and (dropped := layer.lora_dropout[name](inputs)) is not inputs:
-                setattr(inputs, _DROPPED, dropped)
-            inputs, kept = dropped, (dropped,)
+            inputs = _dropped(inputs, layer.lora_dropout[name])
+            kept = (inputs,)
         weights = layer.lora_A[name].weight, layer.lora_B[name].weight
         return _AddAdapter.apply(output, inputs, *weights, *(tensor.detach() for tensor in kept))
 
