@@ -59,9 +59,9 @@ FINE_TUNES = {
 }
 
 
-def write_checkpoint(model: str) -> None:
+def write_checkpoint(model: str, **changes: object) -> None:
     """Write a built-in model's config, and its weights as a sparse file of zeros, which takes no room."""
-    config = transformers.AutoConfig.for_model(**find_model(model).content)
+    config = transformers.AutoConfig.for_model(**find_model(model).content | changes)
     config.save_pretrained("model")
     with torch.device("meta"):
         parameters = transformers.AutoModelForCausalLM.from_config(config).named_parameters()
