@@ -12,7 +12,7 @@ import torch.distributed as dist
 from small_models import GPT2, LLAMA, TINY_LLAMA, Net, from_config
 from torch import nn
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import FSDPModule
+from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -133,9 +133,8 @@ def test_collectives_and_whole_weights_are_accelerates(fake_ranks, name, trains_
     assert real_collectives(prepared_by_bench(models[1], trace.workload), lambda model: model(**TOKENS).loss) == real
 
 
-def peak_live_bytes(trace):
+def peak_live_bytes(sharded):
     """The peak of one pass without CUDA's allocator and workspaces, which a CPU does not have."""
-    sharded = one_pass(trace)
     live, peak = set(sharded.resident), 0
     for op in sharded.ops:
         live.update(op.allocates)
@@ -149,7 +148,7 @@ def test_the_peak_is_that_of_accelerates_run(fake_ranks, is_tied, seq):
     settings = TINY_LLAMA | {"hidden_size": 64, "vocab_size": 4096, "tie_word_embeddings": is_tied}
     model = from_config(settings, attn_implementation="eager")
     inputs = dict.fromkeys(TOKENS, torch.ones(1, seq, dtype=torch.int64)) | {"use_cache": False}
-    predicted_bytes = peak_live_bytes(dryfit.trace(model, kwargs=inputs, **MIXED))
+    predicted_bytes = peak_live_bytes(one_pass(dryfit.trace(model, kwargs=inputs, **MIXED)))
     shard_bytes = sum(parameter.to_local().nbytes for parameter in prepared_by_accelerate(model).parameters())
     gc.collect()  # or an earlier test's tensors may be freed during the run
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True) as profile:
@@ -250,3 +249,42 @@ def test_a_trace_that_was_saved_without_autocast_still_works_and_warns(config_fi
     result, new = dryfit.memory(tmp_path / "old.json"), dryfit.memory(config_file(TINY_LLAMA), seq=8, **MIXED)
     assert result.timeline[-1].contents.optimizer_state == new.timeline[-1].contents.optimizer_state
     assert "without the autocast" in result.warnings[0] and not new.warnings
+
+
+VARIANTS = {
+    "fp32 reductions": {"habit": "fsdp_reduce_fp32=true"},
+    "kept gathered": {"keep_gathered": True},
+    "no_sync": {"accumulate": 3, "habit": "fsdp_sync_each_batch=false"},
+    "no_sync in fp32": {"accumulate": 2, "habit": ("fsdp_sync_each_batch=false", "fsdp_reduce_fp32=true")},
+}
+
+
+@pytest.mark.parametrize("name", VARIANTS)
+def test_mixed_bf16_has_the_collectives_and_the_peak_of_torchs_run(fake_ranks, name):
+    model = from_config(TINY_LLAMA | {"hidden_size": 128, "num_hidden_layers": 3}, attn_implementation="eager")
+    inputs = TOKENS | {"use_cache": False}
+    options = {"precision": "mixed-bf16", "parallel": f"fsdp={RANKS}", "optimizer": "none"} | VARIANTS[name]
+    program = program_of(dryfit.trace(model, kwargs=inputs, **options))
+    workload, ops = program.trace.workload, [op for part in program.first_step for op in part.ops * part.repeats]
+    verify_program(program)
+
+    policy = MixedPrecisionPolicy(torch.bfloat16, torch.float32 if "fp32" in name else torch.bfloat16)
+    shard = partial(fully_shard, mesh=init_device_mesh("cpu", (RANKS,)), mp_policy=policy)
+    for unit in (model.model.embed_tokens, *model.model.layers):
+        shard(unit, reshard_after_forward=not workload.keep_gathered)
+    shard([model.model.norm, model.lm_head], reshard_after_forward=False)
+    shard(model)
+    gc.collect()
+    profiler = torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU], profile_memory=True)
+    with profiler, Collectives(model) as collectives:
+        for number in range(1, workload.accumulate + 1):
+            model.set_requires_gradient_sync(number == workload.accumulate)
+            model(**inputs).loss.backward()
+
+    sent = [op.kernel for op in ops if op.stream == "communication"]
+    predicted = [(kernel.name.removeprefix("dryfit."), kernel.arguments["bytes"]) for kernel in sent]
+    assert predicted == [entry[:2] for entry in collectives.seen]
+    events = sorted(profiler.profiler.kineto_results.events(), key=lambda event: event.start_ns())
+    real_bytes = sum(parameter.to_local().nbytes for parameter in model.parameters())
+    real_bytes += max(accumulate(event.nbytes() for event in events if event.name() == "[memory]"))
+    assert peak_live_bytes(replace(program.trace, ops=ops)) == pytest.approx(real_bytes, rel=0.03)
