@@ -35,7 +35,8 @@ JOBS = {
     "trainer checkpoints offloaded": ACTIVATIONS,
     "bare keep gathered": BARE | {"keep_gathered": True, "gpus": 8, "accumulate": 2},
     "bare one rank offload": BARE | {"offload": "weights", "gpus": 1},
-    "trl activations": ACTIVATIONS | {"trainer": "trl", "checkpointing": False, "loss_kernel": "plain"},
+    "trl activations": ACTIVATIONS
+    | {"trainer": "trl", "checkpointing": False, "loss_kernel": "plain", "lora_dropout": 0},
 }
 LOADING = """
 import json, os, sys, torch, transformers

@@ -89,7 +89,9 @@ def test_offloaded_checkpoints_are_the_blocks_inputs_and_cost_their_copies(sessi
 
 @pytest.mark.parametrize("checkpointing", [False, True])
 def test_offloading_treats_identical_blocks_alike(session, checkpointing):
-    workload = session.workload.replace(offload="activations", checkpointing=checkpointing, habit="offload_streams=true")
+    workload = session.workload.replace(
+        offload="activations", checkpointing=checkpointing, habit="offload_streams=true"
+    )
     short, whole = (as_stored(session.trace(workload, folded=folded)) for folded in (True, False))
     assert len(short.ops) < len(whole.ops) and first_difference(unfolded(short), whole) is None
 
@@ -107,7 +109,9 @@ def test_experts_are_sharded_only_among_the_ranks_that_hold_them(config_file):
     trace = dryfit.trace(config_file(MIXTRAL), seq=16, precision="bf16", gpus=4, parallel="fsdp=4,expert=2")
     program = program_of(trace)
     verify_program(program)
-    assert held_bytes(program, "weight", on_gpu=True) == sum(parameter.spec.nbytes for parameter in trace.parameters) // 4
+    assert (
+        held_bytes(program, "weight", on_gpu=True) == sum(parameter.spec.nbytes for parameter in trace.parameters) // 4
+    )
 
 
 def test_a_pipeline_of_torchtitan_gathers_and_reduces_once_a_step(session):

@@ -5,7 +5,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from dryfit._ir.module_tree import ROOT, blocks_of_modules
-from dryfit._ir.trace import BACKWARD_PHASES, HOST, LIFETIME, NO_CALL, Op, Trace
+from dryfit._ir.trace import BACKWARD_PHASES, EXIT, HOST, LIFETIME, NO_CALL, Op, Trace
 from dryfit._transform.editing import Edit, renamed
 from dryfit._transform.offload import copied
 from dryfit._workload.habits.fsdp import FsdpHabits
@@ -21,7 +21,7 @@ class _Saved(NamedTuple):
 
     storage: int
     saved_at: int
-    last_in_forward: int
+    dropped_at: int  # after which no variable of forward refers to it
     first_in_backward: int
     last_in_backward: int
     is_checkpoint: bool  # the input of a block that is recomputed
@@ -87,7 +87,8 @@ def _saved_by_blocks(trace: Trace, blocks: list[int]) -> list[_Saved]:
         # A recomputed block holds what else it keeps by itself, where no hook sees it.
         if is_input or block not in recomputed:
             saved_at = next(index for index in forward if blocks[index] == block)
-            found.append(_Saved(storage, saved_at, forward[-1], backward[0], backward[-1], block in recomputed))
+            dropped_at = _end_of_scope(trace, blocks, made_at, forward[-1])
+            found.append(_Saved(storage, saved_at, dropped_at, backward[0], backward[-1], block in recomputed))
     return found
 
 
@@ -99,7 +100,7 @@ def _move(edit: Edit, own: list[_Saved], blocks: list[int], has_streams: bool) -
         on_host = (edit.new_storage(nbytes, "activation", device="pinned"),)
         back = reloaded[saved.storage] = edit.new_storage(nbytes, "activation", _RELOAD_STREAM if has_streams else 0)
 
-        place, released_at = ops[saved.saved_at], saved.last_in_forward
+        place, released_at = ops[saved.saved_at], saved.dropped_at
         copy = copied(place, "to_host", nbytes, overlaps=has_streams, writes=on_host, allocates=on_host)
         edit.after[saved.saved_at].append(copy)
         if has_streams:
@@ -115,6 +116,14 @@ def _move(edit: Edit, own: list[_Saved], blocks: list[int], has_streams: bool) -
         place = ops[saved.last_in_backward]
         edit.after[saved.last_in_backward].append(place.beside(LIFETIME, reads=on_host, frees=on_host))
     return reloaded
+
+
+def _end_of_scope(trace: Trace, blocks: list[int], made_at: int, used_at: int) -> int:
+    """Return the op that ends the module whose variable may hold a tensor: the innermost with its making and its use."""
+    ops, outer = trace.ops, set(trace.lineage(trace.module_of(trace.ops[made_at])))
+    scope = next(module for module in trace.lineage(trace.module_of(ops[used_at])) if module in outer)
+    end = _end_of(blocks[used_at], blocks, ops, used_at)
+    return next((i for i in range(used_at, end) if ops[i].kernel is EXIT and trace.module_of(ops[i]) == scope), end)
 
 
 def _end_of(block: int, blocks: list[int], ops: list[Op], index: int) -> int:

@@ -12,7 +12,7 @@ from dryfit._transform.fsdp.visits import visits_of
 from dryfit._workload.habits.fsdp import exchanges_once_a_step
 from dryfit._workload.mesh import Mesh
 
-UNIT_DONE = Kernel("dryfit.unit_done", trait="marker")  # a unit has all its gradients, and has freed its weights
+UNIT_DONE = Kernel("dryfit.unit_done", trait="marker")  # a unit has all its gradients
 
 
 class TrainedUnit(NamedTuple):
@@ -47,7 +47,12 @@ def gathered_pass(stored: Trace, mesh: Mesh) -> GatheredPass:
             by_end.append((max(*places, freed_at.get(unit, 0)), TrainedUnit(trained, tuple(dict.fromkeys(gradients)))))
     by_end.sort(key=lambda entry: entry[0])
     for end, _ in by_end:
-        edit.after[end].append(stored.ops[end].beside(UNIT_DONE))
+        # FSDP1's gradients are joined by autograd, while the weights are still whole.
+        done = edit.after[end]
+        done.insert(
+            sum(op.kernel is UNIT_DONE for op in done) if shards.is_first_version else len(done),
+            stored.ops[end].beside(UNIT_DONE),
+        )
 
     own = {shard.whole.storage: shard.own.storage for held in shards.by_unit.values() for shard in held}
     trace = edit.finish(

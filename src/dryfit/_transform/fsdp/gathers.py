@@ -35,8 +35,9 @@ class Gathers:
         ops, place = [], Op(LIFETIME, "forward")
         for unit in self._weights:
             buffer = self._buffer(unit)
-            ops += [*self._exchange(place, unit, buffer, buffer), *self._copy_out(place, unit, buffer, ())]
-            ops.append(place.beside(LIFETIME, frees=buffer))
+            exchange, staged = self._exchange(place, unit, buffer, buffer)
+            ops += [*exchange, *self._copy_out(place, unit, buffer, allocates=False)]
+            ops.append(place.beside(LIFETIME, frees=buffer + staged))
         return ops
 
     def _through_buffers(self, visits: list[Visit]) -> None:
@@ -45,7 +46,7 @@ class Gathers:
         buffers = {visit: self._buffer(visit.unit) for visit in visits if visit.gathers}
 
         def gather(visit: Visit | None, place: Op) -> list[Op]:
-            return self._exchange(place, visit.unit, buffers[visit], buffers[visit]) if visit in buffers else []
+            return self._exchange(place, visit.unit, buffers[visit], buffers[visit])[0] if visit in buffers else []
 
         if visits:
             edit.before[0] += gather(visits[0], ops[0])
@@ -55,7 +56,7 @@ class Gathers:
             if not visit.gathers:
                 before += prefetch
                 continue
-            before += self._copy_out(place, visit.unit, buffers[visit], self._weights[visit.unit])
+            before += self._copy_out(place, visit.unit, buffers[visit])
             release = place.beside(LIFETIME, frees=buffers[visit])
             # Backward frees a buffer at once. Forward frees it once the next gather has begun, or else when it ends.
             if place.phase in BACKWARD_PHASES:
@@ -82,7 +83,9 @@ class Gathers:
             )
             weights, token = self._weights[visit.unit], (edit.new_storage(0, "temporary"),)
             early, late = (weights, ()) if is_prefetched else ((), weights)
-            edit.before[start] += self._exchange(ops[start], visit.unit, token, token + early)
+            exchange, staged = self._exchange(ops[start], visit.unit, token, token + early)
+            edit.before[start] += exchange
+            edit.after[visit.last].append(ops[visit.last].beside(LIFETIME, frees=staged))
             edit.before[visit.first].append(ops[visit.first].beside(LIFETIME, reads=token, allocates=late, frees=token))
 
     def _buffer(self, unit: int) -> tuple[int, ...]:
@@ -94,34 +97,63 @@ class Gathers:
         self._edit.labels[buffer] = self._labels[unit]
         return (buffer,)
 
-    def _exchange(self, place: Op, unit: int, writes: tuple[int, ...], allocates: tuple[int, ...]) -> list[Op]:
-        """Return a unit's all-gathers, each after the copy of its shards from the host."""
-        ops = []
+    def _exchange(
+        self, place: Op, unit: int, writes: tuple[int, ...], allocates: tuple[int, ...]
+    ) -> tuple[list[Op], tuple[int, ...]]:
+        """Return a unit's all-gathers after the making of their inputs, and the inputs that outlast them."""
+        ops, lasting = list[Op](), tuple[int, ...]()
         for holders, shards in by_holders(self._shards.by_unit[unit]).items():
             if holders.sharding.ranks == 1:
                 continue
-            staged = self._staging(shards) if self._shards.are_offloaded else ()
-            if staged:
-                nbytes, is_pinned = sum(shard.moved_bytes for shard in shards), self._shards.are_pinned
-                ops.append(copied(place, "to_gpu", nbytes, pinned=is_pinned, writes=staged[:1], allocates=staged))
+            staging, staged = self._staged(place, shards)
             kernel = collective("all_gather", self._whole_bytes(shards), holders.sharding)
-            gather = place.beside(kernel, writes=writes, allocates=allocates, stream="communication")
-            gather.reads, gather.frees, allocates = staged[:1], staged, ()
-            ops.append(gather)
-        return ops
+            gather = place.beside(kernel, reads=staged[:1], writes=writes, allocates=allocates, stream="communication")
+            # FSDP1 keeps a shard that it has brought from the host, and not cast, for as long as the weights.
+            if self._shards.is_first_version and not any(map(self._is_cast, shards)):
+                lasting += staged
+            else:
+                gather.frees = staged
+            ops, allocates = [*ops, *staging, gather], ()
+        return ops, lasting
 
-    def _staging(self, shards: list[Shard]) -> tuple[int, ...]:
-        """Return the shards' copies on the GPU, in the dtype that they are gathered in."""
-        sizes = (ceil_div(self._whole_bytes([shard]), shard.ranks) for shard in shards)
-        return tuple(self._edit.new_storage(nbytes, "temporary", _GATHER_STREAM) for nbytes in sizes)
+    def _staged(self, place: Op, shards: list[Shard]) -> tuple[list[Op], tuple[int, ...]]:
+        """Return the ops that give the GPU these shards in the dtype of the gather, and the storages that they fill."""
+        if not self._shards.are_offloaded:
+            cast_bytes = sum(self._input_bytes(shard) for shard in shards if self._is_cast(shard))
+            flat = (self._edit.new_storage(cast_bytes, "temporary", _GATHER_STREAM),) if cast_bytes else ()
+            return [place.beside(LIFETIME, allocates=flat)] if flat else [], flat
+        ops, staged = list[Op](), tuple[int, ...]()
+        for shard in shards:
+            copies = self._copies_of(shard, _GATHER_STREAM)
+            ops.append(place.beside(LIFETIME, allocates=copies, frees=copies[:-1]))
+            staged += copies[-1:]
+        nbytes = sum(shard.moved_bytes for shard in shards)
+        return [*ops, copied(place, "to_gpu", nbytes, pinned=self._shards.are_pinned, writes=staged[:1])], staged
 
-    def _copy_out(self, place: Op, unit: int, buffer: tuple[int, ...], allocates: tuple[int, ...]) -> list[Op]:
+    def _copy_out(self, place: Op, unit: int, buffer: tuple[int, ...], *, allocates: bool = True) -> list[Op]:
         """Return the ops that fill a unit's weights. Unshared ones come from their shards, with no prefetch."""
-        held, ops = self._shards.by_unit[unit], []
-        if self._shards.are_offloaded and (unshared := [shard.moved_bytes for shard in held if shard.ranks == 1]):
-            ops.append(copied(place, "to_gpu", sum(unshared), pinned=self._shards.are_pinned, overlaps=False))
-        kernel = self._copy_kernel(self._whole_bytes(held))
-        return [*ops, place.beside(kernel, reads=buffer, allocates=allocates)]
+        held, ops = self._shards.by_unit[unit], list[Op]()
+        unshared = [shard for shard in held if shard.ranks == 1]
+        for shard in unshared if allocates else ():
+            copies = self._copies_of(shard, 0)
+            ops.append(place.beside(LIFETIME, allocates=copies, frees=copies[:-1]))
+            ops.append(place.beside(LIFETIME, allocates=(shard.whole.storage,), frees=copies[-1:]))
+        if unshared and self._shards.are_offloaded:
+            nbytes = sum(shard.moved_bytes for shard in unshared)
+            ops.append(copied(place, "to_gpu", nbytes, pinned=self._shards.are_pinned, overlaps=False))
+        shared = tuple(shard.whole.storage for shard in held if shard.ranks > 1 and allocates)
+        return [*ops, place.beside(self._copy_kernel(self._whole_bytes(held)), reads=buffer, allocates=shared)]
+
+    def _copies_of(self, shard: Shard, stream: int) -> tuple[int, ...]:
+        """Return a shard's temporaries on the way to its gather: its copy from the host, and its cast."""
+        sizes = [shard.moved_bytes] * self._shards.are_offloaded + [self._input_bytes(shard)] * self._is_cast(shard)
+        return tuple(self._edit.new_storage(nbytes, "temporary", stream) for nbytes in sizes)
+
+    def _is_cast(self, shard: Shard) -> bool:
+        return shard.moved_bytes == shard.own.spec.nbytes and shard.own.spec.dtype != shard.whole.spec.dtype
+
+    def _input_bytes(self, shard: Shard) -> int:
+        return ceil_div(self._edit.storages[shard.whole.storage].nbytes, shard.ranks)
 
     def _whole_bytes(self, shards: list[Shard]) -> int:
         return sum(self._edit.storages[shard.whole.storage].nbytes for shard in shards)
