@@ -25,6 +25,7 @@ class _Saved(NamedTuple):
     first_in_backward: int
     last_in_backward: int
     is_checkpoint: bool  # the input of a block that is recomputed
+    saves: int  # by different ops, for each of which a hook runs
 
 
 def offload_activations(trace: Trace) -> Trace:
@@ -35,7 +36,8 @@ def offload_activations(trace: Trace) -> Trace:
     moves_all = habits.offloaded_activations == "all"
     by_block: defaultdict[int, list[_Saved]] = defaultdict(list)
     for saved in _saved_by_blocks(trace, blocks):
-        if moves_all or saved.is_checkpoint:
+        # With streams, TRL's hook leaves a tensor on the GPU if it meets it a second time.
+        if saved.is_checkpoint or (moves_all and not (habits.offload_streams and saved.saves > 1)):
             by_block[blocks[saved.saved_at]].append(saved)
     if not by_block:
         cause = "no repeated blocks" if moves_all else "no recomputed blocks; add --checkpointing"
@@ -88,7 +90,11 @@ def _saved_by_blocks(trace: Trace, blocks: list[int]) -> list[_Saved]:
         if is_input or block not in recomputed:
             saved_at = next(index for index in forward if blocks[index] == block)
             dropped_at = _end_of_scope(trace, blocks, made_at, forward[-1])
-            found.append(_Saved(storage, saved_at, dropped_at, backward[0], backward[-1], block in recomputed))
+            readers = (trace.ops[index] for index in backward if storage in trace.ops[index].reads)
+            saves = (
+                1 if block in recomputed else max(len({op.node for op in readers if op.kernel.trait != "marker"}), 1)
+            )
+            found.append(_Saved(storage, saved_at, dropped_at, backward[0], backward[-1], block in recomputed, saves))
     return found
 
 
@@ -97,11 +103,11 @@ def _move(edit: Edit, own: list[_Saved], blocks: list[int], has_streams: bool) -
     ops, block, reloaded = edit.trace.ops, blocks[own[0].saved_at], {}
     for number, saved in enumerate(own):
         nbytes = edit.storages[saved.storage].nbytes
-        on_host = (edit.new_storage(nbytes, "activation", device="pinned"),)
+        on_host = tuple(edit.new_storage(nbytes, "activation", device="pinned") for _ in range(saved.saves))
         back = reloaded[saved.storage] = edit.new_storage(nbytes, "activation", _RELOAD_STREAM if has_streams else 0)
 
         place, released_at = ops[saved.saved_at], saved.dropped_at
-        copy = copied(place, "to_host", nbytes, overlaps=has_streams, writes=on_host, allocates=on_host)
+        copy = copied(place, "to_host", nbytes * saved.saves, overlaps=has_streams, writes=on_host, allocates=on_host)
         edit.after[saved.saved_at].append(copy)
         if has_streams:
             pushed_out_at = own[min(number + _STASHED_TENSORS, len(own) - 1)].saved_at
@@ -111,7 +117,7 @@ def _move(edit: Edit, own: list[_Saved], blocks: list[int], has_streams: bool) -
 
         # The host runs ahead, so a checkpoint's copy has one block's backward to hide behind. Any other has one op's.
         overlaps, place = has_streams and saved.is_checkpoint, ops[saved.first_in_backward]
-        copy = copied(place, "to_gpu", nbytes, overlaps=overlaps, writes=on_host, allocates=(back,))
+        copy = copied(place, "to_gpu", nbytes * saved.saves, overlaps=overlaps, writes=on_host, allocates=(back,))
         edit.before[saved.first_in_backward].append(copy)
         place = ops[saved.last_in_backward]
         edit.after[saved.last_in_backward].append(place.beside(LIFETIME, reads=on_host, frees=on_host))
@@ -119,7 +125,7 @@ def _move(edit: Edit, own: list[_Saved], blocks: list[int], has_streams: bool) -
 
 
 def _end_of_scope(trace: Trace, blocks: list[int], made_at: int, used_at: int) -> int:
-    """Return the op that ends the module whose variable may hold a tensor: the innermost with its making and its use."""
+    """Return the op that ends the innermost module that makes and uses a tensor, whose variable may hold it."""
     ops, outer = trace.ops, set(trace.lineage(trace.module_of(trace.ops[made_at])))
     scope = next(module for module in trace.lineage(trace.module_of(ops[used_at])) if module in outer)
     end = _end_of(blocks[used_at], blocks, ops, used_at)

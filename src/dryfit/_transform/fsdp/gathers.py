@@ -3,7 +3,7 @@
 from functools import cache
 
 from dryfit._ir.collectives import collective
-from dryfit._ir.trace import BACKWARD_PHASES, LIFETIME, Op
+from dryfit._ir.trace import BACKWARD_PHASES, GRADIENT_READY, LIFETIME, Op
 from dryfit._transform.editing import Edit, ceil_div, copy_kernel
 from dryfit._transform.fsdp.shards import Shard, Shards, by_holders, unit_label
 from dryfit._transform.fsdp.visits import Visit
@@ -78,6 +78,9 @@ class Gathers:
                 continue
             start, is_backward = previous.first if previous else 0, visit.first >= backward_start
             start = max(start, backward_start) if is_backward else start
+            if previous and edit.trace.has_adapters:  # each is a unit, so a block's gather follows the adapter before
+                ready = (i for i in range(visit.first, start, -1) if ops[i].kernel is GRADIENT_READY)
+                start = next(ready, start) if is_backward else visit.first
             is_prefetched = (
                 is_backward and previous is not None and (previous.unit != visit.unit or previous.last < start)
             )
@@ -109,10 +112,9 @@ class Gathers:
             kernel = collective("all_gather", self._whole_bytes(shards), holders.sharding)
             gather = place.beside(kernel, reads=staged[:1], writes=writes, allocates=allocates, stream="communication")
             # FSDP1 keeps a shard that it has brought from the host, and not cast, for as long as the weights.
-            if self._shards.is_first_version and not any(map(self._is_cast, shards)):
-                lasting += staged
-            else:
-                gather.frees = staged
+            if self._shards.is_first_version and self._shards.are_offloaded:
+                lasting += tuple(own for own, shard in zip(staged, shards, strict=True) if not self._is_cast(shard))
+            gather.frees = tuple(storage for storage in staged if storage not in lasting)
             ops, allocates = [*ops, *staging, gather], ()
         return ops, lasting
 
