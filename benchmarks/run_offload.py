@@ -32,6 +32,7 @@ JOBS = {
     "trainer qlora offload": LORA | {"quant": "nf4", "offload": "weights", "accumulate": 2},
     "trainer fsdp1 no_sync": FULL | FIRST_VERSION | {"accumulate": 2, "gpus": 8},
     "trainer fsdp1 lora offload": LORA | FIRST_VERSION | {"offload": "weights"},
+    "trainer fsdp1 lora reentrant": LORA | {"habit": ("fsdp_version=1", "reentrant=true"), "seq": 8192},
     "trainer checkpoints offloaded": ACTIVATIONS,
     "bare keep gathered": BARE | {"keep_gathered": True, "gpus": 8, "accumulate": 2},
     "bare one rank offload": BARE | {"offload": "weights", "gpus": 1},
@@ -62,7 +63,8 @@ arguments = transformers.TrainingArguments(
 )
 model = transformers.AutoModelForCausalLM.from_pretrained("model", dtype=torch.bfloat16, quantization_config=packing)
 if job["checkpointing"]:
-    model.activation_checkpointing_enable(offload=offloads_activations)
+    kind = {"use_reentrant": "reentrant=true" in job.get("habit", ())}
+    model.activation_checkpointing_enable(kind, offload=offloads_activations)
 if job.get("lora"):
     model = peft.get_peft_model(model, peft.LoraConfig(r=16, target_modules="all-linear", task_type="CAUSAL_LM"))
 trainer = transformers.Trainer(model, arguments, train_dataset=rows)

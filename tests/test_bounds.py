@@ -25,6 +25,8 @@ JOBS = {
     "compiled": (DENSE, {"compile": True, "keep_grads": True}),
     "gpipe": (DENSE, {"parallel": "pipeline=4,ddp", "schedule": "gpipe"}),
     "interleaved": (DENSE, {"parallel": "pipeline=2,zero1", "schedule": "interleaved"}),
+    "offload": (DENSE, {"parallel": "fsdp", "offload": "weights,activations", "habit": "fsdp_sync_each_batch=false"}),
+    "whole in pipelines": (DENSE, {"parallel": "pipeline=2,fsdp", "habit": "fsdp_whole_in_pipelines=true"}),
     "inference": (EXPERTS, {"mode": "infer"}),
     "generation": (DENSE, {"mode": "generate", "new_tokens": 40}),
     "generation with experts": (EXPERTS, {"mode": "generate", "new_tokens": 40}),
@@ -60,7 +62,7 @@ def check_bounds(model, options, seed, count):
         figures = speed.step_seconds, speed.joules_per_sample * strategies[row].samples, footprint.peak_allocated_bytes
         for name, loose, tight, figure in zip(table.least._fields, untraced, traced, figures, strict=True):
             assert 0 < max(loose, tight) <= figure, (name, workload.flags())
-        if prediction.pipeline is None:  # and it is near enough to prune by
+        if prediction.pipeline is None and not workload.offload:  # and it is near enough to prune by
             assert traced[0] > 0.4 * speed.step_seconds and traced[2] > 0.4 * footprint.peak_allocated_bytes
         checked += 1
     return checked

@@ -16,6 +16,7 @@ from dryfit._ir.trace import LIFETIME, Op
 from dryfit._ir.trace_file import parse_trace
 from dryfit._ir.verify import MalformedTrace, verify_program, verify_trace
 from dryfit._pipeline.chain import Chain
+from dryfit._transform.fsdp.gathered_pass import gathered_pass
 from dryfit._transform.fusion import fuse
 from dryfit._transform.program import as_stored, loop_of
 from dryfit._transform.replication import data_parallel
@@ -45,7 +46,7 @@ TRAINING_MESHES = [
     {"parallel": "dataparallel=2", "optimizer": "sgd"},
     {"parallel": "zero1=2", "keep_grads": True, "optimizer": "adamw-8bit"},
     {"parallel": "zero2=2,tensor=2", "accumulate": 2},
-    {"parallel": "ddp=2,fsdp=2", "accumulate": 2, "optimizer": "adamw-fused"},
+    {"parallel": "ddp=2,fsdp=2", "accumulate": 2, "optimizer": "adamw-fused", "offload": "weights,activations"},
 ]
 
 
@@ -71,7 +72,9 @@ def verify_every_rewrite(captured):
         verify_trace(tensor_parallel(captured, mesh))
     stored = as_stored(captured)
     verify_trace(stored)
-    if mesh.policy.gradients.is_sharded:
+    if mesh.policy.parameters.is_sharded:
+        verify_trace(gathered_pass(stored, mesh).trace)
+    elif mesh.policy.gradients.is_sharded:
         verify_trace(shard(stored, mesh))
     elif mesh.in_one_process:
         verify_trace(data_parallel(stored, mesh))

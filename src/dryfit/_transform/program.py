@@ -60,7 +60,7 @@ def _loop_of(trace: Trace, fusing: bool, in_flight: InFlight | None = None) -> P
 
 
 def _loop_class(workload: Workload, mesh: Mesh) -> type[Loop]:
-    if mesh.sharding == "fsdp":
+    if mesh.policy.parameters.is_sharded and not runs_deepspeed(workload):
         return FsdpLoop
     if workload.trainer == "megatron" and not (mesh.policy.gradients.is_sharded or mesh.in_one_process):
         return NanotronLoop if SplittingHabits.of(workload).megatron_variant == "nanotron" else MegatronLoop

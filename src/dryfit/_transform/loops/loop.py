@@ -32,6 +32,8 @@ class Loop(ABC):
         self.resident = list(self.trace.resident)
         self.assumptions: list[str] = []
         self.warnings: list[str] = []
+        if self.workload.keep_gathered and mesh.sharding != "fsdp":
+            self.warnings.append("--keep-gathered was ignored: it applies to --parallel fsdp")
         self.set_up()
 
     def distributed(self) -> Trace:

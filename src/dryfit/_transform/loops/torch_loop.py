@@ -4,16 +4,17 @@ from dryfit._base.errors import WorkloadError
 from dryfit._ir.collectives import collective
 from dryfit._ir.experts import holders_of
 from dryfit._ir.trace import LIFETIME, Kernel, Op, Parameter, TensorSpec, Trace
+from dryfit._transform.fsdp.shards import shard_numel
 from dryfit._transform.loops.loop import Loop
 from dryfit._transform.master_weights import with_master_weights
 from dryfit._transform.optimizer import STEP, Update, Updated, as_updated
 from dryfit._transform.replication import Buckets, data_parallel, uses_ddp
-from dryfit._transform.sharding import shard, shard_numel
+from dryfit._transform.sharding import shard
 from dryfit._workload.mesh import Group, Mesh
 
 
 def on_one_rank(stored: Trace, mesh: Mesh) -> Trace:
-    """Return the pass under FSDP or nn.DataParallel. DDP leaves it as it is."""
+    """Return the pass under ZeRO-2 or nn.DataParallel. DDP leaves it as it is."""
     if mesh.policy.gradients.is_sharded:
         return shard(stored, mesh)
     return data_parallel(stored, mesh) if mesh.in_one_process else stored
