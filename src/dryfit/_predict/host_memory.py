@@ -7,6 +7,7 @@ from dryfit._workload.workload import Workload
 
 _PROCESS_BYTES = 3 * 2**30  # an allowance for Python, torch, CUDA's libraries and NCCL
 _LARGEST_FILE_BYTES = 50 * 10**9  # of save_pretrained, which has a whole file in host memory
+_4BIT_MODEL_BITS = 5  # for each parameter, with the scales and the layers that stay in 16 bits
 _OPTIMIZER_STATES = {"sgd": 0, "none": 0, "sgd-momentum": 1}  # Adam's kinds keep two
 
 
@@ -20,7 +21,8 @@ def host_bytes(trace: Trace, workload: Workload, offloaded_bytes: int = 0) -> in
     whole_model = parameters * ITEM_BYTES[workload.dtypes.master]
     if mesh.policy.parameters.is_sharded:
         # The first process loads the whole model, and gathers it at the end. Each process loads a quantized one.
-        loading = processes * parameters if workload.quant else whole_model
+        quantized_bits = _4BIT_MODEL_BITS if (workload.quant or "").startswith("nf4") else 8
+        loading = processes * parameters * quantized_bits // 8 if workload.quant else whole_model
         held = max(loading, state * processes // mesh.shard)  # the shards of a checkpoint pass through the host
     elif mesh.sharding:  # each of DeepSpeed's processes reads the weights and its own state when it resumes
         held = processes * (whole_model + (state + model_bytes(trace, workload)) // mesh.shard)

@@ -6,6 +6,7 @@ from typing import Literal, NamedTuple, get_args
 
 from dryfit._base.errors import WorkloadError, suggest
 from dryfit._workload.consumer import PIPELINE_OPTIONS
+from dryfit._workload.habits.fsdp import FsdpHabits
 from dryfit._workload.habits.passes import PassHabits
 from dryfit._workload.option import flag
 from dryfit._workload.precision import Dtypes
@@ -221,7 +222,8 @@ def has_weights_to_cast(workload: Workload) -> bool:
     """Return whether mixed precision is on, with weights that the pass reads in fp32: all of them, or the adapters."""
     if workload.dtypes.autocasts or not workload.lora or workload.precision in ("fp32", "tf32"):
         return workload.dtypes.autocasts
-    return PassHabits.of(workload).autocast
+    # Under FSDP1 each adapter is a unit, which is still fp32 when peft casts its input to match.
+    return PassHabits.of(workload).autocast and FsdpHabits.of(workload).fsdp_version > 1
 
 
 def dtypes_of(workload: Workload) -> Dtypes:

@@ -53,7 +53,7 @@ def memory_document(memory: Memory) -> Document:
         Table("At the peak", ["Holds", "Size", "Share"], rows),
         Table("Largest tensors then", ["Size", "Role", "Module", "Made by", "Shape"], tensors, (1, 2, 3, 4)),
     ]
-    weights = memory.weights_by_module
+    weights = [] if "weights" in memory.workload.offload else memory.weights_by_module  # which counts the GPU's
     if len(weights) > 1 or any(part.trained_bytes and part.frozen_bytes for part in weights):
         document.tables.insert(1, _weights_table(memory))
     if memory.remedies:

@@ -113,4 +113,7 @@ class Rank:
         for rank in sorted(self._messages.silent_ranks):
             yield f"An object from rank {rank} could not be had, so the script went on with its own placeholder"
         if self._fsdp.offloads:
-            yield "FSDP offloads to the CPU. The step's time leaves out the copies over PCIe and the CPU's optimizer"
+            yield (
+                "FSDP offloads to the CPU. The step's time leaves out the copies over PCIe and the CPU's optimizer, "
+                "which can take most of it; `dryfit speed --offload weights` counts them"
+            )

@@ -1,17 +1,15 @@
 """Rewrites a pass so that it gathers its weights from their shards, and marks where each unit's backward is over."""
 
-import math
 from typing import NamedTuple
 
 from dryfit._ir.sharding_units import fsdp_units
-from dryfit._ir.trace import BACKWARD_PHASES, GRADIENT_READY, ITEM_BYTES, LIFETIME, Kernel, Label, Op, Trace
+from dryfit._ir.trace import GRADIENT_READY, Kernel, Op, Trace
 from dryfit._transform.editing import Edit, gradients_of, renamed
 from dryfit._transform.fsdp.gathers import Gathers
 from dryfit._transform.fsdp.notes import assumptions_of, check_options, warnings_of
 from dryfit._transform.fsdp.shards import Shard, Shards
-from dryfit._transform.fsdp.visits import Visit, visits_of
+from dryfit._transform.fsdp.visits import visits_of
 from dryfit._workload.habits.fsdp import exchanges_once_a_step
-from dryfit._workload.habits.passes import PassHabits
 from dryfit._workload.mesh import Mesh
 
 UNIT_DONE = Kernel("dryfit.unit_done", trait="marker")  # a unit has all its gradients
@@ -41,8 +39,6 @@ def gathered_pass(stored: Trace, mesh: Mesh) -> GatheredPass:
     else:
         visits = visits_of(stored, units, shards.by_unit)
         gathers.around(visits)
-        if shards.is_first_version and stored.workload.checkpointing and PassHabits.of(stored.workload).reentrant:
-            _hold_checkpoints(edit, shards, visits)
 
     freed_at, by_end = {visit.unit: visit.last for visit in visits if visit.gathers}, []
     for unit, held in sorted(shards.by_unit.items()):
@@ -67,22 +63,3 @@ def gathered_pass(stored: Trace, mesh: Mesh) -> GatheredPass:
     )
     trace = trace.assuming(*assumptions_of(stored, units, shards))
     return GatheredPass(trace, shards, [unit for _, unit in by_end], step_start)
-
-
-def _hold_checkpoints(edit: Edit, shards: Shards, visits: list[Visit]) -> None:
-    """Keep the input of each block that has frozen weights, and its gradient, until backward ends.
-
-    FSDP1 hooks the input to know when to free such weights. A reentrant checkpoint makes that input a leaf, which has
-    its own gradient, and the hook holds it.
-    """
-    trace, held = edit.trace, list[int]()
-    shapes = {call.module: call.input_shapes[0] for call in trace.calls if call.input_shapes}
-    for unit, first, last, _ in visits:
-        has_frozen = not all(shard.whole.spec.requires_grad for shard in shards.by_unit[unit])
-        if has_frozen and trace.ops[first].phase in BACKWARD_PHASES and unit in shapes:
-            nbytes = math.prod(shapes[unit]) * ITEM_BYTES[trace.workload.compute_dtype]
-            pair = (edit.new_storage(nbytes, "activation"), edit.new_storage(nbytes, "activation"))
-            edit.labels |= dict.fromkeys(pair, Label(trace.modules[unit].name))
-            edit.after[last].append(trace.ops[last].beside(LIFETIME, allocates=pair))
-            held += pair
-    edit.after[len(trace.ops) - 1].append(trace.ops[-1].beside(LIFETIME, frees=tuple(held)))

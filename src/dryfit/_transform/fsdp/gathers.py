@@ -3,7 +3,7 @@
 from functools import cache
 
 from dryfit._ir.collectives import collective
-from dryfit._ir.trace import BACKWARD_PHASES, GRADIENT_READY, LIFETIME, Op
+from dryfit._ir.trace import BACKWARD_PHASES, GRADIENT_READY, LIFETIME, Label, Op
 from dryfit._transform.editing import Edit, ceil_div, copy_kernel
 from dryfit._transform.fsdp.shards import Shard, Shards, by_holders, unit_label
 from dryfit._transform.fsdp.visits import Visit
@@ -149,7 +149,9 @@ class Gathers:
     def _copies_of(self, shard: Shard, stream: int) -> tuple[int, ...]:
         """Return a shard's temporaries on the way to its gather: its copy from the host, and its cast."""
         sizes = [shard.moved_bytes] * self._shards.are_offloaded + [self._input_bytes(shard)] * self._is_cast(shard)
-        return tuple(self._edit.new_storage(nbytes, "temporary", stream) for nbytes in sizes)
+        copies = tuple(self._edit.new_storage(nbytes, "temporary", stream) for nbytes in sizes)
+        self._edit.labels |= dict.fromkeys(copies, Label(shard.whole.name))
+        return copies
 
     def _is_cast(self, shard: Shard) -> bool:
         return shard.moved_bytes == shard.own.spec.nbytes and shard.own.spec.dtype != shard.whole.spec.dtype

@@ -88,6 +88,7 @@ class Shards:
         if self.are_offloaded and scale_bytes:  # they are no parameters, and so stay on the GPU
             edit.resize(storage, moved_bytes, scale_bytes)
             self._beside.append(edit.new_storage(scale_bytes, "weight"))
+            edit.labels[self._beside[-1]] = Label(parameter.name)
         edit.resize(parameter.storage, gathered_bytes, stored.unsharded_bytes)
         return Shard(parameter, Parameter(parameter.name, flat, storage), holders, moved_bytes)
 

@@ -2,14 +2,16 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Annotated, Any, ClassVar, Literal
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
 
 from pydantic import Field
 
 from dryfit._workload.habits.group import Habits
-from dryfit._workload.mesh import Mesh
 from dryfit._workload.option import Option
 from dryfit._workload.workload import Trainer, Workload
+
+if TYPE_CHECKING:
+    from dryfit._workload.mesh import Mesh
 
 _ACCELERATE = {"fsdp_sync_each_batch": False, "fsdp_whole_in_pipelines": True}
 
@@ -49,6 +51,6 @@ class FsdpHabits(Habits):
     }
 
 
-def exchanges_once_a_step(workload: Workload, mesh: Mesh) -> bool:
+def exchanges_once_a_step(workload: Workload, mesh: "Mesh") -> bool:
     """Return whether FSDP runs in a pipeline that keeps its weights and gradients whole for all micro-batches."""
     return mesh.sharding == "fsdp" and mesh.pipeline > 1 and FsdpHabits.of(workload).fsdp_whole_in_pipelines
