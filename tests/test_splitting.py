@@ -204,6 +204,13 @@ def test_no_rank_sums_the_gradients_of_experts_that_it_alone_has(models, kind):
     assert {group_of(kernel).ranks for kernel in reductions} == {4}
 
 
+def test_torchtitans_selective_policy_keeps_the_rows_that_were_exchanged(models):
+    options = RUN | {"trainer": "torchtitan", "recompute": "selective", "compile": True, "habit": "expert_load=1"}
+    alone, divided = (rank_of(models["mixtral"], **options, parallel=mesh) for mesh in ("ddp=2", "ddp=2,expert=2"))
+    assert saved_bytes(divided) - saved_bytes(alone) == LAYERS * 2 * 2 * HIDDEN_BYTES
+    assert divided.warnings == alone.warnings
+
+
 def test_experts_that_cannot_be_divided_are_refused(models):
     with pytest.raises(dryfit.DryfitError, match="no routed experts"):
         dryfit.memory(models["llama"], **RUN, parallel="expert=2")

@@ -14,12 +14,12 @@ from dryfit._ir.collectives import collective
 from dryfit._ir.experts import is_expert_stack
 from dryfit._ir.flops import factor_positions
 from dryfit._ir.trace import GRADIENT_READY, HOST, Kernel, Op, TensorSpec, Trace
-from dryfit._transform.editing import Edit, copy_kernel
+from dryfit._transform.editing import Edit, ceil_div, copy_kernel, renamed
 from dryfit._transform.placements.placement import REPLICATE, Placement, Shard, StorageShard, local_spec, placement_of
 from dryfit._workload.habits.splitting import SplittingHabits
 from dryfit._workload.mesh import Mesh
 
-_READ_COUNTS = Kernel("dryfit.synchronize")  # the host needs the sizes of the messages
+READ_COUNTS = Kernel("dryfit.synchronize")  # the host needs the sizes of the messages
 _COUNT_BYTES = 8
 
 
@@ -53,10 +53,15 @@ def _runs_of_experts(trace: Trace) -> Iterator[list[int]]:
 
 def _checked_experts(trace: Trace, runs: list[list[int]], degree: int) -> set[int]:
     """Return the layers' numbers of experts, once it is clear that the ranks can share them evenly."""
-    if not runs or not any(map(is_expert_stack, trace.parameters)):
+    if not any(map(is_expert_stack, trace.parameters)):
         raise WorkloadError(
-            f"{trace.workload.model} has no routed experts that run as grouped products, which is what expert "
+            f"{trace.workload.model} has no routed experts stacked in a module named `experts`, which is what expert "
             "parallelism divides. Drop expert from --parallel."
+        )
+    if not runs:
+        raise WorkloadError(
+            f"The experts of {trace.workload.model} do not run as grouped products here, and expert parallelism is "
+            "modelled only for those. Use tensor, which splits each expert."
         )
     counts = {trace.ops[run[0]].kernel.tensor("offs").numel for run in runs}
     if (common := math.gcd(*counts)) % degree:
@@ -83,7 +88,7 @@ def _divided_storages(trace: Trace, experts: set[int], degree: int) -> dict[int,
     alike: list[list[tuple[int, TensorSpec]]] = []  # the operands of ops that treat each expert by itself
     for op in trace.ops:
         kernel = op.kernel
-        operands = zip(op.reads + op.writes, kernel.inputs + kernel.outputs, strict=False)
+        operands = zip(op.reads + op.writes, _operands(kernel), strict=False)
         if kernel is GRADIENT_READY:
             alike.append([(storage, specs[op.reads[0]]) for storage in op.reads + op.writes])
         elif _is_grouped(kernel):
@@ -92,7 +97,11 @@ def _divided_storages(trace: Trace, experts: set[int], degree: int) -> dict[int,
                     divide(storage, spec)
         elif kernel.outputs and kernel.outputs[0].shape[:1] and kernel.outputs[0].shape[0] in experts:
             rank = len(kernel.outputs[0].shape)
-            if kernel.trait not in ("view", "marker") and "indices" not in kernel.input_names:
+            if (
+                kernel.trait not in ("view", "marker")
+                and "indices" not in kernel.input_names
+                and not factor_positions(kernel)
+            ):
                 alike.append([(storage, spec) for storage, spec in operands if len(spec.shape) == rank])
     is_growing = True
     while is_growing:
@@ -104,43 +113,62 @@ def _divided_storages(trace: Trace, experts: set[int], degree: int) -> dict[int,
 class _Rewrite:
     def __init__(self, trace: Trace, mesh: Mesh, placements: dict[int, Placement]) -> None:
         self._trace, self._mesh, self._placements, self._edit = trace, mesh, placements, Edit(trace)
+        self._ops = list(trace.ops)
         self._rows_of_op: dict[int, tuple[int, int]] = {}  # the rows that were traced, and those that arrive
         self._kernels: dict[tuple[object, ...], Kernel] = {}
 
     def route(self, run: list[int], load: float) -> None:
         """Put all-to-alls around a layer's grouped products, and give those the rows that arrive."""
-        ops, edit = self._trace.ops, self._edit
-        first, last = ops[run[0]], ops[run[-1]]
-        left, right = first.kernel.inputs[:2]
-        rows = left.shape[0] if len(right.shape) == 3 else right.shape[0]  # a weight's gradient sums over the rows
-        arriving = math.ceil(rows * load)
+        ops, edit, first = self._ops, self._edit, self._ops[run[0]]
+        # The other products make the weights' gradients. They read the same rows, and make none.
+        if not (by_weights := [index for index in run if len(ops[index].kernel.inputs[1].shape) == 3]):
+            return
+        sent = ops[by_weights[0]].kernel.inputs[0]
+        rows, arriving = sent.shape[0], math.ceil(sent.shape[0] * load)
         self._rows_of_op |= dict.fromkeys(range(run[0], run[-1] + 1), (rows, arriving))
-        # The rows that travel are the first operand of the first product that multiplies by the weights.
-        sent = next((ops[i].kernel.inputs[0] for i in run if len(ops[i].kernel.inputs[1].shape) == 3), right)
         nbytes = arriving * sent.shape[-1] * sent.item_bytes
         if first.phase != "backward":
             counts = collective("all_to_all", _COUNT_BYTES * first.kernel.tensor("offs").numel, self._mesh.expert_group)
-            edit.before[run[0]] += [first.beside(counts), first.beside(_READ_COUNTS)]
-        edit.before[run[0]] += self._exchange(first, nbytes)
-        edit.after[run[-1]] += self._exchange(last, nbytes)
+            edit.before[run[0]] += [first.beside(counts), first.beside(READ_COUNTS)]
+        edit.before[run[0]] += self._exchange(ops[by_weights[0]].reads[0], run[0] - 1, first, nbytes)
+        edit.after[run[-1]] += self._exchange(ops[by_weights[-1]].writes[0], run[-1], ops[run[-1]], nbytes)
 
-    def _exchange(self, place: Op, nbytes: int) -> list[Op]:
-        """Return an all-to-all, with the copy between the order by rank, in which rows travel, and that by expert."""
+    def _exchange(self, storage: int, until: int, place: Op, nbytes: int) -> list[Op]:
+        """Return the all-to-all that fills a storage. The ops that made it, up to `until`, now make what is sent."""
+        ops, edit = self._ops, self._edit
+        made = next((index for index in range(until, -1, -1) if storage in ops[index].allocates), None)
+        if made is None:
+            raise WorkloadError(
+                f"Nothing routes tokens to {self._trace.module_name(place)}. Drop expert from --parallel."
+            )
+        sent = edit.new_storage(edit.storages[storage].nbytes, "temporary")
+        ops[made : until + 1] = (renamed(op, {storage: sent}) for op in ops[made : until + 1])
         # Ranks of the tensor axis that hold a slice of the tokens each send their own.
         senders = self._mesh.tensor if self._trace.workload.sequence_parallel else 1
-        buffers = tuple(self._edit.new_storage(size, "temporary") for size in (nbytes // senders, nbytes))
-        copy = self._kernels.setdefault((nbytes,), copy_kernel(nbytes))
+        kernel = collective("all_to_all", nbytes // senders, self._mesh.expert_group)
+        # Rows travel in the order of the ranks and are multiplied in that of the experts, with a copy in between.
+        copy, reordered = (
+            self._kernels.setdefault((nbytes,), copy_kernel(nbytes)),
+            edit.new_storage(nbytes, "temporary"),
+        )
         return [
-            place.beside(collective("all_to_all", nbytes // senders, self._mesh.expert_group), allocates=buffers),
-            place.beside(copy, frees=buffers),
+            place.beside(kernel, reads=(sent,), writes=(storage,), allocates=(storage,), frees=(sent,)),
+            place.beside(copy, reads=(storage,), allocates=(reordered,), frees=(reordered,)),
         ]
 
     def finish(self) -> Trace:
         trace, edit = self._trace, self._edit
+        traced_bytes = [storage.nbytes for storage in edit.storages]
         for storage, placement in self._placements.items():
             if isinstance(placement, StorageShard):
-                edit.resize(storage, placement.scaled(trace.storages[storage].nbytes))
-        ops = [self._local_op(op, self._rows_of_op.get(index)) for index, op in enumerate(trace.ops)]
+                edit.resize(storage, placement.scaled(traced_bytes[storage]))
+        ops = [self._local_op(op, self._rows_of_op.get(index)) for index, op in enumerate(self._ops)]
+        for index, (rows, arriving) in self._rows_of_op.items():
+            local, traced = ops[index], self._ops[index].kernel
+            operands = (local.reads + local.writes, _operands(local.kernel), _operands(traced))
+            for storage, spec, traced_spec in zip(*operands, strict=False):
+                if storage != HOST and spec.numel > traced_spec.numel:
+                    edit.resize(storage, ceil_div(traced_bytes[storage] * arriving, rows))
         parameters = [
             p._replace(spec=local_spec(p.spec, self._placements.get(p.storage, REPLICATE))) for p in trace.parameters
         ]
@@ -154,25 +182,27 @@ class _Rewrite:
         local = self._kernels.get(key := (kernel, rows, placements))
         if local is None:
             local = self._kernels[key] = self._local_kernel(kernel, placements, rows)
-        for storage, spec, traced in zip(
-            storages, local.inputs + local.outputs, kernel.inputs + kernel.outputs, strict=False
-        ):
-            if rows and storage != HOST and spec.numel > traced.numel:
-                self._edit.resize(storage, -(-self._trace.storages[storage].nbytes * rows[1] // rows[0]))
         return op.running(local)
 
     def _local_kernel(self, kernel: Kernel, placements: tuple[Placement, ...], rows: tuple[int, int] | None) -> Kernel:
         names = (*kernel.input_names, *[""] * len(kernel.outputs))
-        specs = []
-        for name, spec, placement in zip(names, kernel.inputs + kernel.outputs, placements, strict=True):
+        is_divided = any(placement != REPLICATE for placement in placements)
+        is_batched, specs = is_divided and kernel.name in ("aten.bmm", "aten.baddbmm"), []
+        for name, spec, placement in zip(names, _operands(kernel), placements, strict=True):
             if name == "offs":
                 specs.append(spec._replace(shape=(spec.numel // self._mesh.expert,)))
+            elif placement == REPLICATE and is_batched:  # an adapter stays whole, and a rank uses its experts' part
+                specs.append(local_spec(spec, placement, (Shard(0, self._mesh.expert),)))
             elif placement == REPLICATE and rows:
                 specs.append(_with_rows(spec, *rows))
             else:
                 specs.append(local_spec(spec, placement))
         count = len(kernel.inputs)
         return replace(kernel, inputs=tuple(specs[:count]), outputs=tuple(specs[count:]))
+
+
+def _operands(kernel: Kernel) -> tuple[TensorSpec, ...]:
+    return kernel.inputs + kernel.outputs
 
 
 def _with_rows(spec: TensorSpec, traced: int, arriving: int) -> TensorSpec:

@@ -5,6 +5,7 @@ from functools import lru_cache
 from dryfit._ir.kinds import kind_of, waits_for_gpu
 from dryfit._ir.module_tree import ROOT, blocks_of_modules
 from dryfit._ir.trace import Kernel, Op, Trace
+from dryfit._transform.expert_parallel import READ_COUNTS
 from dryfit._workload.habits.recomputation import RecomputationHabits
 from dryfit._workload.mesh import mesh_of
 from dryfit._workload.workload import Workload
@@ -64,6 +65,7 @@ class Regions:
         # A pipeline may be cut anywhere outside the blocks, and what crosses a cut must exist.
         eager = {ROOT} if mesh_of(trace.workload).pipeline > 1 else set()
         waiting = {kernel for kernel in {op.kernel for op in trace.ops} if waits_for_gpu(kernel)}
+        waiting.discard(READ_COUNTS)  # trainers compile around the experts' exchange
         # A value that the host reads breaks the graph. Inside a loop or a checkpoint, dynamo then runs it all eagerly.
         self.broken = {self.blocks[trace.module_of(op)] for op in trace.ops if op.kernel in waiting} - {ROOT}
         graphs = graphs_of_modules(trace)

@@ -17,10 +17,10 @@ from dryfit._transform.recomputation.modules import recompute_modules
 from dryfit._transform.weight_products import is_router
 from dryfit._workload.habits.recomputation import RecomputationHabits, SelectivePolicy
 
-_REDUCE_SCATTER = "dryfit.reduce_scatter"
+_KEPT_COLLECTIVES = ("dryfit.reduce_scatter", "dryfit.all_to_all")
 _KEPT = {
     "products": "attention, matrix products and convolutions",
-    "alternate-products": "attention, reduce-scatters and every other matrix product",
+    "alternate-products": "attention, reduce-scatters, all-to-alls and every other matrix product",
     "attention": "fused attention",
 }
 
@@ -70,7 +70,7 @@ def _keep_outputs(trace: Trace, policy: SelectivePolicy) -> Trace:
 def _visits(trace: Trace, blocks: list[int]) -> Iterator[tuple[list[int], list[int]]]:
     """Yield the ops that a policy could keep for each call of a block: in forward, and in its recomputation."""
     kernels = {op.kernel for op in trace.ops}
-    costly = {k for k in kernels if kind_of(k) in ("matmul", "convolution", "attention") or k.name == _REDUCE_SCATTER}
+    costly = {k for k in kernels if kind_of(k) in ("matmul", "convolution", "attention") or k.name in _KEPT_COLLECTIVES}
     calls: defaultdict[int, list[list[int]]] = defaultdict(list)
     later = []
     for index, op in enumerate(trace.ops):
@@ -105,7 +105,7 @@ def _kept_ops(trace: Trace, indices: list[int], policy: SelectivePolicy) -> Iter
             continue
         if kind_of(op.kernel) == "attention":
             yield index
-        elif op.kernel.name == _REDUCE_SCATTER:
+        elif op.kernel.name in _KEPT_COLLECTIVES:
             if policy == "alternate-products":
                 yield index
         elif policy == "products":
