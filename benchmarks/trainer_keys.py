@@ -61,15 +61,16 @@ def miscounted_models():
     for family in TORCHTITAN_FAMILIES if importlib.util.find_spec("torchtitan") else ():
         trainer = importlib.import_module(f"torchtitan.models.{family}").get_train_spec()
         for flavor, arguments in trainer.model_args.items():
+            arguments.update_from_config(importlib.import_module("torchtitan.config").JobConfig())
             with torch.device("meta"):
                 model = trainer.model_cls(arguments)
             if getattr(arguments, "enable_weight_tying", False):  # torchtitan ties them as it parallelizes
                 model.output.weight = model.tok_embeddings.weight
             theirs = sum(parameter.numel() for parameter in model.parameters())
             ours = dryfit.profile(f"torchtitan:{family}/{flavor}", seq=8).params
-            print(f"{family}/{flavor}: {theirs:,} parameters")
+            print(f"{family}/{flavor}: {ours:,} parameters, and {theirs:,} in torchtitan", flush=True)
             if ours != theirs:
-                yield f"{family}/{flavor}: {ours:,} parameters against torchtitan's {theirs:,}"
+                yield f"{family}/{flavor} has another size"
 
 
 if __name__ == "__main__":

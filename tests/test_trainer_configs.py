@@ -118,6 +118,7 @@ READINGS = {
     "TRL's old names": (TRL + "torch_dtype: bfloat16\nmax_seq_length: 64", {}, {"precision": "bf16", "seq": 64}),
     "TRL keeps its own loss": (TRL + "use_liger_kernel: true", {}, {"fused_kernels": True, "loss_kernel": "chunked"}),
     "TRL's preset": (TRL + "accelerate_config: zero2\nnum_processes: 4", {}, {"gpus": 4, "parallel": "zero2"}),
+    "its single process": (TRL + "accelerate_config: single_gpu", {}, {"gpus": 1}),
     "DPO by its keys": (TRL + "beta: 0.1", {}, {"objective": "dpo"}),
     "GRPO by its keys": (
         TRL + "beta: 0.1\nnum_generations: 4\nmax_prompt_length: 32\nmax_completion_length: 64", {},

@@ -16,7 +16,7 @@ from dryfit._predict.traces import Traces, holds_for
 from dryfit._predict.uneven import SampleLengths, is_uneven
 from dryfit._results.base import Answer, Result
 from dryfit._trainer_configs.loading import with_config, with_full_rows
-from dryfit._trainer_configs.requests import layered
+from dryfit._trainer_configs.requests import assumptions_in, layered
 from dryfit._transform.cache_schemes import with_cache_precision
 from dryfit._workload.consumer import PIPELINE_OPTIONS, PREDICTED_OPTIONS, Consumer, ignored_warning
 from dryfit._workload.deepspeed import in_deepspeeds_precision, with_offloading_stage
@@ -45,6 +45,9 @@ class ModelSession:
     `warnings` tell of the options that were given and have no effect. `config` is what a trainer's files say, if there
     are any, and `base` is the workload before the flags.
     """
+
+    workload: Workload
+    pinned: frozenset[str]
 
     def __init__(
         self,
@@ -94,7 +97,7 @@ class ModelSession:
         self.base, self.workload, self.pinned, self.warnings = layered(
             consumer, self.spec.name, saved, self.config, given
         )
-        self.assumptions = list(self.config.assumptions) if self.config else []
+        self.assumptions = assumptions_in(self.config, consumer, self.workload)
         if self.config and self.workload.data and "data" not in given:
             try:
                 self.batches(self.workload)

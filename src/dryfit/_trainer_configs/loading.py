@@ -38,8 +38,6 @@ def with_config(spec: ModelSpec, given: Mapping[str, Any]) -> tuple[ModelSpec, T
     config = understood(trainer, list(files.values()), given)
     spec = named_model(config, given.get("revision")) if spec.kind == "trainer" else spec
     spec, config = as_trained(spec, understood(trainer, config.files, given, checkpoint_dtype(spec)))
-    if config.is_count_assumed:
-        assumptions.append(f"No file gives the count of GPUs, so it is {config.options['gpus']}; --gpus sets it")
     config = replace(config, assumptions=(*assumptions, *config.assumptions), warnings=(*warnings, *config.warnings))
     return spec, _with_data(config, given) if config.main and spec.kind != "trace" else config
 
@@ -72,9 +70,13 @@ def _given_files(spec: ModelSpec, paths: tuple[str, ...]) -> dict[Kind, ConfigFi
 
 def _trainer(spec: ModelSpec, main: ConfigFile | None, given: Mapping[str, Any]) -> tuple[Trainer, list[str]]:
     """Return the trainer, with a note if the main file's keys would suit another as well."""
-    if main is None or "trainer" in given:
+    if main is None:
         return given.get("trainer") or (spec.content.workload.trainer if spec.kind == "trace" else "plain"), []
     likeliest = likeliest_trainers(main)
+    if chosen := given.get("trainer"):
+        if likeliest in (["axolotl"], ["torchtitan"]) and chosen not in likeliest:  # no other has their keys
+            raise WorkloadError(f"{main.label} is a config of {likeliest[0]}, not of {chosen}. Drop --trainer.")
+        return chosen, []
     if not likeliest:
         raise ModelError(
             f"{main.label} has too few keys of axolotl, TRL, Trainer, LLaMA-Factory, torchtitan, accelerate or "

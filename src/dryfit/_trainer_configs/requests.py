@@ -48,9 +48,20 @@ def layered(
     workload, pinned, warnings = request_of(consumer, base, applied)
     if "parallel" not in given:
         pinned, warnings = pinned - {"parallel"}, [text for text in warnings if not text.startswith("--parallel")]
+    if "optimizer" not in given:  # where it has no effect, the result still shows the file's
+        workload = workload.replace(optimizer=base.optimizer)
     # A file that is given only to say how the work is shared is meant as flags are.
     pinned |= QUALITY_OPTIONS if config.main else {name for name, value in config.options.items() if value}
     return Layers(base, workload, pinned, [*config.warnings, *left_out, *warnings])
+
+
+def assumptions_in(config: TrainerConfig | None, consumer: Consumer, workload: Workload) -> list[str]:
+    """Return what was assumed in reading the files."""
+    if config is None:
+        return []
+    uses_count = config.is_count_assumed and workload.parallel and not consumer.chooses_gpus
+    of_count = [f"No file gives the count of GPUs, so it is {workload.gpus}; --gpus sets it"] if uses_count else []
+    return [*of_count, *config.assumptions]
 
 
 def kept_in_ranking(config: TrainerConfig | None, workload: Workload) -> set[str]:

@@ -578,6 +578,8 @@ class Workload(BaseModel):
         names = {name for name in OPTIONS if getattr(self, name) != getattr(usual, name)} | set(always)
         if self.loss_kernel:
             names.discard("chunked_loss")  # which says the same
+        if self.checkpointing:
+            names.discard("recompute")  # which it takes back
         if self.microbatches:
             names.discard("accumulate")  # which says the same
         values = {name: getattr(self, name) for name in OPTIONS if name in names}

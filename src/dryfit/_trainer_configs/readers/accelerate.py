@@ -10,7 +10,7 @@ from dryfit._workload.workload import MAX_GPUS
 _PRECISIONS: dict[str, Dtype | None] = {"no": None, "bf16": "bf16", "fp16": "fp16", "fp8": "bf16"}
 # The files that TRL ships, which its key accelerate_config names without a path.
 TRL_PRESETS: dict[str, dict[str, object]] = {
-    "single_gpu": {"distributed_type": "NO", "num_processes": 1},
+    "single_gpu": {"distributed_type": "NO"},
     "multi_gpu": {"distributed_type": "MULTI_GPU"},
     **{f"zero{n}": {"distributed_type": "DEEPSPEED", "deepspeed_config": {"zero_stage": n}} for n in (1, 2, 3)},
     **{f"fsdp{n}": {"distributed_type": "FSDP", "fsdp_config": {"fsdp_version": n}} for n in (1, 2)},
@@ -26,6 +26,8 @@ def read_accelerate(keys: Keys, draft: Draft) -> None:
             f"{keys.label}: {keys.said('distributed_type')} is not modelled. Use --gpus and --parallel instead."
         )
     _read_processes(keys, draft)
+    if kind == "NO":  # which starts one process, whatever the count says
+        draft.gpus = 1
     draft.mixed = draft.mixed or keys.choice(_PRECISIONS, "mixed_precision")
     if keys.text("mixed_precision") == "fp8":
         draft.set(fp8="tensorwise")
