@@ -33,10 +33,10 @@ import dryfit
 from dryfit._transform.program import program_of
 
 RESULTS = Path(__file__).resolve().parent / "results/deepspeed_zero.csv"
-RANKS, SEQ, STEPS = 4, 16, 3
+RANKS, SEQ, STEPS = 4, 16, 2
 WIDTH = 128
 CONFIG = {
-    **{"hidden_size": WIDTH, "intermediate_size": 448, "num_hidden_layers": 6, "vocab_size": 2000},
+    **{"hidden_size": WIDTH, "intermediate_size": 448, "num_hidden_layers": 4, "vocab_size": 2000},
     **{"num_attention_heads": 4, "num_key_value_heads": 2, "architectures": ["LlamaForCausalLM"]},
 }
 # DeepSpeed's sizes, in about the proportion to this model that its defaults have to one of 8 billion parameters.
@@ -83,7 +83,10 @@ class LiveBytes(TorchDispatchMode):
         self.peaks: Counter[str] = Counter()
 
     def __torch_dispatch__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result = function(*args, **(kwargs or {}))
+        if function is torch.ops.aten.mm.default:  # values do not matter, and a CPU is slow at bf16
+            result = args[0].new_zeros(len(args[0]), args[1].shape[1])
+        else:
+            result = function(*args, **(kwargs or {}))
         if function.overloadpacket in (torch.ops.aten.empty, torch.ops.aten.empty_like):
             result.zero_()  # the fake collectives write nothing, and DeepSpeed skips a step that is not finite
         for tensor in tree_leaves(result):
@@ -174,6 +177,7 @@ def predicted(name: str, folder: str) -> list[int]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", default="", metavar="PATTERN")
+    gc.freeze()  # or each collection would visit all that was imported
     warnings.simplefilter("ignore", FutureWarning)
     pattern, rows = parser.parse_args().only, []
     with (
@@ -184,7 +188,7 @@ def main() -> None:
         for name in filter(re.compile(pattern).search, CASES):
             ranks = (0,) if CASES[name][0] == 3 else (0, RANKS - 1)  # which have the embedding, and the head
             real = map(max, zip(*(pool.apply(measured, (name, rank)) for rank in ranks), strict=True))
-            for moment, truth, figure in zip(MOMENTS, real, pool.apply(predicted, (name, folder)), strict=True):
+            for moment, truth, figure in zip(MOMENTS, real, predicted(name, folder), strict=True):
                 rows.append({"case": name, "moment": moment, "deepspeed_bytes": truth, "predicted_bytes": figure})
                 print(f"{name:22} {moment:14} {truth:12,} {figure:12,} {figure / truth - 1:+7.1%}", flush=True)
     if not pattern:

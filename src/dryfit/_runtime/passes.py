@@ -29,6 +29,8 @@ def optimizer_for(
     if workload.optimizer.startswith("sgd"):
         momentum = 0.9 if workload.optimizer == "sgd-momentum" else 0.0
         return torch.optim.SGD(trained, _LEARNING_RATE, momentum, foreach=foreach)
+    if workload.optimizer == "adafactor":  # which takes one tensor at a time, even on CUDA
+        return torch.optim.Adafactor(trained, _LEARNING_RATE)
     if workload.optimizer == "adamw-fused":
         return torch.optim.AdamW(trained, _LEARNING_RATE, fused=True)
     adam = torch.optim.Adam if workload.optimizer == "adam" else torch.optim.AdamW

@@ -41,7 +41,8 @@ def read_deepspeed(keys: Keys, draft: Draft) -> None:
         draft.offload("optimizer")
     if zero.switch("cpu_offload_params", "cpu_offload_param") and draft.sharding == "zero3":
         draft.offload("weights")
-    draft.set_habits(overlap_comm=zero.switch("overlap_comm"), contiguous_gradients=zero.switch("contiguous_gradients"))
+    for switch in ("overlap_comm", "contiguous_gradients", "round_robin_gradients"):
+        draft.set_habits(**{switch: zero.switch(switch)})
     for size in (*_SIZES_WITH_AUTO, *_SIZES):
         names = (f"stage3_{size}", size)
         if not zero.is_auto(*names):

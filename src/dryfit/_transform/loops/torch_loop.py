@@ -30,6 +30,11 @@ class TorchLoop(Loop):
         if self._buckets:
             self.resident += self._buckets.storages
             self.warnings += self._buckets.warnings
+        if self.mesh.policy.gather == "after_update" and self.workload.trainer == "plain":
+            self.assumptions.append(
+                f"{self.mesh.sharding} is the idea of ZeRO alone. DeepSpeed adds master weights and buffers, "
+                "which --trainer transformers or --precision mixed-bf16 counts"
+            )
 
     def micro_batch(self, *, is_first: bool, is_last: bool) -> list[Op]:
         """DDP reduces only in the last micro-batch, as it does under no_sync."""
@@ -48,6 +53,11 @@ class TorchLoop(Loop):
 
     def update(self) -> Update:
         policy = self.mesh.policy
+        if self.workload.trainer == "megatron" and self.mesh.sharding in ("zero2", "zero3"):
+            self.warnings.append(
+                f"Megatron runs {self.mesh.sharding} through its own FSDP, whose buffers are not modelled. "
+                "These figures shard each block as torch's FSDP does"
+            )
         tensors = as_updated(self.stored, self.trained)
         if policy.gather == "after_update":  # under FSDP they are shards already
             tensors = [self._slice_of(tensor, p) for tensor, p in zip(tensors, self.trained, strict=True)]

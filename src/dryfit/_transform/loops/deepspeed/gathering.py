@@ -45,6 +45,7 @@ class Gathering:
             for weight, p in self._parameters.items()
         }
         self._persistent = {weight for weight, numel in self._numel.items() if numel <= settings.persistence}
+        self._scales: list[int] = []  # of the weights that are on the host
         self._in_flight: dict[int, tuple[int, list[int]]] = {}  # by weight: what brings it, and the others in that
 
     def _group(self, parameter: Parameter) -> Group:
@@ -62,7 +63,11 @@ class Gathering:
         trace = edit.finish(
             (renamed(op, names) if op.kernel is GRADIENT_READY else op for op in stored.ops),
             parameters=[slices.get(parameter.storage, parameter) for parameter in stored.parameters],
-            resident=(*(names.get(storage, storage) for storage in stored.resident), *sorted(self._persistent)),
+            resident=(
+                *(names.get(storage, storage) for storage in stored.resident),
+                *sorted(self._persistent),
+                *self._scales,
+            ),
         )
         return trace.assuming(self._described()) if self._parameters else trace
 
@@ -72,12 +77,14 @@ class Gathering:
         stored = edit.storages[weight]
         spec = TensorSpec.dense((ceil_div(parameter.spec.numel, ranks),), *parameter.spec[2:])
         nbytes = spec.nbytes if self._nbytes[weight] >= parameter.spec.nbytes else ceil_div(self._nbytes[weight], ranks)
-        if self._offloads:  # the slices lie in one pinned block, which is counted with the loop's storages
-            nbytes, spec = 0, TensorSpec.dense((0,), *parameter.spec[2:])
         stream = _GATHER_STREAM if self._settings.overlaps and weight not in self._persistent else 0
         edit.storages[weight] = stored._replace(nbytes=self._nbytes[weight], stream=stream)
         edit.labels[weight] = Label(parameter.name, parameter.spec)
-        return Parameter(parameter.name, spec, edit.new_storage(nbytes + stored.unsharded_bytes, "weight"))
+        if not self._offloads:
+            return Parameter(parameter.name, spec, edit.new_storage(nbytes + stored.unsharded_bytes, "weight"))
+        if stored.unsharded_bytes:
+            self._scales.append(edit.new_storage(stored.unsharded_bytes, "weight"))
+        return Parameter(parameter.name, spec, edit.new_storage(nbytes, "weight", device="host"))
 
     @property
     def offloaded_bytes(self) -> int:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from functools import partial
 
+from dryfit._estimate.host_memory import pinned_bytes
 from dryfit._ir.collectives import collective
 from dryfit._ir.outlines import unmerged
 from dryfit._ir.trace import LIFETIME, Op, Parameter, Trace
@@ -11,6 +12,8 @@ from dryfit._transform.loops.deepspeed.zero import ZeroLoop, copying
 from dryfit._transform.loops.loop import adding_kernel
 from dryfit._transform.offload import copied
 from dryfit._transform.optimizer import STEP, Update
+
+_NORM_CHUNK_ELEMENTS = 250_000_000
 
 
 class Stage3(ZeroLoop):
@@ -22,7 +25,8 @@ class Stage3(ZeroLoop):
         self._groups = list(self._sub_groups())
         sizes = [sum(map(self.own_numel, group)) for group in self._groups]
         device = "pinned" if self.offloads else "gpu"
-        self.standing(self._gathering.offloaded_bytes, "weight", "(weight partitions)", "pinned")
+        if offloaded_bytes := self._gathering.offloaded_bytes:  # the slices lie in one pinned block
+            self.standing(pinned_bytes(offloaded_bytes) - offloaded_bytes, "temporary", "(pinned block)", "host")
         self.standing(self.bucket_bytes, "gradient", "(reduce bucket)")
         self.standing(sum(sizes) * self.item_bytes, "gradient", "(gradient partitions)", device)
         for numel in sizes if self.workload.optimizer != "none" else ():
@@ -63,7 +67,8 @@ class Stage3(ZeroLoop):
             ops += [copy("to_gpu", numel * self.item_bytes), copy("to_host", numel * (self.item_bytes + 4 * is_last))]
             if is_last:  # its norm is taken of a copy in fp64
                 largest = max(map(self.own_numel, unmerged(self.stored, bucket)))
-                wide = self.scratch((8 + self.item_bytes) * largest, "(gradient norm)", beside_backward=True)
+                wide_bytes = max(8 * min(largest, _NORM_CHUNK_ELEMENTS), 4 * largest) + self.item_bytes * largest
+                wide = self.scratch(wide_bytes, "(gradient norm)", beside_backward=True)
                 ops.append(place.beside(LIFETIME, allocates=wide, frees=wide))
         return [*ops, place.beside(adding_kernel(numel * self.item_bytes), frees=flat)]
 

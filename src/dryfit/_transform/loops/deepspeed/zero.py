@@ -120,7 +120,7 @@ class ZeroLoop(Loop):
         `consumed` is freed once the optimizer has run.
         """
         workload = self.workload
-        tensors = [Updated("(partition)", TensorSpec.dense((numel,), "float32"), ((numel,),), numel)]
+        tensors = [Updated("(flat partition)", TensorSpec.dense((numel,), "float32"), ((numel,),), numel)]
         if self.offloads:  # scaling 8, and the cast to the model's dtype
             update = update_of(self.edit, tensors, workload.replace(optimizer="adamw-fused"), cpu_code="fused")
             return update._replace(ops=[*update.ops, on_cpu(STEP, numel * (12 + self.item_bytes), "fused")])
