@@ -203,6 +203,11 @@ def test_the_result_shows_what_deepspeed_runs(config_file):
     assert [warning.split()[0] for warning in result.warnings] == ["--keep-grads", "--optimizer"]
 
 
+def test_the_habits_of_another_program_are_warned_of(llama):
+    (warning,) = program_of(changed(llama, parallel="ddp=2", habit=SMALL_BUCKET)).trace.warnings
+    assert warning.startswith("--habit reduce_bucket_size was ignored")
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [

@@ -1,16 +1,18 @@
 """What every training loop provides, and the pass that adds to existing gradients."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from functools import cached_property, lru_cache
+from typing import ClassVar
 
 from dryfit._ir.trace import LIFETIME, Kernel, Label, Op, Role, TensorSpec, Trace
 from dryfit._transform.compiling.regions import returns_gradients_together
 from dryfit._transform.editing import Edit, gradients_of, renamed
 from dryfit._transform.fusion import fuse
 from dryfit._transform.optimizer import Update
-from dryfit._workload.habits.update import UpdateHabits
+from dryfit._workload.habits.update import DEEPSPEED_HABITS, MEGATRON_HABITS, UpdateHabits
 from dryfit._workload.mesh import Mesh
+from dryfit._workload.option import in_words
 from dryfit._workload.sharding_policy import MemoryDevice
 
 
@@ -19,6 +21,8 @@ class Loop(ABC):
 
     A subclass adds its storages to `edit`, and what it has to say to `assumptions` and `warnings`.
     """
+
+    program: ClassVar[str] = "PyTorch"
 
     def __init__(self, stored: Trace, mesh: Mesh, *, fusing: bool = False) -> None:
         self.stored, self.mesh, self.workload = stored, mesh, stored.workload
@@ -31,10 +35,17 @@ class Loop(ABC):
         self.trained = [parameter for parameter in self.trace.parameters if parameter.storage in self.ready]
         self.resident = list(self.trace.resident)
         self.assumptions: list[str] = []
-        self.warnings: list[str] = []
+        self.warnings = list(self._idle_habits())
         if self.workload.keep_gathered and mesh.sharding != "fsdp":
             self.warnings.append("--keep-gathered was ignored: it applies to --parallel fsdp")
         self.set_up()
+
+    def _idle_habits(self) -> Iterator[str]:
+        given = {change.partition("=")[0] for change in self.workload.habit}
+        for program, habits in (("DeepSpeed", DEEPSPEED_HABITS), ("Megatron", MEGATRON_HABITS)):
+            if program != self.program and (idle := sorted(given & habits)):
+                verb = "was" if len(idle) == 1 else "were"
+                yield f"--habit {in_words(idle)} {verb} ignored, since {program}'s loop does not run"
 
     def distributed(self) -> Trace:
         """Return the pass with the rewrites that must see its ops before they are fused, such as gathering weights."""
@@ -87,9 +98,9 @@ class Loop(ABC):
             added.setdefault(index, []).append(addition)
         return followed_by((renamed(op, fresh) for op in self.trace.ops), added)
 
-    def warn_of_keep_grads(self, program: str) -> None:
+    def warn_of_keep_grads(self) -> None:
         if self.workload.keep_grads:
-            self.warnings.append(f"--keep-grads was ignored: {program} manages the gradients itself")
+            self.warnings.append(f"--keep-grads was ignored: {self.program} manages the gradients itself")
 
 
 def followed_by(ops: Iterable[Op], added: dict[int, list[Op]]) -> list[Op]:

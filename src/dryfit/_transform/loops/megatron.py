@@ -25,9 +25,11 @@ _LEAST_BUCKET_ELEMENTS, _BUCKET_ELEMENTS_PER_RANK = 40_000_000, 1_000_000
 
 
 class MegatronLoop(Loop):
+    program = "Megatron"
+
     def set_up(self) -> None:
         check_offloaded_weights(self)
-        self.warn_of_keep_grads("Megatron")
+        self.warn_of_keep_grads()
         dtypes = self.workload.dtypes
         # bf16 gradients are summed in fp32. Those of fp16 keep their dtype until the step.
         self._is_wide = dtypes.has_master_copy and dtypes.parameter == "bfloat16"

@@ -25,6 +25,7 @@ DEEPSPEED_HABITS = frozenset(
     {"reduce_bucket_size", "overlap_comm", "contiguous_gradients", "round_robin_gradients", "sub_group_size"}
     | {"prefetch_bucket_size", "param_persistence_threshold", "max_live_parameters", "max_reuse_distance"}
 )
+MEGATRON_HABITS = frozenset({"gradient_accumulation_fusion", "overlap_grad_reduce"})
 _ON_TRAINER = {"clips_gradients": True, "embedding_state_32bit": True}
 
 

@@ -27,13 +27,15 @@ copying = lru_cache(maxsize=2**14)(copy_kernel)
 class ZeroLoop(Loop):
     """In an outline, whose gradients are merged, all go into one bucket and are freed at once."""
 
+    program = "DeepSpeed"
+
     @cached_property
     def settings(self) -> Settings:
         return Settings.of(self.stored, self.mesh)
 
     def set_up(self) -> None:
         check_offloaded_weights(self)
-        self.warn_of_keep_grads("DeepSpeed")
+        self.warn_of_keep_grads()
         self.offloads = "optimizer" in self.workload.offload
         self.is_outline = is_outline(self.trace)
         named = {parameter.name: parameter for parameter in self.stored.parameters}
@@ -155,7 +157,8 @@ class ZeroLoop(Loop):
 
     def _described(self) -> Iterator[str]:
         stage, overlaps, bucket, *_ = self.settings
-        weights = "16-bit weights and fp32 master weights" if self.workload.dtypes.has_master_copy else "fp32 weights"
+        weights = "fp32 weights under its torch_autocast" if self.workload.dtypes.autocasts else "fp32 weights"
+        weights = "16-bit weights and fp32 master weights" if self.workload.dtypes.has_master_copy else weights
         yield (
             f"DeepSpeed runs ZeRO-{stage} with {weights}, reduce_bucket_size={bucket:,} and "
             f"overlap_comm={str(overlaps).lower()}"
