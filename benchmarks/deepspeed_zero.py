@@ -160,6 +160,9 @@ def predicted(name: str, folder: str) -> list[int]:
     common = {"trainer": "transformers", "precision": "bf16", "batch": 1, "seq": SEQ, "attention": "eager"}
     program = program_of(dryfit.trace(folder, parallel=f"zero{stage}={RANKS}", habit=habits, **common | options))
     storages, live, peaks = program.trace.storages, set(program.trace.resident), Counter[str]()
+    live -= {
+        storage for storage, label in program.trace.labels.items() if label.name == "(pinned block)"
+    }  # its padding
     for step in (program.first_step, program.later_step):
         peaks = Counter({"between steps": sum(storages[storage].nbytes for storage in live)})
         for op in (op for part in step for op in part.ops):

@@ -1,9 +1,11 @@
 """The optimizer's step under master weights, Megatron and DeepSpeed, against real optimizers and arithmetic."""
 
+import csv
 import json
 import random
 from collections import Counter
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import torch
@@ -46,7 +48,8 @@ def held(program):
         live = live.union(op.allocates).difference(op.frees)
     sizes = Counter()
     for storage in map(program.trace.storages.__getitem__, live):
-        sizes[storage.role if storage.device == "gpu" else "host"] += storage.nbytes
+        is_padding = (storage.role, storage.device) == ("temporary", "host")  # of a pinned block
+        sizes[storage.role if storage.device == "gpu" else "host"] += 0 if is_padding else storage.nbytes
     return sizes
 
 
@@ -80,6 +83,25 @@ def test_bytes_for_each_parameter(llama, options, expected):
     sizes = held(program_of(changed(llama, habit=habits, **options)))
     found = [sizes[role] / LLAMA_PARAMS for role in ("weight", "gradient", "optimizer", "host")]
     assert found == pytest.approx(expected, abs=1e-3)
+
+
+@pytest.mark.parametrize(("case", "stage", "accumulate"), [("zero2 accumulating", 2, 3), ("zero3", 3, 1)])
+def test_the_peak_is_what_deepspeed_reached(tmp_path, case, stage, accumulate):
+    """benchmarks/deepspeed_zero.py recorded the peaks, for this model and these sizes."""
+    with (Path(__file__).parents[1] / "benchmarks/results/deepspeed_zero.csv").open() as file:
+        real = max(int(row["deepspeed_bytes"]) for row in csv.DictReader(file) if row["case"] == case)
+    config = {"hidden_size": 128, "intermediate_size": 448, "num_hidden_layers": 4, "vocab_size": 2000}
+    config |= {"num_attention_heads": 4, "num_key_value_heads": 2}
+    habits = ["reduce_bucket_size=12e4", "prefetch_bucket_size=12e3", "param_persistence_threshold=1000"]
+    habits += [f"{name}=24e4" for name in ("sub_group_size", "max_live_parameters", "max_reuse_distance")]
+    options = {"trainer": "transformers", "seq": 16, "attention": "eager", "habit": habits, "accumulate": accumulate}
+    program = program_of(traced(tmp_path, LLAMA | config, parallel=f"zero{stage}=4", **options))
+    live, peak = set(program.trace.resident), 0
+    for op in (op for part in program.first_step + program.later_step for op in part.ops if op.allocates or op.frees):
+        live.update(op.allocates)
+        peak = max(peak, sum(program.trace.storages[storage].nbytes for storage in live))
+        live.difference_update(op.frees)
+    assert peak == pytest.approx(real, rel=0.01)
 
 
 def test_what_each_loop_sends(llama):

@@ -60,12 +60,12 @@ def _loop_of(trace: Trace, fusing: bool, in_flight: InFlight | None = None) -> P
 
 
 def _loop_class(workload: Workload, mesh: Mesh) -> type[Loop]:
-    if mesh.policy.parameters.is_sharded and not runs_deepspeed(workload):
+    if runs_deepspeed(workload):
+        return Stage3 if mesh.policy.parameters.is_sharded else Stage1And2
+    if mesh.policy.parameters.is_sharded:
         return FsdpLoop
     if workload.trainer == "megatron" and not (mesh.policy.gradients.is_sharded or mesh.in_one_process):
         return NanotronLoop if SplittingHabits.of(workload).megatron_variant == "nanotron" else MegatronLoop
-    if runs_deepspeed(workload):
-        return Stage3 if mesh.policy.parameters.is_sharded else Stage1And2
     return TorchLoop
 
 

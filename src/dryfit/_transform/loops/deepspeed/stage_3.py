@@ -29,8 +29,10 @@ class Stage3(ZeroLoop):
             self.standing(pinned_bytes(offloaded_bytes) - offloaded_bytes, "temporary", "(pinned block)", "host")
         self.standing(self.bucket_bytes, "gradient", "(reduce bucket)")
         self.standing(sum(sizes) * self.item_bytes, "gradient", "(gradient partitions)", device)
+        # fp32 slices that lie where the optimizer runs are their own master weights.
+        has_copy = self.item_bytes < 4 or self.offloads != ("weights" in self.workload.offload)
         for numel in sizes if self.workload.optimizer != "none" else ():
-            self.standing(4 * numel, "optimizer", "(master weights)", device)
+            self.standing(4 * numel * has_copy, "optimizer", "(master weights)", device)
             if self.offloads:
                 self.standing(4 * numel, "gradient", "(fp32 gradients)", device)
 
