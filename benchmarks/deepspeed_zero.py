@@ -136,7 +136,7 @@ def engine_of(name: str) -> Any:
 
 
 def measured(name: str, rank: int) -> list[int]:
-    """Return the last step's bytes at each of the moments. DeepSpeed can be set up only once in a process."""
+    """Return the last step's bytes at each of the moments."""
     os.environ.update(RANK=str(rank), LOCAL_RANK="0", WORLD_SIZE=str(RANKS))
     dist.init_process_group("fake", store=FakeStore(), rank=rank, world_size=RANKS)
     with LiveBytes() as live:
@@ -152,6 +152,12 @@ def measured(name: str, rank: int) -> list[int]:
                 live.phase = "optimizer"
                 engine.step()
     return [live.peaks[moment] for moment in MOMENTS]
+
+
+def measured_apart(name: str, rank: int) -> list[int]:
+    """DeepSpeed can be set up only once in a process."""
+    with multiprocessing.get_context("fork").Pool(1) as pool:
+        return pool.apply(measured, (name, rank))
 
 
 def predicted(name: str, folder: str) -> list[int]:
@@ -183,14 +189,11 @@ def main() -> None:
     gc.freeze()  # or each collection would visit all that was imported
     warnings.simplefilter("ignore", FutureWarning)
     pattern, rows = parser.parse_args().only, []
-    with (
-        tempfile.TemporaryDirectory() as folder,
-        multiprocessing.get_context("fork").Pool(1, maxtasksperchild=1) as pool,
-    ):
+    with tempfile.TemporaryDirectory() as folder:
         LlamaConfig(**CONFIG).save_pretrained(folder)
         for name in filter(re.compile(pattern).search, CASES):
             ranks = (0,) if CASES[name][0] == 3 else (0, RANKS - 1)  # which have the embedding, and the head
-            real = map(max, zip(*(pool.apply(measured, (name, rank)) for rank in ranks), strict=True))
+            real = map(max, zip(*(measured_apart(name, rank) for rank in ranks), strict=True))
             for moment, truth, figure in zip(MOMENTS, real, predicted(name, folder), strict=True):
                 rows.append({"case": name, "moment": moment, "deepspeed_bytes": truth, "predicted_bytes": figure})
                 print(f"{name:22} {moment:14} {truth:12,} {figure:12,} {figure / truth - 1:+7.1%}", flush=True)

@@ -12,6 +12,7 @@ from dryfit._transform.loops.deepspeed.zero import ZeroLoop, copying
 from dryfit._transform.loops.loop import adding_kernel
 from dryfit._transform.offload import copied
 from dryfit._transform.optimizer import STEP, Update
+from dryfit._workload.deepspeed import offloads_state
 
 _NORM_CHUNK_ELEMENTS = 250_000_000
 
@@ -29,8 +30,7 @@ class Stage3(ZeroLoop):
             self.standing(pinned_bytes(offloaded_bytes) - offloaded_bytes, "temporary", "(pinned block)", "host")
         self.standing(self.bucket_bytes, "gradient", "(reduce bucket)")
         self.standing(sum(sizes) * self.item_bytes, "gradient", "(gradient partitions)", device)
-        # fp32 slices that lie where the optimizer runs are their own master weights.
-        has_copy = self.item_bytes < 4 or self.offloads != ("weights" in self.workload.offload)
+        has_copy = self.item_bytes < 4 or offloads_state(self.workload)  # else the slices are their own masters
         for numel in sizes if self.workload.optimizer != "none" else ():
             self.standing(4 * numel * has_copy, "optimizer", "(master weights)", device)
             if self.offloads:
