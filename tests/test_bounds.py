@@ -28,7 +28,10 @@ JOBS = {
     "offload": (DENSE, {"parallel": "fsdp", "offload": "weights,activations", "habit": "fsdp_sync_each_batch=false"}),
     "whole in pipelines": (DENSE, {"parallel": "pipeline=2,fsdp", "habit": "fsdp_whole_in_pipelines=true"}),
     "Megatron": (EXPERTS, {"trainer": "megatron", "packing": False, "optimizer": "muon", **PLAIN_PASS}),
-    "ZeRO-2": (TIED, {"trainer": "transformers", "parallel": "zero2", "optimizer": "adamw-8bit", **PLAIN_PASS}),
+    "ZeRO-2": (
+        TIED,
+        {"trainer": "transformers", "parallel": "zero2", "habit": "reduce_bucket_size=auto", **PLAIN_PASS},
+    ),
     "ZeRO-3": (DENSE, {"parallel": "zero3", "habit": "max_reuse_distance=5e7", **PLAIN_PASS}),
     "inference": (EXPERTS, {"mode": "infer"}),
     "generation": (DENSE, {"mode": "generate", "new_tokens": 40}),
