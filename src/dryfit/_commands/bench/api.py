@@ -216,8 +216,12 @@ def _cases(session: ModelSession, sweep: _SweepValues, lengths: str | None) -> t
         raise WorkloadError("--null-fraction and --lengths apply to uniskip. For your own RNN, see dryfit.trimmed.")
     if sweep.null_fraction and lengths not in (None, *SHAPES):
         raise WorkloadError(f"--lengths {lengths} sets the share of null steps itself. Drop --null-fraction.")
-    batches, precisions = sweep.batch or [session.workload.batch], sweep.precision or [session.workload.precision]
-    axes: list[list[Any]] = [batches, precisions, sweep.null_fraction or [0.0]]
+    own = session.workload  # which a config file may have given a batch and a precision
+    axes: list[list[Any]] = [
+        sweep.batch or [own.batch],
+        sweep.precision or [own.precision],
+        sweep.null_fraction or [0.0],
+    ]
     if len(axes[0]) * len(axes[1]) * len(axes[2]) * len(variants) > MAX_CASES:
         raise WorkloadError(f"A sweep has {MAX_CASES} cases at most. Shorten the lists.")
     cases = []
