@@ -195,7 +195,7 @@ def test_expert_ranks_divide_the_weights_and_exchange_the_routed_rows(models, lo
     assert rows == {(phase, "all_to_all", 2 * HIDDEN_BYTES * load): 2 * LAYERS for phase in ("forward", "backward")}
 
 
-@pytest.mark.parametrize("kind", ["ddp", "fsdp", "zero1", "zero3"])
+@pytest.mark.parametrize("kind", ["ddp", "fsdp", "zero1", "zero2", "zero3"])
 def test_no_rank_sums_the_gradients_of_experts_that_it_alone_has(models, kind):
     program = loop_of(rank_of(models["mixtral"], **RUN, parallel=f"{kind}=4,expert=4"))
     reductions = [op.kernel for part in program.later_step for op in part.ops if "reduce" in op.kernel.name]
