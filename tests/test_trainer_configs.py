@@ -187,7 +187,7 @@ def test_a_named_deepspeed_file_is_found_from_the_configs_project():
     check(session, parallel="zero3", precision="mixed-bf16")
     habits = UpdateHabits.of(session.workload)
     assert (habits.reduce_bucket_size, habits.max_live_parameters) == ("auto", 200_000_000)
-    assert [file.kind for file in session.config.companions] == ["deepspeed"]
+    assert [file.kind for file in session.config.files] == ["main", "deepspeed"]
 
 
 def test_a_missing_deepspeed_file_can_be_replaced():

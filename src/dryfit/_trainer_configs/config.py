@@ -33,9 +33,5 @@ class TrainerConfig:
     def main(self) -> ConfigFile | None:
         return self.file("main")
 
-    @property
-    def companions(self) -> tuple[ConfigFile, ...]:
-        return tuple(file for file in self.files if file.kind != "main")
-
     def file(self, kind: Kind) -> ConfigFile | None:
         return next((file for file in self.files if file.kind == kind), None)
