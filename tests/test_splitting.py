@@ -22,7 +22,8 @@ from dryfit._ir.kinds import kind_of
 from dryfit._ir.verify import verify_program
 from dryfit._predict.session import ModelSession
 from dryfit._transform.program import as_stored, loop_of
-from dryfit._workload.mesh import Group, Mesh
+from dryfit._workload.mesh import Group, Mesh, mesh_of, resolved
+from dryfit._workload.workload import Workload
 
 BATCH, SEQ, WIDTH, LAYERS = 2, 128, 256, 2
 HIDDEN_BYTES = BATCH * SEQ * WIDTH * 2
@@ -277,3 +278,16 @@ def test_nanotron_keeps_ddps_buckets_beside_megatrons_buffer(models):
     assert found == [4 * params, 6 * params]
     with pytest.raises(dryfit.DryfitError, match="Add --trainer megatron"):
         dryfit.memory(models["llama"], habit="megatron_variant=nanotron")
+
+
+@pytest.mark.parametrize(
+    ("trainer", "parallel", "sharding"),
+    [
+        ("megatron", "context=4", "zero1"),
+        ("torchtitan", "context=4,expert=4", "fsdp"),
+        ("megatron", "ddp=1,context=4", None),
+    ],
+)
+def test_context_alone_brings_the_trainers_sharding(trainer, parallel, sharding):
+    mesh = mesh_of(resolved(Workload(model="gpt2", mode="train", trainer=trainer, parallel=parallel)))
+    assert (mesh.sharding, mesh.gpus) == (sharding, 4)

@@ -13,7 +13,7 @@ from dryfit._ir.context_share import local_length
 from dryfit._ir.kinds import kind_of
 from dryfit._ir.module_tree import ROOT, blocks_of_modules
 from dryfit._ir.trace import LIFETIME, Kernel, Op, TensorSpec, Trace
-from dryfit._transform.editing import Edit, copy_kernel
+from dryfit._transform.editing import Edit, copy_kernel, operands_of
 from dryfit._transform.unfused_context import attends_unfused, widen_scores
 from dryfit._workload.habits.splitting import ContextExchange, SplittingHabits
 from dryfit._workload.mesh import Group, Mesh
@@ -89,7 +89,7 @@ class _Attention:
         edit, op, ranks = self._edit, self._ops[index], self._group.ranks
         kernel, is_backward = _by_heads(op.kernel, ranks), op.kernel.name.endswith("backward")
         self._ops[index] = op.running(kernel)
-        for storage, spec, own in zip(op.reads + op.writes, _operands(kernel), _operands(op.kernel), strict=True):
+        for storage, spec, own in zip(op.reads + op.writes, operands_of(kernel), operands_of(op.kernel), strict=True):
             if spec.nbytes > own.nbytes:  # a key/value head that several ranks need is repeated for each
                 edit.resize(storage, max(edit.storages[storage].nbytes, spec.nbytes))
         operands = [kernel.tensor(name).nbytes for name in ("query", "key", "value")]
@@ -148,10 +148,6 @@ class _Attention:
 
     def _buffers(self, *sizes: int) -> tuple[int, ...]:
         return tuple(self._edit.new_storage(nbytes, "temporary") for nbytes in sizes)
-
-
-def _operands(kernel: Kernel) -> tuple[TensorSpec, ...]:
-    return kernel.inputs + kernel.outputs
 
 
 def _dense_bytes(spec: TensorSpec) -> int:

@@ -68,5 +68,9 @@ def copy_kernel(nbytes: int, tensors: int = 1) -> Kernel:
     return Kernel("dryfit.copy", (flat,), ("source",), (flat,), {"tensors": tensors})
 
 
+def operands_of(kernel: Kernel) -> tuple[TensorSpec, ...]:
+    return kernel.inputs + kernel.outputs
+
+
 def ceil_div(total: int, parts: int) -> int:
     return -(-total // parts)

@@ -14,7 +14,7 @@ from dryfit._ir.collectives import collective
 from dryfit._ir.experts import is_expert_stack
 from dryfit._ir.flops import factor_positions
 from dryfit._ir.trace import GRADIENT_READY, HOST, Kernel, Op, TensorSpec, Trace
-from dryfit._transform.editing import Edit, ceil_div, copy_kernel, renamed
+from dryfit._transform.editing import Edit, ceil_div, copy_kernel, operands_of, renamed
 from dryfit._transform.placements.placement import REPLICATE, Placement, Shard, StorageShard, local_spec, placement_of
 from dryfit._workload.habits.splitting import SplittingHabits
 from dryfit._workload.mesh import Mesh
@@ -88,7 +88,7 @@ def _divided_storages(trace: Trace, experts: set[int], degree: int) -> dict[int,
     alike: list[list[tuple[int, TensorSpec]]] = []  # the operands of ops that treat each expert by itself
     for op in trace.ops:
         kernel = op.kernel
-        operands = zip(op.reads + op.writes, _operands(kernel), strict=False)
+        operands = zip(op.reads + op.writes, operands_of(kernel), strict=False)
         if kernel is GRADIENT_READY:
             alike.append([(storage, specs[op.reads[0]]) for storage in op.reads + op.writes])
         elif _is_grouped(kernel):
@@ -165,7 +165,7 @@ class _Rewrite:
         ops = [self._local_op(op, self._rows_of_op.get(index)) for index, op in enumerate(self._ops)]
         for index, (rows, arriving) in self._rows_of_op.items():
             local, traced = ops[index], self._ops[index].kernel
-            operands = (local.reads + local.writes, _operands(local.kernel), _operands(traced))
+            operands = (local.reads + local.writes, operands_of(local.kernel), operands_of(traced))
             for storage, spec, traced_spec in zip(*operands, strict=False):
                 if storage != HOST and spec.numel > traced_spec.numel:
                     edit.resize(storage, ceil_div(traced_bytes[storage] * arriving, rows))
@@ -188,7 +188,7 @@ class _Rewrite:
         names = (*kernel.input_names, *[""] * len(kernel.outputs))
         is_divided = any(placement != REPLICATE for placement in placements)
         is_batched, specs = is_divided and kernel.name in ("aten.bmm", "aten.baddbmm"), []
-        for name, spec, placement in zip(names, _operands(kernel), placements, strict=True):
+        for name, spec, placement in zip(names, operands_of(kernel), placements, strict=True):
             if name == "offs":
                 specs.append(spec._replace(shape=(spec.numel // self._mesh.expert,)))
             elif placement == REPLICATE and is_batched:  # an adapter stays whole, and a rank uses its experts' part
@@ -199,10 +199,6 @@ class _Rewrite:
                 specs.append(local_spec(spec, placement))
         count = len(kernel.inputs)
         return replace(kernel, inputs=tuple(specs[:count]), outputs=tuple(specs[count:]))
-
-
-def _operands(kernel: Kernel) -> tuple[TensorSpec, ...]:
-    return kernel.inputs + kernel.outputs
 
 
 def _with_rows(spec: TensorSpec, traced: int, arriving: int) -> TensorSpec:

@@ -114,7 +114,9 @@ class Mesh(NamedTuple):
         replication = "dataparallel" if self.in_one_process else "ddp"
         outer = (("pipeline", self.pipeline), (replication, self.replicate), (self.sharding, self.shard))
         inner = (("context", self.context), ("tensor", self.tensor), (EXPERT, self.expert))
-        used = [(kind, degree) for kind, degree in (*outer, *inner) if kind and (degree > 1 or kind == self.sharding)]
+        # Context alone would bring its trainer's sharding, so what is done with its ranks' state is always named.
+        always = self.sharding or (replication if self.context > 1 else None)
+        used = [(kind, degree) for kind, degree in (*outer, *inner) if kind and (degree > 1 or kind == always)]
         return (used[0][0] if len(used) == 1 else ",".join(f"{kind}={degree}" for kind, degree in used)) or None
 
 
@@ -122,7 +124,7 @@ def mesh_of(workload: Workload) -> Mesh:
     """Return the mesh that --parallel and --gpus describe. Several GPUs alone mean DDP."""
     gpus = None if workload.gpus == 1 else workload.gpus
     mesh = _parse_mesh(workload.parallel or "ddp", gpus, shards_on_one_gpu(workload))
-    if mesh.context > 1 and not mesh.sharding and mesh.replicate == 1 and workload.mode == "train":
+    if mesh.context > 1 and not mesh.sharding and workload.mode == "train" and not _replicates(workload, mesh):
         mesh = mesh._replace(sharding=_SHARDING_UNDER_CONTEXT.get(workload.trainer))
     if mesh.in_one_process and (mesh.gpus > workload.gpus_per_node or workload.mode == "generate"):
         raise WorkloadError("nn.DataParallel works within one node, and does not generate. Use --parallel ddp.")
@@ -131,6 +133,10 @@ def mesh_of(workload: Workload) -> Mesh:
     if mesh.sharding == "zero3" and workload.mode != "train":
         raise WorkloadError("zero3 is modelled for training only. Use --parallel fsdp, which also gathers weights.")
     return mesh
+
+
+def _replicates(workload: Workload, mesh: Mesh) -> bool:
+    return mesh.replicate > 1 or "ddp" in parse_degrees(workload.parallel or "ddp")
 
 
 def shards_on_one_gpu(workload: Workload) -> bool:
@@ -157,7 +163,7 @@ def _parse_mesh(text: str, gpus: int | None, keeps_sharding: bool) -> Mesh:
     degrees = parse_degrees(text)
     experts = degrees.pop(EXPERT, 1)
     if experts != 1 and all(degrees.values()) and {"shard", "replicate"}.isdisjoint(map(_AXIS_OF_KIND.get, degrees)):
-        degrees["ddp"] = None if gpus else experts
+        degrees["ddp"] = None if gpus or not experts else experts // math.gcd(experts, degrees.get("context") or 1)
     kind_of_axis = {_AXIS_OF_KIND[kind]: kind for kind in degrees}
     if len(kind_of_axis) < len(degrees) or ("dataparallel" in degrees and len(degrees) > 1):
         raise WorkloadError(f"--parallel {text} mixes kinds that exclude each other. Keep one of them.")
