@@ -2,6 +2,7 @@
 
 from collections import Counter
 
+from dryfit._ir.offload import pinned_bytes
 from dryfit._ir.program import Program
 
 
@@ -34,8 +35,3 @@ def offloaded_bytes(program: Program) -> int:
             else:
                 held_bytes -= storages[number].nbytes
     return peak_bytes
-
-
-def pinned_bytes(nbytes: int) -> int:
-    """Return the size of the block that torch's pinned allocator gives for a request."""
-    return 1 << (nbytes - 1).bit_length()

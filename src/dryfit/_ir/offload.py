@@ -21,3 +21,8 @@ def transfer(direction: Direction, nbytes: int, *, pinned: bool = True) -> Kerne
 def cpu_work(traffic_bytes: int, code: CpuCode) -> Kernel:
     """Return the kernel of work on the CPU that reads and writes so many bytes, while the GPU waits."""
     return Kernel(CPU_WORK, arguments={"bytes": traffic_bytes, "code": code})
+
+
+def pinned_bytes(nbytes: int) -> int:
+    """Return the size of the block that torch's pinned allocator gives for a request."""
+    return 1 << (nbytes - 1).bit_length()

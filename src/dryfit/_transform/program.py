@@ -11,10 +11,10 @@ from dryfit._transform.compiling.compiled import compiled
 from dryfit._transform.editing import Edit
 from dryfit._transform.fp8 import in_fp8
 from dryfit._transform.fsdp.gathered_pass import gathered_pass
-from dryfit._transform.fsdp.loop import FsdpLoop
 from dryfit._transform.fusion import fuse
 from dryfit._transform.loops.deepspeed.stage_1_and_2 import Stage1And2
 from dryfit._transform.loops.deepspeed.stage_3 import Stage3
+from dryfit._transform.loops.fsdp import FsdpLoop
 from dryfit._transform.loops.loop import Loop
 from dryfit._transform.loops.megatron import MegatronLoop
 from dryfit._transform.loops.nanotron import NanotronLoop

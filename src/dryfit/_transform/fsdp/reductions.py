@@ -7,7 +7,7 @@ from dryfit._ir.trace import GRADIENT_READY, LIFETIME, Label, Op, Role
 from dryfit._transform.editing import Edit, copy_kernel
 from dryfit._transform.fsdp.gathered_pass import TrainedUnit
 from dryfit._transform.fsdp.shards import Shard, Shards, by_holders, unit_label
-from dryfit._transform.loops.loop import adding_kernel, freeing
+from dryfit._transform.loop_ops import adding_kernel, freeing
 from dryfit._transform.offload import copied, on_cpu
 
 _REDUCE_STREAM = 2

@@ -4,9 +4,9 @@ from collections.abc import Iterable
 from itertools import takewhile
 from typing import NamedTuple
 
-from dryfit._estimate.host_memory import pinned_bytes
 from dryfit._ir.experts import holders_of
 from dryfit._ir.module_tree import in_frozen_parts
+from dryfit._ir.offload import pinned_bytes
 from dryfit._ir.sharding_units import WIDE_SHARDS_FACT, Units
 from dryfit._ir.trace import Label, Parameter, TensorSpec, Trace
 from dryfit._transform.editing import Edit, ceil_div

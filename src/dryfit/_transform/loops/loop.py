@@ -1,14 +1,15 @@
 """What every training loop provides, and the pass that adds to existing gradients."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator
-from functools import cached_property, lru_cache
+from collections.abc import Iterator
+from functools import cached_property
 from typing import ClassVar
 
-from dryfit._ir.trace import LIFETIME, Kernel, Label, Op, Role, TensorSpec, Trace
+from dryfit._ir.trace import Label, Op, Role, Trace
 from dryfit._transform.compiling.regions import returns_gradients_together
 from dryfit._transform.editing import Edit, gradients_of, renamed
 from dryfit._transform.fusion import fuse
+from dryfit._transform.loop_ops import adding_kernel, followed_by
 from dryfit._transform.optimizer import Update
 from dryfit._workload.habits.update import DEEPSPEED_HABITS, MEGATRON_HABITS, UpdateHabits
 from dryfit._workload.mesh import Mesh
@@ -101,24 +102,3 @@ class Loop(ABC):
     def warn_of_keep_grads(self) -> None:
         if self.workload.keep_grads:
             self.warnings.append(f"--keep-grads was ignored: {self.program} manages the gradients itself")
-
-
-def followed_by(ops: Iterable[Op], added: dict[int, list[Op]]) -> list[Op]:
-    """Return the ops, with those of `added` after the op at each of its indices."""
-    result: list[Op] = []
-    for index, op in enumerate(ops):
-        result.append(op)
-        if index in added:
-            result += added[index]
-    return result
-
-
-@lru_cache(maxsize=2**14)
-def adding_kernel(nbytes: int) -> Kernel:
-    """Return the kernel that adds one tensor to another of this size."""
-    flat = TensorSpec.flat(nbytes)
-    return Kernel("aten.add_", (flat, flat), ("self", "other"), (flat,), {}, "pointwise")
-
-
-def freeing(place: Op, *storages: int) -> Op:
-    return place.beside(LIFETIME, frees=storages)

@@ -15,9 +15,10 @@ from dryfit._ir.kinds import kind_of
 from dryfit._ir.outlines import is_outline
 from dryfit._ir.trace import LIFETIME, Kernel, Op, Parameter, TensorSpec
 from dryfit._transform.editing import ceil_div, renamed
-from dryfit._transform.loops.loop import Loop, adding_kernel, followed_by
+from dryfit._transform.loop_ops import adding_kernel, followed_by
+from dryfit._transform.loops.loop import Loop
+from dryfit._transform.loops.master_weights import with_master_weights
 from dryfit._transform.loops.torch_loop import check_offloaded_weights
-from dryfit._transform.master_weights import with_master_weights
 from dryfit._transform.optimizer import STEP, Update, as_updated
 from dryfit._workload.mesh import Holders
 

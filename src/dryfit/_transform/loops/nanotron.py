@@ -7,7 +7,7 @@ from functools import cached_property
 
 from dryfit._ir.trace import Op
 from dryfit._transform.editing import ceil_div, copy_kernel
-from dryfit._transform.loops.loop import adding_kernel
+from dryfit._transform.loop_ops import adding_kernel
 from dryfit._transform.loops.megatron import MegatronLoop
 from dryfit._transform.optimizer import STEP, Update
 

@@ -6,7 +6,7 @@ from dryfit._ir.experts import holders_of
 from dryfit._ir.trace import LIFETIME, Kernel, Op, Parameter, TensorSpec, Trace
 from dryfit._transform.fsdp.shards import shard_numel
 from dryfit._transform.loops.loop import Loop
-from dryfit._transform.master_weights import with_master_weights
+from dryfit._transform.loops.master_weights import with_master_weights
 from dryfit._transform.optimizer import STEP, Update, Updated, as_updated
 from dryfit._transform.replication import Buckets, data_parallel, uses_ddp
 from dryfit._transform.sharding import shard

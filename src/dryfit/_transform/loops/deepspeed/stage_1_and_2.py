@@ -8,8 +8,8 @@ from dryfit._ir.experts import holders_of
 from dryfit._ir.outlines import unmerged
 from dryfit._ir.trace import LIFETIME, Op, Parameter
 from dryfit._transform.editing import ceil_div
+from dryfit._transform.loop_ops import adding_kernel, followed_by, freeing
 from dryfit._transform.loops.deepspeed.zero import ZeroLoop, copying
-from dryfit._transform.loops.loop import adding_kernel, followed_by, freeing
 from dryfit._transform.offload import copied
 from dryfit._transform.optimizer import STEP, Update
 

@@ -3,13 +3,13 @@
 from collections.abc import Iterator
 from functools import partial
 
-from dryfit._estimate.host_memory import pinned_bytes
 from dryfit._ir.collectives import collective
+from dryfit._ir.offload import pinned_bytes
 from dryfit._ir.outlines import unmerged
 from dryfit._ir.trace import LIFETIME, Op, Parameter, Trace
+from dryfit._transform.loop_ops import adding_kernel
 from dryfit._transform.loops.deepspeed.gathering import Gathering
 from dryfit._transform.loops.deepspeed.zero import ZeroLoop, copying
-from dryfit._transform.loops.loop import adding_kernel
 from dryfit._transform.offload import copied
 from dryfit._transform.optimizer import STEP, Update
 from dryfit._workload.deepspeed import offloads_state

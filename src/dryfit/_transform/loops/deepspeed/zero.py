@@ -10,8 +10,9 @@ from dryfit._ir.experts import holders_of
 from dryfit._ir.outlines import is_outline
 from dryfit._ir.trace import LIFETIME, Op, Parameter, TensorSpec
 from dryfit._transform.editing import ceil_div, copy_kernel, gradients_of
+from dryfit._transform.loop_ops import followed_by, freeing
 from dryfit._transform.loops.deepspeed.settings import Settings
-from dryfit._transform.loops.loop import Loop, followed_by, freeing
+from dryfit._transform.loops.loop import Loop
 from dryfit._transform.loops.torch_loop import check_offloaded_weights
 from dryfit._transform.matrix_optimizers import SYNC, sweep_kernel
 from dryfit._transform.offload import on_cpu
