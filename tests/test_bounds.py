@@ -69,7 +69,9 @@ def check_bounds(model, options, seed, count):
         for name, loose, tight, figure in zip(table.least._fields, untraced, traced, figures, strict=True):
             assert 0 < max(loose, tight) <= figure, (name, workload.flags())
         if prediction.pipeline is None and not workload.offload:  # and it is near enough to prune by
-            assert traced[0] > 0.4 * speed.step_seconds and traced[2] > 0.4 * footprint.peak_allocated_bytes
+            assert traced[0] > 0.4 * speed.step_seconds
+            gathers_reference = workload.objective != "sft" and strategies[row].mesh.sharding == "fsdp"
+            assert gathers_reference or traced[2] > 0.4 * footprint.peak_allocated_bytes
         checked += 1
     return checked
 
@@ -78,3 +80,13 @@ def check_bounds(model, options, seed, count):
 def test_no_bound_is_above_the_prediction(config_file, name):
     settings, options = JOBS[name]
     assert check_bounds(config_file(settings), options, seed=name, count=4) >= 2
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"objective": "dpo"}, {"objective": "grpo", "new_tokens": 40, "habit": ["kl_beta=0.1", "iterations=2"]}],
+    ids=["DPO", "GRPO"],
+)
+def test_no_bound_is_above_the_prediction_with_a_reference(config_file, options):
+    model = config_file(DENSE | {"num_hidden_layers": 2})
+    assert check_bounds(model, options, seed=options["objective"], count=2) == 2

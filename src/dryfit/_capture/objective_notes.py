@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 
 from dryfit._workload.habits.objective import ObjectiveHabits
-from dryfit._workload.objectives import Reference, builds_whole_logits, rollout_of
+from dryfit._workload.objectives import Reference, builds_whole_logits
 from dryfit._workload.workload import Workload
 
 _REFERENCES: dict[Reference, str] = {
@@ -42,16 +42,16 @@ def objective_assumptions(workload: Workload, reference: Reference | None) -> It
 
 
 def _of_generation(workload: Workload, habits: ObjectiveHabits) -> Iterator[str]:
-    count = workload.micro_batch * rollout_of(workload).micro_batches
-    at_once = f"{count:,} completion{'s' * (count > 1)} at once"
+    count = habits.steps_per_generation
+    at_once = f"the completions of {f'{count:,} micro-batches' if count else 'a whole step'} at once"
     if habits.vllm == "off":
-        yield f"Each replica generates {at_once} with the model's own `generate`, beside the optimizer's state"
+        yield f"The model itself generates {at_once}, beside the optimizer's state"
     elif habits.vllm == "colocate":
         when = "while it does" if habits.vllm_sleep else "all the time"
-        yield f"vLLM generates {at_once} for each replica, and holds {habits.vllm_memory_share:.0%} of the GPU {when}"
+        yield f"vLLM generates {at_once}, and holds {habits.vllm_memory_share:.0%} of the GPU {when}"
     else:
         yield (
-            f"A vLLM server generates {at_once} for each replica, as fast as the training GPUs would. "
+            f"A vLLM server generates {at_once}, as fast as the training GPUs would. "
             "Its own GPUs are neither counted nor priced"
         )
     yield "Reward functions and reward models are not counted, in memory or in time"

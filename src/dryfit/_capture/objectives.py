@@ -25,6 +25,7 @@ from dryfit._capture.source import Example, Source
 from dryfit._capture.transformers_support import is_transformers_model, without_peft
 from dryfit._ir.trace import ADAPTER_FACT, LIFETIME, Phase
 from dryfit._workload.habits.objective import ObjectiveHabits
+from dryfit._workload.mesh import dtypes_of
 from dryfit._workload.objectives import (
     DEFAULT_COMPLETION_TOKENS,
     Reference,
@@ -32,6 +33,7 @@ from dryfit._workload.objectives import (
     reference_of,
     rollout_of,
 )
+from dryfit._workload.precision import uniform_precision
 from dryfit._workload.workload import Workload
 
 _CLIP_RANGE = 0.2  # TRL's epsilon; no value changes the ops
@@ -106,8 +108,12 @@ def _token_ids(example: Example, workload: Workload) -> Tensor:
     return ids
 
 
+def _has_adapters(source: Source, workload: Workload) -> bool:
+    return bool(workload.lora) or ADAPTER_FACT in source.facts
+
+
 def _reference(source: Source, workload: Workload) -> Reference | None:
-    return reference_of(workload, has_adapters=bool(workload.lora) or ADAPTER_FACT in source.facts)
+    return reference_of(workload, has_adapters=_has_adapters(source, workload))
 
 
 def run_objective(source: Source, example: Example, workload: Workload, log: Log) -> None:
@@ -131,7 +137,7 @@ class _Passes:
     def __init__(self, source: Source, example: Example, workload: Workload, log: Log) -> None:
         self.workload, self.reference = workload, _reference(source, workload)
         self._model: Any = source.model
-        self._example, self._log = example, log
+        self._example, self._log, self._has_adapters = example, log, _has_adapters(source, workload)
 
     def policy(self) -> _Scores:
         example, workload = self._example, self.workload
@@ -163,13 +169,21 @@ class _Passes:
             return self.policy().log_probs
 
     def generate(self, prompts: Example) -> None:
-        """Sample with TRL's settings. accelerate opens autocast anew for each token, which casts the weights again."""
+        """Sample with TRL's settings.
+
+        accelerate wraps the model's forward in autocast, which so casts the weights anew for each token. peft generates
+        past that wrapper, and so in the weights' own dtype.
+        """
         from transformers import GenerationConfig
 
         model = without_peft(self._model)
         model.generation_config = GenerationConfig(do_sample=True, top_k=0, use_cache=True, pad_token_id=0)
+        workload = self.workload
+        if self._has_adapters and ObjectiveHabits.of(workload).vllm == "off":
+            unmixed = uniform_precision(dtypes_of(workload).parameter)
+            workload = workload.replace(precision=unmixed, habit=(*workload.habit, "autocast=false"))
         with self._in_phase("prefill"), model.register_forward_hook(lambda *_: torch.clear_autocast_cache()):
-            steps.generate(self._model, prompts, self.workload, self._log)
+            steps.generate(self._model, prompts, workload, self._log)
 
     def begin_micro_batch(self) -> None:
         """End the passes that run less often than the policy's, and that must therefore hand it nothing."""

@@ -16,7 +16,7 @@ from dryfit._transform.fusion import fuse
 from dryfit._transform.generation import as_generated, with_vllm_weights
 from dryfit._transform.loops.deepspeed.gathering import Gathering
 from dryfit._transform.loops.deepspeed.settings import Settings
-from dryfit._transform.reference_model import as_loaded, as_one_unit, with_tied_weights_kept
+from dryfit._transform.reference_model import as_loaded, as_one_unit, with_buffer_kept, with_tied_weights_kept
 from dryfit._workload.habits.fsdp import FsdpHabits
 from dryfit._workload.habits.objective import ObjectiveHabits
 from dryfit._workload.mesh import mesh_of
@@ -24,7 +24,7 @@ from dryfit._workload.objectives import reference_of, rollout_of
 
 LoopOf = Callable[[Trace, bool], Program]  # given a pass, and whether to fuse it
 
-_REFERENCE_PLACE = Kernel("dryfit.reference", trait="marker")  # where DPO's second model runs
+_REFERENCE_PLACE = Kernel("dryfit.reference", trait="marker")  # where a second model runs
 
 
 def objective_loop(trace: Trace, loop: LoopOf, *, fusing: bool) -> Program:
@@ -39,9 +39,15 @@ def objective_loop(trace: Trace, loop: LoopOf, *, fusing: bool) -> Program:
     program = loop(replace(with_vllm_weights(trace), ops=own), fusing)
     added = _AddedPasses(trace, program, fusing=fusing)
 
-    ops = added.generation() + added.on_policy([op for op in trace.ops if op.phase == "scoring"])
-    scored = [op for op in trace.ops if op.phase == "reference" and apart]
-    ops += added.on_second_model(scored) if reference == "model" else added.on_policy(scored)
+    scoring, ops = (
+        [op for op in trace.ops if op.phase == phase and phase in apart] for phase in ("scoring", "reference")
+    )
+    if reference == "model":
+        ops = added.on_second_model(ops)
+        if is_grpo and ops:  # meanwhile FSDP still holds the policy's units that only backward frees
+            ops = _with_reference(added.rollout([*scoring, Op(_REFERENCE_PLACE, "reference")]), ops)
+    else:
+        ops = added.rollout(scoring + ops)
     if reference == "adapters":
         added.copy_adapters()
 
@@ -103,18 +109,19 @@ class _AddedPasses:
         whole = set(self.resident)
         self._gathered_weights = tuple({p.storage: None for p in trace.parameters if p.storage not in whole})
 
-    def generation(self) -> list[Op]:
+    def rollout(self, scoring: list[Op]) -> list[Op]:
+        """Return the generation, if there is one, and after it the passes that score with the policy's weights."""
         ops = as_generated(self._trace, [op for op in self._trace.ops if op.phase in GENERATION_PHASES])
         if not ops or ObjectiveHabits.of(self._trace.workload).vllm != "off":
-            return ops
-        if self._mesh.sharding == "zero3":
-            return self._all_gathered(ops)
-        if self._gathered_weights and not self._trace.workload.keep_gathered:
-            self.assumptions.append("FSDP gathers each block again for every token that is generated; vLLM avoids that")
-        return self._sharing_weights(ops)
-
-    def on_policy(self, ops: list[Op]) -> list[Op]:
-        return self._fused(self._sharing_weights(ops))
+            ops += self._sharing_weights(scoring)
+        elif self._mesh.sharding == "zero3":
+            ops = self._all_gathered(ops) + self._sharing_weights(scoring)
+        else:
+            ops = self._sharing_weights(ops + scoring)
+            if self._gathered_weights and not self._trace.workload.keep_gathered:
+                self.assumptions.append("FSDP gathers each block again for every token that is generated")
+        generated = sum(op.phase in GENERATION_PHASES for op in ops)
+        return ops[:generated] + self._fused(ops[generated:])
 
     def on_second_model(self, ops: list[Op]) -> list[Op]:
         """Return a pass of a frozen copy of the model, whose weights become resident."""
@@ -122,7 +129,9 @@ class _AddedPasses:
         if self._is_one_unit():
             frozen = as_one_unit(with_tied_weights_kept(frozen) if self._mesh.gpus > 1 else frozen)
             self.assumptions.append("TRL gives FSDP2 the reference model as one unit, which each GPU gathers whole")
-        frozen = self._sharded(frozen)
+            frozen = with_buffer_kept(self._sharded(frozen))
+        else:
+            frozen = self._sharded(frozen)
         names = self._entered(frozen, [parameter.storage for parameter in self._trace.parameters])
         for old, new in names.items():
             if frozen.storages[old].role == "weight":
@@ -160,7 +169,7 @@ class _AddedPasses:
 
     def _sharing_weights(self, ops: list[Op]) -> list[Op]:
         """Return a pass that reads the policy's own weights, and gathers them if they are not whole."""
-        if not (ops and self._gathered_weights):
+        if not self._gathered_weights or all(op.kernel is _REFERENCE_PLACE for op in ops):
             return ops
         added = self._sharded(replace(self._trace, ops=ops))
         names = self._entered(added, [])

@@ -68,3 +68,14 @@ def as_one_unit(trace: Trace) -> Trace:
     modules += (module._replace(parameters=()) for module in others)
     facts = {name: fact for name, fact in trace.facts.items() if name not in (EMBEDDING_FACT, HEAD_FACT)}
     return replace(trace, modules=modules, facts=facts)
+
+
+def with_buffer_kept(gathered: Trace) -> Trace:
+    """Keep the flat buffer of a model's only unit to the end of its pass, since no next gather comes to free it."""
+    buffers = tuple(s for op in gathered.ops if op.stream == "communication" for s in op.allocates if s in op.writes)
+    ops = [op for op in gathered.ops if not (buffers and op.kernel is LIFETIME and op.frees == buffers)]
+    return (
+        replace(gathered, ops=[*ops, ops[-1].beside(LIFETIME, frees=buffers)])
+        if len(ops) < len(gathered.ops)
+        else gathered
+    )
