@@ -69,7 +69,7 @@ def batches_of(tokens, cap, packs=False, **habits):
     ("objective", "row", "tokens"),
     [
         ("sft", {"text": words(5), "id": 3}, 6),
-        ("sft", {"body": words(5)}, 6),
+        ("sft", {"content": words(5)}, 6),
         ("sft", {"input_ids": [4, 5, 6]}, 3),
         ("sft", {"messages": chat(3, 4)}, 11),
         ("sft", {"messages": json.dumps(chat(3, 4))}, 11),

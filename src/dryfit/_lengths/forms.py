@@ -16,6 +16,7 @@ Content = int | str | Chat  # a count of tokens, a text or a chat
 _CHAT_COLUMNS = ("messages", "conversations", "conversation")
 _PROMPT_COLUMNS = ("prompt", "question", "problem", "instruction", "query")
 _ANSWER_COLUMNS = ("completion", "output", "response", "answer", "solution")
+_OTHER_TEXT_COLUMNS = ("content", "document", "sentence")
 _SHAREGPT_ROLES = {"human": "user", "gpt": "assistant", "observation": "tool", "function_call": "assistant"}
 
 
@@ -53,9 +54,8 @@ def _supervised(columns: Mapping[str, Any], place: str) -> tuple[Content, ...]:
         return (_part(columns, "text", place, may_be_chat=False),)
     if (answer := _first(columns, (*_ANSWER_COLUMNS, "chosen"))) and (prompt := _prompt(columns, place)) is not None:
         return (_joined(prompt, _part(columns, answer, place)),)
-    texts = [name for name, value in columns.items() if isinstance(value, str)]
-    if len(texts) == len(columns) == 1:
-        return (columns[texts[0]],)
+    if name := _first(columns, _OTHER_TEXT_COLUMNS):
+        return (_part(columns, name, place, may_be_chat=False),)
     raise _lacking(columns, place, "training needs text, messages, input_ids, or prompt and completion")
 
 
