@@ -1,0 +1,59 @@
+"""Plans under a real trainer: its own settings, uneven samples, and the host's memory."""
+
+import json
+from itertools import product
+
+import pytest
+from small_models import LLAMA
+
+import dryfit
+from dryfit._hardware.gpus import GIB
+from dryfit._predict.predictor import Predictor
+from dryfit._predict.session import ModelSession
+from dryfit._workload.trainer_support import can_run
+
+MODEL = LLAMA | {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 7, "vocab_size": 32768}
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("trainers")
+    (folder / "model").mkdir()
+    (folder / "model/config.json").write_text(json.dumps(MODEL))
+    (folder / "cards.csv").write_text("id,like,usable_gib\nsmall,rtx-3090,3.5\nmedium,rtx-3090,6.5\n")
+    rows = ({"input_ids": [1] * length} for length in (100, 200, 200, 500) * 25)
+    (folder / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    (folder / "job.yml").write_text(
+        f"base_model: {folder / 'model'}\nsequence_len: 1024\nmicro_batch_size: 2\ngradient_accumulation_steps: 1\n"
+        "gradient_checkpointing: true\nflash_attention: true\nnum_epochs: 3\nbf16: true\n"
+    )
+    return folder
+
+
+def test_the_plan_of_a_config_is_the_best_that_its_trainer_runs_and_its_flags_repeat_it(folder):
+    config = folder / "job.yml"
+    options = {"hardware": folder / "cards.csv", "gpu": "medium", "gpus": 1, "data": folder / "rows.jsonl"}
+    plan = dryfit.plan(config, exact=True, **options)
+    assert (plan.samples, plan.global_batch, plan.tokens) == (300, 2, 300 * 250)
+
+    session = ModelSession(config, None, None, None, options)
+    predictor, rates = Predictor(session), []
+    for batch, checkpointing, is_lean in product((1, 2), (False, True), (False, True)):
+        kernels = {"fused_kernels": is_lean, "loss_kernel": "fused-linear" if is_lean else None}
+        workload = session.workload.replace(batch=batch, accumulate=2 // batch, checkpointing=checkpointing, **kernels)
+        if can_run(workload) is None and predictor.footprint(workload, 0.05).fits:
+            rates.append(predictor.speed(workload).samples_per_second)
+    assert len(rates) > 1 and plan.best.samples_per_second == pytest.approx(max(rates))
+    assert not plan.best.checkpointing and "--no-checkpointing" in plan.best.flags
+
+
+@pytest.mark.parametrize(("host_gib", "has_plan"), [(64, True), (8, False)])
+def test_offloading_is_planned_where_nothing_else_fits_if_the_host_has_room(folder, tmp_path, host_gib, has_plan):
+    prices = tmp_path / "prices.csv"
+    prices.write_text(f"gpu,gpus,usd_per_hour,provider,instance,host_gib\nsmall,1,1,mine,box,{host_gib}\n")
+    options = {"hardware": folder / "cards.csv", "gpu": "small", "prices": prices, "batch": 1, "global_batch": 1}
+    plan = dryfit.plan(folder / "job.yml", **options)
+    if has_plan:
+        assert "optimizer" in plan.best.offload and 8 * GIB < plan.best.host_bytes < 64 * GIB
+    else:
+        assert not plan.plans and "host memory" in plan.ruled_out[0].reason
