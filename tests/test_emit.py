@@ -54,7 +54,7 @@ def checkpoint_folder(folder, config):
 @pytest.fixture(scope="module")
 def inputs(tmp_path_factory):
     folder = tmp_path_factory.mktemp("inputs")
-    (data := folder / "x: `data`\n.jsonl").write_text('{"text": "Some words"}\n')
+    (data := folder / "x: `data`\n.jsonl").write_text(json.dumps({"text": "Some words" * 6}))  # about a row
     return SimpleNamespace(model=checkpoint_folder(folder / "a $(model)", LLAMA), data=data)
 
 

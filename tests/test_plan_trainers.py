@@ -12,7 +12,7 @@ from dryfit._predict.predictor import Predictor
 from dryfit._predict.session import ModelSession
 from dryfit._workload.trainer_support import can_run
 
-MODEL = LLAMA | {"hidden_size": 2048, "intermediate_size": 8192, "num_hidden_layers": 7, "vocab_size": 32768}
+MODEL = LLAMA | {"hidden_size": 2048, "intermediate_size": 16384, "num_hidden_layers": 2, "vocab_size": 65536}
 
 
 @pytest.fixture(scope="module")
@@ -30,7 +30,7 @@ def folder(tmp_path_factory):
     return folder
 
 
-def test_the_plan_of_a_config_is_the_best_that_its_trainer_runs_and_its_flags_repeat_it(folder):
+def test_the_plan_of_a_config_is_the_best_that_its_trainer_runs(folder):
     config = folder / "job.yml"
     options = {"hardware": folder / "cards.csv", "gpu": "medium", "gpus": 1, "data": folder / "rows.jsonl"}
     plan = dryfit.plan(config, exact=True, **options)
@@ -47,8 +47,20 @@ def test_the_plan_of_a_config_is_the_best_that_its_trainer_runs_and_its_flags_re
     assert not plan.best.checkpointing and "--no-checkpointing" in plan.best.flags
 
 
+def test_a_files_liger_kernels_count_only_for_a_model_that_liger_has(tmp_path):
+    path = tmp_path / "job.yml"
+    for name, is_patched in (("gpt2", False), ("llama-3-8b", True)):
+        path.write_text(f"model_name_or_path: {name}\nstage: sft\nfinetuning_type: full\nenable_liger_kernel: true\n")
+        session = ModelSession(path, None, None, None, {})
+        assert session.workload.fused_kernels == (session.workload.loss_kernel == "fused-linear") == is_patched
+        assert any("Liger" in warning for warning in session.warnings) != is_patched
+
+
 @pytest.mark.parametrize(("host_gib", "has_plan"), [(64, True), (8, False)])
-def test_offloading_is_planned_where_nothing_else_fits_if_the_host_has_room(folder, tmp_path, host_gib, has_plan):
+def test_offloading_is_planned_where_nothing_else_fits_if_the_host_has_room(
+    folder, tmp_path, monkeypatch, host_gib, has_plan
+):
+    monkeypatch.setattr("dryfit._commands.plan.api.changes_that_fit", lambda *_: ([], []))  # which takes long
     prices = tmp_path / "prices.csv"
     prices.write_text(f"gpu,gpus,usd_per_hour,provider,instance,host_gib\nsmall,1,1,mine,box,{host_gib}\n")
     options = {"hardware": folder / "cards.csv", "gpu": "small", "prices": prices, "batch": 1, "global_batch": 1}

@@ -16,7 +16,7 @@ from dryfit._predict.traces import Traces, holds_for
 from dryfit._predict.uneven import SampleLengths, is_uneven
 from dryfit._results.base import Answer, Result
 from dryfit._trainer_configs.loading import with_config, with_full_rows
-from dryfit._trainer_configs.requests import assumptions_in, layered
+from dryfit._trainer_configs.requests import assumptions_in, layered, without_absent_liger
 from dryfit._transform.cache_schemes import with_cache_precision
 from dryfit._workload.consumer import PIPELINE_OPTIONS, PREDICTED_OPTIONS, Consumer, ignored_warning
 from dryfit._workload.deepspeed import in_deepspeeds_precision, with_offloading_stage
@@ -94,9 +94,10 @@ class ModelSession:
 
     def _apply_options(self, consumer: Consumer, given: Mapping[str, Any]) -> None:
         saved = self.saved.workload if self.saved else None
-        self.base, self.workload, self.pinned, self.warnings = layered(
-            consumer, self.spec.name, saved, self.config, given
-        )
+        layers = layered(consumer, self.spec.name, saved, self.config, given)
+        if self.spec.kind == "config":
+            layers = without_absent_liger(layers, self.spec.content.get("model_type"), given)
+        self.base, self.workload, self.pinned, self.warnings = layers
         self.assumptions = assumptions_in(self.config, consumer, self.workload)
         if self.config and self.workload.data and "data" not in given:
             try:

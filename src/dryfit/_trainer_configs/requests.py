@@ -6,10 +6,12 @@ from typing import Any, NamedTuple
 
 from dryfit._trainer_configs.config import TrainerConfig
 from dryfit._workload.consumer import Consumer
+from dryfit._workload.habits.passes import PassHabits
 from dryfit._workload.mesh import mesh_of
 from dryfit._workload.request import names_gpu_count, request_of
 from dryfit._workload.sharded_precision import precision_when_sharded
 from dryfit._workload.trainer_defaults import dependent_defaults
+from dryfit._workload.trainer_support import lacks_liger
 from dryfit._workload.workload import OPTIONS, Workload, defaults_of, flag_words
 
 # These change what the model learns, so a search keeps them as a main file has them, even at their defaults.
@@ -18,6 +20,8 @@ QUALITY_OPTIONS = frozenset(
     | {"lora", "lora_targets", "lora_dropout"}
 )
 _SPREADING_OPTIONS = frozenset({"gpus", "gpus_per_node", "parallel", "microbatches", "schedule"})
+
+_LIGER_LOSSES = ("fused-linear", "in-place")
 
 
 class Layers(NamedTuple):
@@ -53,6 +57,21 @@ def layered(
     # A file that is given only to say how the work is shared is meant as flags are.
     pinned |= QUALITY_OPTIONS if config.main else {name for name, value in config.options.items() if value}
     return Layers(base, workload, pinned, [*config.warnings, *left_out, *warnings])
+
+
+def without_absent_liger(layers: Layers, model_type: object, given: Mapping[str, Any]) -> Layers:
+    """Drop the Liger kernels that a file asks for, where its trainer would log a line and go on without them."""
+    base, workload, pinned, warnings = layers
+    is_cut = workload.loss_kernel == "fused-linear" and PassHabits.of(workload).cut_cross_entropy
+    asked = {
+        "fused_kernels": workload.fused_kernels,
+        "loss_kernel": workload.loss_kernel in _LIGER_LOSSES and not is_cut,
+    }
+    absent = [name for name, is_asked in asked.items() if is_asked and name not in given]
+    if not (absent and lacks_liger(workload.trainer, model_type)):
+        return layers
+    warning = f"Liger has no kernels for {model_type} under {workload.trainer}, so the run goes without them"
+    return Layers(base.without(absent), workload.without(absent), pinned, [*warnings, warning])
 
 
 def assumptions_in(config: TrainerConfig | None, consumer: Consumer, workload: Workload) -> list[str]:

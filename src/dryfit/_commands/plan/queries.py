@@ -13,8 +13,9 @@ from dryfit._ir.folding import whole_op_count
 from dryfit._ir.trace import Trace
 from dryfit._predict.effort import seconds_for
 from dryfit._predict.pass_table import Mask
-from dryfit._predict.strategy import Strategy
+from dryfit._predict.strategy import Settings, Strategy
 from dryfit._predict.uneven import is_uneven
+from dryfit._workload.workload import Workload
 
 Answer = Callable[[Query], int | None]
 
@@ -101,7 +102,11 @@ class Queries:
     @cached_property
     def _complexities(self) -> Rows:
         candidates = self._search.candidates
-        return np.array(list(map(_complexity, candidates.machines, candidates.strategies)))
+        complexities = np.array(list(map(_complexity, candidates.machines, candidates.strategies)))
+        if self._search.session.config is None:
+            return complexities
+        asked = self._search.job.as_given  # of two that are as simple, the one that leaves the file alone is simpler
+        return 2 * complexities + np.array([not _is_as_asked(strategy, asked) for strategy in candidates.strategies])
 
     def _on_cards(self, cards: Collection[str]) -> Mask:
         is_listed = np.zeros(len(self.winner.rows), bool)
@@ -158,9 +163,14 @@ class Queries:
 
 
 def _complexity(machine: Machine, strategy: Strategy) -> int:
-    """Rank one GPU, replicas, and shards or offloading; then those on several machines; last a model that is cut."""
+    """Rank one GPU, replicas, shards and offloading; then those on several machines; and last a model that is cut."""
     mesh = strategy.mesh
-    offloads = strategy.settings is not None and bool(strategy.settings.offload)
     cuts = sum(degree > 1 for degree in (mesh.tensor, mesh.pipeline, mesh.context, mesh.expert))
-    data_parallelism = 2 if mesh.sharding and (mesh.shard > 1 or offloads) else min(mesh.replicate - 1, 1)
-    return 6 * cuts + (3 if machine.instances > 1 else 0) + data_parallelism
+    offloads = strategy.settings is not None and strategy.settings.offload
+    data_parallelism = 3 if offloads else 2 if mesh.shard > 1 else min(mesh.replicate - 1, 1)
+    return 8 * cuts + (4 if machine.instances > 1 else 0) + data_parallelism
+
+
+def _is_as_asked(strategy: Strategy, asked: Workload) -> bool:
+    chosen = (strategy.batch, strategy.checkpointing, strategy.settings)
+    return chosen == (asked.micro_batch, asked.checkpointing, Settings.of(asked))

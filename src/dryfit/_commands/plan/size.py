@@ -79,6 +79,8 @@ def size_of(asked: AskedSize, session: ModelSession, workload: Workload) -> JobS
 def _global_batch_in_file(session: ModelSession) -> tuple[int, int]:
     """Return a count of GPUs and the global batch on them. A file that shards, and has no count, fills a machine."""
     workload, config = session.workload, session.config
+    if not {"batch", "accumulate"} <= session.pinned:  # one of them alone is made up for by the other
+        workload = workload.replace(batch=session.base.batch, accumulate=session.base.accumulate)
     gpus, rows = mesh_of(workload).gpus, global_batch_of(workload)
     if config is None or not config.is_count_assumed or workload.offload or config.has_global_batch:
         return gpus, rows

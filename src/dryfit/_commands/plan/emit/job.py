@@ -63,7 +63,8 @@ class EmittedJob(NamedTuple):
 
     @property
     def step_seconds(self) -> float:
-        return self.global_batch / self.set_up.samples_per_second
+        samples_per_row = self.plan.lengths.samples_per_row if self.plan.lengths else 1
+        return self.global_batch * samples_per_row / self.set_up.samples_per_second
 
     @property
     def is_on_own_machine(self) -> bool:
