@@ -1,9 +1,10 @@
 """Sets the memory that dryfit predicts under --compile beside that of torch.compile itself, on a CPU.
 
-    python benchmarks/compile_memory.py [MODEL ...]
+    python benchmarks/compile_memory.py [--inductor] [MODEL ...]
 
-Each model is compiled by Inductor, which needs a C++ compiler, and runs one pass. `saved` is what forward leaves for
-backward. `peak` is the most that the pass holds besides weights and inputs, as torch's profiler counts it.
+`saved` is what the min-cut partitioner leaves for backward, under Inductor's decompositions. With --inductor, which
+needs a C++ compiler and minutes, each model is compiled in full, and `peak` is the most that its pass holds besides
+weights and inputs, as torch's profiler counts it.
 """
 
 import sys
@@ -28,6 +29,7 @@ def language_model(kind, settings, *, head="AutoModelForCausalLM", checkpointing
     model = getattr(transformers, head).from_config(config, dtype=torch.bfloat16, **options).train()
     if checkpointing:
         model.gradient_checkpointing_enable({"use_reentrant": False})
+        model.disable_input_require_grads()  # its hook breaks the graph
     if lora:
         import peft
 
@@ -61,10 +63,7 @@ def loss_of(output):
     return output.loss if hasattr(output, "loss") else output.sum()
 
 
-def measured(model, inputs):
-    """Return the bytes that the compiled model saves, and its peak."""
-    torch.compiler.reset()
-    compiled = torch.compile(model, dynamic=False)
+def saved_bytes(compiled, model, inputs):
     given = {tensor.untyped_storage().data_ptr() for tensor in (*model.state_dict().values(), *inputs.values())}
     saved = {}
 
@@ -74,8 +73,11 @@ def measured(model, inputs):
         return tensor
 
     with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
-        loss = loss_of(compiled(**inputs))
-    loss.backward()
+        loss_of(compiled(**inputs))
+    return sum(saved.values())
+
+
+def peak_bytes(compiled, model, inputs):
     loss_of(compiled(**inputs)).backward()
     model.zero_grad()
     with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
@@ -83,7 +85,7 @@ def measured(model, inputs):
     model.zero_grad()
     events = [event for event in profiler.profiler.kineto_results.events() if event.name() == "[memory]"]
     changes = (event.nbytes() for event in sorted(events, key=lambda event: event.start_ns()))
-    return sum(saved.values()), max(accumulate(changes))
+    return max(accumulate(changes))
 
 
 def predicted(model, inputs, **options):
@@ -98,14 +100,19 @@ def predicted(model, inputs, **options):
 
 
 def main():
-    print("| Model | Saved, MB | Error | Peak, MB | Error | Eager's peak |\n|---|--:|--:|--:|--:|--:|")
-    for name in sys.argv[1:] or MODELS:
+    in_full = "--inductor" in sys.argv
+    backend = "inductor" if in_full else "aot_eager_decomp_partition"
+    for name in [name for name in sys.argv[1:] if name != "--inductor"] or MODELS:
         model, inputs = MODELS[name]()
-        (saved, peak), (_, eager) = predicted(model, inputs, compile=True), predicted(model, inputs)
-        real_saved, real_peak = measured(model, inputs)
-        cells = [f"{real_saved / 1e6:.1f}", f"{saved / real_saved - 1:+.1%}", f"{real_peak / 1e6:.1f}"]
-        cells += [f"{peak / real_peak - 1:+.1%}", f"{eager / real_peak - 1:+.0%}"]
-        print(f"| {name} | {' | '.join(cells)} |", flush=True)
+        (saved, peak), (eager_saved, eager_peak) = predicted(model, inputs, compile=True), predicted(model, inputs)
+        torch.compiler.reset()
+        compiled = torch.compile(model, backend=backend, dynamic=False)
+        figures = [("saved", saved_bytes(compiled, model, inputs), saved, eager_saved)]
+        if in_full:
+            figures.append(("peak", peak_bytes(compiled, model, inputs), peak, eager_peak))
+        for figure, real, ours, eager in figures:
+            errors = f"dryfit {ours / real - 1:+.1%}, eager {eager / real - 1:+.0%}"
+            print(f"{name:22} {figure:5} {real / 1e6:6.1f} MB: {errors}", flush=True)
 
 
 if __name__ == "__main__":

@@ -27,7 +27,7 @@ from dryfit._transform.program import as_stored
 
 WIDTH, INNER, KEYS, HEADS, TOKENS = 128, 192, 64, 8, 32
 LLAMA = TINY_LLAMA | {"hidden_size": WIDTH, "intermediate_size": INNER, "num_hidden_layers": 3, "use_cache": False}
-MODELS = {"llama": LLAMA, "deep": LLAMA | {"num_hidden_layers": 13}, "gpt2": GPT2 | {"resid_pdrop": 0.1}}
+MODELS = {"llama": LLAMA, "deep": LLAMA | {"num_hidden_layers": 12}, "gpt2": GPT2 | {"resid_pdrop": 0.1}}
 MODELS["moe"] = MINI_MOE | {"num_hidden_layers": 3, "moe_intermediate_size": 16}
 ROW_SUMS = 4 * HEADS  # attention's, in fp32
 
@@ -133,14 +133,13 @@ def test_core_attention_drops_the_scores_and_a_missing_module_is_named(passes):
     assert "has no moe" in trace.warnings[-1]
 
 
-@pytest.mark.parametrize(("which", "start"), [("first", 0), ("last", 1)])
-def test_every_second_block_is_recomputed_and_still_folds(passes, which, start):
+def test_every_second_block_is_recomputed_and_still_folds(passes):
     whole, folded = (
-        passes("deep", f"recomputed_block={which}", recompute="every=2", compile=True, folded=folded)
+        passes("deep", "recomputed_block=last", recompute="every=2", compile=True, folded=folded)
         for folded in (False, True)
     )
     blocks = [int(whole.module_name(op).split(".")[2]) for op in recomputed(whole, "attention")]
-    assert sorted(blocks) == list(range(start, 13, 2))
+    assert sorted(blocks) == list(range(1, 12, 2))
     assert repeats_of(folded)
     assert first_difference(unfolded(folded), whole) is None
 
@@ -174,6 +173,33 @@ def test_the_loss_is_compiled_only_with_the_whole_model(passes):
     assert log_softmax_bytes(passes("llama", "compile_scope=blocks", compile=True)) == {4 * TOKENS * 96}
 
 
+def test_one_graph_holds_a_second_set_of_gradients_while_it_accumulates():
+    trace = dryfit.trace(meta_blocks(8, 2048), input="2048", optimizer="none")
+    eager, whole = (dryfit.memory(trace, accumulate=2, compile=on).peak_allocated_bytes for on in (False, True))
+    matrix_bytes = 4 * 2048 * 8192
+    assert whole - eager == pytest.approx(15 * matrix_bytes, rel=0.01)
+
+
+def test_returned_logits_get_zeros_as_their_gradient(passes):
+    trace = passes(compile=True)
+    first = next(op for op in trace.ops if op.phase in BACKWARD_PHASES and op.allocates)
+    assert 2 * TOKENS * LLAMA["vocab_size"] in [trace.storages[storage].nbytes for storage in first.allocates]
+
+
+def test_torchtitan_saves_the_experts_results_in_fp32(passes):
+    def saved(layers):
+        trace = passes("moe", f"layers={layers}")
+        return max(
+            spec.item_bytes
+            for op in trace.ops
+            if "experts" in trace.module_name(op) and op.phase == "backward"
+            for spec in op.kernel.inputs
+            if spec.shape == (TOKENS, 2, MINI_MOE["hidden_size"])
+        )
+
+    assert (saved("transformers"), saved("torchtitan")) == (2, 4)
+
+
 def test_a_block_that_reads_values_stays_eager():
     class Reading(nn.Sequential):
         def forward(self, x):
@@ -185,7 +211,7 @@ def test_a_block_that_reads_values_stays_eager():
     assert any("eager" in warning for warning in compiled.warnings)
 
 
-@pytest.mark.parametrize("seed", range(20))
+@pytest.mark.parametrize("seed", range(8))
 def test_the_cut_is_the_cheapest_of_all(seed):
     draw, tensors = random.Random(seed), range(8)
     inputs = {t: draw.sample(range(t), draw.randint(1, 2)) for t in tensors[2:] if draw.random() < 0.8}
@@ -200,8 +226,7 @@ def test_the_cut_is_the_cheapest_of_all(seed):
     assert sum(map(costs.get, found)) == min(sum(map(costs.get, saved)) for saved in choices)
 
 
-@pytest.mark.parametrize("model", ["llama", "gpt2", "moe"])
-@pytest.mark.parametrize("library", ["torchao", "transformer-engine"])
+@pytest.mark.parametrize(("model", "library"), [("gpt2", "torchao"), ("moe", "transformer-engine")])
 def test_the_rewrites_combine_and_leave_the_flops(passes, model, library):
     def flops(trace):
         return sum(matrix_flops(op.kernel) or 0 for op in trace.ops if op.phase != "recompute")

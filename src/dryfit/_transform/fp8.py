@@ -97,7 +97,9 @@ class _Rewrite:
                         self._cast(op, op.reads[position], op.kernel.inputs[position], is_transposed=True)
                         self._shortened.add(op.reads[position])
                 order = _operand_order(op.kernel)
-                self._ops.append(replace(op, kernel=_scaled(op.kernel), reads=tuple(reads[n] for n in order)))
+                self._ops.append(
+                    replace(op, kernel=_scaled(op.kernel, self._recipe), reads=tuple(reads[n] for n in order))
+                )
             elif op.kernel.trait == "view" and op.phase == "backward" and not self._shortened.isdisjoint(op.reads):
                 self._ops += without_work(op)
             else:
@@ -178,7 +180,7 @@ def _operand_order(kernel: Kernel) -> list[int]:
 
 
 @lru_cache(maxsize=2**12)
-def _scaled(kernel: Kernel) -> Kernel:
+def _scaled(kernel: Kernel, recipe: str) -> Kernel:
     left, right, *others = (kernel.inputs[position] for position in _operand_order(kernel))
     *groups, summed, columns = right.shape
     by_column = TensorSpec.dense((*groups, columns, summed), _FP8).strides
@@ -187,7 +189,9 @@ def _scaled(kernel: Kernel) -> Kernel:
         TensorSpec(right.shape, (*by_column[:-2], 1, summed), _FP8, right.requires_grad),
     )
     names = ("self", "mat2", "bias") if kernel.name == "aten.addmm" else kernel.input_names
-    return Kernel(_SCALED[kernel.name], (*factors, *others), names, kernel.outputs, kernel.arguments)
+    return Kernel(
+        _SCALED[kernel.name], (*factors, *others), names, kernel.outputs, {**kernel.arguments, "scaling": recipe}
+    )
 
 
 @lru_cache(maxsize=2**12)

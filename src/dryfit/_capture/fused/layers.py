@@ -11,6 +11,7 @@ from torch import nn
 from dryfit._capture.fused import activations, adapters, experts, norms, rotary
 from dryfit._capture.fused.losses import output_head
 from dryfit._capture.fused.masks import without_dense_masks
+from dryfit._capture.fused.padded_experts import padded_expert_replacements
 from dryfit._workload.habits.batching import BatchingHabits
 from dryfit._workload.habits.passes import PassHabits
 from dryfit._workload.option import in_words
@@ -71,6 +72,8 @@ class FusedLayers:
                 yield file, name, rotary.fused_rotary(getattr(file, name), partial(self._used.add, _ROTARY))
         if self._habits.layers == "megatron":
             yield from experts.expert_replacements()
+        elif self._habits.layers == "torchtitan":
+            yield from padded_expert_replacements()
         adapted: set[nn.Module] = set()
         if fuses_adapters(self._workload):
             adapted = set(filter(adapters.has_plain_adapter, model.modules())) - {output_head(model)}

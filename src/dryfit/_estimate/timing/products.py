@@ -20,6 +20,9 @@ _OLD_KERNEL_RATE = {90: 0.6, 100: 0.3}
 # misaligned products, so these are set to give the quarter of a step that padding GPT-2's vocabulary saves on an A100.
 _MISALIGNED_FLOPS_PER_SM_CYCLE = (1200, 700)
 _CACHE_SAVING = 0.6
+# torch runs fp8 products with a scale for each row in a CUTLASS kernel, and not in cuBLAS. No run times it alone: this
+# share of cuBLAS's rate is set from the gap between torchao's rowwise and other recipes on whole steps.
+_ROWWISE_RATE = 0.8
 # Over long sequences, the backward of FlashAttention-2 and later runs at nearly forward's rate. No run times it alone:
 # these are set from whole steps of Qwen3 at 8k to 64k tokens.
 _SLOWDOWN_FADES_KEYS = (16_384, 65_536)
@@ -128,7 +131,9 @@ def matmul_launches(kernel: Kernel, work: Work, device: Device) -> list[Launch]:
         return [
             _product_launch(device, product._replace(count=1), dtype, nbytes / product.count, traits, product.count)
         ]
-    return [_product_launch(device, product, dtype, nbytes, traits)]
+    launch = _product_launch(device, product, dtype, nbytes, traits)
+    is_rowwise = kernel.arguments.get("scaling") == "rowwise"
+    return [launch._replace(compute_seconds=launch.compute_seconds / _ROWWISE_RATE) if is_rowwise else launch]
 
 
 def convolution_launches(kernel: Kernel, device: Device) -> list[Launch]:

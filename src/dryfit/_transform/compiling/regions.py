@@ -41,7 +41,7 @@ def graphs_of_modules(trace: Trace) -> list[int]:
     blocks = blocks_of_modules(trace)
     if not compiles_blocks_only(trace):
         return blocks
-    experts = {index for index, module in enumerate(trace.modules) if module.name.endswith(".experts")}
+    experts = {index for index, module in enumerate(trace.modules) if "experts" in module.name.split(".")}
     eager = experts | {trace.modules[index].parent for index in experts}
     return [EAGER if block == ROOT or index in eager else block for index, block in enumerate(blocks)]
 
@@ -61,14 +61,13 @@ class Regions:
     """
 
     def __init__(self, trace: Trace) -> None:
-        self.blocks = blocks_of_modules(trace)
+        self.blocks, graphs = blocks_of_modules(trace), graphs_of_modules(trace)
         # A pipeline may be cut anywhere outside the blocks, and what crosses a cut must exist.
         eager = {ROOT} if mesh_of(trace.workload).pipeline > 1 else set()
         waiting = {kernel for kernel in {op.kernel for op in trace.ops} if waits_for_gpu(kernel)}
         waiting.discard(READ_COUNTS)  # trainers compile around the experts' exchange
         # A value that the host reads breaks the graph. Inside a loop or a checkpoint, dynamo then runs it all eagerly.
-        self.broken = {self.blocks[trace.module_of(op)] for op in trace.ops if op.kernel in waiting} - {ROOT}
-        graphs = graphs_of_modules(trace)
+        self.broken = {graphs[trace.module_of(op)] for op in trace.ops if op.kernel in waiting} - {ROOT, EAGER}
         units = (graphs[call.module] for call in trace.calls)
         self._of_call = [*(EAGER if unit in eager or unit in self.broken else unit for unit in units), EAGER]
 
