@@ -77,7 +77,13 @@ def objective_example(source: Source, workload: Workload) -> Example:
         count = workload.micro_batch * rollout_of(workload).micro_batches
         prompts = example_with(mode="generate", batch=count, new_tokens=new_tokens)
         length = prompts.resolved.get("seq") or _token_ids(prompts, workload).shape[1]
-        rows = example_with(seq=length + new_tokens, new_tokens=None)
+        try:
+            rows = example_with(seq=length + new_tokens, new_tokens=None)
+        except WorkloadError as error:
+            raise WorkloadError(
+                "GRPO trains on rows that are longer than the prompts, and these inputs have a fixed length. "
+                "Drop them, and give the prompt's length with --seq."
+            ) from error
         resolved = rows.resolved | {"seq": length, "new_tokens": new_tokens}
         example = _Completions(**vars(rows) | {"resolved": resolved}, prompts=prompts)
     example.kwargs.pop("labels", None)
