@@ -84,8 +84,8 @@ def objective_example(source: Source, workload: Workload) -> Example:
                 "GRPO trains on rows that are longer than the prompts, and these inputs have a fixed length. "
                 "Drop them, and give the prompt's length with --seq."
             ) from error
-        resolved = rows.resolved | {"seq": length, "new_tokens": new_tokens}
-        example = _Completions(**vars(rows) | {"resolved": resolved}, prompts=prompts)
+        example = _Completions(**vars(rows), prompts=prompts)
+        example.resolved |= {"seq": length, "new_tokens": new_tokens}
     example.kwargs.pop("labels", None)
     if "use_cache" in forward_parameters(without_peft(source.model)):
         example.kwargs["use_cache"] = False
