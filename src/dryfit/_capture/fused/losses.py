@@ -113,11 +113,10 @@ def _through_head(head: Any, forward: Callable[[], Any], loss: Callable[[Tensor]
 
     The model goes on with the logits of no tokens, so that capping or scaling them costs nothing, as in the kernels.
     """
-    found, own_forward = [], head.forward
+    found = []
 
     def fused(states: Tensor) -> Tensor:
-        with patch.object(head, "forward", own_forward):
-            found.append(loss(states))
+        found.append(loss(states))
         return states.new_empty(*states.shape[:-2], 0, len(head.weight))
 
     with patch.object(head, "forward", fused):
