@@ -100,9 +100,8 @@ def _from_logits(logits: Tensor, kind: LossKind, workload: Workload) -> Tensor:
         return cross_entropy(rows.float(), targets, reduction="none").view_as(labels)
     if kind == "in-place" and habits.layers == "transformers":  # Liger replaces only what follows the model's upcast
         rows = rows.float()
-    losses: Tensor
     if kind == "vocabulary-parallel":
-        losses = VocabularyParallel.apply(rows, targets, habits.layers == "nanotron")
+        losses: Tensor = VocabularyParallel.apply(rows, targets, habits.layers == "nanotron")
     else:
         losses = (InPlace if kind == "in-place" else Compiled).apply(rows, targets)
     return losses.view_as(labels)
