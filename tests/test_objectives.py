@@ -81,6 +81,8 @@ def test_lora_and_precomputing_need_no_second_model(model, dpo):
 
     precomputed = dryfit.trace(model, **DPO, habit=["reference=precomputed"])
     assert not any(held(dryfit.memory(precomputed), "reference_model"))
+    sharded = dryfit.memory(precomputed, parallel="fsdp=4")  # which still gathers a second model before it trains
+    assert {point.step for point in sharded.timeline if point.contents.reference_model} == {1}
     assert 2 * dryfit.profile(precomputed).forward_flops == dryfit.profile(dpo).forward_flops
 
 

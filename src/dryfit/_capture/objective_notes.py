@@ -38,7 +38,7 @@ def objective_assumptions(workload: Workload, reference: Reference | None) -> It
     if reference:
         yield _REFERENCES[reference]
     elif habits.reference == "precomputed":
-        yield "The reference's log-probabilities are computed before training, in one forward pass that is not counted"
+        yield "The reference's log-probabilities are computed before training, in one forward pass that is not timed"
 
 
 def _of_generation(workload: Workload, habits: ObjectiveHabits) -> Iterator[str]:

@@ -50,6 +50,7 @@ def objective_loop(trace: Trace, loop: LoopOf, *, fusing: bool) -> Program:
         ops = added.rollout(scoring + ops)
     if reference == "adapters":
         added.copy_adapters()
+    start = added.precomputing()
 
     def completed(parts: list[Part]) -> list[Part]:
         if is_grpo:
@@ -64,9 +65,8 @@ def objective_loop(trace: Trace, loop: LoopOf, *, fusing: bool) -> Program:
         resident=tuple(added.resident),
         warnings=(*program.trace.warnings, *_warnings(trace)),
     ).assuming(*added.assumptions)
-    return replace(
-        program, trace=whole, first_step=completed(program.first_step), later_step=completed(program.later_step)
-    )
+    first_step = [*start, *completed(program.first_step)]
+    return replace(program, trace=whole, first_step=first_step, later_step=completed(program.later_step))
 
 
 def _with_reference(ops: list[Op], reference: list[Op]) -> list[Op]:
@@ -140,6 +140,16 @@ class _AddedPasses:
             self.edit.labels[names[storage]] = Label(name, spec)
         self.resident += (names[storage] for storage in frozen.resident if storage in names)
         return self._fused([renamed(op, names) for op in frozen.ops]) if ops else []
+
+    def precomputing(self) -> list[Part]:
+        """Return what must fit before the first step: under FSDP2, TRL precomputes with a second model, as one unit."""
+        is_precomputed = ObjectiveHabits.of(self._trace.workload).reference == "precomputed"
+        if not (is_precomputed and self._is_one_unit()) or self._trace.has_adapters:
+            return []
+        count, place = len(self.resident), Op(LIFETIME, "reference")
+        ops = self.on_second_model([place])
+        loaded, self.resident = tuple(self.resident[count:]), self.resident[:count]
+        return [Part([place.beside(LIFETIME, allocates=loaded), *ops, place.beside(LIFETIME, frees=loaded)])]
 
     def copy_adapters(self) -> None:
         for name, spec, storage in self._policy.parameters:
