@@ -28,6 +28,7 @@ GENERATE = {"mode": "generate", "new_tokens": 6}
 RUNS = {
     "llama": (LLAMA, {}),
     "llama amp checkpointed": (LLAMA, {"precision": "amp-fp16", "checkpointing": True, "chunked_loss": True}),
+    "llama selective fp8": (LLAMA, {"precision": "bf16", "recompute": "selective", "fp8": "tensorwise"}),
     "llama qlora": (LLAMA, {"precision": "amp-bf16", "lora": 4, "quant": "nf4"}),
     "llama fused": (LLAMA, {"trainer": "axolotl", "lora": 4, "fused_kernels": True, "loss_kernel": "fused-linear"}),
     "llama int8 infer": (LLAMA, {"precision": "fp16", "mode": "infer", "quant": "int8"}),
@@ -40,6 +41,7 @@ RUNS = {
     "encoder infer": (None, {"mode": "infer"}),
 }
 MESHES = [{}, {"parallel": "tensor=2"}, {"parallel": "fsdp=3"}, {"parallel": "fsdp=2,tensor=2"}]
+MESHES.append({"parallel": "fsdp=2", "compile": True})
 TRAINING_MESHES = [
     {"parallel": "ddp=2,tensor=2", "accumulate": 3},
     {"parallel": "fsdp=2,tensor=2", "sequence_parallel": True},
