@@ -61,7 +61,8 @@ def plan_buffers(edit: Edit, ops: list[Op], regions: Regions, inner: Collection[
 
 def _runs(ops: list[Op], regions: Regions) -> list[int]:
     """Number the stretches of ops between two library kernels. One kernel can serve a whole stretch."""
-    runs, run, place = [], 0, None
+    runs, run = [], 0
+    place: tuple[int, bool, bool] | None = None
     for op in ops:
         if op.kernel.trait != "marker":
             previous, place = place, (regions.of(op), op.phase in BACKWARD_PHASES, is_fusable(op.kernel))
