@@ -7,7 +7,6 @@ named after TRL run only if that is installed.
 """
 
 import contextlib
-import csv
 import importlib.util
 import json
 import sys
@@ -15,7 +14,7 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from run_trainers import RESULTS, write_checkpoint
+from run_trainers import report, write_checkpoint
 
 import dryfit
 
@@ -121,21 +120,14 @@ def rows_of(words: list[str]) -> Iterator[dict[str, object]]:
             "run_reserved_bytes": run.peak_reserved_bytes,
             "reserved_error": round(memory.peak_reserved_bytes / run.peak_reserved_bytes - 1, 4),
             "run_step_seconds": round(run.step_seconds, 4),
-            "time_error": round(speed.step_seconds / run.step_seconds - 1, 4),
+            # A dry run leaves out the time of offloading.
+            "time_error": None if "offload" in options else round(speed.step_seconds / run.step_seconds - 1, 4),
         }
 
 
 def main() -> None:
-    rows = []
     with tempfile.TemporaryDirectory() as folder, contextlib.chdir(folder):
-        for row in rows_of(sys.argv[1:]):
-            print(*(f"{key}={value}" for key, value in row.items()), flush=True)
-            rows.append(row)
-    if not sys.argv[1:]:
-        with (RESULTS / "run_offload.csv").open("w", newline="") as file:
-            writer = csv.DictWriter(file, rows[0], lineterminator="\n")
-            writer.writeheader()
-            writer.writerows(rows)
+        report(rows_of(sys.argv[1:]), None if sys.argv[1:] else "run_offload.csv")
 
 
 if __name__ == "__main__":

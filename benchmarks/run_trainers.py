@@ -134,19 +134,24 @@ def cost_rows(words: list[str]) -> Iterator[dict[str, object]]:
             }
 
 
+def report(made: Iterator[dict[str, object]], file_name: str | None) -> None:
+    """Print each row as it comes, and keep them all among the results if a file is named."""
+    rows = []
+    for row in made:
+        print(*(f"{key}={value}" for key, value in row.items()), flush=True)
+        rows.append(row)
+    if file_name:
+        with (RESULTS / file_name).open("w", newline="") as file:
+            writer = csv.DictWriter(file, rows[0], lineterminator="\n")
+            writer.writeheader()
+            writer.writerows(rows)
+
+
 def main() -> None:
     kind, *words = sys.argv[1:] or [""]
     if kind not in ("plans", "cost"):
         sys.exit(__doc__)
-    rows = []
-    for row in (plan_rows if kind == "plans" else cost_rows)(words):
-        print(*(f"{key}={value}" for key, value in row.items()), flush=True)
-        rows.append(row)
-    if not words:
-        with (RESULTS / f"run_{kind}.csv").open("w", newline="") as file:
-            writer = csv.DictWriter(file, rows[0], lineterminator="\n")
-            writer.writeheader()
-            writer.writerows(rows)
+    report((plan_rows if kind == "plans" else cost_rows)(words), None if words else f"run_{kind}.csv")
 
 
 if __name__ == "__main__":
