@@ -40,7 +40,7 @@ JOBS = {
 CLUSTERS = [("h100-sxm", 8), ("rtx-4090", 4), ("a100-sxm-80gb", 16), ("v100-sxm2-16gb", 8)]
 
 
-def check_bounds(model, options, seed, count):
+def check_bounds(model, options, seed, count, least_share=0.4):
     """Return how many strategies were checked, half of them pipelines where the job allows both."""
     rng = random.Random(seed)
     session = ModelSession(model, None, None, None, {"seq": 256} | options)
@@ -48,7 +48,8 @@ def check_bounds(model, options, seed, count):
     card, gpus = rng.choice(CLUSTERS)
     gpu = session.gpus[card]
     base = asked.replace(gpu=card, precision=suited_precision(asked, gpu))
-    job = Job(asked, session.pinned, 64 if asked.mode == "train" else None, None)
+    job = Job(asked, session.pinned, 64 if asked.mode == "train" else None, None, is_language_model=True)
+    job = job._replace(experts=EXPERTS["num_local_experts"] if "num_local_experts" in session.spec.content else 0)
     strategies = [strategy for strategy in strategies_of(job, gpus, 8) if strategy.batch <= 512]
     table = StrategyTable(SharedSummaries(Predictor(session)), base, strategies)
     runnable = [row for row in range(len(strategies)) if table.can_run[row]]
@@ -62,16 +63,18 @@ def check_bounds(model, options, seed, count):
         workload = strategies[row].applied_to(base)
         try:
             prediction = predict(session.trace(workload), gpu)
-            speed, footprint = prediction.speed(), prediction.footprint()
+            speed = Predictor(session).speed(workload) if asked.mean_seq else prediction.speed()
+            footprint = prediction.footprint()
         except DryfitError:  # more stages than there are places to cut
             continue
-        figures = speed.step_seconds, speed.joules_per_sample * strategies[row].samples, footprint.peak_allocated_bytes
+        joules = speed.joules_per_sample * speed.samples_per_second * speed.step_seconds
+        figures = speed.step_seconds, joules, footprint.peak_allocated_bytes
         for name, loose, tight, figure in zip(table.least._fields, untraced, traced, figures, strict=True):
             assert 0 < max(loose, tight) <= figure, (name, workload.flags())
         if prediction.pipeline is None and not workload.offload:  # and it is near enough to prune by
-            assert traced[0] > 0.4 * speed.step_seconds
+            assert traced[0] > least_share * speed.step_seconds
             gathers_reference = workload.objective != "sft" and strategies[row].mesh.sharding == "fsdp"
-            assert gathers_reference or traced[2] > 0.4 * footprint.peak_allocated_bytes
+            assert gathers_reference or traced[2] > least_share * footprint.peak_allocated_bytes
         checked += 1
     return checked
 
@@ -90,3 +93,8 @@ def test_no_bound_is_above_the_prediction(config_file, name):
 def test_no_bound_is_above_the_prediction_with_a_reference(config_file, options):
     model = config_file(DENSE | {"num_hidden_layers": 2})
     assert check_bounds(model, options, seed=options["objective"], count=2) == 2
+
+
+def test_no_bound_is_above_the_prediction_among_a_trainers_settings_on_uneven_samples(config_file):
+    model, options = config_file(DENSE | {"num_hidden_layers": 2}), {"trainer": "axolotl", "mean_seq": 150}
+    assert check_bounds(model, options, seed=0, count=2, least_share=0) == 2
