@@ -24,12 +24,9 @@ DECODER = WIDTHS | {"num_key_value_heads": 4, "head_dim": 32, "vocab_size": 512,
 NO_DROPOUT = {"attn_pdrop": 0.0, "attention_probs_dropout_prob": 0.0}  # with it, a CPU has no fused attention
 
 
-def language_model(kind, settings, *, head="AutoModelForCausalLM", checkpointing=False, lora=False, **options):
+def language_model(kind, settings, *, head="AutoModelForCausalLM", lora=False, **options):
     config = transformers.AutoConfig.for_model(kind, **settings)
     model = getattr(transformers, head).from_config(config, dtype=torch.bfloat16, **options).train()
-    if checkpointing:
-        model.gradient_checkpointing_enable({"use_reentrant": False})
-        model.disable_input_require_grads()  # its hook breaks the graph
     if lora:
         import peft
 
@@ -44,7 +41,6 @@ def image_model(model):
 
 MODELS = {
     "llama": lambda: language_model("llama", DECODER),
-    "llama-checkpointed": lambda: language_model("llama", DECODER, checkpointing=True),
     "llama-lora": lambda: language_model("llama", DECODER, lora=True),
     "llama-eager-attention": lambda: language_model("llama", DECODER, attn_implementation="eager"),
     "qwen3": lambda: language_model("qwen3", DECODER),

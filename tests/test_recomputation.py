@@ -135,7 +135,9 @@ def test_core_attention_drops_the_scores_and_a_missing_module_is_named(passes):
 
 def test_every_second_block_is_recomputed_and_still_folds(passes):
     whole, folded = (
-        passes("deep", "recomputed_block=last", recompute="every=2", compile=True, folded=folded)
+        passes(
+            "deep", "recomputed_block=last", "compile_scope=blocks", recompute="every=2", compile=True, folded=folded
+        )
         for folded in (False, True)
     )
     blocks = [int(whole.module_name(op).split(".")[2]) for op in recomputed(whole, "attention")]
@@ -158,7 +160,13 @@ def test_a_compiled_llama_saves_each_tensor_once_and_in_16_bits(passes):
 
 def test_compiling_a_selective_block_drops_the_output_that_nothing_reads(passes):
     eager, compiled = (
-        passes("llama", "selective_policy=alternate-products", recompute="selective", compile=compile)
+        passes(
+            "llama",
+            "selective_policy=alternate-products",
+            "compile_scope=blocks",
+            recompute="selective",
+            compile=compile,
+        )
         for compile in (False, True)
     )
     assert kept_per_token(eager) - kept_per_token(compiled) == 2 * WIDTH
@@ -200,6 +208,12 @@ def test_torchtitan_saves_the_experts_results_in_fp32(passes):
     assert (saved("transformers"), saved("torchtitan")) == (2, 4)
 
 
+def test_transformers_checkpoints_count_as_eager_in_a_whole_models_graph(passes):
+    eager, compiled = (passes(recompute="selective", compile=compile) for compile in (False, True))
+    assert kept_per_token(compiled) == kept_per_token(eager)
+    assert "break torch.compile's graph" in compiled.warnings[-1]
+
+
 def test_a_block_that_reads_values_stays_eager():
     class Reading(nn.Sequential):
         def forward(self, x):
@@ -233,9 +247,11 @@ def test_the_rewrites_combine_and_leave_the_flops(passes, model, library):
 
     for parallel in (None, "tensor=2"):
         options = {"recompute": "selective", "parallel": parallel, "gpus": 2}
-        plain = passes(model, f"fp8_library={library}", **options)
+        plain = passes(model, f"fp8_library={library}", "compile_scope=blocks", **options)
         for more in ({"compile": True}, {"fp8": "rowwise"}, {"fp8": "tensorwise", "compile": True}):
-            assert flops(passes(model, f"fp8_library={library}", **options, **more)) == flops(plain)
+            assert flops(passes(model, f"fp8_library={library}", "compile_scope=blocks", **options, **more)) == flops(
+                plain
+            )
 
 
 def test_fp8_takes_the_three_products_of_each_layer_but_the_head(passes):

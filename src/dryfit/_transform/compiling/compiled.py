@@ -22,6 +22,10 @@ _BROKEN = (
     "Some blocks read a tensor's values on the host, which breaks torch.compile's graph. Their memory is the eager "
     "model's; the compiled one may need less"
 )
+_UNSURE = (
+    "Where the kernels package is installed, transformers' checkpoints break torch.compile's graph. The blocks' "
+    "memory is therefore the eager model's. Their time is the compiled one's, and may be too short"
+)
 
 
 def compiled(trace: Trace) -> Trace:
@@ -45,7 +49,8 @@ def compiled(trace: Trace) -> Trace:
     result = with_lifetimes(edit, ops, inner | replaced, buffers.needed_until)
     _add_zero_gradients(edit, result.ops, regions)
     scope = "each block" if compiles_blocks_only(trace) else "the whole model"
-    return replace(result, warnings=trace.warnings + ((_BROKEN,) if regions.broken else ())).assuming(
+    doubts = (_UNSURE,) if regions.unsure else (_BROKEN,) if regions.broken else ()
+    return replace(result, warnings=trace.warnings + doubts).assuming(
         f"torch.compile takes {scope}, with its default settings and no CUDA graphs"
     )
 

@@ -53,6 +53,14 @@ def returns_gradients_together(workload: Workload) -> bool:
     return workload.compile and is_one_graph and RecomputationHabits.of(workload).compile_scope == "model"
 
 
+def _checkpointed_by_transformers(trace: Trace, graphs: list[int]) -> set[int]:
+    """Return the blocks whose checkpoints break a whole model's graph if the `kernels` package is installed."""
+    is_checkpointed = trace.workload.checkpointing or trace.workload.recompute
+    if not is_checkpointed or compiles_blocks_only(trace) or "attention_heads" not in trace.facts:
+        return set()
+    return set(graphs) - {ROOT}
+
+
 class Regions:
     """Each block is a region, and so is the rest of the model if that is compiled too.
 
@@ -68,6 +76,8 @@ class Regions:
         waiting.discard(READ_COUNTS)  # trainers compile around the experts' exchange
         # A value that the host reads breaks the graph. Inside a loop or a checkpoint, dynamo then runs it all eagerly.
         self.broken = {graphs[trace.module_of(op)] for op in trace.ops if op.kernel in waiting} - {ROOT, EAGER}
+        self.unsure = _checkpointed_by_transformers(trace, graphs)
+        eager |= self.unsure
         units = (graphs[call.module] for call in trace.calls)
         self._of_call = [*(EAGER if unit in eager or unit in self.broken else unit for unit in units), EAGER]
 
