@@ -4,12 +4,16 @@ import re
 from pathlib import Path
 from typing import get_args, get_origin
 
+from dryfit._workload.habits.group import habit_text
+from dryfit._workload.habits.known import GROUPS
 from dryfit._workload.option import flag, in_words
 from dryfit._workload.workload import NO_CACHE, OPTIONS, Mode, OptionGroup
 
 ROOT = Path(__file__).parents[1]
 KEYWORDS = ROOT / "src/dryfit/_workload/keywords.py"
 MANUAL = ROOT / "docs/models.md"
+HABITS_PAGE = ROOT / "docs/habits.md"
+HABIT_TABLES = re.compile(r"^## .*", re.MULTILINE | re.DOTALL)
 TABLE = re.compile(r"^\| Group \| Flag \|.*\n(?:\|.*\n)+", re.MULTILINE)
 
 KEYWORDS_HEAD = '''"""The workload's options as keywords, for type checkers. tests/generated.py writes this file."""
@@ -42,15 +46,19 @@ def keyword_line(declared):
     return line + ("\n" if len(line) <= 120 else "  # fmt: skip  # noqa: E501\n")
 
 
-def table_row(declared):
-    option = declared.option
-    meaning = option.help
+def meaning_of(declared):
+    meaning = declared.option.help
     if declared.choices:
-        meaning += f" One of {in_words([f'`{choice}`' for choice in declared.choices], 'or')}."
+        lead = "One of" if len(declared.member_types) == 1 else "A number, or"
+        meaning += f" {lead} {in_words([f'`{choice}`' for choice in declared.choices], 'or')}."
+    return re.sub(r"(?<!`)--[a-z0-9-]+", r"`\g<0>`", meaning)
+
+
+def table_row(declared):
+    option, meaning = declared.option, meaning_of(declared)
     if option.modes != get_args(Mode):
         objective = f" and `--objective {option.also_for}`" if option.also_for else ""
         meaning += f" Only for `--mode {' or '.join(option.modes)}`{objective}."
-    meaning = re.sub(r"(?<!`)--[a-z-]+", r"`\g<0>`", meaning)
     default = re.sub(r"--[a-z-]+", r"`\g<0>`", declared.default_text)
     fixed = "yes" if option.stage == "capture" else ""
     return f"| {option.group.capitalize()} | `{flag(declared.name)}` | {meaning} | {default} | {fixed} |\n"
@@ -62,11 +70,34 @@ def table():
     return head + "".join(map(table_row, by_group))
 
 
+def habit_row(group, declared):
+    def spelled(value):
+        return f"`{habit_text('', ','.join(value) if isinstance(value, tuple) else value)[1:] or 'none'}`"
+
+    by_value = {}
+    for trainer, habits in group.by_trainer.items():
+        if habits.get(declared.name, declared.default) != declared.default:
+            by_value.setdefault(spelled(habits[declared.name]), []).append(trainer)
+    others = [f"{value} under {in_words(trainers)}" for value, trainers in by_value.items()]
+    defaults = "; ".join([declared.option.default or spelled(declared.default), *others])
+    return f"| `{declared.name}` | {meaning_of(declared)} | {defaults} |\n"
+
+
+def habit_tables():
+    def section(group):
+        rows = "".join(habit_row(group, declared) for declared in group.declarations().values())
+        return f"## {group.title}\n\n| Habit | Meaning | Default |\n|---|---|---|\n{rows}"
+
+    return "\n".join(map(section, GROUPS))
+
+
 def files():
     """Each generated file, with the text that it should have."""
     manual, tables = TABLE.subn(lambda _: table(), MANUAL.read_text())
     assert tables == 1
-    return {KEYWORDS: KEYWORDS_HEAD + "".join(map(keyword_line, [*OPTIONS.values(), NO_CACHE])), MANUAL: manual}
+    keywords = KEYWORDS_HEAD + "".join(map(keyword_line, [*OPTIONS.values(), NO_CACHE]))
+    habits = HABIT_TABLES.sub(lambda _: habit_tables(), HABITS_PAGE.read_text())
+    return {KEYWORDS: keywords, MANUAL: manual, HABITS_PAGE: habits}
 
 
 if __name__ == "__main__":

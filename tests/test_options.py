@@ -95,7 +95,7 @@ USES_NEW_OPTION = """
     plain = Workload(model="")
     assert _key(plain.replace(dropout=0.5), False) != _key(plain, False)
     assert _key(plain.replace(spill="weights"), False) == _key(plain, False)
-    assert all("spill" in text for text in generated.files().values())
+    assert all("spill" in generated.files()[path] for path in (generated.KEYWORDS, generated.MANUAL))
 
     for command in ("profile", "speed", "rank", "plan", "bench", "split --parts 2", "trace -o never"):
         status, printed = cli(*command.split(), "--spill", "weights")

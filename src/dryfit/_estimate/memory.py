@@ -8,6 +8,10 @@ from dryfit._estimate.scratch import context_bytes, cublas_workspace_bytes
 from dryfit._hardware.gpus import Gpu
 from dryfit._ir.program import Program
 
+# How far a fit can be off, as a share of the GPU: the peak's error, and the context's and NCCL's.
+_ERROR_ON_ONE_GPU, _ERROR_OTHERWISE = 0.03, 0.08
+ERROR_UNDER_A_TRAINER = 0.15  # whose release and kernels may differ from those that are modelled
+
 
 class Footprint(NamedTuple):
     """A program's peak memory on a GPU. When it does not fit, the peaks are those that it would reach with no limit."""
@@ -22,6 +26,15 @@ def capacity_of(program: Program, gpu: Gpu) -> int:
     """Return the bytes that the allocator can reserve: the GPU's usable memory less the CUDA and NCCL contexts."""
     replicas_communicate = program.trace.workload.mode == "train" or bool(program.recorded_steps)
     return gpu.usable_bytes - context_bytes(gpu, program.mesh, replicas_communicate)
+
+
+def error_of_fit(program: Program) -> float:
+    """Return the share of the GPU by which measured runs like this one have differed from their prediction."""
+    workload = program.trace.workload
+    if workload.trainer != "plain":
+        return ERROR_UNDER_A_TRAINER
+    is_simple = program.mesh.gpus == 1 and not (workload.quant or program.trace.has_adapters)
+    return _ERROR_ON_ONE_GPU if is_simple else _ERROR_OTHERWISE
 
 
 def replay_within_capacity(

@@ -21,10 +21,10 @@ def shard(trace: Trace, mesh: Mesh) -> Trace:
             by_block.setdefault((block, holders_of(parameter, mesh)), []).append(parameter)
 
     buffer: tuple[int, ...] = ()
-    for end, block in sorted((max(ready[p.storage][0] for p in held), block) for block, held in by_block.items()):
-        whole = tuple(dict.fromkeys(ready[parameter.storage][1] for parameter in by_block[block]))
+    for end, key in sorted((max(ready[p.storage][0] for p in held), key) for key, held in by_block.items()):
+        whole = tuple(dict.fromkeys(ready[parameter.storage][1] for parameter in by_block[key]))
         edit.after[end].append(ops[end].beside(LIFETIME, reads=buffer, frees=buffer))
-        buffer, reducing = _reduction(edit, ops[end], by_block[block], whole, block[1])
+        buffer, reducing = _reduction(edit, ops[end], by_block[key], whole, key[1])
         edit.after[end] += reducing
     edit.after[len(ops) - 1].append(ops[-1].beside(LIFETIME, reads=buffer, frees=buffer))
     return edit.finish(op.beside(LIFETIME, frees=op.frees) if op.kernel is GRADIENT_READY else op for op in ops)

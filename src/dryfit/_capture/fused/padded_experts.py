@@ -43,4 +43,4 @@ def padded_expert_replacements() -> Iterator[tuple[Any, str, Any]]:
         # torchtitan has a batched product here. It holds one fp32 copy less, but would be timed as padded tiles.
         return (rows.float() * weights.unsqueeze(-1)).sum(1).to(rows.dtype)
 
-    yield from zip([file] * len(_STEPS), _STEPS, (multiply, bring_back, combine), strict=True)
+    yield from ((file, name, step) for name, step in zip(_STEPS, [multiply, bring_back, combine], strict=True))

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from dryfit._commands.memory.result import Breakdown, Contents, LiveTensor, Memory, TimelinePoint
 from dryfit._commands.memory.weights_by_module import weights_by_module
-from dryfit._estimate.memory import capacity_of, replay_within_capacity
+from dryfit._estimate.memory import capacity_of, error_of_fit, replay_within_capacity
 from dryfit._estimate.replay import Replay, ReplayPoint, default_steps
 from dryfit._hardware.gpus import Gpu
 from dryfit._ir.module_tree import children_of
@@ -15,9 +15,6 @@ from dryfit._ir.trace import EXIT, FORWARD_PHASES, NO_CALL, Label, Op
 from dryfit._results.base import basis_of
 
 _LARGEST_TENSORS = 10
-# How far a fit can be off, as a share of the GPU: the peak's error, and the context's and NCCL's.
-_ERROR_ON_ONE_GPU = 0.03
-_ERROR_OTHERWISE = 0.08
 
 
 def memory_of(program: Program, gpu: Gpu, steps: int | None = None, *, expandable: bool = False) -> Memory:
@@ -86,9 +83,7 @@ def _assumptions(program: Program, gpu: Gpu) -> list[str]:
 def _margin_warnings(
     program: Program, gpu: Gpu, settled: Replay, fits: bool, steps: int, expandable: bool
 ) -> list[str]:
-    workload, capacity = program.trace.workload, capacity_of(program, gpu)
-    is_plain = program.mesh.gpus == 1 and not (workload.quant or program.trace.has_adapters)
-    error = _ERROR_ON_ONE_GPU if is_plain else _ERROR_OTHERWISE
+    capacity, error = capacity_of(program, gpu), error_of_fit(program)
     other_capacity = capacity * (1 - error if fits else 1 + error)
     warnings = []
     is_near = settled.allocator.peak_reserved_bytes > other_capacity if fits else True

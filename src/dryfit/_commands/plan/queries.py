@@ -102,11 +102,12 @@ class Queries:
     @cached_property
     def _complexities(self) -> Rows:
         candidates = self._search.candidates
-        complexities = np.array(list(map(_complexity, candidates.machines, candidates.strategies)))
+        complexities: Rows = np.array(list(map(_complexity, candidates.machines, candidates.strategies)))
         if self._search.session.config is None:
             return complexities
         asked = self._search.job.as_given  # of two that are as simple, the one that leaves the file alone is simpler
-        return 2 * complexities + np.array([not _is_as_asked(strategy, asked) for strategy in candidates.strategies])
+        is_changed = [not _is_as_asked(strategy, asked) for strategy in candidates.strategies]
+        return np.array(2 * complexities + is_changed)
 
     def _on_cards(self, cards: Collection[str]) -> Mask:
         is_listed = np.zeros(len(self.winner.rows), bool)

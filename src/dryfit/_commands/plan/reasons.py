@@ -11,6 +11,7 @@ from dryfit._commands.plan.machines import why_no_more
 from dryfit._commands.plan.queries import Queries
 from dryfit._commands.plan.result import Plan, SetUp
 from dryfit._commands.plan.search import Query, Search
+from dryfit._estimate.memory import ERROR_UNDER_A_TRAINER
 from dryfit._predict.predictor import SPARE_MEMORY
 from dryfit._report import units
 from dryfit._results.speed import Speed
@@ -168,6 +169,12 @@ def risks(plan: Plan) -> Iterator[str]:
     is_one_inference_step = lead is not None and lead.steps == 1 and not plan.global_batch
     if lead and is_one_inference_step and plan.samples and plan.samples < lead.batch * (lead.microbatches or 1):
         yield "The job is less than one step, which is charged whole. Check its size, or lower --batch"
+    spare_share = 1 - lead.peak_reserved_bytes / lead.capacity_bytes if lead and lead.capacity_bytes else 1
+    if plan.workload.trainer != "plain" and spare_share < ERROR_UNDER_A_TRAINER:
+        yield (
+            f"It leaves {spare_share:.0%} of the GPU, and a real run may take {ERROR_UNDER_A_TRAINER:.0%} more. "
+            "Try a few steps before a long rental"
+        )
     if lead and not plan.is_sized_by_budget:  # with no size, the range is in the work that the budget buys
         slow_hours = (lead.hours_high or 0) - plan.skipped_hours(lead)
         if plan.budget_usd and (lead.usd_high or 0) > plan.budget_usd:

@@ -11,6 +11,7 @@ from dryfit._workload.option import Option
 
 @dataclass(frozen=True)
 class AdapterHabits(Habits):
+    title = "Adapters"
     modules_to_save: Annotated[
         str | None,
         Field(pattern=r"^[\w.]+(,[\w.]+)*$"),

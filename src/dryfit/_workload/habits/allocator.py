@@ -11,6 +11,7 @@ from dryfit._workload.workload import Trainer
 
 @dataclass(frozen=True)
 class AllocatorHabits(Habits):
+    title = "The allocator"
     expandable_segments: Annotated[
         bool, Option("The launcher sets PYTORCH_ALLOC_CONF=expandable_segments:True, as the axolotl command does.")
     ] = False

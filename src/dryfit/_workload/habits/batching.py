@@ -13,6 +13,7 @@ from dryfit._workload.workload import Trainer
 
 @dataclass(frozen=True)
 class BatchingHabits(Habits):
+    title = "Batching"
     pad_to: Annotated[
         Literal["longest", "cap", "none"],
         Option("What a micro-batch is padded to: its longest sample, --seq, or nothing, as when it is padding-free."),

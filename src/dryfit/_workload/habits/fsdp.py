@@ -18,6 +18,7 @@ _ACCELERATE = {"fsdp_sync_each_batch": False, "fsdp_whole_in_pipelines": True}
 
 @dataclass(frozen=True)
 class FsdpHabits(Habits):
+    title = "FSDP and offload"
     fsdp_version: Annotated[int, Field(ge=1, le=2), Option("1 is FullyShardedDataParallel, and 2 is fully_shard.")] = 2
     fsdp_reduce_fp32: Annotated[bool, Option("FSDP reduces gradients in fp32, whatever it computes in.")] = False
     fsdp_sync_each_batch: Annotated[

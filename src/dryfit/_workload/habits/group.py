@@ -19,6 +19,7 @@ class Habits:
     A habit is a setting that a trainer really has, or a thing that its code does. It is never a correction factor.
     """
 
+    title: ClassVar[str]  # in the manual
     by_trainer: ClassVar[Mapping[Trainer, Mapping[str, Any]]] = {}  # where each trainer differs from the plain loop
     of_nanotron: ClassVar[Mapping[str, Any]] = {}  # where it differs from Megatron
 

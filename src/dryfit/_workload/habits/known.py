@@ -24,6 +24,6 @@ def check_habits(workload: Workload) -> None:
     """Refuse a --habit whose name is unknown, or whose value is bad."""
     for name in (change.partition("=")[0] for change in workload.habit):
         if name not in HABITS:
-            raise WorkloadError(f"--habit has no {name!r}.{suggest(name, HABITS)} docs/trainers.md lists the habits.")
+            raise WorkloadError(f"--habit has no {name!r}.{suggest(name, HABITS)} docs/habits.md lists the habits.")
     for group in GROUPS:
         group.of(workload)

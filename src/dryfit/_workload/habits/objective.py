@@ -11,6 +11,7 @@ from dryfit._workload.option import Option
 
 @dataclass(frozen=True)
 class ObjectiveHabits(Habits):
+    title = "DPO and GRPO"
     reference: Annotated[
         Literal["auto", "model", "precomputed", "none"],
         Option(

@@ -19,6 +19,7 @@ _TRAINER = {"autocast": True, "kv_cache": False}
 
 @dataclass(frozen=True)
 class PassHabits(Habits):
+    title = "Dtypes and kernels"
     autocast: Annotated[bool, Option("16-bit weights run under autocast too, as with Trainer's bf16.")] = False
     adapter_dtype: Annotated[AdapterDtype, Option("The dtype of LoRA's adapters.")] = "fp32"
     kbit_upcast: Annotated[

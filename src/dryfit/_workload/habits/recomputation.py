@@ -17,6 +17,7 @@ _MODULE = f"({'|'.join(MEGATRON_MODULES)})"
 
 @dataclass(frozen=True)
 class RecomputationHabits(Habits):
+    title = "Recomputation, compile and fp8"
     selective_policy: Annotated[
         SelectivePolicy,
         Option(

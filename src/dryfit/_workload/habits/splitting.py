@@ -16,6 +16,7 @@ PipelineCuts = Literal["balanced", "even", "even-with-ends"]
 
 @dataclass(frozen=True)
 class SplittingHabits(Habits):
+    title = "Tensor, context and expert parallelism"
     regather_inputs: Annotated[
         bool, Option("Under sequence parallelism a layer saves its slice of the input, and backward gathers it again.")
     ] = False

@@ -33,6 +33,7 @@ _ON_TRAINER = {"clips_gradients": True, "embedding_state_32bit": True}
 class UpdateHabits(Habits):
     """DeepSpeed's sizes count elements, and have its names and defaults. `auto` is what Trainer fills in."""
 
+    title = "Gradients and the optimizer"
     by_trainer: ClassVar[Mapping[Trainer, Mapping[str, Any]]] = {
         **dict.fromkeys(("transformers", "trl", "axolotl", "llamafactory"), _ON_TRAINER),
         **{key: {"clips_gradients": True} for key in ("torchtitan", "megatron")},

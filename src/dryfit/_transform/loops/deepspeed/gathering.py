@@ -153,8 +153,9 @@ class Gathering:
                 ops.append(copied(place, "to_gpu", nbytes // group.ranks, overlaps=overlaps, writes=target))
             if group.ranks > 1:
                 gather = collective("all_gather", nbytes, group)
-                stream = "communication" if target else "compute"
-                ops.append(place.beside(gather, reads=target, writes=target, stream=stream))
+                ops.append(
+                    place.beside(gather, reads=target, writes=target, stream="communication" if target else "compute")
+                )
         return ops
 
     def _wait(self, place: Op, weight: int) -> list[Op]:

@@ -6,13 +6,14 @@ from functools import partial
 from dryfit._ir.collectives import collective
 from dryfit._ir.offload import pinned_bytes
 from dryfit._ir.outlines import unmerged
-from dryfit._ir.trace import LIFETIME, Op, Parameter, Trace
+from dryfit._ir.trace import LIFETIME, Op, Parameter, Stream, Trace
 from dryfit._transform.loop_ops import adding_kernel
 from dryfit._transform.loops.deepspeed.gathering import Gathering
 from dryfit._transform.loops.deepspeed.zero import ZeroLoop, copying
 from dryfit._transform.offload import copied
 from dryfit._transform.optimizer import STEP, Update
 from dryfit._workload.deepspeed import offloads_state
+from dryfit._workload.sharding_policy import MemoryDevice
 
 _NORM_CHUNK_ELEMENTS = 250_000_000
 
@@ -25,7 +26,7 @@ class Stage3(ZeroLoop):
     def allocate(self) -> None:
         self._groups = list(self._sub_groups())
         sizes = [sum(map(self.own_numel, group)) for group in self._groups]
-        device = "pinned" if self.offloads else "gpu"
+        device: MemoryDevice = "pinned" if self.offloads else "gpu"
         if offloaded_bytes := self._gathering.offloaded_bytes:  # the slices lie in one pinned block
             self.standing(pinned_bytes(offloaded_bytes) - offloaded_bytes, "temporary", "(pinned block)", "host")
         self.standing(self.bucket_bytes, "gradient", "(reduce bucket)")
@@ -62,7 +63,7 @@ class Stage3(ZeroLoop):
             kernels = [collective("reduce_scatter", size, sharding)] if sharding.ranks > 1 else []
             kernels += [collective("all_reduce", size // sharding.ranks, replicas)] if replicas.ranks > 1 else []
             for kernel in kernels:
-                stream = "communication" if overlaps else "compute"
+                stream: Stream = "communication" if overlaps else "compute"
                 ops.append(place.beside(kernel, writes=(self.reduced,), stream=stream))
         if self.offloads:  # the sum so far comes to the GPU and goes back, and the last goes in fp32 too
             copy = partial(copied, place, overlaps=overlaps, reads=(self.reduced,), writes=(self.reduced,))
@@ -85,6 +86,6 @@ class Stage3(ZeroLoop):
             state += update.state
             ops += update.ops
             if self.offloads != ("weights" in self.workload.offload):
-                way = "to_gpu" if self.offloads else "to_host"
-                ops.append(copied(STEP, way, numel * self.item_bytes, overlaps=False))
+                nbytes = numel * self.item_bytes
+                ops.append(copied(STEP, "to_gpu" if self.offloads else "to_host", nbytes, overlaps=False))
         return Update(tuple(state), ops + self._gathering.refreshing(self.whole.values()))
