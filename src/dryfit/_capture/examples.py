@@ -14,6 +14,7 @@ from dryfit._capture.nested import as_arguments, tensors_outside_caches
 from dryfit._capture.source import Example
 from dryfit._capture.values import define_constant, is_inexact
 from dryfit._workload.option import flag
+from dryfit._workload.trainer_defaults import TRAINER_DEFAULTS
 from dryfit._workload.workload import Workload
 
 _DTYPE_SPELLINGS = {"fp32": "float32", "fp16": "float16", "bf16": "bfloat16", "int": "int64"}
@@ -98,3 +99,12 @@ class GivenInputs:
             return Example(*call, resolved=resolved)
         (args, kwargs), assumptions, warnings = with_batch(call, batch, self.reading)
         return Example(args, kwargs, resolved=resolved, assumptions=assumptions, warnings=warnings)
+
+
+def needless_seq(workload: Workload, why: str, other_flags: str) -> WorkloadError:
+    """Return the refusal of a length for a model that takes none. Some trainers give one unasked."""
+    if "seq" in TRAINER_DEFAULTS[workload.trainer]:
+        return WorkloadError(
+            f"{workload.model} {why}, and --trainer {workload.trainer} trains on text. Use --trainer transformers."
+        )
+    return WorkloadError(f"{workload.model} {why}, so --seq does not apply. Use {other_flags}.")

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from dryfit._base.errors import ModelError, WorkloadError
 from dryfit._capture.config_settings import context_length, contexts_of, ordinary_token, setting
-from dryfit._capture.examples import DEFAULT_IMAGE_SIDE, filled, from_input_flags, unknown
+from dryfit._capture.examples import DEFAULT_IMAGE_SIDE, filled, from_input_flags, needless_seq, unknown
 from dryfit._capture.generation_settings import stated_new_tokens
 from dryfit._capture.media.features import Features, forward_parameters
 from dryfit._capture.media.images import USUAL_SIDE, own_side
@@ -64,7 +64,7 @@ def example_for(model: Any, workload: Workload, *, with_labels: bool, towers: To
         if labels is not None and example.kwargs.get("labels") is example.kwargs["input_ids"]:
             example.kwargs["labels"] = labels
     if workload.seq and "seq" not in example.resolved and not workload.input:
-        raise WorkloadError(f"{workload.model} takes no tokens, so --seq does not apply. Use --image or --input.")
+        raise needless_seq(workload, "takes no tokens", "--image or --input")
     if workload.image and "image" not in example.resolved:
         raise WorkloadError(f"{workload.model} is traced without images, so --image does not apply. Use --seq.")
     return example

@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 from dryfit._base.errors import ModelError, WorkloadError, suggest
-from dryfit._capture.examples import DEFAULT_IMAGE_SIDE, filled, from_input_flags, unknown
+from dryfit._capture.examples import DEFAULT_IMAGE_SIDE, filled, from_input_flags, needless_seq, unknown
 from dryfit._capture.log import MAX_TRACE_OPS
 from dryfit._capture.source import Building, Example, Source, import_extra
 from dryfit._workload.workload import Workload
@@ -19,7 +19,7 @@ _MIN_OPS_PER_DETECTED_IMAGE = 50  # to normalize, resize and pad it, and to plac
 
 def _refuse_length(workload: Workload) -> None:
     if workload.seq:
-        raise WorkloadError(f"{workload.model} takes images, so --seq does not apply. Use --image SIDE.")
+        raise needless_seq(workload, "takes images", "--image SIDE")
 
 
 def _images(workload: Workload, leading: tuple[int, ...], own_size: tuple[int, ...]) -> Example:
