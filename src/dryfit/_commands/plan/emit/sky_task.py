@@ -15,7 +15,6 @@ from dryfit._commands.plan.emit.rental import Rental
 from dryfit._commands.plan.emit.sizes import disk_bytes
 from dryfit._commands.plan.emit.weights import is_local
 from dryfit._hardware.providers import skypilot_accelerator
-from dryfit._predict.host_memory import host_bytes
 
 _IDLE_MINUTES = 5
 _MOUNT = "/bucket"
@@ -109,7 +108,7 @@ def _resources(job: EmittedJob, rental: Rental) -> dict[str, Any]:
         name = skypilot_accelerator(gpu) or re.sub(r"[^\w-]", "", gpu).upper()
         resources["accelerators"] = f"{name}:{job.gpus_per_node}"
     if "accelerators" in resources:
-        resources["memory"] = f"{math.ceil(host_bytes(job.trace, job.workload) / 2**30)}+"
+        resources["memory"] = f"{math.ceil((job.set_up.host_bytes or 0) / 2**30)}+"
     resources["disk_size"] = min(disk_gb(job), int(offer.disk_gb)) if offer and offer.disk_gb else disk_gb(job)
     if rental.cloud and offer and offer.needs_best_network_tier and job.nodes > 1:
         resources["network_tier"] = "best"
