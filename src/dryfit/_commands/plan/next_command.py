@@ -23,7 +23,7 @@ def next_command(session: ModelSession, model: str, own_options: Mapping[str, ob
         return shlex.join(["dryfit", "plan", model, *_given_flags(session), *_flags(own_options), "--emit", "job"])
     command = "split" if mesh_of(lead).pipeline > 1 else "memory"
     mode = ["--mode", "train"] if command == "split" and lead.mode == "train" else []
-    return shlex.join(["dryfit", command, model, *mode, *lead.flags(SEARCHED_COUNTS)])
+    return shlex.join(["dryfit", command, model, *mode, *session.flags(lead, SEARCHED_COUNTS)])
 
 
 def _given_flags(session: ModelSession) -> list[str]:
