@@ -22,7 +22,7 @@ from dryfit._trainer_configs.writing.texts import edited_text
 from dryfit._trainer_configs.writing.writer import settings_of
 from dryfit._trainer_configs.writing.yaml_splicing import with_value
 from dryfit._workload.mesh import resolved
-from dryfit._workload.trainer_support import can_run
+from dryfit._workload.trainer_support import objections
 
 CONFIGS = {
     "axolotl.yml": """\
@@ -128,7 +128,7 @@ def test_whatever_a_trainer_supports_is_written_and_reads_back_from_disk(home, n
     while written < 8:
         changes = {key: value for group in draw.sample(CHOICES, 3) for key, value in draw.choice(group).items()}
         wanted = resolved(session.workload.replace(**changes))
-        if can_run(wanted) or (wanted.lora and wanted.trainer == "transformers"):
+        if any(objections(wanted)) or (wanted.lora and wanted.trainer == "transformers"):
             continue
         rewritten, written = rewriter.rewrite(wanted, beside=()), written + 1
         for file in rewritten.config.files:
@@ -167,7 +167,7 @@ def test_what_a_trainer_has_no_keys_for_is_refused(home):
     session = opened("trainer.json")
     with pytest.raises(dryfit.DryfitError, match="No keys of Trainer give --lora 4"):
         Rewriter(session.config, session.workload).rewrite(session.workload.replace(lora=4))
-    assert "int8" in can_run(session.workload.replace(gpus=2, parallel="fsdp", lora=4, quant="int8"))
+    assert "int8" in next(objections(session.workload.replace(gpus=2, parallel="fsdp", lora=4, quant="int8")))
 
 
 def test_splicing_equals_changing_the_loaded_content():

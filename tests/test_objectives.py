@@ -186,5 +186,5 @@ def test_only_causal_language_models_have_these_objectives(config_file):
 
 def test_what_has_no_effect_or_would_fail_is_named(model, grpo):
     session = ModelSession(model, None, None, None, DPO | {"habit": ["iterations=2"], "loss_kernel": "in-place"})
-    assert [warning.split()[1] for warning in session.warnings] == ["iterations", "in-place"]
+    assert [warning.split()[1] for warning in session.warnings] == ["in-place", "iterations"]
     assert any("TRL will refuse" in note for note in predict(with_habits(grpo, "generations=5"), L4).speed().warnings)

@@ -90,6 +90,19 @@ def test_files_that_are_read_without_being_named_are_kept(tmp_path, config_file,
         assert output.read_text() == "{}"
 
 
+def test_what_a_trainers_config_names_is_kept(cli, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "model").mkdir()
+    named = {"model/config.json": TINY_LLAMA, "zero.json": {"zero_optimization": {}}, "a.json": [], "b.json": []}
+    for name, content in named.items():
+        (tmp_path / name).write_text(json.dumps(content))
+    (tmp_path / "job.yml").write_text("base_model: model\ndeepspeed: zero.json\ndatasets: [a.json, b.json]\n")
+    for command in (*(f"memory job.yml -o {name}" for name in named), "rank job.yml -o zero.json"):
+        assert "an input" in cli(*command.split()).stderr, command
+    for command in ("profile --mode train", "trace", "split --mode train --parts 2"):
+        assert "an input" in cli(*command.split(), "gpt2", "--data", "a.json", "-o", "a.json").stderr, command
+
+
 def test_reports_may_be_written_beside_a_model_again_and_again(tmp_path, config_file):
     config_file(TINY_LLAMA)
     for _ in range(2):

@@ -4,13 +4,14 @@ import json
 from itertools import product
 
 import pytest
-from small_models import LLAMA
+import yaml
+from small_models import LLAMA, MINI_LLAMA
 
 import dryfit
 from dryfit._hardware.gpus import GIB
 from dryfit._predict.predictor import Predictor
 from dryfit._predict.session import ModelSession
-from dryfit._workload.trainer_support import can_run
+from dryfit._workload.trainer_support import objections
 
 MODEL = LLAMA | {"hidden_size": 2048, "intermediate_size": 16384, "num_hidden_layers": 2, "vocab_size": 65536}
 
@@ -41,7 +42,7 @@ def test_the_plan_of_a_config_is_the_best_that_its_trainer_runs(folder):
     for batch, checkpointing, is_lean in product((1, 2), (False, True), (False, True)):
         kernels = {"fused_kernels": is_lean, "loss_kernel": "fused-linear" if is_lean else None}
         workload = session.workload.replace(batch=batch, accumulate=2 // batch, checkpointing=checkpointing, **kernels)
-        if can_run(workload) is None and predictor.footprint(workload, 0.05).fits:
+        if not any(objections(workload)) and predictor.footprint(workload, 0.05).fits:
             rates.append(predictor.speed(workload).samples_per_second)
     assert len(rates) > 1 and plan.best.samples_per_second == pytest.approx(max(rates))
     assert not plan.best.checkpointing and "--no-checkpointing" in plan.best.flags
@@ -54,6 +55,8 @@ def test_a_files_liger_kernels_count_only_for_a_model_that_liger_has(tmp_path):
         session = ModelSession(path, None, None, None, {})
         assert session.workload.fused_kernels == (session.workload.loss_kernel == "fused-linear") == is_patched
         assert any("Liger" in warning for warning in session.warnings) != is_patched
+        by_flag = ModelSession(name, None, None, None, {"trainer": "axolotl", "fused_kernels": True})
+        assert any("too low" in warning for warning in by_flag.warnings) != is_patched
 
 
 @pytest.mark.parametrize(("host_gib", "has_plan"), [(64, True), (8, False)])
@@ -64,8 +67,33 @@ def test_offloading_is_planned_where_nothing_else_fits_if_the_host_has_room(
     prices = tmp_path / "prices.csv"
     prices.write_text(f"gpu,gpus,usd_per_hour,provider,instance,host_gib\nsmall,1,1,mine,box,{host_gib}\n")
     options = {"hardware": folder / "cards.csv", "gpu": "small", "prices": prices, "batch": 1, "global_batch": 1}
-    plan = dryfit.plan(folder / "job.yml", **options)
+    plan = dryfit.plan(folder / "job.yml", **options, emit=tmp_path / "job")
     if has_plan:
+        rented = yaml.safe_load((tmp_path / "job/sky.yaml").read_text())["resources"]
+        assert int(rented["memory"].removesuffix("+")) * GIB >= plan.best.host_bytes
         assert "optimizer" in plan.best.offload and 8 * GIB < plan.best.host_bytes < 64 * GIB
     else:
         assert not plan.plans and "host memory" in plan.ruled_out[0].reason
+
+
+def test_a_habit_that_refines_something_that_is_off_gets_a_warning():
+    def warnings(**options):
+        return ModelSession("gpt2", None, None, None, options).warnings
+
+    habits = ["fsdp_version=1", "kl_beta=1", "reentrant=true"]
+    assert warnings(habit=habits) == [
+        "--habit kl_beta was ignored, for want of --objective dpo or grpo",
+        "--habit reentrant was ignored, for want of --checkpointing",
+        "--habit fsdp_version was ignored, for want of --parallel fsdp",
+    ]
+    assert not warnings(habit=habits, objective="grpo", checkpointing=True, gpus=2, parallel="fsdp")
+
+
+def test_a_trainers_saved_trace_does_not_stand_for_other_dtypes(config_file, tmp_path):
+    """TRL keeps adapters in fp32 unless the model is quantized, and DeepSpeed casts them and drops autocast."""
+    saved = tmp_path / "step.trace"
+    dryfit.trace(config_file(MINI_LLAMA), trainer="trl", precision="bf16", lora=2, seq=8, output=saved)
+    assert dryfit.memory(saved, gpus=2).peak_allocated_bytes
+    for change in ({"quant": "nf4"}, {"gpus": 2, "parallel": "zero2"}):
+        with pytest.raises(dryfit.DryfitError, match=r"changes? the trace"):
+            dryfit.memory(saved, **change)

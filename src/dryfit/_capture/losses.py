@@ -41,16 +41,6 @@ def forward_to_loss(model: Any, example: Example, workload: Workload, custom: Ca
     return loss
 
 
-def token_losses(model: Any, example: Example, workload: Workload) -> Tensor:
-    """Run forward, and return each token's negative log-probability by the workload's loss kernel, as batch x tokens.
-
-    It works under no_grad too.
-    """
-    if loss_kind(workload) == "recomputed":
-        return _chunked_loss(model, example, is_per_token=True)
-    return kernel_loss(model, example, workload, is_per_token=True)
-
-
 def loss_of(output: Any, example: Example, custom: Callable[[Any], Tensor] | None) -> Tensor:
     """Return the custom loss, else the model's own, else cross-entropy on the labels, else the outputs' sum."""
     if custom is not None:
@@ -86,7 +76,7 @@ def _per_position(classes: Tensor, scores: Tensor) -> Tensor:
     return classes if scores.dim() == 2 else classes.new_zeros(len(scores), *scores.shape[2:])
 
 
-def _chunked_loss(model: Any, example: Example, *, is_per_token: bool = False) -> Tensor:
+def _chunked_loss(model: Any, example: Example) -> Tensor:
     """Compute a language model's cross-entropy in chunks of tokens, each recomputed in backward.
 
     The logits of all tokens never exist at once.
@@ -105,18 +95,15 @@ def _chunked_loss(model: Any, example: Example, *, is_per_token: bool = False) -
         model(*example.args, **kwargs)
     if not states:
         raise WorkloadError("--chunked-loss needs a model that calls its output head as a module. Drop the flag.")
-    shape, rows = states[-1].shape[:-1], states.pop().flatten(0, -2)
+    rows = states.pop().flatten(0, -2)
     labels = rows.new_zeros(len(rows), dtype=torch.int64)
 
     def chunk_loss(chunk: Tensor, targets: Tensor) -> Tensor:
-        return cross_entropy(head(chunk).float(), targets, reduction="none" if is_per_token else "sum")
+        return cross_entropy(head(chunk).float(), targets, reduction="sum")
 
     chunk_tokens = max(LOSS_CHUNK_TOKENS, math.ceil(len(rows) / MAX_LOSS_CHUNKS))
     if chunk_tokens > LOSS_CHUNK_TOKENS:
         example.assumptions.append(Assumed.LARGER_CHUNKS.value)
     chunks = zip(rows.split(chunk_tokens), labels.split(chunk_tokens), strict=True)
-    losses = (checkpoint(chunk_loss, *chunk, use_reentrant=False) for chunk in chunks)
-    if is_per_token:
-        return torch.cat(list(losses)).view(shape)
-    total: Tensor = reduce(torch.add, losses)
+    total: Tensor = reduce(torch.add, (checkpoint(chunk_loss, *chunk, use_reentrant=False) for chunk in chunks))
     return total / len(rows)

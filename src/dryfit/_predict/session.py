@@ -8,22 +8,22 @@ from dryfit._base.errors import DryfitError, WorkloadError
 from dryfit._hardware.gpus import DEFAULT_GPU, Gpu, find_gpu
 from dryfit._hardware.hardware_file import known_gpus
 from dryfit._ir.quantization_facts import with_lacking_formats
-from dryfit._ir.sharding_units import GATHERED_DTYPE_FACT
 from dryfit._ir.trace import ADAPTER_FACT, Trace
 from dryfit._lengths.batches import SAMPLE_OPTIONS, Batches
 from dryfit._models.find_model import find_model
-from dryfit._predict.traces import Traces, holds_for
+from dryfit._models.model_spec import ModelSpec
+from dryfit._predict.saved_trace import checked_saved_trace, fixed_options, unused_options
+from dryfit._predict.traces import Traces
 from dryfit._predict.uneven import SampleLengths, is_uneven
 from dryfit._results.base import Answer, Result
-from dryfit._trainer_configs.loading import with_config, with_full_rows
+from dryfit._trainer_configs.config import TrainerConfig, with_full_rows
 from dryfit._trainer_configs.requests import assumptions_in, layered, without_absent_liger
 from dryfit._transform.cache_schemes import with_cache_precision
 from dryfit._workload.consumer import PIPELINE_OPTIONS, PREDICTED_OPTIONS, Consumer, ignored_warning
 from dryfit._workload.deepspeed import in_deepspeeds_precision, with_offloading_stage
 from dryfit._workload.habits.passes import PassHabits
-from dryfit._workload.mesh import dtypes_of, gathers_in_16_bits, resolved
-from dryfit._workload.objectives import check_objective, rollout_shape
-from dryfit._workload.option import flag
+from dryfit._workload.mesh import dtypes_of, resolved
+from dryfit._workload.objectives import check_objective
 from dryfit._workload.precision import uniform_precision
 from dryfit._workload.request import given_options
 from dryfit._workload.workload import CAPTURE_FIELDS, Workload
@@ -32,10 +32,6 @@ Loss = Callable[[Any], Any]
 AnswerT = TypeVar("AnswerT", bound=Answer)
 
 _ANY_PREDICTION = Consumer("A prediction", honours=PREDICTED_OPTIONS)
-_NO_AUTOCAST_WARNING = (
-    "An earlier dryfit made this trace without the autocast that FSDP keeps on, so its memory may be low. "
-    "Trace the model again"
-)
 
 
 class ModelSession:
@@ -65,7 +61,7 @@ class ModelSession:
         self.gpus = known_gpus(given.get("hardware"), (given.get("gpu"), *other_gpus))
         if "gpu" in given:  # before any download
             given["gpu"] = find_gpu(given["gpu"], self.gpus).id
-        spec, self.config = with_config(find_model(model, given.get("revision")), given)
+        spec, self.config = _found(model, given)
         self.spec = replace(spec, args=args, kwargs=kwargs, loss=loss)
         if self.spec.kind == "parts":
             raise WorkloadError(f"{self.spec.name} is an info.json, which only `dryfit split` takes. Pass the model.")
@@ -82,11 +78,7 @@ class ModelSession:
             self.workload = with_offloading_stage(self.workload)
         self._check_one_adapter(self.workload)
         if self.saved is not None:
-            self.pinned |= set(CAPTURE_FIELDS)
-            if gathers_in_16_bits(self.saved.workload):
-                self.pinned |= {"gpus", "parallel"}
-            if self.saved.workload.objective == "grpo":
-                self.pinned |= {"accumulate"}
+            self.pinned |= fixed_options(self.saved.workload)
             if "hardware" not in given:
                 self.gpus = known_gpus(self.workload.hardware, (self.workload.gpu, *other_gpus))
         if self.workload.gpu is not None:  # before the model is built
@@ -109,8 +101,9 @@ class ModelSession:
 
     @property
     def files(self) -> list[object]:
-        """The config files and the data, which no output may replace."""
-        return [*(file.path for file in self.config.files), self.workload.data] if self.config else []
+        """The data, the config files and what those name, which no output may replace."""
+        own: list[object] = [self.spec.folder, self.workload.data, self.workload.tokenizer]
+        return [*own, *self.config.paths] if self.config else own
 
     @property
     def is_adapter(self) -> bool:
@@ -184,12 +177,12 @@ class ModelSession:
             workload = workload if workload.trainer == "plain" else in_deepspeeds_precision(workload)
             trace = self._traces.get(_as_captured(workload).replace(model=self.spec.name), gpu, folded=folded)
         else:
-            trace = _checked_saved_trace(self.saved, workload, gpu)
+            trace = checked_saved_trace(self.saved, workload, gpu)
         decided = {name: getattr(trace.workload, name) for name in CAPTURE_FIELDS}
         decided["precision"] = workload.precision or decided["precision"]
         self._warn_of_unused(workload, trace)
         workload = workload.model_copy(update=decided)  # a model's own inputs are not held to the flags' limits
-        workload = workload.without(_unused_options(trace))
+        workload = workload.without(unused_options(trace))
         if dtypes_of(workload).parameter != "float32":  # which the model may have decided
             workload = in_deepspeeds_precision(workload)
         if workload.gpu is not None:
@@ -206,17 +199,20 @@ class ModelSession:
         return replace(trace, workload=self._uneven_again(trace.workload).replace(**kept))
 
     def _warn_of_unused(self, workload: Workload, trace: Trace) -> None:
-        for name in _unused_options(trace):
+        for name in unused_options(trace):
             if name in workload.options_set():
                 warning = ignored_warning(workload, [name], f"{workload.model} has nothing that it would change")
                 if warning not in self.warnings:
                     self.warnings.append(warning)
 
 
-def _unused_options(trace: Trace) -> list[str]:
-    """Return the options that capture was given, and found nothing to apply to. A saved trace's facts are unchecked."""
-    noted = trace.facts.get("unused_options")
-    return [name for name in CAPTURE_FIELDS if name in noted] if isinstance(noted, list) else []
+def _found(model: object, given: Mapping[str, Any]) -> tuple[ModelSpec, TrainerConfig | None]:
+    spec = find_model(model, given.get("revision"))
+    if spec.kind != "trainer" and not given.get("config"):
+        return spec, None
+    from dryfit._trainer_configs.loading import with_config  # the readers would slow every start
+
+    return with_config(spec, given)
 
 
 def _as_captured(workload: Workload) -> Workload:
@@ -226,27 +222,3 @@ def _as_captured(workload: Workload) -> Workload:
     if workload.dtypes.allows_tf32 or (workload.dtypes.has_master_copy and is_plainly_16_bit):
         return workload.replace(precision=uniform_precision(workload.dtypes.compute))
     return workload
-
-
-def _checked_saved_trace(trace: Trace, workload: Workload, gpu: Gpu) -> Trace:
-    """Return a saved trace if it holds the ops that this workload would run on this GPU."""
-    again = "Pass the model itself, or trace it again with that flag."
-    for name in CAPTURE_FIELDS:
-        saved, asked = getattr(trace.workload, name), getattr(workload, name)
-        if asked != saved and name not in _unused_options(trace):
-            made = f"with {flag(name)} {saved}" if saved and saved is not True else f"with{'' if saved else 'out'} it"
-            raise WorkloadError(f"{flag(name)} would change the trace, which was made {made}. {again}")
-    if rollout_shape(workload) != rollout_shape(trace.workload):
-        raise WorkloadError(f"GRPO generates for all micro-batches at once, so --accumulate changes the trace. {again}")
-    if gathers_in_16_bits(workload) != gathers_in_16_bits(trace.workload):
-        raise WorkloadError(
-            f"Under FSDP, {workload.precision} runs other ops, so --parallel changes the trace. {again}"
-        )
-    if gathers_in_16_bits(workload) and GATHERED_DTYPE_FACT not in trace.facts:
-        trace = replace(trace, warnings=tuple(dict.fromkeys([*trace.warnings, _NO_AUTOCAST_WARNING])))
-    if workload.gpu is None or holds_for(trace.kernel_choice, gpu):
-        return trace
-    if gpu.kernel_family not in trace.kernel_choice.alike_on:
-        raise WorkloadError(f"--gpu {gpu.id} would run other kernels than this trace holds. {again}")
-    warning = f"The trace was made for another card; the {gpu.name} may pick other fused kernels, of like cost"
-    return replace(trace, warnings=(*trace.warnings, warning))

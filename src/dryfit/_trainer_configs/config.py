@@ -1,11 +1,15 @@
 """What a trainer's config files were understood to say."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
-from dryfit._trainer_configs.config_file import ConfigFile, Kind
+from dryfit._trainer_configs.keys import shown
 from dryfit._workload.workload import Trainer
+
+if TYPE_CHECKING:  # it imports the parsers, which only a run with a config needs
+    from dryfit._trainer_configs.config_file import ConfigFile, Kind
 
 
 @dataclass(frozen=True)
@@ -16,7 +20,7 @@ class TrainerConfig:
     """
 
     trainer: Trainer
-    files: tuple[ConfigFile, ...]
+    files: tuple["ConfigFile", ...]
     checkpoint_dtype: str | None = None  # which some trainers load the weights in
     model: str | None = None  # as the main file names it
     model_key: str = ""
@@ -24,14 +28,23 @@ class TrainerConfig:
     tokenizer: str | None = None
     options: Mapping[str, Any] = field(default_factory=dict)
     data_sets: tuple[str, ...] = ()
+    paths: tuple[Path, ...] = ()  # of the files, and of the data sets that are here
     is_count_assumed: bool = False  # the files share the work, and nothing says among how many GPUs
     has_global_batch: bool = False  # a key gives it, whatever the count
     assumptions: tuple[str, ...] = ()
     warnings: tuple[str, ...] = ()
 
     @property
-    def main(self) -> ConfigFile | None:
+    def main(self) -> "ConfigFile | None":
         return self.file("main")
 
-    def file(self, kind: Kind) -> ConfigFile | None:
+    def file(self, kind: "Kind") -> "ConfigFile | None":
         return next((file for file in self.files if file.kind == kind), None)
+
+
+def with_full_rows(config: TrainerConfig) -> TrainerConfig:
+    """Return the config without its data, and with a note that says so."""
+    options = {name: value for name, value in config.options.items() if name not in ("data", "tokenizer")}
+    unread = f" (not read: {shown(', '.join(config.data_sets))})" if config.data_sets else ""
+    note = f"Every row is as long as the cap{unread}; --data or --mean-seq gives real times"
+    return replace(config, options=options, assumptions=(*config.assumptions, note))

@@ -8,11 +8,11 @@ from typing import Any
 
 from dryfit._base.errors import ModelError, WorkloadError
 from dryfit._models.model_spec import ModelSpec
-from dryfit._trainer_configs.config import TrainerConfig
+from dryfit._trainer_configs.config import TrainerConfig, with_full_rows
 from dryfit._trainer_configs.config_file import ConfigFile, Kind, parse_config, read_config
 from dryfit._trainer_configs.keys import Keys, shown
 from dryfit._trainer_configs.named_model import as_trained, named_model
-from dryfit._trainer_configs.named_paths import find_file, find_path, local_data
+from dryfit._trainer_configs.named_paths import find_file, find_path, local_data, named_files
 from dryfit._trainer_configs.readers.accelerate import TRL_PRESETS
 from dryfit._trainer_configs.readers.fsdp import named_file
 from dryfit._trainer_configs.reading import understood
@@ -28,10 +28,8 @@ _KIND_NAMES: dict[Kind, str] = {
 }
 
 
-def with_config(spec: ModelSpec, given: Mapping[str, Any]) -> tuple[ModelSpec, TrainerConfig | None]:
-    """Return the model that is meant, and what its config files say if it has any. `given` holds validated flags."""
-    if spec.kind != "trainer" and not given.get("config"):
-        return spec, None
+def with_config(spec: ModelSpec, given: Mapping[str, Any]) -> tuple[ModelSpec, TrainerConfig]:
+    """Return the model that is meant, and what its config files say. `given` holds validated flags."""
     files = _given_files(spec, given.get("config", ()))
     trainer, assumptions = _trainer(spec, files.get("main"), given)
     warnings = list(_add_named_files(files, given))
@@ -39,6 +37,7 @@ def with_config(spec: ModelSpec, given: Mapping[str, Any]) -> tuple[ModelSpec, T
     spec = named_model(config, given.get("revision")) if spec.kind == "trainer" else spec
     spec, config = as_trained(spec, understood(trainer, config.files, given, checkpoint_dtype(spec)))
     config = replace(config, assumptions=(*assumptions, *config.assumptions), warnings=(*warnings, *config.warnings))
+    config = replace(config, paths=named_files(config))
     return spec, _with_data(config, given) if config.main and spec.kind != "trace" else config
 
 
@@ -132,11 +131,3 @@ def _with_data(config: TrainerConfig, given: Mapping[str, Any]) -> TrainerConfig
     if config.main and config.tokenizer and config.tokenizer != config.model:
         options["tokenizer"] = os.fspath(find_path(config.tokenizer, config.main) or config.tokenizer)
     return replace(config, options=options)
-
-
-def with_full_rows(config: TrainerConfig) -> TrainerConfig:
-    """Return the config without its data, and with a note that says so."""
-    options = {name: value for name, value in config.options.items() if name not in ("data", "tokenizer")}
-    unread = f" (not read: {shown(', '.join(config.data_sets))})" if config.data_sets else ""
-    note = f"Every row is as long as the cap{unread}; --data or --mean-seq gives real times"
-    return replace(config, options=options, assumptions=(*config.assumptions, note))

@@ -36,6 +36,12 @@ def local_data(config: TrainerConfig) -> Path | None:
     return find_path(named, config.main)
 
 
+def named_files(config: TrainerConfig) -> tuple[Path, ...]:
+    """Return the config's files, and those of its data sets that are here."""
+    found = [find_path(name, config.main) for name in config.data_sets] if config.main else []
+    return (*(file.path for file in config.files), *filter(None, [*found, local_data(config)]))
+
+
 def _listed_data(name: str, main: ConfigFile) -> Path | None:
     """Return the file that LLaMA-Factory's dataset_info.json lists under this name."""
     index = find_path(f"{main.keys.get('dataset_dir') or 'data'}/dataset_info.json", main)

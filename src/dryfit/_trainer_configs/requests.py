@@ -8,6 +8,7 @@ from dryfit._trainer_configs.config import TrainerConfig
 from dryfit._workload.consumer import Consumer
 from dryfit._workload.habits.passes import PassHabits
 from dryfit._workload.mesh import mesh_of
+from dryfit._workload.option import flag, in_words
 from dryfit._workload.request import names_gpu_count, request_of
 from dryfit._workload.sharded_precision import precision_when_sharded
 from dryfit._workload.trainer_defaults import dependent_defaults
@@ -67,10 +68,12 @@ def without_absent_liger(layers: Layers, model_type: object, given: Mapping[str,
         "fused_kernels": workload.fused_kernels,
         "loss_kernel": workload.loss_kernel in _LIGER_LOSSES and not is_cut,
     }
-    absent = [name for name, is_asked in asked.items() if is_asked and name not in given]
-    if not (absent and lacks_liger(workload.trainer, model_type)):
+    if not (any(asked.values()) and lacks_liger(workload.trainer, model_type)):
         return layers
+    absent = [name for name, is_asked in asked.items() if is_asked and name not in given]
     warning = f"Liger has no kernels for {model_type} under {workload.trainer}, so the run goes without them"
+    if flags := [flag(name) for name, is_asked in asked.items() if is_asked and name in given]:
+        warning += f". These figures count {in_words(flags)} all the same, and so are too low"
     return Layers(base.without(absent), workload.without(absent), pinned, [*warnings, warning])
 
 

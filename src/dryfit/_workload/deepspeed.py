@@ -15,7 +15,7 @@ def runs_deepspeed(workload: Workload) -> bool:
     stage = STAGES.get(mesh_of(workload).sharding or "")
     if not stage or workload.trainer == "megatron":
         return False
-    is_tuned = any(change.partition("=")[0] in DEEPSPEED_HABITS for change in workload.habit)
+    is_tuned = not DEEPSPEED_HABITS.isdisjoint(workload.habit_names)
     asks_for_it = stage == 3 or workload.dtypes.has_master_copy or offloads_state(workload) or is_tuned
     return workload.trainer != "plain" or asks_for_it
 

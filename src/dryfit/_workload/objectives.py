@@ -1,20 +1,15 @@
 """What DPO and GRPO add to a step: the reference's pass, and the completions that are generated and scored."""
 
-from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
 from dryfit._base.errors import WorkloadError
 from dryfit._workload.habits.objective import ObjectiveHabits
 from dryfit._workload.mesh import mesh_of
-from dryfit._workload.option import in_words
 from dryfit._workload.workload import Workload
 
 DEFAULT_COMPLETION_TOKENS = 512  # TRL's max_completion_length
 # A frozen copy of the model; the model with its adapters off; the model with a frozen copy of its saved adapters.
 Reference = Literal["model", "base", "adapters"]
-
-_OF_VLLM = ("vllm_memory_share", "vllm_sleep", "vllm_tensor_parallel")
-_OF_GRPO = ("kl_beta", "generations", "steps_per_generation", "iterations", "vllm", *_OF_VLLM)
 
 
 class Rollout(NamedTuple):
@@ -103,18 +98,3 @@ def check_objective(workload: Workload) -> None:
             raise WorkloadError("GRPO generates whole sequences, and cannot split them. Use --parallel ddp or fsdp.")
         if ObjectiveHabits.of(workload).reference == "precomputed":
             raise WorkloadError("GRPO's completions are new in each step, so none is scored ahead. Drop that --habit.")
-
-
-def idle_habit_warnings(workload: Workload) -> Iterator[str]:
-    """Yield a warning for the given habits of these objectives that the workload does not read."""
-    habits, given = ObjectiveHabits.of(workload), [text.partition("=")[0] for text in workload.habit]
-    if workload.objective == "sft":
-        unread, reason = tuple(ObjectiveHabits.declarations()), "--objective dpo or grpo"
-    elif workload.objective == "dpo":
-        unread, reason = _OF_GRPO, "--objective grpo"
-    else:
-        unread, reason = () if habits.vllm == "colocate" else _OF_VLLM, "--habit vllm=colocate"
-        if "reference" in given and habits.reference == "model" and not habits.kl_beta:
-            yield "--habit reference was ignored: GRPO has a reference only with --habit kl_beta above 0"
-    if idle := [name for name in given if name in unread]:
-        yield f"--habit {in_words(idle)} {'was' if len(idle) == 1 else 'were'} ignored, for want of {reason}"

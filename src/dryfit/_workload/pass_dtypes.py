@@ -8,7 +8,7 @@ from dryfit._workload.trainer_defaults import BUILT_ON_TRAINER
 from dryfit._workload.workload import Workload
 
 
-def runs_on_deepspeed(workload: Workload) -> bool:
+def is_cast_by_deepspeed(workload: Workload) -> bool:
     """Return whether Trainer hands the model to DeepSpeed, which casts all of it and uses no autocast."""
     return workload.trainer in BUILT_ON_TRAINER and (mesh_of(workload).sharding or "").startswith("zero")
 
@@ -17,7 +17,9 @@ def autocasts(workload: Workload) -> bool:
     """Return whether forward runs under autocast. Trainer's bf16 turns it on even over 16-bit weights."""
     dtypes = dtypes_of(workload)
     is_in_16_bits = workload.dtypes.master != "float32"
-    return dtypes.autocasts or (is_in_16_bits and PassHabits.of(workload).autocast and not runs_on_deepspeed(workload))
+    return dtypes.autocasts or (
+        is_in_16_bits and PassHabits.of(workload).autocast and not is_cast_by_deepspeed(workload)
+    )
 
 
 def returns_fp32_outputs(workload: Workload) -> bool:
@@ -27,7 +29,7 @@ def returns_fp32_outputs(workload: Workload) -> bool:
 
 def has_fp32_adapters(workload: Workload, *, is_quantized: bool) -> bool:
     """Return whether forward reads LoRA's adapters in fp32, and not in the dtype of the other weights."""
-    if workload.dtypes.has_master_copy or runs_on_deepspeed(workload):
+    if workload.dtypes.has_master_copy or is_cast_by_deepspeed(workload):
         return False
     wanted = PassHabits.of(workload).adapter_dtype
     return wanted == "fp32" or (wanted == "model-if-quantized" and not is_quantized)
@@ -42,4 +44,4 @@ def dependence_on_later_stages(workload: Workload) -> Hashable:
     """Return what the functions above read of the options that are otherwise no part of a trace's key."""
     if workload.trainer == "plain" and not workload.habit:
         return None
-    return runs_on_deepspeed(workload), workload.uses_bitsandbytes, workload.quant == "int8"
+    return is_cast_by_deepspeed(workload), workload.uses_bitsandbytes, workload.quant == "int8"

@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 from dryfit._base.errors import WorkloadError
 from dryfit._workload.consumer import Consumer, Ignored, ignored_warning
 from dryfit._workload.habits.known import check_habits
+from dryfit._workload.idle_habits import idle_habit_warnings
 from dryfit._workload.mesh import EXPERT, check_pipeline_options, mesh_of, parse_degrees, shards_on_one_gpu
-from dryfit._workload.objectives import check_objective, idle_habit_warnings, lacks_loss_kernel
+from dryfit._workload.objectives import check_objective, lacks_loss_kernel
 from dryfit._workload.option import flag, in_words
 from dryfit._workload.sharding_policy import SHARDING_POLICIES
 from dryfit._workload.workload import OPTIONS, Mode, Workload, validated
@@ -43,7 +44,7 @@ def request_of(consumer: Consumer, base: Workload, given: Mapping[str, Any]) -> 
     check_habits(workload)
     check_objective(workload)
     consumer.check(workload)
-    names, warnings = set(given), list(idle_habit_warnings(workload))
+    names, warnings = set(given), list[str]()
     is_count_fixed = "gpus" in given or not consumer.chooses_gpus
     for rule in (*consumer.ignores, *_ignored_by_all(is_count_fixed)):
         ignored = rule.names_in(workload)
@@ -53,6 +54,8 @@ def request_of(consumer: Consumer, base: Workload, given: Mapping[str, Any]) -> 
         names -= set(ignored)
     if is_count_fixed and "parallel" in names and (idle := _idle_kind(workload)):
         warnings.append(f"{idle} in --parallel was ignored: the rest takes all {mesh_of(workload).gpus} GPUs")
+    habits = workload.replace(habit=given.get("habit", ())).habit_names  # a config file's may lie idle
+    warnings += idle_habit_warnings(workload, habits, is_searched=consumer.chooses_gpus)
     if "microbatches" in given:
         names.add("accumulate")
     for pair in _SAME_MATTER:

@@ -132,13 +132,11 @@ def lacks_liger(trainer: Trainer, model_type: object) -> bool:
     return trainer in BUILT_ON_TRAINER and str(model_type) not in patched
 
 
-def can_run(workload: Workload) -> str | None:
-    """Return why the workload's trainer cannot be set to run it, or None if it can."""
-    return next(objections(workload), None)
-
-
 def objections(workload: Workload) -> Iterator[str]:
-    """Yield every such reason. A file for an older release may draw some, so a change is judged by those it adds."""
+    """Yield the reasons why the workload's trainer cannot be set to run it.
+
+    A file for an older release may draw some, so a change is judged by those that it adds.
+    """
     support, mesh = SUPPORT[workload.trainer], mesh_of(workload)
     yield from (f"{support.name} has no setting for {setting}" for setting in _lacking(workload, support))
     yield from _of_offload(workload, mesh)

@@ -601,6 +601,16 @@ class Workload(BaseModel):
         return DTYPES[self.precision or "fp32"]
 
     @property
+    def running_loss_kernel(self) -> LossKernel:
+        """The loss kernel that runs, whichever of the two options names it."""
+        return "chunked" if self.chunked_loss else self.loss_kernel or "plain"
+
+    @property
+    def habit_names(self) -> list[str]:
+        """The habits that --habit or a config file changes."""
+        return [text.partition("=")[0] for text in self.habit]
+
+    @property
     def uses_bitsandbytes(self) -> bool:
         return self.quant in ("nf4", "nf4-double", "int8")
 

@@ -37,7 +37,7 @@ _UNTRAINED_ADAPTER = "The loss kernel reads only the head's own weight, so the h
 
 def loss_kind(workload: Workload) -> LossKind:
     """Return the implementation that --loss-kernel means under the workload's habits."""
-    habits, kernel = PassHabits.of(workload), "chunked" if workload.chunked_loss else workload.loss_kernel
+    habits, kernel = PassHabits.of(workload), workload.running_loss_kernel
     if kernel == "chunked":
         return habits.chunked_kind
     if kernel == "fused-linear":
@@ -53,7 +53,10 @@ def output_head(model: Any) -> Any:
 
 
 def kernel_loss(model: Any, example: Example, workload: Workload, *, is_per_token: bool = False) -> Tensor:
-    """Run forward, and return each token's cross-entropy, or else their mean with any auxiliary loss of routers."""
+    """Run forward, and return the mean cross-entropy with any auxiliary loss of routers.
+
+    With `is_per_token` it is each token's, which needs a kernel that leaves its gradient to backward.
+    """
     kind, head = loss_kind(workload), output_head(model)
     if not isinstance(getattr(head, "weight", None), Tensor):
         raise _refusal(workload, "a transformers language model with an output head")
@@ -72,7 +75,7 @@ def kernel_loss(model: Any, example: Example, workload: Workload, *, is_per_toke
             logits.float()  # accelerate's copy, which lives until the outputs are dropped
     else:
         output, losses = _through_head(
-            head, forward, lambda states: _from_states(states, head, kind, workload, example, is_per_token)
+            head, forward, lambda states: _from_states(states, head, kind, workload, example)
         )
         if losses is None:
             raise _refusal(workload, "a model that calls its output head as a module")
@@ -83,8 +86,7 @@ def kernel_loss(model: Any, example: Example, workload: Workload, *, is_per_toke
 
 
 def _refusal(workload: Workload, needed: str) -> WorkloadError:
-    kernel = workload.loss_kernel or ("chunked" if workload.chunked_loss else "plain")
-    return WorkloadError(f"The {kernel} loss needs {needed}. Use --loss-kernel plain.")
+    return WorkloadError(f"The {workload.running_loss_kernel} loss needs {needed}. Use --loss-kernel plain.")
 
 
 def _labels_for(per_token: Tensor) -> Tensor:
@@ -123,23 +125,19 @@ def _through_head(head: Any, forward: Callable[[], Any], loss: Callable[[Tensor]
     return output, found.pop() if found else None
 
 
-def _from_states(
-    states: Tensor, head: Any, kind: LossKind, workload: Workload, example: Example, is_per_token: bool
-) -> Tensor:
+def _from_states(states: Tensor, head: Any, kind: LossKind, workload: Workload, example: Example) -> Tensor:
     rows, labels = states.flatten(0, -2), _labels_for(states)
     operands = (rows, head.weight, getattr(head, "bias", None), labels.flatten())
     if hasattr(head, "lora_A") and _UNTRAINED_ADAPTER not in example.warnings:
         example.warnings.append(_UNTRAINED_ADAPTER)
-    chunk_tokens = linear.liger_chunk_tokens(len(rows), head.weight)
-    if kind == "sequence":
-        chunk_tokens = math.ceil(len(rows) / PassHabits.of(workload).loss_chunks)
-    if kind in ("liger", "sequence") and not is_per_token:
+    if kind in ("liger", "sequence"):
+        chunk_tokens = linear.liger_chunk_tokens(len(rows), head.weight)
+        if kind == "sequence":
+            chunk_tokens = math.ceil(len(rows) / PassHabits.of(workload).loss_chunks)
         chunk_loss = linear.overwriting if kind == "liger" else linear.in_fp32
         total: Tensor = linear.GradientsInForward.apply(*operands, chunk_tokens, chunk_loss)
         return total
     if kind == "tiles":  # TRL picks the tokens that have labels, which copies them
         operands = (rows.clone(), *operands[1:])
-    # A gradient that depends on what becomes of each token's loss must wait for backward.
-    tile = {"tiles": linear.TRL_TILE, "cut": linear.CUT_TILE}.get(kind, linear.Tile(chunk_tokens, len(head.weight)))
-    losses: Tensor = linear.InTiles.apply(*operands, tile)
+    losses: Tensor = linear.InTiles.apply(*operands, linear.TRL_TILE if kind == "tiles" else linear.CUT_TILE)
     return losses.view_as(labels)

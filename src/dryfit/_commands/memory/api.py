@@ -11,7 +11,6 @@ from dryfit._commands.memory import view  # noqa: F401  (importing registers the
 from dryfit._commands.memory.breakdown import memory_of
 from dryfit._commands.memory.largest import largest_size
 from dryfit._commands.memory.recording_result import Recording, module_samples
-from dryfit._commands.memory.remedies import remedies_for
 from dryfit._commands.memory.result import Memory
 from dryfit._console.command import command
 from dryfit._console.shared_options import OUTPUT, DeviceName, Output
@@ -98,6 +97,8 @@ def memory(
                 "The longest length is set by the model's context, not by memory",
             ]
     if result.fits is False and remedies:
+        from dryfit._commands.memory.remedies import remedies_for  # the writers of configs would slow every start
+
         with collector_paused(), progress("Trying what would make it fit"):
             found["remedies"] = remedies_for(result, session, steps)
     basis = result.basis | {name: "predicted" for name in found if name != "assumptions"}

@@ -40,7 +40,6 @@ from dryfit._workload.workload import MAX_GPUS
 _COUNTS = (1, 2, 4, 8)
 _FIGURES = ("throughput", "per_dollar", "per_watt")
 _RANK = Consumer("rank", honours=PREDICTED_OPTIONS, chooses_gpus=True)
-_FILE_OPTIONS = ("hardware", "config", "data")
 _Underscored = BeforeValidator(lambda value: value.replace("-", "_") if isinstance(value, str) else value)
 
 
@@ -89,7 +88,7 @@ def rank(
     `gpu` takes several cards with commas. With a table, the models name the columns to keep.
     """
     selection = _Selection(by, max_gpus, max_watts, max_price)
-    check_destinations(output, export_table, inputs=[*models, table, prices, *map(workload.get, _FILE_OPTIONS)])
+    check_destinations(output, export_table, inputs=[*models, table, prices, workload.get("hardware")])
     check_table_destination(export_table)
     names = [m for model in models for m in (model if isinstance(model, list | tuple) else [model])]
     given = given_options({**workload, "no_cache": None})
@@ -98,15 +97,10 @@ def rank(
             raise WorkloadError(f"A table is measured already, so {flag(next(iter(given), 'prices'))} cannot apply.")
         result = _measured_ranking(table, read_text(table), list(map(str, names)), selection)
     elif names:
-        result = _predicted_ranking(
-            names,
-            (args, kwargs, loss),
-            given | {"no_cache": workload.get("no_cache")},
-            selection,
-            baseline,
-            prices,
-            live_prices,
-        )
+        options = given | {"gpu": None, "no_cache": workload.get("no_cache")}
+        sessions = [ModelSession(name, args, kwargs, loss, options, _RANK) for name in names]
+        check_destinations(output, export_table, inputs=[session.files for session in sessions])
+        result = _predicted_ranking(sessions, given, selection, baseline, prices, live_prices)
     else:
         raise WorkloadError("There is nothing to rank. Name a model, or give --table FILE.")
 
@@ -170,8 +164,7 @@ def _measured_ranking(table: object, text: str, models: list[str], selection: _S
 
 
 def _predicted_ranking(
-    models: Sequence[object],
-    call: tuple[Any, Any, Any],
+    sessions: Sequence[ModelSession],
     given: Mapping[str, Any],
     selection: _Selection,
     baseline: str | None,
@@ -179,7 +172,6 @@ def _predicted_ranking(
     live_prices: bool,
 ) -> Ranking:
     """Predict every model on every GPU and count of GPUs, and return an unsorted ranking."""
-    sessions = [ModelSession(model, *call, {**given, "gpu": None}, _RANK) for model in models]
     for session in sessions:
         session.pinned |= kept_in_ranking(session.config, session.workload)
     gpus = mesh_of(sessions[0].workload).gpus

@@ -21,7 +21,7 @@ def settings_of(workload: Workload) -> dict[str, Any]:
     spelled = {
         "batch": workload.micro_batch,
         "accumulate": workload.micro_batches_per_step,
-        "loss_kernel": workload.loss_kernel or ("chunked" if workload.chunked_loss else "plain"),
+        "loss_kernel": workload.running_loss_kernel,
         "lora_dropout": workload.lora_dropout or 0.0,
         "gpus": mesh.gpus,
         "parallel": mesh.spelled(),

@@ -42,7 +42,7 @@ class Loop(ABC):
         self.set_up()
 
     def _idle_habits(self) -> Iterator[str]:
-        given = {change.partition("=")[0] for change in self.workload.habit}
+        given = set(self.workload.habit_names)
         for program, habits in (("DeepSpeed", DEEPSPEED_HABITS), ("Megatron", MEGATRON_HABITS)):
             if program != self.program and (idle := sorted(given & habits)):
                 verb = "was" if len(idle) == 1 else "were"

@@ -22,7 +22,7 @@ HABITS = {name: declared for group in GROUPS for name, declared in group.declara
 
 def check_habits(workload: Workload) -> None:
     """Refuse a --habit whose name is unknown, or whose value is bad."""
-    for name in (change.partition("=")[0] for change in workload.habit):
+    for name in workload.habit_names:
         if name not in HABITS:
             raise WorkloadError(f"--habit has no {name!r}.{suggest(name, HABITS)} docs/habits.md lists the habits.")
     for group in GROUPS:
