@@ -8,7 +8,7 @@ from itertools import combinations
 
 import pytest
 import torch
-from small_models import GPT2, MINI_MOE, TINY_LLAMA, from_config, meta_blocks
+from small_models import GPT2, MINI_LLAMA, MINI_MOE, TINY_LLAMA, from_config, meta_blocks
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import CheckpointPolicy, create_selective_checkpoint_contexts
@@ -212,6 +212,15 @@ def test_transformers_checkpoints_count_as_eager_in_a_whole_models_graph(passes)
     eager, compiled = (passes(recompute="selective", compile=compile) for compile in (False, True))
     assert kept_per_token(compiled) == kept_per_token(eager)
     assert "break torch.compile's graph" in compiled.warnings[-1]
+
+
+def test_the_mask_that_only_a_compiled_transformer_builds_is_named_where_it_is_large(config_file):
+    options = {"seq": 2**14, "precision": "bf16", "compile": True}
+    plain, masked = (
+        dryfit.memory(config_file(MINI_LLAMA), habit=f"padding_mask={on}", **options) for on in ("false", "true")
+    )
+    assert "mask of 0.5 GiB" in " ".join(plain.warnings) and "mask" not in " ".join(masked.warnings)
+    assert masked.peak_allocated_bytes >= plain.peak_allocated_bytes + 2**29
 
 
 def test_a_block_that_reads_values_stays_eager():

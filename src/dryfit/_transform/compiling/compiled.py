@@ -4,6 +4,7 @@ The ops stay, for the time model to fuse. A tensor that never exists keeps its s
 """
 
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import lru_cache
 
@@ -15,9 +16,13 @@ from dryfit._transform.compiling.partition import rematerialize
 from dryfit._transform.compiling.regions import EAGER, Regions, compiles_blocks_only, is_fusable, values_read
 from dryfit._transform.editing import Edit, renamed
 from dryfit._transform.lifetimes import WORKING_ROLES, with_lifetimes, without_work
+from dryfit._workload.habits.batching import BatchingHabits
+from dryfit._workload.habits.passes import PassHabits
+from dryfit._workload.objectives import rows_per_sample
 
 CUT_BLOCKS_FACT = "cut_blocks"  # a pipeline may be cut inside a block, where a graph has no tensor to send
 EAGER_MEMORY = "Memory is that of the eager model; torch.compile usually needs less"
+_NOTABLE_MASK_BYTES = 2**28
 _BROKEN = (
     "Some blocks read a tensor's values on the host, which breaks torch.compile's graph. Their memory is the eager "
     "model's; the compiled one may need less"
@@ -50,9 +55,24 @@ def compiled(trace: Trace) -> Trace:
     _add_zero_gradients(edit, result.ops, regions)
     scope = "each block" if compiles_blocks_only(trace) else "the whole model"
     doubts = (_UNSURE,) if regions.unsure else (_BROKEN,) if regions.broken else ()
-    return replace(result, warnings=trace.warnings + doubts).assuming(
+    return replace(result, warnings=(*trace.warnings, *doubts, *_mask_warnings(trace))).assuming(
         f"torch.compile takes {scope}, with its default settings and no CUDA graphs"
     )
+
+
+def _mask_warnings(trace: Trace) -> Iterator[str]:
+    """A graph cannot read that a mask hides nothing, so transformers may build one where eager code does not."""
+    workload = trace.workload
+    nbytes = 2 * workload.micro_batch * rows_per_sample(workload) * (workload.seq or 0) ** 2
+    is_whole_transformer = "attention_heads" in trace.facts and not compiles_blocks_only(trace)
+    if nbytes < _NOTABLE_MASK_BYTES or workload.mode != "train" or not is_whole_transformer:
+        return
+    takes_masks = PassHabits.of(workload).layers == "transformers" and not BatchingHabits.of(workload).varlen_attention
+    if takes_masks and any(op.kernel.arguments.get("is_causal") for op in trace.ops):
+        yield (
+            f"Under torch.compile, transformers may build an attention mask of {nbytes / 2**30:.3g} GiB, which is not "
+            "counted (--habit padding_mask=true counts it)"
+        )
 
 
 def _functional(edit: Edit, regions: Regions) -> tuple[list[Op], set[int]]:
