@@ -205,3 +205,13 @@ def test_without_a_tokenizer_lengths_are_estimated_and_memory_is_for_the_cap(con
     memory = dryfit.memory(config_file(LLAMA), seq=512, data=data)
     assert (memory.lengths.mean_tokens, memory.lengths.longest_row_tokens) == (101, 512)
     assert "--tokenizer" in memory.warnings[0]
+
+
+@pytest.mark.parametrize(
+    "media", [{"images": ["cat.png"]}, {"messages": [{"role": "user", "content": [{"type": "image"}]}]}]
+)
+def test_rows_with_images_do_not_shorten_the_longest_batch(tmp_path, model, media):
+    plain = {"messages": chat(3, 4), "images": []}
+    assert measured(write_lines(tmp_path / "text.jsonl", [plain]), model).longest_tokens == 11
+    found = measured(write_lines(tmp_path / "mixed.jsonl", [plain, plain | media]), model)
+    assert found.longest_tokens is None and found.warnings[0].startswith("Line 2")

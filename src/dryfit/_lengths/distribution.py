@@ -13,7 +13,7 @@ from pydantic import TypeAdapter
 from dryfit._base.cache import Cache
 from dryfit._base.errors import DryfitError, WorkloadError, summarize
 from dryfit._lengths.data_files import SUFFIXES, Row, files_at, rows_in
-from dryfit._lengths.forms import Sample, sample_of
+from dryfit._lengths.forms import Sample, has_media, sample_of
 from dryfit._lengths.hub_data import HUB_DATA_ID, rows_on_hub
 from dryfit._lengths.sampling import DRAWN_SAMPLES, Draw, draw_from
 from dryfit._lengths.tokens import BYTES_PER_TOKEN, NoTokenizer, load_tokenizer, token_counts
@@ -87,6 +87,7 @@ def measured_distribution(data: str, tokenizer: Tokenizer, objective: Objective,
 
 def _measured(data: str, rows: Iterator[Row], most_rows: int, named: Tokenizer, objective: Objective) -> Distribution:
     stopped_at: list[Row] = []
+    with_media: list[str] = []
 
     def samples() -> Iterator[Sample]:
         size = 0
@@ -96,6 +97,8 @@ def _measured(data: str, rows: Iterator[Row], most_rows: int, named: Tokenizer, 
                 return
             if (sample := sample_of(row, objective)).size:
                 size += sample.size
+                if not (with_media or isinstance(sample.sequences[0], int)) and has_media(row):
+                    with_media.append(row.place)
                 yield sample
 
     draw = draw_from(samples())
@@ -104,6 +107,11 @@ def _measured(data: str, rows: Iterator[Row], most_rows: int, named: Tokenizer, 
     measured = draw.drawn + draw.largest
     contents = {type(sequence) for sample in measured for sequence in sample.sequences}
     tokenizer, warnings = (None, []) if contents == {int} else _tokenizer_of(named)
+    if with_media:
+        warnings.append(
+            f"{with_media[0]} has images, video or audio, whose tokens are not counted. Memory is therefore for --seq, "
+            "and the time is too short; --mean-seq gives the real mean"
+        )
     counts = token_counts(measured, tokenizer, is_prompt=objective == "grpo")
     tokens, drawn = [max(max(pair), 1) for pair in counts], len(draw.drawn)
     total = draw.seen if not stopped_at else round(draw.seen / share) if (share := stopped_at[0].read_share) else None

@@ -17,6 +17,7 @@ _CHAT_COLUMNS = ("messages", "conversations", "conversation")
 _PROMPT_COLUMNS = ("prompt", "question", "problem", "instruction", "query")
 _ANSWER_COLUMNS = ("completion", "output", "response", "answer", "solution")
 _OTHER_TEXT_COLUMNS = ("content", "document", "sentence")
+_MEDIA_COLUMNS = ("image", "images", "video", "videos", "audio", "audios")
 _SHAREGPT_ROLES = {"human": "user", "gpt": "assistant", "observation": "tool", "function_call": "assistant"}
 
 
@@ -37,6 +38,17 @@ def sample_of(row: Row, objective: Objective) -> Sample:
     sequences = _READERS[objective](columns, row.place)
     tools = _from_cell(columns.get("tools")) or None
     return Sample(row.place, sequences, max(map(size_of, sequences)) + (len(str(tools)) if tools else 0), tools)
+
+
+def has_media(row: Row) -> bool:
+    """Return whether a row has images, video or audio, in a column of their own or as parts of a turn."""
+    if any(row.columns.get(name) not in (None, "", []) for name in _MEDIA_COLUMNS):
+        return True
+    chats = (_from_cell(row.columns.get(name)) for name in (*_CHAT_COLUMNS, "prompt", "chosen"))
+    turns = (turn for chat in chats if isinstance(chat, list) for turn in chat)
+    contents = (turn.get("content") for turn in turns if isinstance(turn, Mapping))
+    parts = (part for content in contents if isinstance(content, list) for part in content)
+    return any(isinstance(part, Mapping) and part.get("type") not in (None, "text") for part in parts)
 
 
 def size_of(sequence: Content) -> int:
