@@ -22,7 +22,7 @@ from dryfit._transform.cache_schemes import with_cache_precision
 from dryfit._workload.consumer import PIPELINE_OPTIONS, PREDICTED_OPTIONS, Consumer, ignored_warning
 from dryfit._workload.deepspeed import in_deepspeeds_precision, with_offloading_stage
 from dryfit._workload.habits.passes import PassHabits
-from dryfit._workload.mesh import dtypes_of, resolved
+from dryfit._workload.mesh import dtypes_of, mesh_of, resolved
 from dryfit._workload.objectives import check_objective
 from dryfit._workload.precision import uniform_precision
 from dryfit._workload.request import given_options
@@ -161,6 +161,8 @@ class ModelSession:
         """Return the flags that give this workload with the same MODEL. Those in `always` appear in any case."""
         if self.config is None:
             return workload.flags(always)
+        if self.workload.trainer != "plain" and mesh_of(workload).sharding != mesh_of(self.base).sharding:
+            always = {*always, "precision"}  # the files' own depends on the sharding
         # The files' degrees are fitted to --gpus, so they are spelled out with it.
         return workload.flags({*always, *self._chose_files, *(["parallel"] if workload.parallel else [])}, self.base)
 

@@ -3,8 +3,8 @@
 import math
 from typing import Any, NamedTuple
 
-from dryfit._workload.mesh import Mesh, has_weights_to_cast, parse_degrees, resolved
-from dryfit._workload.sharded_precision import precision_when_sharded
+from dryfit._workload.mesh import Mesh, has_weights_to_cast, resolved
+from dryfit._workload.sharded_precision import as_resharded
 from dryfit._workload.workload import Workload
 
 
@@ -57,10 +57,7 @@ class Strategy(NamedTuple):
         }
         if self.settings is not None:
             choices |= self.settings._asdict() | {"chunked_loss": self.settings.loss_kernel == "chunked"}
-        workload = resolved(base.replace(**choices))
-        if base.trainer == "plain" or self.mesh.sharding in (None, *parse_degrees(base.parallel or "ddp")):
-            return workload
-        return workload.replace(precision=precision_when_sharded(workload))  # as the trainer's same keys then run
+        return as_resharded(base, resolved(base.replace(**choices)))
 
 
 class Variant(NamedTuple):

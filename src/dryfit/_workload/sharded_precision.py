@@ -2,7 +2,7 @@
 
 from dryfit._workload.deepspeed import in_deepspeeds_precision
 from dryfit._workload.habits.passes import PassHabits
-from dryfit._workload.mesh import mesh_of
+from dryfit._workload.mesh import mesh_of, parse_degrees
 from dryfit._workload.trainer_defaults import BUILT_ON_TRAINER
 from dryfit._workload.workload import Workload
 
@@ -21,3 +21,10 @@ def precision_when_sharded(workload: Workload) -> str | None:
         return in_deepspeeds_precision(workload).precision
     is_upcast = workload.precision == half and not workload.lora and PassHabits.of(workload).autocast
     return f"amp-{half}" if is_upcast else workload.precision  # accelerate upcasts the weights that train
+
+
+def as_resharded(before: Workload, after: Workload) -> Workload:
+    """Return `after` in the precision that the trainer's same keys run, if a search has given it other sharding."""
+    if after.trainer == "plain" or mesh_of(after).sharding in (None, *parse_degrees(before.parallel or "ddp")):
+        return after
+    return after.replace(precision=precision_when_sharded(after))

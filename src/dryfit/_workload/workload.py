@@ -576,6 +576,8 @@ class Workload(BaseModel):
         implied = dependent_defaults(self.trainer, {"lora": self.lora})
         usual = over or defaults_of(self.model, "train", self.trainer).replace(trainer="plain", **implied)
         names = {name for name in OPTIONS if getattr(self, name) != getattr(usual, name)} | set(always)
+        if self.trainer != "plain" and self.precision == "bf16" and "fsdp" in (self.parallel or "") and not self.lora:
+            names.add("precision")  # without which the trainer would upcast the weights
         if self.loss_kernel:
             names.discard("chunked_loss")  # which says the same
         if self.checkpointing:

@@ -18,6 +18,7 @@ from dryfit._results.config_edit import ConfigEdit
 from dryfit._trainer_configs.requests import global_batch_of
 from dryfit._trainer_configs.writing.rewriter import rewriter_for
 from dryfit._workload.mesh import resolved
+from dryfit._workload.sharded_precision import as_resharded
 from dryfit._workload.trainer_support import objections
 from dryfit._workload.workload import OPTIONS, Workload, flag_words
 
@@ -223,6 +224,8 @@ class _Search:
         edits: list[ConfigEdit] = []
         if self._rewriter and (rewritten := self._rewriter.rewritten(workload)):
             workload, edits = rewritten.workload, rewritten.edits  # with all that the edits bring with them
+        else:
+            workload = as_resharded(self._asked, workload)
         footprint = self._footprint(workload, expandable)
         return footprint and _Trial(workload, expandable, harm, edits, footprint)
 

@@ -186,7 +186,8 @@ def plan(  # type: ignore[misc]  # its signature has always named `data` and `to
         result = result.model_copy(update={"edits": edits_for(session, lead.workload)})
     if request is not None and lead is not None:
         emitted = emit_job(request, result, lead.workload, reference, lead.offer)
-        result = result.model_copy(update={"emitted": emitted, "warnings": [*emitted.warnings, *result.warnings]})
+        warnings = list(dict.fromkeys([*emitted.warnings, *result.warnings]))
+        result = result.model_copy(update={"emitted": emitted, "warnings": warnings})
     elif request is not None:
         result = result.model_copy(update={"warnings": ["With no plan, --emit wrote nothing", *result.warnings]})
     elif lead is not None and isinstance(model, str | os.PathLike):

@@ -64,6 +64,7 @@ class Candidates:
         self.least, self.guessed = np.zeros((3, count)), np.zeros((3, count))
         self.least_fullness, self.guessed_fullness = np.zeros(count), np.zeros(count)
         self._memory_corrections = np.ones(count)
+        self._rollout_seconds, self._has_own_rollout = np.zeros(count), np.zeros(count, bool)
         self.is_traced, self.can_run = np.zeros(count, bool), np.zeros(count, bool)
         for group in self._groups:
             self._read_bounds(group)
@@ -102,7 +103,9 @@ class Candidates:
     def _read_bounds(self, group: _CardRows) -> None:
         rows, table = group.rows, group.table
         self.least[:, rows] = self.billing.scores(rows, table.least.seconds, table.least.joules)
-        self.guessed[:, rows] = self.billing.scores(rows, table.guessed.seconds, table.guessed.joules)
+        self.guessed[:, rows] = self.billing.scores(
+            rows, table.guessed.seconds + self._rollout_seconds[rows], table.guessed.joules
+        )
         self.least_fullness[rows] = table.least.nbytes / self.limit_bytes[rows]
         self.guessed_fullness[rows] = table.guessed.nbytes * self._memory_corrections[rows] / self.limit_bytes[rows]
         self.is_traced[rows], self.can_run[rows] = table.is_traced, table.can_run
@@ -147,6 +150,23 @@ class Candidates:
         fullness = footprint.peak_reserved_bytes / self.limit_bytes[row] if footprint else _FULLNESS_OF_NO_CUTS
         is_alike = [_kind_of(strategy) == kind for strategy in self.strategies[group.rows]]
         self._memory_corrections[group.rows][is_alike] *= max(fullness / self.guessed_fullness[row], 1)
+        self._read_bounds(group)
+
+    def learn_rollout(self, row: int, step_seconds: float) -> None:
+        """Add what a GRPO step took beyond its guess, which is mostly generation, to the guesses of the card's rows.
+
+        The rows of one mesh generate the same completions, whatever their batch. Another mesh takes its share of them.
+        """
+        group, mesh = self._group_of(row), self.strategies[row].mesh
+        seconds = max(step_seconds - group.table.guessed.seconds[row - group.rows.start], 0)
+        meshes = [strategy.mesh for strategy in self.strategies[group.rows]]
+        shares = np.minimum([mesh.replicas / other.replicas for other in meshes], 1)
+        is_alike = np.array([other == mesh for other in meshes])
+        learned, is_own = self._rollout_seconds[group.rows], self._has_own_rollout[group.rows]
+        learned[is_alike] = np.minimum(learned[is_alike], seconds) if self._has_own_rollout[row] else seconds
+        is_own |= is_alike
+        if not mesh.policy.parameters.is_sharded:  # gathering the weights slows generation down
+            np.maximum(learned, seconds * shares, out=learned, where=~is_own)
         self._read_bounds(group)
 
     def count_passes(self, rows: NDArray[np.intp]) -> int:

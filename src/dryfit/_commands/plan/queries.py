@@ -23,6 +23,7 @@ _FRONT_STEP = 0.75  # each point of the front takes at most this share of the ne
 _SECONDS_TO_RULE_OUT_A_PASS = 0.02  # at the least
 _NEAR_RIVAL = 1.5  # times the best score
 _LONGEST_BUDGET_SECONDS = 45
+_SHARE_FOR_LONG_PROOFS = 0.4  # of the budget; a trainer's many passes and GRPO's loose bounds seldom let one end
 _OVERDRAFT = 1.6  # times the budget, while nothing at all was found to fit
 
 
@@ -69,12 +70,15 @@ class Queries:
             self._each_card(answer(tolerance, 1))
             self.front(answer(tolerance, 1))
 
-        def prove(query: Query) -> int | None:
-            seconds_needed = _SECONDS_TO_RULE_OUT_A_PASS * search.candidates.count_passes(search.open_rows(query))
-            is_within_reach = search.effort.seconds + seconds_needed < budget
-            return search.pursue(query, PROOF, budget) if is_within_reach else search.best(query)
+        asked = search.job.workload
+        usual_share = 1 if asked.trainer == "plain" and asked.objective != "grpo" else _SHARE_FOR_LONG_PROOFS
 
-        prove(self.winner)
+        def prove(query: Query, share: float = usual_share) -> int | None:
+            seconds_needed = _SECONDS_TO_RULE_OUT_A_PASS * search.candidates.count_passes(search.open_rows(query))
+            is_within_reach = search.effort.seconds + seconds_needed < share * budget
+            return search.pursue(query, PROOF, share * budget) if is_within_reach else search.best(query)
+
+        prove(self.winner, usual_share if asked.objective == "grpo" else 1)
         self._each_card(prove)
         self.front(prove)
         self.simplest(prove)
@@ -164,12 +168,12 @@ class Queries:
 
 
 def _complexity(machine: Machine, strategy: Strategy) -> int:
-    """Rank one GPU, replicas, shards and offloading; then those on several machines; and last a model that is cut."""
+    """Rank one GPU, replicas, shards and ever more offloading; then several machines; and last a model that is cut."""
     mesh = strategy.mesh
     cuts = sum(degree > 1 for degree in (mesh.tensor, mesh.pipeline, mesh.context, mesh.expert))
-    offloads = strategy.settings is not None and strategy.settings.offload
-    data_parallelism = 3 if offloads else 2 if mesh.shard > 1 else min(mesh.replicate - 1, 1)
-    return 8 * cuts + (4 if machine.instances > 1 else 0) + data_parallelism
+    offloads = len(strategy.settings.offload) if strategy.settings else 0
+    data_parallelism = 2 + offloads if offloads else 2 if mesh.shard > 1 else min(mesh.replicate - 1, 1)
+    return 12 * cuts + (6 if machine.instances > 1 else 0) + data_parallelism
 
 
 def _is_as_asked(strategy: Strategy, asked: Workload) -> bool:

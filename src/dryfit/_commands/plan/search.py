@@ -159,6 +159,7 @@ class Search:
         order = guessed[query.score] * (1 + _OVERFLOW_PENALTY * np.maximum(fullness - 1, 0))
         # Without a pipeline, the bounds of a traced pass are tight enough to go by, for the last percent.
         trusts_bound = candidates.is_traced[rows] & ~candidates.is_pipeline[rows] & (tolerance <= LIKELY)
+        trusts_bound &= self.job.workload.objective != "grpo"  # whose bounds leave out most of its generation
         is_wanted = self._allows(query, rows, np.where(trusts_bound, least, guessed)) & (fullness <= _HOPEFUL_FULLNESS)
         if best is not None:
             hoped = np.where(trusts_bound, least[query.score], order)
@@ -208,6 +209,8 @@ class Search:
             self.speeds[row] = speed
             step_joules = speed.joules_per_sample * self.candidates.billing.step_samples[row]
             self.scores[:, row] = self.candidates.billing.scores(row, speed.step_seconds, step_joules)
+        if workload.objective == "grpo":
+            self.candidates.learn_rollout(rows[0], speed.step_seconds)
 
     def _predict_memory(self, rows: list[int], workload: Workload) -> None:
         footprint = self._predictor.footprint(workload, SPARE_MEMORY)

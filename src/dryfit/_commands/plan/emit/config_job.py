@@ -75,6 +75,7 @@ def emit_config(job: EmittedJob, session: ModelSession) -> Emitted:
             *differences,
             *(_of_the_users_config(job, config) if users else _of_a_new_config(job)),
             *machine_cautions(job, rental),
+            *session.warnings,  # a key that is not modelled weighs more than these reminders
             *_of_the_trainer(job, config, is_rented=is_rented),
         ],
         diff=diff,

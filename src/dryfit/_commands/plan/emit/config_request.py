@@ -12,6 +12,7 @@ from dryfit._models.model_spec import ModelSpec
 from dryfit._predict.session import ModelSession
 from dryfit._trainer_configs.writing.new_config import Data
 from dryfit._trainer_configs.writing.rewriter import WRITERS
+from dryfit._workload.deepspeed import with_offloading_stage
 from dryfit._workload.trainer_support import SUPPORT, objections
 from dryfit._workload.workload import Workload
 
@@ -33,7 +34,7 @@ def checked_for_config(session: ModelSession, checkpoint: FilePath | None, bucke
         option, matter = ("--bucket", "where it saves") if bucket else ("--checkpoint", "which weights it starts from")
         raise WorkloadError(f"--emit cannot honour {option} under {name}, whose config says {matter}. Drop it.")
     known = set(objections(session.base)) if has_file else set()
-    if objection := next((text for text in objections(workload) if text not in known), None):
+    if objection := next((text for text in objections(with_offloading_stage(workload)) if text not in known), None):
         raise WorkloadError(f"{objection}, so --emit cannot write this. Change that flag, or the --trainer.")
     if has_file:
         return session.spec
