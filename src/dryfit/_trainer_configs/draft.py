@@ -33,6 +33,7 @@ class Draft:
     gpus: int | None = None
     sharding: str | None = None  # a kind of --parallel
     uses_deepspeed: bool = False
+    spells_checkpointing_as_before: bool = False  # as `gradient_checkpointing`, which transformers 4 takes too
     degrees: dict[str, int] = field(default_factory=dict)  # by kind of --parallel; `shard` stands for `sharding`
     is_hybrid: bool = False  # FSDP shards within each machine
     global_batch: tuple[int, str] | None = None  # where it decides the accumulation, with the key that says so

@@ -34,6 +34,8 @@ def settled_options(draft: Draft, checkpoint_dtype: str | None) -> dict[str, Any
         draft.set_habits(steps_per_generation=min(math.ceil(draft.generation_batch / at_once), 2**16))
     if draft.trainer == "llamafactory" and mesh.sharding == "fsdp" and draft.habits.get("fsdp_version", 2) == 2:
         draft.set_habits(reentrant=False)
+    if _may_be_old_fsdp1_recipe(draft, mesh):
+        draft.set_habits(fsdp_inside_checkpoints=True)
     if "parallel" in draft.given:
         options = _kept_under(mesh, options)
     if mesh.pipeline > 1:
@@ -42,6 +44,15 @@ def settled_options(draft: Draft, checkpoint_dtype: str | None) -> dict[str, Any
     options = {name: value for name, value in options.items() if named.get(OPTIONS[name].option.needs or "trainer")}
     options["habit"] = _changed_habits(draft)
     return {name: validated(name, value) for name, value in options.items()}
+
+
+def _may_be_old_fsdp1_recipe(draft: Draft, mesh: Mesh) -> bool:
+    """Return whether the files ask for reentrant checkpoints of adapters under FSDP1, in transformers 4's words."""
+    if not (mesh.sharding == "fsdp" and draft.habits.get("fsdp_version") == 1 and draft.effective("lora")):
+        return False
+    if draft.trainer == "axolotl":  # only older releases take FSDP1, so today's default says nothing
+        return bool(draft.effective("checkpointing") and draft.habits.get("reentrant", True))
+    return draft.spells_checkpointing_as_before and bool(draft.habits.get("reentrant"))
 
 
 def _layout(draft: Draft) -> dict[str, Any]:

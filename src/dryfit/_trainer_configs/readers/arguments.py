@@ -22,6 +22,7 @@ def read_training_arguments(keys: Keys, draft: Draft) -> None:
     draft.mixed = "bf16" if keys.switch("bf16") else "fp16" if keys.switch("fp16") else None
     draft.allows_tf32 = bool(keys.switch("tf32"))
     draft.set(checkpointing=keys.switch("activation_checkpointing", "gradient_checkpointing"))
+    draft.spells_checkpointing_as_before = keys.has("gradient_checkpointing")
     read_checkpointing_kwargs(keys.table("activation_checkpointing_kwargs", "gradient_checkpointing_kwargs"), draft)
     draft.set(compile=keys.switch("torch_compile"))
     if keys.has("torch_compile_backend", "torch_compile_mode"):

@@ -6,6 +6,7 @@ from dryfit._ir.sharding_units import fsdp_units
 from dryfit._ir.trace import GRADIENT_READY, Kernel, Op, Trace
 from dryfit._transform.editing import Edit, gradients_of, renamed
 from dryfit._transform.fsdp.gathers import Gathers
+from dryfit._transform.fsdp.held_inputs import hold_inputs, may_hold_inputs
 from dryfit._transform.fsdp.notes import assumptions_of, check_options, warnings_of
 from dryfit._transform.fsdp.shards import Shard, Shards
 from dryfit._transform.fsdp.visits import visits_of
@@ -39,6 +40,8 @@ def gathered_pass(stored: Trace, mesh: Mesh) -> GatheredPass:
     else:
         visits = visits_of(stored, units, shards.by_unit)
         gathers.around(visits)
+        if shards.habits.fsdp_inside_checkpoints and may_hold_inputs(stored, shards):
+            hold_inputs(edit, shards, visits)
 
     freed_at, by_end = {visit.unit: visit.last for visit in visits if visit.gathers}, []
     for unit, held in sorted(shards.by_unit.items()):

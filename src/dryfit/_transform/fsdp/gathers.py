@@ -136,10 +136,13 @@ class Gathers:
         """Return the ops that fill a unit's weights. Unshared ones come from their shards, with no prefetch."""
         held, ops = self._shards.by_unit[unit], list[Op]()
         unshared = [shard for shard in held if shard.ranks == 1]
+        latest: tuple[int, ...] = ()  # a variable holds each input until the next is made
         for shard in unshared if allocates else ():
             copies = self._copies_of(shard, 0)
-            ops.append(place.beside(LIFETIME, allocates=copies, frees=copies[:-1]))
-            ops.append(place.beside(LIFETIME, allocates=(shard.whole.storage,), frees=copies[-1:]))
+            ops.append(place.beside(LIFETIME, allocates=copies, frees=copies[:-1] + latest))
+            ops.append(place.beside(LIFETIME, allocates=(shard.whole.storage,)))
+            latest = copies[-1:]
+        ops += [place.beside(LIFETIME, frees=latest)] if latest else []
         if unshared and self._shards.are_offloaded:
             nbytes = sum(shard.moved_bytes for shard in unshared)
             ops.append(copied(place, "to_gpu", nbytes, pinned=self._shards.are_pinned, overlaps=False))

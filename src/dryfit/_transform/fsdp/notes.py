@@ -6,6 +6,7 @@ from dryfit._base.errors import WorkloadError
 from dryfit._ir.module_tree import ROOT, frozen_parts
 from dryfit._ir.sharding_units import Units
 from dryfit._ir.trace import Trace
+from dryfit._transform.fsdp.held_inputs import may_hold_inputs
 from dryfit._transform.fsdp.shards import Shards
 from dryfit._workload.habits.fsdp import FsdpHabits, exchanges_once_a_step
 from dryfit._workload.mesh import mesh_of
@@ -46,6 +47,11 @@ def assumptions_of(trace: Trace, units: Units, shards: Shards) -> Iterator[str]:
         yield f"{listed}, and prefetches one unit"
     if workload.accumulate > 1 and not shards.habits.fsdp_sync_each_batch and mesh.pipeline == 1:
         yield "Gradients stay whole on the GPU until the last micro-batch; accelerate's sync_each_batch shards them"
+    if shards.habits.fsdp_inside_checkpoints and may_hold_inputs(trace, shards):
+        yield (
+            "FSDP1 holds each block's input and its gradient until backward ends, as before transformers 4.52. "
+            "Later releases do not, which --habit fsdp_inside_checkpoints=false predicts"
+        )
     if frozen_parts(trace):
         yield "Only the denoiser is sharded; each GPU holds the pipeline's other models whole"
     if units.batch_norms:
@@ -66,6 +72,11 @@ def warnings_of(trace: Trace, shards: Shards) -> Iterator[str]:
     if not shards.habits.fsdp_shards_4bit and any(storage.unsharded_bytes for storage in trace.storages):
         yield "Every GPU keeps the quantized weights whole. With bnb_4bit_quant_storage: bfloat16 FSDP shards them"
     workload = trace.workload
+    if may_hold_inputs(trace, shards) and not shards.habits.fsdp_inside_checkpoints:
+        yield (
+            "Before transformers 4.52, FSDP1 with adapters and reentrant checkpoints, then the default, needs up to "
+            "twice the checkpoints' memory. --habit fsdp_inside_checkpoints=true predicts that"
+        )
     if returns_fp32_outputs(workload) and workload.precision in ("bf16", "fp16") and not trace.has_adapters:
         yield (
             f"These figures hold with the trainer's {workload.precision} off. With it on, accelerate keeps the shards "

@@ -20,6 +20,13 @@ _ACCELERATE = {"fsdp_sync_each_batch": False, "fsdp_whole_in_pipelines": True}
 class FsdpHabits(Habits):
     title = "FSDP and offload"
     fsdp_version: Annotated[int, Field(ge=1, le=2), Option("1 is FullyShardedDataParallel, and 2 is fully_shard.")] = 2
+    fsdp_inside_checkpoints: Annotated[
+        bool,
+        Option(
+            "Reentrant checkpoints wrap FSDP1's units, as before transformers 4.52. With adapters, each block's input "
+            "and its gradient then stay until backward ends."
+        ),
+    ] = False
     fsdp_reduce_fp32: Annotated[bool, Option("FSDP reduces gradients in fp32, whatever it computes in.")] = False
     fsdp_sync_each_batch: Annotated[
         bool, Option("FSDP shards the gradients after every micro-batch. Otherwise they stay whole until the last.")
