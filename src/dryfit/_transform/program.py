@@ -88,6 +88,8 @@ def _training_program(loop: Loop, in_flight: InFlight | None) -> Program:
 
     fresh, later, update = passes(True), passes(not loop.keeps_gradients), loop.update()
     first_step = [*fresh, Part([Op(LIFETIME, "optimizer", allocates=update.state), *update.ops] if update.ops else [])]
+    if start := loop.start():
+        first_step.insert(0, Part(start))
     later_step = [Part(loop.zero_grad()), *later, Part(update.ops)]
     trace = replace(
         loop.trace,

@@ -2,7 +2,9 @@
 
 from dataclasses import replace
 
+from dryfit._ir.sharding_units import fsdp_units
 from dryfit._ir.trace import GRADIENT_READY, LIFETIME, Op, Trace
+from dryfit._transform.fsdp.first_cut import cutting_on_gpu
 from dryfit._transform.fsdp.gathered_pass import UNIT_DONE, gathered_pass
 from dryfit._transform.fsdp.reductions import Reductions
 from dryfit._transform.loops.torch_loop import TorchLoop
@@ -24,6 +26,13 @@ class FsdpLoop(TorchLoop):
         syncs_each = self._gathered.shards.habits.fsdp_sync_each_batch or self.mesh.pipeline > 1
         self._piles_up = self._is_once_a_step or (self.workload.accumulate > 1 and not syncs_each)
         self._passes: dict[tuple[bool, bool, bool], list[Op]] = {}
+
+    def start(self) -> list[Op]:
+        # Shards that stay on the GPU are placed in those blocks, which then leave little over.
+        shards = self._gathered.shards
+        if not shards.are_offloaded or self.mesh.pipeline > 1:
+            return []
+        return list(cutting_on_gpu(self.edit, shards, fsdp_units(self.stored)))
 
     def micro_batch(self, *, is_first: bool, is_last: bool) -> list[Op]:
         if not self._piles_up:

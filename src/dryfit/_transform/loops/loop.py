@@ -64,6 +64,10 @@ class Loop(ABC):
     def update(self) -> Update:
         """Return what follows a step's last backward."""
 
+    def start(self) -> list[Op]:
+        """Return what comes before the first step, and leaves nothing but cached blocks."""
+        return []
+
     def zero_grad(self) -> list[Op]:
         """Return what begins each step but the first."""
         return []
