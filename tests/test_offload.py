@@ -124,6 +124,17 @@ def test_a_pipeline_of_torchtitan_gathers_and_reduces_once_a_step(session):
     assert moved_bytes(each, "reduce_scatter") == 4 * whole_bytes
 
 
+def test_fsdp1_inside_checkpoints_holds_an_input_and_a_gradient_for_each_block(session):
+    options = {"trainer": "transformers", "parallel": "fsdp=2", "precision": "bf16", "batch": 1, "lora": 8}
+    trace = traced(session, checkpointing=True, habit="fsdp_version=1", **options)
+    old = replace(trace, workload=trace.workload.replace(habit=["fsdp_version=1", "fsdp_inside_checkpoints=true"]))
+    programs = [program_of(each) for each in (trace, old)]
+    verify_program(programs[1])
+    today, before = (sum(s.nbytes for s in each.trace.storages if s.role == "activation") for each in programs)
+    assert before - today == BLOCKS * 2 * SEQ * WIDTH * 2
+    assert [any("fsdp_inside_checkpoints=true" in note for note in p.trace.warnings) for p in programs] == [True, False]
+
+
 @pytest.mark.parametrize("seed", range(8))
 def test_any_mix_of_settings_is_well_formed_and_offloading_never_speeds_it_up(session, seed):
     rng = random.Random(seed)

@@ -35,6 +35,7 @@ FACTORY = "model_name_or_path: tiny\nstage: sft\n"
 TITAN = '[model]\nname = "llama3"\nflavor = "debugmodel"\n'
 QLORA = AXOLOTL + "adapter: qlora\nload_in_4bit: true\nlora_r: 8\nlora_dropout: 0.1\ngradient_checkpointing: true\n"
 FSDP = "fsdp_config:\n  offload_params: true\n"
+TRL_FSDP1 = TRL + "use_peft: true\nfsdp: true\nfsdp_config: {version: 1}\n"
 ZERO3 = {
     "bf16": {"enabled": "auto"},
     "train_batch_size": "auto",
@@ -208,6 +209,20 @@ def test_companions_go_with_an_ordinary_model():
     session = ModelSession("gpt2", None, None, None, {"config": [launcher, write("c.yml", TRL)]})
     check(session, model="gpt2", trainer="trl", gpus=16, gpus_per_node=4, parallel="fsdp=4,ddp=4")
     assert FsdpHabits.of(session.workload).fsdp_version == 1
+
+
+@pytest.mark.parametrize(
+    ("content", "is_old"),
+    [
+        (QLORA + "fsdp: [full_shard]", True),
+        (QLORA + "fsdp: [full_shard]\ngradient_checkpointing_kwargs: {use_reentrant: false}", False),
+        (QLORA + FSDP, False),
+        (TRL_FSDP1 + "gradient_checkpointing: true\ngradient_checkpointing_kwargs: {use_reentrant: true}", True),
+        (TRL_FSDP1 + "activation_checkpointing: true\nactivation_checkpointing_kwargs: {use_reentrant: true}", False),
+    ],
+)
+def test_old_recipes_for_fsdp1_have_their_units_inside_the_checkpoints(content, is_old):
+    assert FsdpHabits.of(read(content, gpus=2).workload).fsdp_inside_checkpoints == is_old
 
 
 def test_grpos_generation_batch_counts_all_gpus():

@@ -20,6 +20,7 @@ class Footprint(NamedTuple):
     peak_reserved_bytes: int
     fits: bool
     capacity_bytes: int
+    needs_retries: bool = False  # it fits only once the allocator has emptied its cache
 
 
 def capacity_of(program: Program, gpu: Gpu) -> int:
@@ -60,7 +61,8 @@ def footprint_of(
     allocated, reserved = _unlimited_peaks(program, gpu, steps, expandable)
     may_fit_after_retry = reserved > capacity and not spare_bytes
     if may_fit_after_retry and (limited := _limited_replay(program, gpu, capacity, steps, expandable, allocated)):
-        return Footprint(limited.peak_allocated_bytes, limited.allocator.peak_reserved_bytes, True, capacity)
+        peaks = limited.peak_allocated_bytes, limited.allocator.peak_reserved_bytes
+        return Footprint(*peaks, fits=True, capacity_bytes=capacity, needs_retries=True)
     return Footprint(allocated, reserved, reserved <= capacity - spare_bytes, capacity)
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Hashable
 
+from dryfit._workload.habits.fsdp import FsdpHabits
 from dryfit._workload.habits.passes import PassHabits
 from dryfit._workload.mesh import dtypes_of, mesh_of
 from dryfit._workload.trainer_defaults import BUILT_ON_TRAINER
@@ -16,7 +17,8 @@ def is_cast_by_deepspeed(workload: Workload) -> bool:
 def autocasts(workload: Workload) -> bool:
     """Return whether forward runs under autocast. Trainer's bf16 turns it on even over 16-bit weights."""
     dtypes = dtypes_of(workload)
-    is_in_16_bits = workload.dtypes.master != "float32"
+    is_under_fsdp1 = workload.dtypes.has_master_copy and FsdpHabits.of(workload).fsdp_version == 1
+    is_in_16_bits = workload.dtypes.master != "float32" or is_under_fsdp1  # which accelerate wraps as any other model
     return dtypes.autocasts or (
         is_in_16_bits and PassHabits.of(workload).autocast and not is_cast_by_deepspeed(workload)
     )

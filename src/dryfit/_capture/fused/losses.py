@@ -32,6 +32,10 @@ _NOTES: dict[LossKind, str] = {
     "liger": "The head and the loss run as Liger's fused linear cross-entropy",
     "cut": "The head and the loss run as cut cross-entropy, timed as if it skipped no block in backward",
 }
+_NOT_TORCHTITANS = (
+    "torchtitan 0.2 has no chunked loss, so this is TRL's. That of torchtitan 0.4 holds more on long sequences, and "
+    "--habit chunked_kind=sequence predicts it"
+)
 _UNTRAINED_ADAPTER = "The loss kernel reads only the head's own weight, so the head's adapter is never trained"
 
 
@@ -62,6 +66,8 @@ def kernel_loss(model: Any, example: Example, workload: Workload, *, is_per_toke
         raise _refusal(workload, "a transformers language model with an output head")
     if kind in _NOTES:
         example.assumptions.append(_NOTES[kind])
+    if kind == "tiles" and workload.trainer == "torchtitan" and _NOT_TORCHTITANS not in example.warnings:
+        example.warnings.append(_NOT_TORCHTITANS)
     kwargs = {name: value for name, value in example.kwargs.items() if name != "labels"}
 
     def forward() -> Any:

@@ -23,6 +23,10 @@ from dryfit._workload.keywords import WorkloadOptions
 from dryfit._workload.option import Option
 
 _SPEED = Consumer("speed", honours=PREDICTED_OPTIONS)
+_RETRIES = (
+    "Memory is so full that the allocator must return its cache and retry. That is not timed, and measured steps "
+    "this full took up to a third longer"
+)
 
 
 @command(_SPEED)
@@ -49,8 +53,10 @@ def speed(
     if is_uneven(session.workload):
         speed_of, asked = Predictor(session).speed, session.with_lengths(result).workload
         result = with_packing_saving(session.with_lengths(speed_of(asked)), asked, speed_of)
-    fits = prediction.footprint().fits
+    footprint = prediction.footprint()
+    fits = footprint.fits
     warnings = result.warnings if fits else ["It does not fit; `dryfit memory` says what would help", *result.warnings]
+    warnings = [*warnings, _RETRIES] if footprint.needs_retries else warnings
     found = {"fits": fits} | ({"host_bytes": prediction.host_bytes} if trace.workload.offload else {})
     basis = result.basis | basis_of(predicted=found)
     result = result.model_copy(update={**found, "warnings": warnings, "basis": basis})
