@@ -167,7 +167,8 @@ def _lacking(workload: Workload, support: Support) -> Iterator[str]:
 
 def _of_offload(workload: Workload, mesh: Mesh) -> Iterator[str]:
     state = tuple(part for part in workload.offload if part != "activations")
-    if state and state not in STATE_OFFLOADS.get(mesh.sharding, ()):
+    kind = ("optimizer", "weights") if "weights" in state else state  # what offloads both also takes weights alone
+    if state and kind not in STATE_OFFLOADS.get(mesh.sharding, ()):
         yield f"--parallel {mesh.sharding or 'ddp'} has no setting for --offload {','.join(state)}"
     if state and workload.optimizer in _EIGHT_BIT:
         yield "An 8-bit optimizer does not step on the CPU"

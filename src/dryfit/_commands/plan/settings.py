@@ -7,6 +7,7 @@ from typing import NamedTuple
 from dryfit._base.errors import WorkloadError
 from dryfit._commands.plan.job import Job
 from dryfit._predict.strategy import Settings, Strategy
+from dryfit._workload.deepspeed import with_offloading_stage
 from dryfit._workload.mesh import Mesh, mesh_of
 from dryfit._workload.trainer_support import STATE_OFFLOADS, SUPPORT, objections
 from dryfit._workload.workload import LossKernel
@@ -34,7 +35,7 @@ def choices_on(job: Job, mesh: Mesh, *, is_single: bool) -> list[Choice]:
         may_chunk = job.may_chunk_loss and asked.objective == "sft"
         chunkings = (False, True) if may_chunk and mesh.tensor * mesh.pipeline == 1 else (False,)
         return [Choice(*pair) for pair in product(checkpointings or (asked.checkpointing,), chunkings)]
-    known = set(objections(job.as_given))
+    known = set(objections(with_offloading_stage(job.as_given)))
     # On one rank, sharding serves only to offload, unless it is what the trainer does anyway.
     must_offload = mesh.sharding and mesh.sharding_group.ranks == 1 and mesh.sharding != mesh_of(job.as_given).sharding
 

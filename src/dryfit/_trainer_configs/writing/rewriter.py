@@ -21,7 +21,7 @@ from dryfit._trainer_configs.writing.trainer import TrainerWriter, TrlWriter
 from dryfit._trainer_configs.writing.writer import Writer, settings_of
 from dryfit._trainer_configs.writing.yaml_splicing import inline
 from dryfit._workload.habits.known import HABITS
-from dryfit._workload.mesh import resolved
+from dryfit._workload.mesh import mesh_of, resolved
 from dryfit._workload.option import flag, in_words
 from dryfit._workload.trainer_support import SUPPORT
 from dryfit._workload.workload import Workload, defaults_of
@@ -76,6 +76,8 @@ class Rewriter:
         With `beside`, the files are to go into one folder, in which these paths are taken.
         """
         wanted = resolved(wanted)
+        if "weights" in wanted.offload and mesh_of(wanted).sharding == "fsdp":  # its one key moves both
+            wanted = wanted.replace(offload=(*wanted.offload, "optimizer"))
         try:
             old = self._read(self.config.files, wanted)[1]
         except WorkloadError:  # its degrees are for another count of GPUs
