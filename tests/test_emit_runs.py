@@ -131,7 +131,7 @@ def loss_on_counting(model):
 def ddp_run(inputs, tmp_path_factory):
     folder = tmp_path_factory.mktemp("ddp") / "job"
     dryfit.plan(
-        inputs.model, **JOB, parallel="ddp", chunked_loss=False, samples=8 * STEPS, data=inputs.data, emit=folder
+        inputs.model, **JOB, parallel="ddp", chunked_loss=False, tokens=64 * STEPS, data=inputs.data, emit=folder
     )
     return folder / "output", finish(folder, start(folder, "--save_steps", "5"))
 
@@ -150,7 +150,7 @@ def test_fsdp_on_two_lost_machines_ends_with_the_weights_of_an_unbroken_ddp_run(
     """The machines share only the bucket. This job also has the chunked loss and checkpointing, and the other not."""
     options = JOB | {"parallel": "fsdp", "gpus_per_node": 1, "chunked_loss": True, "checkpointing": True}
     bucket, emitted = tmp_path / "bucket", tmp_path / "job"
-    dryfit.plan(inputs.model, **options, samples=8 * STEPS, data=inputs.data, bucket=str(bucket), emit=emitted)
+    dryfit.plan(inputs.model, **options, tokens=64 * STEPS, data=inputs.data, bucket=str(bucket), emit=emitted)
     lost, new = ([shutil.copytree(emitted, tmp_path / f"{name}{rank}") for rank in (0, 1)] for name in ("lost", "new"))
 
     running, deadline = start_nodes(forked, lost, "--save_steps", "4"), time.monotonic() + 200

@@ -87,7 +87,7 @@ def test_a_trainers_name_becomes_ours(name, theirs, ours):
 
 @pytest.mark.parametrize(
     ("name", "theirs", "nearest"),
-    [("optimizer", "paged_adamw_8bit", "adamw-8bit"), ("precision", "16", "amp-fp16 or fp16"), ("quant", "fp4", "nf4")],
+    [("optimizer", "adamw_torch_8bit", "adamw-8bit"), ("precision", "16", "amp-fp16 or fp16"), ("quant", "fp4", "nf4")],
 )
 def test_a_near_equivalent_is_refused_with_the_nearest_named(name, theirs, nearest):
     with pytest.raises(dryfit.DryfitError, match=f"cannot be '{theirs}'.*{nearest}"):

@@ -260,8 +260,7 @@ def test_a_trainer_deals_out_the_layers_evenly(config_file, trainer, cuts):
 
 def test_megatron_saves_no_outputs_of_experts(models):
     own, megatrons = (
-        saved_bytes(rank_of(models["mixtral"], **RUN, habit=f"layers={layers}"))
-        for layers in ("torchtitan", "megatron")
+        saved_bytes(rank_of(models["mixtral"], **RUN, habit=f"layers={layers}")) for layers in ("nanotron", "megatron")
     )
     routed_rows_bytes = 2 * HIDDEN_BYTES  # transformers keeps them in the order of the experts, and of the tokens
     assert own - megatrons == pytest.approx(LAYERS * 2 * routed_rows_bytes, rel=0.01)

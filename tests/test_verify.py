@@ -59,7 +59,7 @@ def captured(request, tmp_path_factory):
         model = nn.Sequential(*(nn.TransformerEncoderLayer(16, 2, 32, batch_first=True) for _ in range(3)))
         return dryfit.trace(model, args=(torch.ones(2, 5, 16),), **options)
     path = tmp_path_factory.mktemp("model") / "config.json"
-    path.write_text(json.dumps(config))
+    path.write_text(json.dumps(config | ({"num_hidden_layers": 2} if "num_hidden_layers" in config else {})))
     return dryfit.trace(str(path), seq=16, batch=4, gpu="h100", **options)
 
 
