@@ -12,14 +12,8 @@ from dryfit._transform.editing import Edit
 from dryfit._transform.fp8 import in_fp8
 from dryfit._transform.fsdp.gathered_pass import gathered_pass
 from dryfit._transform.fusion import fuse
-from dryfit._transform.loops.deepspeed.stage_1_and_2 import Stage1And2
-from dryfit._transform.loops.deepspeed.stage_3 import Stage3
-from dryfit._transform.loops.fsdp import FsdpLoop
 from dryfit._transform.loops.loop import Loop
-from dryfit._transform.loops.megatron import MegatronLoop
-from dryfit._transform.loops.nanotron import NanotronLoop
 from dryfit._transform.loops.torch_loop import TorchLoop, on_one_rank
-from dryfit._transform.objectives import objective_loop
 from dryfit._transform.quantize import quantize
 from dryfit._transform.recomputation.selective import recompute_selectively
 from dryfit._transform.splitting import split_layers
@@ -46,6 +40,8 @@ def as_stored(captured: Trace) -> Trace:
 def loop_of(trace: Trace, *, fusing: bool = False, in_flight: InFlight | None = None) -> Program:
     """Wrap a pass in the loop that runs it. A pipeline stage gives `in_flight`, which orders its micro-batches."""
     if trace.workload.objective != "sft":
+        from dryfit._transform.objectives import objective_loop
+
         return objective_loop(trace, _loop_of, fusing=fusing)
     return _loop_of(trace, fusing, in_flight)
 
@@ -60,11 +56,20 @@ def _loop_of(trace: Trace, fusing: bool, in_flight: InFlight | None = None) -> P
 
 
 def _loop_class(workload: Workload, mesh: Mesh) -> type[Loop]:
+    """A loop is imported only when it runs, so that a command starts quickly."""
     if runs_deepspeed(workload):
+        from dryfit._transform.loops.deepspeed.stage_1_and_2 import Stage1And2
+        from dryfit._transform.loops.deepspeed.stage_3 import Stage3
+
         return Stage3 if mesh.policy.parameters.is_sharded else Stage1And2
     if mesh.policy.parameters.is_sharded:
+        from dryfit._transform.loops.fsdp import FsdpLoop
+
         return FsdpLoop
     if workload.trainer == "megatron" and not (mesh.policy.gradients.is_sharded or mesh.in_one_process):
+        from dryfit._transform.loops.megatron import MegatronLoop
+        from dryfit._transform.loops.nanotron import NanotronLoop
+
         return NanotronLoop if SplittingHabits.of(workload).megatron_variant == "nanotron" else MegatronLoop
     return TorchLoop
 

@@ -365,7 +365,7 @@ class Workload(BaseModel):
     trainer: Annotated[
         Trainer,
         WorkloadOption(
-            "The program that trains. It sets defaults and the loop's habits; any other option wins over it.",
+            "The program that trains, with its defaults and habits. Other options override those.",
             synonyms=synonyms.TRAINERS,
             group="trainer",
             stage="capture",
