@@ -9,15 +9,14 @@ held out: after the first four of each trainer, model and card in the scorer's o
 
 import argparse
 import csv
-import hashlib
 import importlib
 import re
 import statistics
 import sys
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from functools import partial
-from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -34,16 +33,14 @@ def scorer(shared: Path) -> Any:
 
 
 def scorable_rows(shared: Path) -> Iterator[Row]:
-    name, counts, columns, _ = scorer(shared).KINDS["training"]
-    with (shared / "measurements" / name).open(newline="") as file:
-        rows = list(filter(counts, csv.DictReader(file)))
-
-    def group_of(row: Row) -> list[object]:
-        return [*(row[column] for column in columns), "context" in row["parallel"]]
-
-    rows.sort(key=lambda row: (group_of(row), hashlib.md5(repr(row | {"notes": ""}).encode()).digest()))
-    for _, alike in groupby(rows, group_of):
-        yield from (row | {"held_out": place >= 4 and place % 2 == 0} for place, row in enumerate(alike))
+    """Yield the rows in the scorer's own order, which it is asked for with a figure that needs no prediction."""
+    score = scorer(shared)
+    name, counts, columns, _ = score.KINDS["training"]
+    score.KINDS["order"] = (name, counts, columns, lambda *_: [("nothing", 1, lambda: 1)])
+    places: Counter[object] = Counter()
+    for row in (result["row"] for result in score.scored("order", score.DATA / name, None)):
+        places[group := (*map(row.get, columns), "context" in row["parallel"])] += 1
+        yield row | {"held_out": places[group] > 4 and places[group] % 2 == 1}
 
 
 def compared(shared: Path, row: Row) -> Row:
@@ -61,6 +58,9 @@ def compared(shared: Path, row: Row) -> Row:
         ratio = speed.samples_per_second * options["seq"] / options["gpus"] / measured["speed"]
         result["speed_error"] = round(ratio - 1, 4)
         result["in_range"] = speed.step_seconds_low <= ratio * speed.step_seconds <= speed.step_seconds_high
+    if row["framework"] == "nanotron":  # which the scorer's keywords take for Megatron
+        own = dryfit.memory(model, **options, remedies=False, habit="megatron_variant=nanotron")
+        result["memory_error_as_nanotron"] = round(own.peak_reserved_bytes / measured["memory"] - 1, 4)
     if peer := re.search(r"SimuMax predicts ([\d.]+) ms, ([\d.]+) GiB", row["notes"]):
         result["simumax_speed_error"] = round(float(row["step_s"]) / (float(peer[1]) / 1e3) - 1, 4)
         result["simumax_memory_error"] = round(float(peer[2]) * 2**30 / measured["memory"] - 1, 4)
@@ -83,6 +83,7 @@ def report(results: Sequence[Row]) -> None:
             some = [result for result in part if framework in ("all", result["framework"])]
             print(f"{label:12}{framework:11} memory {errors_text(some, 'memory_error'):22}", end="")
             print(f" speed {errors_text(some, 'speed_error')}")
+        print(f"  nanotron as itself: {errors_text(part, 'memory_error_as_nanotron')}")
         low = sorted(result["memory_error"] for result in part if result.get("memory_error", 0) < 0)
         beyond = ", ".join(f"{sum(error < -share for error in low)} by over {share:.0%}" for share in (0.02, 0.05, 0.1))
         print(f"  memory too low in {len(low)}: {beyond}; at worst {min(low, default=0):.1%}")
