@@ -11,6 +11,8 @@ import dryfit
 from dryfit._hardware.gpus import GIB
 from dryfit._predict.predictor import Predictor
 from dryfit._predict.session import ModelSession
+from dryfit._trainer_configs.writing.rewriter import Rewriter
+from dryfit._workload.sharded_precision import as_resharded
 from dryfit._workload.trainer_support import objections
 
 MODEL = LLAMA | {"hidden_size": 2048, "intermediate_size": 16384, "num_hidden_layers": 2, "vocab_size": 65536}
@@ -36,6 +38,7 @@ def test_the_plan_of_a_config_is_the_best_that_its_trainer_runs(folder):
     options = {"hardware": folder / "cards.csv", "gpu": "medium", "gpus": 1, "data": folder / "rows.jsonl"}
     plan = dryfit.plan(config, exact=True, **options)
     assert (plan.samples, plan.global_batch, plan.tokens) == (300, 2, 300 * 250)
+    assert f"--data {options['data']} " in plan.next_command
 
     session = ModelSession(config, None, None, None, options)
     predictor, rates = Predictor(session), []
@@ -97,3 +100,25 @@ def test_a_trainers_saved_trace_does_not_stand_for_other_dtypes(config_file, tmp
     for change in ({"quant": "nf4"}, {"gpus": 2, "parallel": "zero2"}):
         with pytest.raises(dryfit.DryfitError, match=r"changes? the trace"):
             dryfit.memory(saved, **change)
+
+
+def test_a_search_that_shards_counts_the_upcast_weights_and_its_flags_say_so():
+    def asked(**options):
+        return ModelSession("gpt2", None, None, None, {"trainer": "axolotl", "gpus": 2, **options}).workload
+
+    assert as_resharded(asked(), asked().replace(parallel="fsdp")) == asked(parallel="fsdp")
+    assert asked(parallel="fsdp").precision == "amp-bf16"
+    assert "bf16" in asked(parallel="fsdp", precision="bf16").flags()
+
+
+@pytest.mark.parametrize("old_way", ["unsloth", "offload"])
+@pytest.mark.parametrize("gpu", ["t4", "l4"])
+def test_axolotls_older_offload_can_be_written_off_on_any_card(tmp_path, old_way, gpu):
+    path = tmp_path / "job.yml"
+    path.write_text(f"base_model: gpt2\nadapter: lora\nlora_r: 8\ngradient_checkpointing: {old_way}\n")
+    session = ModelSession(path, None, None, None, {"gpu": gpu})
+    assert session.workload.checkpointing == (old_way == "unsloth")
+    wanted = session.workload.replace(checkpointing=False, offload=())
+    assert [edit.text for edit in Rewriter(session.config, session.base).rewrite(wanted).edits] == [
+        "gradient_checkpointing: false"
+    ]

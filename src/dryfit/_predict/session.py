@@ -39,7 +39,7 @@ class ModelSession:
 
     `workload` is as asked, while a trace's own is resolved. `pinned` names the options that a search must keep.
     `warnings` tell of the options that were given and have no effect. `config` is what a trainer's files say, if there
-    are any, and `base` is the workload before the flags.
+    are any, `base` is the workload before the flags, and `given` holds those.
     """
 
     workload: Workload
@@ -73,7 +73,7 @@ class ModelSession:
         self._lengths = SampleLengths(self.spec, uses_cache=not options.get("no_cache"))
 
         self._apply_options(consumer, given)
-        self._chose_files = given.keys() & {"config", "trainer"}
+        self.given: Mapping[str, Any] = given
         if not consumer.chooses_gpus:
             self.workload = with_offloading_stage(self.workload)
         self._check_one_adapter(self.workload)
@@ -163,8 +163,9 @@ class ModelSession:
             return workload.flags(always)
         if self.workload.trainer != "plain" and mesh_of(workload).sharding != mesh_of(self.base).sharding:
             always = {*always, "precision"}  # the files' own depends on the sharding
+        chose_files = self.given.keys() & {"config", "trainer"}
         # The files' degrees are fitted to --gpus, so they are spelled out with it.
-        return workload.flags({*always, *self._chose_files, *(["parallel"] if workload.parallel else [])}, self.base)
+        return workload.flags({*always, *chose_files, *(["parallel"] if workload.parallel else [])}, self.base)
 
     def gpu(self, workload: Workload) -> Gpu:
         """Return the workload's GPU, or the one whose kernels are traced when it names none."""

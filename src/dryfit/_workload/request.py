@@ -93,7 +93,7 @@ def _overridden(saved: Workload, given: Mapping[str, Any]) -> Workload:
 def _check_requirements(workload: Workload) -> None:
     """Refuse an option whose mode, or the option that it needs, is missing."""
     options_set = workload.options_set()
-    for name in options_set:
+    for name in sorted(options_set, key=lambda name: name != "trainer"):  # which sets others that nobody gave
         option = OPTIONS[name].option
         applies = workload.mode in option.modes or workload.objective == option.also_for
         if not applies and not option.warns_in_other_modes:

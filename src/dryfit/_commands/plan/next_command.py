@@ -9,7 +9,6 @@ from dryfit._commands.plan.emit.config_request import checked_for_config
 from dryfit._commands.plan.emit.launchable import check_launchable
 from dryfit._predict.predictor import SEARCHED_COUNTS
 from dryfit._predict.session import ModelSession
-from dryfit._trainer_configs.requests import QUALITY_OPTIONS
 from dryfit._workload.mesh import mesh_of
 from dryfit._workload.option import flag
 from dryfit._workload.workload import OPTIONS, Workload, flag_words
@@ -31,14 +30,8 @@ def _given_flags(session: ModelSession) -> list[str]:
     asked = session.workload
     if not (session.config and session.config.main):
         return asked.flags(session.pinned & asked.model_dump(exclude_none=True).keys())
-    names = session.pinned - QUALITY_OPTIONS - ({"chunked_loss"} if asked.loss_kernel else set())
-    pairs = ((name, getattr(asked, name), getattr(session.base, name)) for name in OPTIONS)
-    return [
-        word
-        for name, value, in_files in pairs
-        if (value and name in names) or value != in_files
-        for word in flag_words(name, value, in_files)
-    ]
+    given = (name for name in OPTIONS if name in session.given)
+    return [word for name in given for word in flag_words(name, session.given[name], usual=True)]
 
 
 def _is_launchable(session: ModelSession, workload: Workload) -> bool:

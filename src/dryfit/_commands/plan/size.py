@@ -67,7 +67,9 @@ def size_of(asked: AskedSize, session: ModelSession, workload: Workload) -> JobS
     elif not samples and batches and batches.distribution.samples:
         epochs = asked.epochs or duration.epochs
         samples = epochs * batches.distribution.samples * batches.kept_share * _samples_per_prompt(workload)
-        notes.append(f"The job is {epochs:g} times through {workload.data}; --epochs changes that")
+        notes.append(
+            f"The job is {epochs:g} epoch{'' if epochs == 1 else 's'} of {workload.data}; --epochs changes that"
+        )
     asked.check(may_be_implied=bool(samples))
 
     chosen = _global_batch(global_batch, workload, session.pinned, samples and samples / samples_per_row)

@@ -129,7 +129,8 @@ def _read_recomputation(keys: Keys, draft: Draft) -> None:
     if isinstance(selective, dict) or keys.switch("selective_checkpointing"):
         draft.set(checkpointing=False, recompute="selective")
 
-    mode = keys.text("activation_offloading")
+    # The releases that had `unsloth` recomputed every block, and offloaded its input.
+    mode = "hidden_states" if keys.text("gradient_checkpointing") == "unsloth" else keys.text("activation_offloading")
     if not (is_old_offload or mode in ("legacy", "disk", "hidden_states") or keys.switch("activation_offloading")):
         return
     draft.offload("activations")

@@ -45,7 +45,7 @@ class AxolotlWriter(TrainerWriter):
     def recomputation(self) -> None:
         key, is_selective = "gradient_checkpointing", self.new.recompute == "selective"
         if isinstance(self.main.get(key), str) and "activations" not in self.new.offload:  # an older way to offload
-            self.main.set(key, True)
+            self.main.set(key, self.recomputes)
         if self.changes("checkpointing", "recompute") and not self.keeps_fsdps_checkpointing():
             self.main.switch(key, self.recomputes)
             self.main.switch("selective_checkpointing", is_selective, key)

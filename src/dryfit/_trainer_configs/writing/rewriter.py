@@ -104,6 +104,7 @@ class Rewriter:
         """The launcher gives the count of GPUs, and under TRL its script gives the objective."""
         trainer = self.config.trainer
         given: dict[str, Any] = {"gpus": wanted.gpus, "gpus_per_node": wanted.gpus_per_node} if on_its_gpus else {}
+        given |= {"gpu": wanted.gpu} if wanted.gpu else {}  # which decides what `auto` comes to
         given |= {"objective": wanted.objective} if trainer == "trl" else {}
         if trainer == "trl" and wanted.objective == "grpo" and not any("max_prompt_length" in f.keys for f in files):
             given["seq"] = wanted.seq  # which the data decides
