@@ -16,6 +16,8 @@ from dryfit._workload.pass_dtypes import returns_fp32_outputs
 from dryfit._workload.trainer_defaults import BUILT_ON_TRAINER
 from dryfit._workload.workload import Workload
 
+_LOADS_ON_ANY_CARD_BYTES = 7 * 2**30  # what a card of 8 GiB has beside CUDA's context
+
 
 def check_options(workload: Workload) -> None:
     if "optimizer" in workload.offload and "weights" not in workload.offload:
@@ -76,8 +78,10 @@ def warnings_of(trace: Trace, shards: Shards) -> Iterator[str]:
         yield "Every GPU keeps the quantized weights whole. With bnb_4bit_quant_storage: bfloat16 FSDP shards them"
     workload = trace.workload
     is_never_whole = shards.are_offloaded or mesh_of(workload).sharding_group.ranks > 1
-    if workload.uses_bitsandbytes and workload.trainer in BUILT_ON_TRAINER and is_never_whole:
-        whole = ByteSize(sum(trace.storages[s].nbytes for s in trace.resident)).human_readable(separator=" ")
+    loads_on_gpu = workload.uses_bitsandbytes and workload.trainer in BUILT_ON_TRAINER
+    whole_bytes = sum(trace.storages[storage].nbytes for storage in trace.resident)
+    if loads_on_gpu and is_never_whole and whole_bytes > _LOADS_ON_ANY_CARD_BYTES:
+        whole = ByteSize(whole_bytes).human_readable(separator=" ")
         yield (
             f"Loading is not counted: transformers first puts the whole quantized model, {whole}, on each GPU. "
             "If that is too much, load it to the host, as axolotl's cpu_ram_efficient_loading does"
