@@ -171,3 +171,15 @@ def test_options_without_effect_are_named(session):
     unrecomputed = traced(session, offload="activations", habit="offloaded_activations=checkpoints")
     assert "add --checkpointing" in " ".join(dryfit.memory(unrecomputed).warnings)
     assert "--keep-gathered" in " ".join(dryfit.memory(traced(session, gpus=2, keep_gathered=True)).warnings)
+
+
+def test_a_quantized_model_must_fit_whole_unless_it_is_loaded_to_the_host(config_file, tmp_path):
+    model = config_file(MODEL | {"hidden_size": 4096, "intermediate_size": 64, "num_hidden_layers": 14})
+    options = {"trainer": "trl", "precision": "bf16", "lora": 1, "quant": "nf4", "batch": 1, "seq": 16, "gpu": "l4"}
+    options |= {"parallel": "fsdp=8", "lora_targets": "q_proj", "remedies": False}
+    roomy, whole_bytes = dryfit.memory(model, **options), 14 * 3 * 4096**2 * 4.5 / 8
+    usable_bytes = find_gpu("l4").usable_bytes - roomy.capacity_bytes + 0.95 * whole_bytes
+    (cards := tmp_path / "cards.csv").write_text(f"id,like,usable_gib\nsmall,l4,{usable_bytes / 2**30}\n")
+    options |= {"gpu": "small", "hardware": cards}
+    whole, staged = (dryfit.memory(model, **options, habit=f"fsdp_loads_on_gpu={on}") for on in (True, False))
+    assert (whole.fits, staged.fits) == (False, True) and whole.headroom_bytes < 0 and "loaded" in whole.warnings[0]

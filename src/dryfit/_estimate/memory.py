@@ -7,6 +7,7 @@ from dryfit._estimate.replay import Replay, default_steps
 from dryfit._estimate.scratch import context_bytes, cublas_workspace_bytes
 from dryfit._hardware.gpus import Gpu
 from dryfit._ir.program import Program
+from dryfit._ir.sharding_units import LOADING_FACT
 
 # How far a fit can be off, as a share of the GPU: the peak's error, and the context's and NCCL's.
 _ERROR_ON_ONE_GPU, _ERROR_OTHERWISE = 0.03, 0.08
@@ -27,6 +28,12 @@ def capacity_of(program: Program, gpu: Gpu) -> int:
     """Return the bytes that the allocator can reserve: the GPU's usable memory less the CUDA and NCCL contexts."""
     replicas_communicate = program.trace.workload.mode == "train" or bool(program.recorded_steps)
     return gpu.usable_bytes - context_bytes(gpu, program.mesh, replicas_communicate)
+
+
+def loading_bytes(program: Program) -> int:
+    """Return what a GPU holds before the first step, where that may be more than in any step."""
+    nbytes: int = program.trace.facts.get(LOADING_FACT, 0)
+    return nbytes
 
 
 def error_of_fit(program: Program) -> float:
@@ -59,6 +66,8 @@ def footprint_of(
     """Replay a program and return its peaks. With `spare_bytes`, it fits only if that much is never reserved."""
     capacity, steps = capacity_of(program, gpu), steps or default_steps(program)
     allocated, reserved = _unlimited_peaks(program, gpu, steps, expandable)
+    if loading_bytes(program) > capacity - spare_bytes:
+        return Footprint(allocated, max(reserved, loading_bytes(program)), False, capacity)
     may_fit_after_retry = reserved > capacity and not spare_bytes
     if may_fit_after_retry and (limited := _limited_replay(program, gpu, capacity, steps, expandable, allocated)):
         peaks = limited.peak_allocated_bytes, limited.allocator.peak_reserved_bytes

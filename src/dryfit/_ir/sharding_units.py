@@ -12,6 +12,7 @@ from dryfit._workload.mesh import gathers_in_16_bits
 EMBEDDING_FACT = "embedding_unit"  # the input embedding, unless the head is tied to it
 HEAD_FACT = "head_unit"  # the last norm, the head, and an embedding that is tied to it
 GATHERED_DTYPE_FACT = "gathered_dtype"  # of a trace made under FSDP's mixed precision
+LOADING_FACT = "loading_bytes"  # that each GPU holds before the weights are sharded
 WIDE_SHARDS_FACT = "wide_shards"  # lists "trained" and "frozen" if such weights were fp32 before that cast
 
 

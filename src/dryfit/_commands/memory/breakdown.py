@@ -6,12 +6,13 @@ from typing import NamedTuple
 
 from dryfit._commands.memory.result import Breakdown, Contents, LiveTensor, Memory, TimelinePoint
 from dryfit._commands.memory.weights_by_module import weights_by_module
-from dryfit._estimate.memory import capacity_of, error_of_fit, replay_within_capacity
+from dryfit._estimate.memory import capacity_of, error_of_fit, loading_bytes, replay_within_capacity
 from dryfit._estimate.replay import Replay, ReplayPoint, default_steps
 from dryfit._hardware.gpus import Gpu
 from dryfit._ir.module_tree import children_of
 from dryfit._ir.program import Program
 from dryfit._ir.trace import EXIT, FORWARD_PHASES, NO_CALL, Label, Op
+from dryfit._report import units
 from dryfit._results.base import basis_of
 
 _LARGEST_TENSORS = 10
@@ -40,6 +41,15 @@ def replayed(program: Program, gpu: Gpu, steps: int | None, *, expandable: bool)
     warnings = list(trace.warnings)
     if capacity is not None:
         warnings += _margin_warnings(program, gpu, settled, fits, steps, expandable)
+    needed = reserved
+    if capacity is not None and loading_bytes(program) > capacity:
+        fits, needed = False, max(reserved, loading_bytes(program))
+        warnings.insert(
+            0,
+            f"Before FSDP shards it, the quantized model is loaded whole on each GPU, which takes "
+            f"{units.size(loading_bytes(program))}. axolotl's cpu_ram_efficient_loading loads it to the host instead "
+            "(--habit fsdp_loads_on_gpu=false)",
+        )
     memory = Memory(
         workload=trace.workload,
         assumptions=[*trace.assumptions, *_assumptions(program, gpu)],
@@ -52,7 +62,7 @@ def replayed(program: Program, gpu: Gpu, steps: int | None, *, expandable: bool)
         peak_phase=peak.phase,
         peak_module=peak.module,
         fits=None if capacity is None else fits,
-        headroom_bytes=None if capacity is None else capacity - reserved,
+        headroom_bytes=None if capacity is None else capacity - needed,
         capacity_bytes=capacity,
         steps=steps,
         expandable_segments=expandable,

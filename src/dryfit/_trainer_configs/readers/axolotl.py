@@ -160,6 +160,9 @@ def _read_objective(keys: Keys, draft: Draft) -> None:
 
 def _read_parallelism(keys: Keys, draft: Draft) -> None:
     read_trainer_fsdp(keys, draft, is_on=bool(keys.values.get("fsdp_config")))
+    loading = ("cpu_ram_efficient_loading", "fsdp_cpu_ram_efficient_loading")
+    if draft.sharding and not keys.table("fsdp_config").switch(*loading):
+        draft.set_habits(fsdp_loads_on_gpu=True)
     if draft.sharding and draft.habits.get("fsdp_version") == 1:
         draft.warnings.append(
             "The figures are for FSDP1, as the config has it. axolotl 0.21 takes only fsdp_version: 2, and no fsdp list"

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from dryfit._ir.sharding_units import fsdp_units
+from dryfit._ir.sharding_units import LOADING_FACT, fsdp_units
 from dryfit._ir.trace import GRADIENT_READY, Kernel, Op, Trace
 from dryfit._transform.editing import Edit, gradients_of, renamed
 from dryfit._transform.fsdp.gathers import Gathers
@@ -62,7 +62,14 @@ def gathered_pass(stored: Trace, mesh: Mesh) -> GatheredPass:
         (renamed(op, own) if op.kernel is GRADIENT_READY else op for op in stored.ops),
         parameters=shards.parameters,
         resident=resident,
+        facts={**stored.facts, LOADING_FACT: _loading_bytes(stored, shards)},
         warnings=(*stored.warnings, *warnings_of(stored, shards)),
     )
     trace = trace.assuming(*assumptions_of(stored, units, shards))
     return GatheredPass(trace, shards, [unit for _, unit in by_end], step_start)
+
+
+def _loading_bytes(stored: Trace, shards: Shards) -> int:
+    if not (shards.habits.fsdp_loads_on_gpu and stored.workload.uses_bitsandbytes):
+        return 0
+    return sum(stored.storages[storage].nbytes for storage in stored.resident)

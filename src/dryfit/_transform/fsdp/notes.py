@@ -2,8 +2,6 @@
 
 from collections.abc import Iterator
 
-from pydantic import ByteSize
-
 from dryfit._base.errors import WorkloadError
 from dryfit._ir.module_tree import ROOT, frozen_parts
 from dryfit._ir.sharding_units import Units
@@ -13,10 +11,7 @@ from dryfit._transform.fsdp.shards import Shards
 from dryfit._workload.habits.fsdp import FsdpHabits, exchanges_once_a_step
 from dryfit._workload.mesh import mesh_of
 from dryfit._workload.pass_dtypes import returns_fp32_outputs
-from dryfit._workload.trainer_defaults import BUILT_ON_TRAINER
 from dryfit._workload.workload import Workload
-
-_LOADS_ON_ANY_CARD_BYTES = 7 * 2**30  # what a card of 8 GiB has beside CUDA's context
 
 
 def check_options(workload: Workload) -> None:
@@ -77,15 +72,6 @@ def warnings_of(trace: Trace, shards: Shards) -> Iterator[str]:
     if not shards.habits.fsdp_shards_4bit and any(storage.unsharded_bytes for storage in trace.storages):
         yield "Every GPU keeps the quantized weights whole. With bnb_4bit_quant_storage: bfloat16 FSDP shards them"
     workload = trace.workload
-    is_never_whole = shards.are_offloaded or mesh_of(workload).sharding_group.ranks > 1
-    loads_on_gpu = workload.uses_bitsandbytes and workload.trainer in BUILT_ON_TRAINER
-    whole_bytes = sum(trace.storages[storage].nbytes for storage in trace.resident)
-    if loads_on_gpu and is_never_whole and whole_bytes > _LOADS_ON_ANY_CARD_BYTES:
-        whole = ByteSize(whole_bytes).human_readable(separator=" ")
-        yield (
-            f"Loading is not counted: transformers first puts the whole quantized model, {whole}, on each GPU. "
-            "If that is too much, load it to the host, as axolotl's cpu_ram_efficient_loading does"
-        )
     if may_hold_inputs(trace, shards) and not shards.habits.fsdp_inside_checkpoints:
         yield (
             "Before transformers 4.52, FSDP1 with adapters and reentrant checkpoints, then the default, needs up to "

@@ -13,7 +13,7 @@ from dryfit._workload.workload import Trainer, Workload
 if TYPE_CHECKING:
     from dryfit._workload.mesh import Mesh
 
-_ACCELERATE = {"fsdp_sync_each_batch": False, "fsdp_whole_in_pipelines": True}
+_ACCELERATE = {"fsdp_sync_each_batch": False, "fsdp_whole_in_pipelines": True, "fsdp_loads_on_gpu": True}
 
 
 @dataclass(frozen=True)
@@ -38,6 +38,9 @@ class FsdpHabits(Habits):
     fsdp_shards_4bit: Annotated[
         bool, Option("4-bit weights are stored as floats (bnb_4bit_quant_storage), so that FSDP can shard them.")
     ] = True
+    fsdp_loads_on_gpu: Annotated[
+        bool, Option("A quantized model is loaded whole on each GPU before FSDP shards it, as transformers does.")
+    ] = False
     fsdp_pin_memory: Annotated[bool, Option("FSDP pins the shards and gradients that it offloads.")] = True
     offloaded_activations: Annotated[
         Literal["all", "checkpoints"],
@@ -50,7 +53,7 @@ class FsdpHabits(Habits):
     by_trainer: ClassVar[Mapping[Trainer, Mapping[str, Any]]] = {
         "transformers": _ACCELERATE | {"offloaded_activations": "checkpoints"},
         "trl": _ACCELERATE | {"offload_streams": True},
-        "axolotl": _ACCELERATE | {"offload_streams": True},
+        "axolotl": _ACCELERATE | {"offload_streams": True, "fsdp_loads_on_gpu": False},
         "llamafactory": _ACCELERATE | {"offloaded_activations": "checkpoints"},
         "torchtitan": dict.fromkeys(
             ("fsdp_reduce_fp32", "fsdp_whole_in_pipelines", "fsdp_frozen_fp32", "offload_streams"), True

@@ -27,6 +27,7 @@ from dryfit._models.quantization_files import stated_quantization
 from dryfit._predict.session import ModelSession
 from dryfit._predict.uneven import is_uneven
 from dryfit._workload.consumer import MEDIA_OPTIONS
+from dryfit._workload.habits.group import habit_text
 from dryfit._workload.option import flag
 from dryfit._workload.workload import Workload
 
@@ -92,9 +93,17 @@ def emit_request(
         _check_weights(request, session.workload)
         _keep_to_text(session)
         _check_loss(request, session)
+    if session.workload.uses_bitsandbytes and _may_use_fsdp(session):  # as the job's from_pretrained does
+        session.workload = session.workload.replace(habit=habit_text("fsdp_loads_on_gpu", True))
     _plan_packed_rows(session, session.workload.replace(**samples))
     session.workload = on_deepspeed(session.workload)
     return request
+
+
+def _may_use_fsdp(session: ModelSession) -> bool:
+    if "parallel" in session.pinned:
+        return "fsdp" in (session.workload.parallel or "")
+    return "gpus" not in session.pinned or session.workload.gpus > 1
 
 
 def _plan_packed_rows(session: ModelSession, uneven: Workload) -> None:
