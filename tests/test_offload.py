@@ -183,3 +183,4 @@ def test_a_quantized_model_must_fit_whole_unless_it_is_loaded_to_the_host(config
     options |= {"gpu": "small", "hardware": cards}
     whole, staged = (dryfit.memory(model, **options, habit=f"fsdp_loads_on_gpu={on}") for on in (True, False))
     assert (whole.fits, staged.fits) == (False, True) and whole.headroom_bytes < 0 and "loaded" in whole.warnings[0]
+    assert "loaded" in dryfit.memory(model, **options | {"parallel": "zero3=8"}).warnings[0]

@@ -5,6 +5,7 @@ from dataclasses import replace
 from functools import cache
 
 from dryfit._ir.program import Part, Program
+from dryfit._ir.sharding_units import LOADING_FACT
 from dryfit._ir.trace import LIFETIME, Op, Trace
 from dryfit._transform.activation_offload import offload_activations
 from dryfit._transform.compiling.compiled import compiled
@@ -20,6 +21,7 @@ from dryfit._transform.splitting import split_layers
 from dryfit._workload.deepspeed import runs_deepspeed
 from dryfit._workload.habits.splitting import SplittingHabits
 from dryfit._workload.mesh import Mesh, mesh_of
+from dryfit._workload.trainer_defaults import BUILT_ON_TRAINER
 from dryfit._workload.workload import Workload
 
 InFlight = Callable[[Edit, list[Op], list[Op]], list[Part]]  # given the first pass, and the pass that accumulates
@@ -49,10 +51,19 @@ def loop_of(trace: Trace, *, fusing: bool = False, in_flight: InFlight | None = 
 def _loop_of(trace: Trace, fusing: bool, in_flight: InFlight | None = None) -> Program:
     mesh, fusing = mesh_of(trace.workload), fusing and trace.workload.compile
     if trace.workload.mode == "train":
+        trace = _loaded_whole(trace) if mesh.sharding == "zero3" else trace
         return _training_program(_loop_class(trace.workload, mesh)(trace, mesh, fusing=fusing), in_flight)
     trace = gathered_pass(trace, mesh).trace if mesh.sharding == "fsdp" else on_one_rank(trace, mesh)
     trace = fuse(trace) if fusing else trace
     return Program(trace, mesh, [Part(trace.ops)], [Part(trace.ops)])
+
+
+def _loaded_whole(trace: Trace) -> Trace:
+    """transformers builds no quantized model under ZeRO-3's partitioning, so each GPU first holds all of it."""
+    if not (trace.workload.uses_bitsandbytes and trace.workload.trainer in BUILT_ON_TRAINER):
+        return trace
+    nbytes = sum(trace.storages[storage].nbytes for storage in trace.resident)
+    return replace(trace, facts={**trace.facts, LOADING_FACT: nbytes})
 
 
 def _loop_class(workload: Workload, mesh: Mesh) -> type[Loop]:

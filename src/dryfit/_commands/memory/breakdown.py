@@ -46,9 +46,9 @@ def replayed(program: Program, gpu: Gpu, steps: int | None, *, expandable: bool)
         fits, needed = False, max(reserved, loading_bytes(program))
         warnings.insert(
             0,
-            f"Before FSDP shards it, the quantized model is loaded whole on each GPU, which takes "
-            f"{units.size(loading_bytes(program))}. axolotl's cpu_ram_efficient_loading loads it to the host instead "
-            "(--habit fsdp_loads_on_gpu=false)",
+            f"Before it is sharded, the quantized model is loaded whole on each GPU, which takes "
+            f"{units.size(loading_bytes(program))}. Under FSDP, axolotl's cpu_ram_efficient_loading loads it to the "
+            "host instead (--habit fsdp_loads_on_gpu=false)",
         )
     memory = Memory(
         workload=trace.workload,

@@ -81,7 +81,8 @@ def _host_warnings(search: Search, row: int) -> Iterator[str]:
     offer = search.candidates.machines[row].offer
     is_checked = offer is not None and offer.host_gib is not None and not search.job.is_on_own_machine
     if search.candidates.workload(row).offload and not is_checked:
-        yield f"It offloads, so check that each machine has {units.size(search.host_bytes[row])} of host memory"
+        size = units.size(search.host_bytes[row])
+        yield f"{reasons.IT_OFFLOADS}, so check that each machine has {size} of host memory"
 
 
 def _rental_warnings(machine: Machine) -> Iterator[str]:

@@ -15,6 +15,7 @@ from dryfit._predict.effort import seconds_for
 from dryfit._predict.pass_table import Mask
 from dryfit._predict.strategy import Settings, Strategy
 from dryfit._predict.uneven import is_uneven
+from dryfit._workload.mesh import mesh_of
 from dryfit._workload.workload import Workload
 
 Answer = Callable[[Query], int | None]
@@ -111,7 +112,9 @@ class Queries:
             return complexities
         asked = self._search.job.as_given  # of two that are as simple, the one that leaves the file alone is simpler
         is_changed = [not _is_as_asked(strategy, asked) for strategy in candidates.strategies]
-        return np.array(2 * complexities + is_changed)
+        kept = (None, mesh_of(asked).sharding)
+        is_resharded = np.array([strategy.mesh.sharding not in kept for strategy in candidates.strategies])
+        return np.array(4 * complexities + 2 * is_resharded + is_changed)
 
     def _on_cards(self, cards: Collection[str]) -> Mask:
         is_listed = np.zeros(len(self.winner.rows), bool)
@@ -134,7 +137,7 @@ class Queries:
             query = query._replace(most_usd=query.most_usd * search.scores[COST, best] / slow_usd)
         if slow_seconds <= query.most_seconds:
             query = query._replace(most_seconds=query.most_seconds * search.scores[TIME, best] / slow_seconds)
-        for complexity in range(self._complexities[best]):
+        for complexity in np.unique(self._complexities[self._complexities < self._complexities[best]]):
             found = answer(query._replace(rows=np.flatnonzero((self._complexities == complexity) & is_trusted)))
             if found is not None and self.is_within_error(found, best):
                 return found

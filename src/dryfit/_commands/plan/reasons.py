@@ -17,6 +17,7 @@ from dryfit._report import units
 from dryfit._results.speed import Speed
 
 BUDGET_ENDED = "The search's budget ended"
+IT_OFFLOADS = "It offloads"
 _NOT_REACHED = f"{BUDGET_ENDED} before it found a set-up for it; --exact goes on"
 _NOTED_SHARE = 0.05
 _LEAST_NOTED_GAP, _LARGEST_NOTED_GAP = 0.005, 0.25  # a larger gap says more of the bounds than of the plan

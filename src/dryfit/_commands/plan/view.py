@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from dryfit._commands.plan.chart import draw_plan
-from dryfit._commands.plan.reasons import BUDGET_ENDED, superlative
+from dryfit._commands.plan.reasons import BUDGET_ENDED, IT_OFFLOADS, superlative
 from dryfit._commands.plan.result import Plan, SetUp
 from dryfit._report import units
 from dryfit._report.document import Document, Table, document_for
@@ -19,6 +19,7 @@ _MUCH_FASTER = 1.5
 _TEXT_COLUMNS = ("", "GPU", "At", "Set-up")
 # How many rows, reasons, warnings and assumptions each summary shows, from the longest to the shortest.
 _SUMMARY_SIZES = ((6, 2, 4, 2), (4, 2, 4, 0), (3, 2, 3, 0), (0, 2, 4, 0), (0, 2, 3, 0), (0, 2, 2, 0), (0, 1, 1, 0))
+_SIZES_WITH_A_DIFF = 4
 
 
 @view_of(Plan)
@@ -27,7 +28,9 @@ def plan_document(plan: Plan) -> Document:
     document = _whole(plan)
     if plan.verbose:
         return document
-    return replace(document, summaries=[_summary(plan, document, *sizes) for sizes in _SUMMARY_SIZES])
+    # A diff may fill the screen by itself, so no warning gives way to it.
+    tried = _SUMMARY_SIZES[:_SIZES_WITH_A_DIFF] if plan.emitted and plan.emitted.diff else _SUMMARY_SIZES
+    return replace(document, summaries=[_summary(plan, document, *sizes) for sizes in tried])
 
 
 def _whole(plan: Plan) -> Document:
@@ -89,8 +92,10 @@ def _summary(plan: Plan, whole: Document, rows: int, reasons: int, warnings: int
 
 def _warnings(plan: Plan) -> Iterator[str]:
     """Yield the warnings, the weightiest first, since a summary may show only some."""
+    of_set_up = plan.plans[0].warnings if plan.plans else []
+    yield from (warning for warning in of_set_up if warning.startswith(IT_OFFLOADS))
     yield from (warning for warning in plan.warnings if not warning.startswith(BUDGET_ENDED))
-    yield from plan.plans[0].warnings if plan.plans else ()
+    yield from of_set_up
     yield from plan.warnings
 
 
