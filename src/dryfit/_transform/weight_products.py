@@ -39,7 +39,8 @@ def weight_uses(trace: Trace) -> WeightUses:
                 uses.copies[op.allocates[0]] = parameter
             elif name == "aten.embedding":
                 uses.tables.add(parameter)
-        if op.kernel.trait == "other" and (factors := factor_positions(op.kernel)):
+        # A product that only takes time, as in a ring of eager attention, reads nothing.
+        if op.kernel.trait == "other" and op.reads and (factors := factor_positions(op.kernel)):
             for weight, activation in (factors[::-1], factors):
                 held = own.get(op.reads[weight], uses.copies.get(op.reads[weight]))
                 if held is not None and len(trace.parameters[held].spec.shape) > 1:
