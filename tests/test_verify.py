@@ -100,6 +100,13 @@ def test_pipeline_stages_are_well_formed(captured, parallel):
         verify_program(chain.program(stage, [chunk]), is_stage=True)
 
 
+def test_a_ring_of_eager_attention_can_be_compiled_and_cast(config_file):
+    options = {"attention": "eager", "precision": "bf16", "parallel": "context=2", "seq": 16, "gpu": "h100"}
+    trace = dryfit.trace(config_file(LLAMA | {"num_hidden_layers": 1}), **options)
+    for option in ({"compile": True}, {"fp8": "tensorwise"}):
+        verify_program(loop_of(as_stored(with_options(trace, option))))
+
+
 def test_a_trace_in_format_1_can_be_rewritten():
     path = Path(__file__).parent / "stored" / "v1" / "trace.json"
     verify_every_rewrite(with_options(parse_trace(path, path.read_text()), {"parallel": "fsdp=2"}))

@@ -110,7 +110,7 @@ class _Graph:
         self._inputs = {
             op.writes[0]: [storage for storage in op.reads + op.writes[1:] if storage != HOST]
             for index, op in enumerate(self._forward)
-            if _is_cheap(op.kernel) and index not in late and op.allocates[:1] == op.writes[:1]
+            if op.writes and _is_cheap(op.kernel) and index not in late and op.allocates[:1] == op.writes[:1]
             if op.writes[0] not in written_out and op.writes[0] not in mutated
         }
 
