@@ -27,6 +27,7 @@ _UNCERTAINTIES = {
 }
 _WARNED_WIDTH = 0.08
 _COMPILED_TRAINING_WIDTH = 0.2
+_TRAINER_WIDTH = 0.12  # so that the range holds 4 in 5 of the development rows of benchmarks/training.py
 _UNCHECKED_CARD_WIDTH = 0.06
 _CALIBRATED_WIDTH = 0.2
 _AMD_WIDTH = 0.25
@@ -105,7 +106,9 @@ def range_of(
     """Return the factor from the prediction to either end of its range, and the warnings that explain a large one."""
     widths = list(_widths(program, gpu, costs, timeline, constants))
     if program.trace.workload.compile and program.trace.workload.mode != "infer":
-        widths.append((_COMPILED_TRAINING_WIDTH, "torch.compile was measured only in inference"))
+        widths.append((_COMPILED_TRAINING_WIDTH, "Times under torch.compile were fitted only in inference"))
+    if program.trace.workload.trainer != "plain":
+        widths.append((_TRAINER_WIDTH, ""))
     return math.exp(math.hypot(*(width for width, _ in widths))), [reason for _, reason in widths if reason]
 
 

@@ -20,9 +20,12 @@ from dryfit._transform.loops.loop import Loop
 from dryfit._transform.loops.master_weights import with_master_weights
 from dryfit._transform.loops.torch_loop import check_offloaded_weights
 from dryfit._transform.optimizer import STEP, Update, as_updated
+from dryfit._workload.habits.splitting import SplittingHabits
 from dryfit._workload.mesh import Holders
 
 _LEAST_BUCKET_ELEMENTS, _BUCKET_ELEMENTS_PER_RANK = 40_000_000, 1_000_000
+
+_NOT_NANOTRON = "This is Megatron-LM. nanotron needs about a third more memory (--habit megatron_variant=nanotron)"
 
 
 class MegatronLoop(Loop):
@@ -46,6 +49,8 @@ class MegatronLoop(Loop):
             self.standing(math.prod(shape) * parameter.spec.item_bytes, "temporary", "(placeholder gradient)")
         self._overlaps = self.habits.overlap_grad_reduce and self.mesh.pipeline == 1
         self.assumptions.append(self._described())
+        if SplittingHabits.of(self.workload).megatron_variant != "nanotron":
+            self.assumptions.append(_NOT_NANOTRON)
 
     def _gradient_bytes(self, parameter: Parameter) -> int:
         return 4 * parameter.spec.numel if self._is_wide else parameter.spec.nbytes
