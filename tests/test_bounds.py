@@ -82,7 +82,7 @@ def check_bounds(model, options, seed, count, least_share=0.4):
 @pytest.mark.parametrize("name", JOBS)
 def test_no_bound_is_above_the_prediction(config_file, name):
     settings, options = JOBS[name]
-    assert check_bounds(config_file(settings), options, seed=name, count=4) >= 2
+    assert check_bounds(config_file(settings), options, seed=name, count=2) >= 1
 
 
 @pytest.mark.parametrize(

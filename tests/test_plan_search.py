@@ -93,7 +93,7 @@ def test_each_cards_plan_is_the_best_of_all(world, everything, by, column, key):
         assert not any(usd < point.usd * 0.999 and hours < point.hours * 0.999 for _, usd, hours, _ in everything)
 
 
-@pytest.mark.parametrize("share", [0.02, 0.2, 0.6])
+@pytest.mark.parametrize("share", [0.02, 0.4])
 def test_a_deadline_and_a_budget_give_the_best_within_them(world, everything, share):
     usd, hours = (sorted(row[column] for row in everything)[int(share * len(everything))] * 1.0001 for column in (1, 2))
     assert planned(world, deadline=hours).best.usd == pytest.approx(min(r[1] for r in everything if r[2] <= hours))

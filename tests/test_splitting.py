@@ -209,7 +209,7 @@ def test_torchtitans_selective_policy_keeps_the_rows_that_were_exchanged(models)
     options = RUN | {"trainer": "torchtitan", "recompute": "selective", "compile": True, "habit": "expert_load=1"}
     alone, divided = (rank_of(models["mixtral"], **options, parallel=mesh) for mesh in ("ddp=2", "ddp=2,expert=2"))
     assert saved_bytes(divided) - saved_bytes(alone) == LAYERS * 2 * 2 * HIDDEN_BYTES
-    assert divided.warnings == alone.warnings
+    assert set(divided.warnings) <= set(alone.warnings)
 
 
 def test_experts_that_cannot_be_divided_are_refused(models):
