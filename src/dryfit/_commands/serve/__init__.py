@@ -1,0 +1,1 @@
+"""The `serve` command finds the cheapest deployments of a serving engine."""

@@ -1,0 +1,1 @@
+"""The `validate` command sets predictions beside real runs on this machine."""

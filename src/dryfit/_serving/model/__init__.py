@@ -1,0 +1,1 @@
+"""Reads a trace as the layers that a serving engine runs."""

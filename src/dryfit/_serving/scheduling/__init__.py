@@ -1,0 +1,1 @@
+"""Simulates an engine's scheduler under a load of requests."""

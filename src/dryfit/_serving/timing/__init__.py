@@ -1,0 +1,1 @@
+"""Prices an engine's steps with the kernel time model."""
