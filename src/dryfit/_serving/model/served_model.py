@@ -21,7 +21,7 @@ class Projection(NamedTuple):
 
 class Attention(NamedTuple):
     heads: int
-    kv_heads: int
+    kv_heads: int  # 1 for latent attention
     key_size: int  # of one head
     value_size: int
     window_tokens: int | None = None
@@ -43,6 +43,10 @@ class Experts(NamedTuple):
     up_outputs: int  # of one expert, with its gate if it has one
     down_inputs: int
 
+    @property
+    def params(self) -> int:
+        return self.total * self.inputs * (self.up_outputs + self.down_inputs)
+
 
 class State(NamedTuple):
     """What a state-space or linear-attention layer keeps for each request, however long that is."""
@@ -56,7 +60,10 @@ class State(NamedTuple):
 
 
 class Elementwise(NamedTuple):
-    """A fused kernel between products, such as a norm with its residual add."""
+    """A fused kernel between products, such as a norm with its residual add.
+
+    What is part of attention, a scan or the routed experts is not listed: the cache's write, the top-k, and so on.
+    """
 
     elements: int  # read and written for each token
     is_split: bool  # by tensor parallelism
@@ -70,6 +77,11 @@ class Layer(NamedTuple):
     experts: Experts | None = None
     state: State | None = None
     other_params: int = 0  # norms, biases, convolutions
+
+    @property
+    def params(self) -> int:
+        routed = self.experts.params if self.experts else 0
+        return sum(each.inputs * each.outputs for each in self.projections) + routed + self.other_params
 
 
 @dataclass(frozen=True)
@@ -88,3 +100,9 @@ class ServedModel:
     quantization: Mapping[str, Any] = field(default_factory=dict)  # the checkpoint's quantization_config
     assumptions: tuple[str, ...] = ()
     warnings: tuple[str, ...] = ()
+
+    @property
+    def params(self) -> int:
+        head = 0 if self.is_tied else self.head.inputs * self.head.outputs
+        outside = self.embedding_params + head + self.other_params + self.tower_params
+        return outside + sum(layer.params for layer in self.layers)
