@@ -1,6 +1,6 @@
 """One running copy of an engine: its GPUs, the formats of its tensors, and its settings."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
 from dryfit._hardware.gpus import Gpu
@@ -8,10 +8,20 @@ from dryfit._hardware.gpus import Gpu
 EngineName = Literal["vllm", "sglang", "trtllm"]
 Quant = Literal["fp8", "int8", "int4", "mxfp4", "nvfp4"]
 
+TITLES: dict[EngineName, str] = {"vllm": "vLLM", "sglang": "SGLang", "trtllm": "TensorRT-LLM"}
+
 
 class Engine(NamedTuple):
     name: EngineName
     version: tuple[int, int]
+
+    @property
+    def release(self) -> str:
+        return f"{self.version[0]}.{self.version[1]}"
+
+    @property
+    def title(self) -> str:
+        return f"{TITLES[self.name]} {self.release}"
 
 
 class Settings(NamedTuple):
@@ -38,3 +48,6 @@ class Replica:
     @property
     def gpus(self) -> int:
         return self.tensor * self.pipeline
+
+    def with_settings(self, settings: Settings) -> "Replica":
+        return replace(self, settings=settings)

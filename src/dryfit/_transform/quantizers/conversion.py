@@ -22,7 +22,7 @@ from dryfit._transform.quantizers.scheme import Scheme
 from dryfit._transform.weight_products import WeightUses
 from dryfit._workload.habits.passes import PassHabits
 
-_QUANTIZERS: dict[str, type[Quantizer]] = {
+QUANTIZERS: dict[str, type[Quantizer]] = {
     "bitsandbytes": BitsAndBytes,
     "gptq": Gptq,
     "awq": Awq,
@@ -80,7 +80,7 @@ def conversions_of(trace: Trace, uses: WeightUses) -> tuple[list[Conversion], li
             continue
         settings = own if is_own else _SETTINGS[str(quant)]
         method = str(model.method if is_own else settings["quant_method"])
-        if method not in _QUANTIZERS:
+        if method not in QUANTIZERS:
             warnings.append(_not_modelled(own, method))
             continue
         loading = Loading(
@@ -94,7 +94,7 @@ def conversions_of(trace: Trace, uses: WeightUses) -> tuple[list[Conversion], li
             splits_experts=PassHabits.of(trace.workload).quantized_experts,
         )
         try:
-            quantizer = _QUANTIZERS[method].model_validate(settings)
+            quantizer = QUANTIZERS[method].model_validate(settings)
             conversions.append(_converted(trace, quantizer, loading, stored_whole(trace) if is_own else ()))
         except (ValidationError, BadPattern) as error:
             cause = first_problem(error) if isinstance(error, ValidationError) else error
