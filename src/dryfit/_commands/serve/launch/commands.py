@@ -1,0 +1,114 @@
+"""The command that starts a replica, in each engine's own words."""
+
+import json
+import shlex
+from collections.abc import Iterator
+from typing import Any
+
+from dryfit._commands.serve.launch.source import Source, Weights, weights_for
+from dryfit._serving.engines import TRTLLM_PYTORCH
+from dryfit._serving.model.served_model import ServedModel
+from dryfit._serving.replica import EngineName, Replica
+
+DEFAULT_PORTS: dict[EngineName, int] = {"vllm": 8000, "sglang": 30000, "trtllm": 8000}
+
+Flags = dict[str, object]  # None and False leave a flag out, and True gives it no value
+
+
+def start_command(source: Source, model: ServedModel, replica: Replica) -> str:
+    """Return a shell's line. It leaves to the engine each setting that is None in the replica."""
+    weights = weights_for(source, model, replica)
+    dtype = replica.dtype if weights.lack or replica.dtype != model.dtype else None  # another checkpoint may differ
+    return {"vllm": _vllm, "sglang": _sglang, "trtllm": _trtllm}[replica.engine.name](weights, dtype, replica)
+
+
+def command_warnings(source: Source, model: ServedModel, replica: Replica) -> list[str]:
+    """Return what must be known before the command is run."""
+    lack = weights_for(source, model, replica).lack
+    warnings = [lack] if lack else []
+    if replica.engine.name == "trtllm" and replica.engine.version < TRTLLM_PYTORCH:
+        warnings.append(
+            f"{replica.engine.title} serves an engine that trtllm-build has compiled, and the command is in the form "
+            "of 1.0. Build with the same limits, or use a later release"
+        )
+    return warnings
+
+
+def shell_line(program: list[str], flags: Flags) -> str:
+    return shlex.join([*program, *_words(flags)])
+
+
+def _words(flags: Flags) -> Iterator[str]:
+    for flag, value in flags.items():
+        if value is True:
+            yield flag
+        elif isinstance(value, list):
+            yield from (flag, *value)
+        elif value is not None and value is not False:
+            yield from (flag, str(value))
+
+
+def _degree(ranks: int) -> int | None:
+    return ranks if ranks > 1 else None
+
+
+def _vllm(weights: Weights, dtype: str | None, replica: Replica) -> str:
+    settings = replica.settings
+    fp8 = "fp8" if replica.engine.version <= (0, 35) else "fp8_per_tensor"  # 0.35 deprecates the short name
+    flags: Flags = {
+        "--revision": weights.revision,
+        "--tensor-parallel-size": _degree(replica.tensor),
+        "--pipeline-parallel-size": _degree(replica.pipeline),
+        "--enable-expert-parallel": replica.expert > 1,
+        "--dtype": dtype,
+        "--quantization": weights.is_quantized_on_loading and fp8,
+        "--kv-cache-dtype": replica.has_fp8_cache and "fp8",
+        "--max-model-len": settings.max_model_len,
+        "--max-num-batched-tokens": settings.max_batched_tokens,
+        "--max-num-seqs": settings.max_seqs,
+        "--gpu-memory-utilization": settings.memory_fraction,
+    }
+    return shell_line(["vllm", "serve", weights.place], flags)
+
+
+def _sglang(weights: Weights, dtype: str | None, replica: Replica) -> str:
+    settings = replica.settings
+    flags: Flags = {
+        "--model-path": weights.place,
+        "--revision": weights.revision,
+        "--tp-size": _degree(replica.tensor),
+        "--pp-size": _degree(replica.pipeline),
+        "--ep-size": _degree(replica.expert),
+        "--dtype": dtype,
+        "--quantization": weights.is_quantized_on_loading and "fp8",
+        "--kv-cache-dtype": replica.has_fp8_cache and "fp8_e4m3",
+        "--context-length": settings.max_model_len,
+        "--chunked-prefill-size": settings.max_batched_tokens,
+        "--max-running-requests": settings.max_seqs,
+        "--mem-fraction-static": settings.memory_fraction,
+    }
+    # Only the later releases of 0.5 have `sglang serve`, and all have the module.
+    program = "sglang serve" if replica.engine.version >= (1, 0) else "python -m sglang.launch_server"
+    return shell_line(program.split(), flags)
+
+
+def _trtllm(weights: Weights, dtype: str | None, replica: Replica) -> str:
+    settings = replica.settings
+    flags: Flags = {
+        "--tp_size": _degree(replica.tensor),
+        "--pp_size": _degree(replica.pipeline),
+        "--ep_size": _degree(replica.expert),
+        "--max_seq_len": settings.max_model_len,
+        "--max_num_tokens": settings.max_batched_tokens,
+        "--max_batch_size": settings.max_seqs,
+        "--kv_cache_free_gpu_memory_fraction": settings.memory_fraction,
+    }
+    line = shell_line(["trtllm-serve", weights.place], flags)
+    # These have no flag in most releases. The file's `kv_cache_config` replaces the one that the flags make.
+    cache = {"dtype": "fp8", "free_gpu_memory_fraction": settings.memory_fraction}
+    extra = _stated(dtype=dtype, revision=weights.revision, kv_cache_config=replica.has_fp8_cache and _stated(**cache))
+    return f"{line} --extra_llm_api_options <(echo {shlex.quote(json.dumps(extra))})" if extra else line
+
+
+def _stated(**options: Any) -> dict[str, Any]:
+    return {name: value for name, value in options.items() if value}

@@ -1,0 +1,61 @@
+"""Finds the checkpoint that an engine must load to run the model that was predicted."""
+
+from pathlib import Path
+from typing import NamedTuple
+
+from dryfit._models.architectures import builtin_models
+from dryfit._models.model_spec import ModelSpec
+from dryfit._serving.formats import uses_own_checkpoint
+from dryfit._serving.model.served_model import ServedModel
+from dryfit._serving.replica import Replica
+
+
+class Source(NamedTuple):
+    """Where MODEL comes from."""
+
+    name: str | None  # as dryfit finds it again, without running any code
+    checkpoint: str | None  # a Hub id or an absolute folder, with weights
+    revision: str | None = None
+    is_adapter: bool = False
+
+
+class Weights(NamedTuple):
+    """What an engine is told to load. With `lack`, the place is a placeholder, and `lack` says what to put there."""
+
+    place: str
+    revision: str | None = None
+    is_quantized_on_loading: bool = False
+    lack: str | None = None
+
+    @property
+    def is_local(self) -> bool:
+        return Path(self.place).is_absolute()
+
+
+def source_of(spec: ModelSpec, revision: str | None = None) -> Source:
+    if spec.kind == "trace":  # which keeps only the name that it was made from
+        return Source(None, builtin_models().get(spec.name.lower(), {}).get("source"))
+    if spec.kind != "config":
+        return Source(None, None)
+    if spec.adapter:
+        return Source(None, None, is_adapter=True)
+    has_older_weights = spec.folder is not None and any(Path(spec.folder).glob("pytorch_model*.bin"))
+    checkpoint = spec.checkpoint or (spec.folder if has_older_weights else None)
+    return Source(spec.folder or spec.name, checkpoint, revision if spec.commit else None)
+
+
+def weights_for(source: Source, model: ServedModel, replica: Replica) -> Weights:
+    """Return the weights that have the replica's format, or a placeholder with which no engine starts."""
+    quant = None if uses_own_checkpoint(model, replica) else replica.quant
+    # Later releases can make some other formats on loading too, but of other layers than the usual checkpoints have.
+    is_on_loading = quant == "fp8" and not model.quantization and replica.engine.name != "trtllm"
+    if quant and not is_on_loading:
+        place = f"/path/to/{quant}-checkpoint"
+        return Weights(place, lack=f"The prediction is of an {quant} checkpoint. Put one in the place of {place}")
+    if source.checkpoint:
+        return Weights(source.checkpoint, source.revision, is_on_loading)
+    if source.is_adapter:
+        place, reason = "/path/to/merged-checkpoint", "The prediction is of the adapter merged into its base"
+    else:
+        place, reason = "/path/to/checkpoint", "The model came without weights, and an engine needs them"
+    return Weights(place, None, is_on_loading, f"{reason}. Put their folder or Hub id in the place of {place}")
