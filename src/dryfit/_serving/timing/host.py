@@ -1,0 +1,67 @@
+"""The host's part in a step: which steps replay a CUDA graph, what launches cost, and what the GPU waits for."""
+
+from typing import NamedTuple
+
+from dryfit._serving.model.served_model import Layer
+from dryfit._serving.replica import Replica
+from dryfit._serving.timing.constants import Constants
+
+_OVERLAPS_FROM = {"vllm": (0, 14), "sglang": (0, 4), "trtllm": (1, 0)}
+_LARGEST_GRAPH_TOKENS = 512
+_ATTENTION_LAUNCHES, _LATENT_LAUNCHES, _INDEXER_LAUNCHES = 4, 6, 15  # with the Python around them
+# No run measures these versions, so their factors on the host's work are judgements. vLLM's first engine scheduled,
+# sampled and detokenized in one loop, and until 0.6 served HTTP there too.
+_OLD_VLLM_FACTORS = (((0, 6), 6.0), ((0, 8), 3.0))
+_COMPILED_RUNTIME_SHARE = 0.2  # TensorRT-LLM launched a built engine from C++ until 1.0
+
+
+class Host(NamedTuple):
+    step_seconds: float
+    request_seconds: float
+    launch_seconds: float  # of one plain kernel
+    admission_seconds: float
+    is_overlapped: bool  # the next step is prepared while this one runs
+    whole_graph_tokens: int  # a step that only decodes replays one graph, up to this size
+    piecewise_graph_tokens: int  # any step replays the pieces between its attention kernels, up to this size
+
+
+def host_of(replica: Replica, constants: Constants) -> Host:
+    name, version = replica.engine
+    step, request, launch, admission = (
+        constants[f"{name}_{part}_seconds"] for part in ("step", "request", "launch", "admission")
+    )
+    if name == "vllm":
+        factor = next((factor for before, factor in _OLD_VLLM_FACTORS if version < before), 1.0)
+        step, request = step * factor**0.5, request * factor
+    elif name == "trtllm" and version < (1, 0):
+        step, request, launch = (seconds * _COMPILED_RUNTIME_SHARE for seconds in (step, request, launch))
+    return Host(step, request, launch, admission, version >= _OVERLAPS_FROM[name], *_graph_tokens(replica))
+
+
+def _graph_tokens(replica: Replica) -> tuple[int, int]:
+    name, version = replica.engine
+    if name == "vllm":
+        largest = min(2 * (replica.settings.max_seqs or _LARGEST_GRAPH_TOKENS), _LARGEST_GRAPH_TOKENS)
+        has_pieces = version >= (0, 8)
+        return (0 if has_pieces and version < (0, 11) else largest), largest * has_pieces
+    return _LARGEST_GRAPH_TOKENS, 0
+
+
+def padded_tokens(tokens: int) -> int:
+    """Return the size of the graph that a step replays: 1, 2, 4, then eights, and above 256 sixteens."""
+    if tokens <= 4:
+        return 4 if tokens == 3 else tokens
+    multiple = 8 if tokens <= 256 else 16
+    return -(-tokens // multiple) * multiple
+
+
+def launches_of(layer: Layer, quantized_inputs: int, replica: Replica, constants: Constants) -> tuple[float, float]:
+    """Return the host's work for a layer, in launches of a plain kernel: without a graph, and with piecewise ones."""
+    between_pieces = constants["scan_launches"] if layer.state else 0.0
+    if attention := layer.attention:
+        between_pieces += _ATTENTION_LAUNCHES + _LATENT_LAUNCHES * bool(attention.latent_size)
+        between_pieces += _INDEXER_LAUNCHES * bool(attention.index_heads)
+    within_pieces = len(layer.projections) + len(layer.elementwise) + quantized_inputs
+    within_pieces += 2 * layer.all_reduces * (replica.tensor > 1)
+    experts = constants["expert_launches"] if layer.experts else 0.0
+    return between_pieces + within_pieces + experts, between_pieces + bool(between_pieces)

@@ -1,0 +1,89 @@
+"""The time of the kernels that depend on each request's past: paged attention, and scans."""
+
+import math
+from typing import NamedTuple
+
+from dryfit._ir.trace import ITEM_BYTES
+from dryfit._serving.formats import cache_bytes_per_token
+from dryfit._serving.model.served_model import Attention, State
+from dryfit._serving.replica import Replica
+from dryfit._serving.timing.card import Card
+from dryfit._serving.timing.curves import blended
+from dryfit._serving.timing.kernels import attention_rates, has_newer_attention, peak_flops
+
+_MASKED_TILE_TOKENS = 64  # that a row computes beyond the diagonal, on average
+_LEAST_QUERY_ROWS = 16  # of a tile, which the query heads of one key head share in a decode
+_SCAN_PEAK_SHARE = 0.3  # as in the kernel model's scans
+_SCAN_PASSES = 4  # over a token's channels: the convolution, the chunks' states, and the output
+
+
+class Reading(NamedTuple):
+    """The cost of reading the past, in the layers that look back equally far."""
+
+    reach_tokens: float
+    decode_token_seconds: float  # for each token that a decode reads
+    pair_seconds: float  # for each token that a prompt's token reads
+    cached_token_seconds: float  # for each earlier token that a chunk loads
+
+
+class SequenceCosts(NamedTuple):
+    """What one layer's attention or scan costs."""
+
+    launch_seconds: float  # once, if the step has decodes, and once more if it has prompts
+    decode_seconds: float
+    prompt_token_seconds: float
+    readings: tuple[Reading, ...] = ()
+
+
+def attention_costs(attention: Attention, replica: Replica, card: Card) -> SequenceCosts:
+    constants, device = card.constants, card.device
+    is_latent = attention.latent_size is not None
+    # Latent attention decodes with its projections absorbed, as multi-query attention over the cached vector.
+    kv_heads = 1 if is_latent else attention.kv_heads
+    rates = attention_rates(attention.heads, kv_heads, attention.key_size, device)
+    prompt_factor = constants[f"{'newer_' * has_newer_attention(device)}prompt_attention_factor"]
+    flop_seconds = max(card.compute_factor * prompt_factor / rates.flops_per_second, 1 / peak_flops(device, "float16"))
+    byte_seconds = card.memory_factor * constants["decode_attention_factor"] / rates.bytes_per_second
+    byte_seconds *= constants["fp8_cache_factor"] if replica.has_fp8_cache else 1
+    byte_seconds *= constants["latent_attention_factor"] if is_latent else 1
+    byte_seconds = max(byte_seconds, 1 / device.bytes_per_second)
+
+    head_flops = decode_head_flops = 2 * (attention.key_size + attention.value_size)
+    launch_seconds = rates.launch_seconds + card.kernel_seconds  # the second writes the cache
+    owned = attention._replace(shares_cache=False, index_heads=0, index_size=0)
+    loading_seconds = reading_seconds = cache_bytes_per_token(owned, replica) * byte_seconds
+    if attention.latent_size is not None:
+        decode_head_flops = 2 * (2 * attention.latent_size - attention.rotary_size)
+        launch_seconds += constants["latent_seconds"] * card.latency_factor
+        if attention.selected_tokens:  # sparse kernels keep the projections absorbed for prompts too
+            head_flops = decode_head_flops
+        else:  # the cached part of a prompt is expanded into keys and values again
+            loading_seconds += attention.latent_size * attention.heads * head_flops * flop_seconds
+    decode_flops = max(attention.heads, kv_heads * _LEAST_QUERY_ROWS) * decode_head_flops
+    pair_seconds = attention.heads * head_flops * flop_seconds
+    decode_token_seconds = blended(reading_seconds, decode_flops / peak_flops(device, "float16"))
+    reach = attention.selected_tokens or attention.window_tokens or math.inf
+    readings = [Reading(reach, decode_token_seconds, pair_seconds, loading_seconds)]
+    if attention.index_heads:  # an indexer scores every earlier token in fp8, and the best are picked
+        launch_seconds += constants["indexer_seconds"] * card.latency_factor
+        index_seconds = (attention.index_size + 4 + 8) * byte_seconds
+        scoring_seconds = attention.index_heads * attention.index_size * flop_seconds + 8 * card.byte_seconds
+        readings.append(Reading(math.inf, index_seconds, scoring_seconds, index_seconds))
+    token_seconds = _MASKED_TILE_TOKENS * pair_seconds + 2 * reading_seconds
+    return SequenceCosts(launch_seconds, rates.request_seconds, token_seconds, tuple(readings))
+
+
+def scan_costs(state: State, card: Card) -> SequenceCosts:
+    """A decode reads and writes its request's whole state. A prompt is scanned in chunks."""
+    constants = card.constants
+    state_bytes = state.recurrent_elements * ITEM_BYTES[state.recurrent_dtype] + 2 * state.convolution_elements
+    byte_seconds = max(card.byte_seconds * constants["state_update_factor"], 1 / card.device.bytes_per_second)
+    rate = _SCAN_PEAK_SHARE * peak_flops(card.device, "float16" if state.chunk_tokens > 1 else "float32")
+    token_seconds = 2 * _SCAN_PASSES * state.channels * card.byte_seconds + state.scan_flops / rate
+    launch_seconds = constants["scan_seconds"] * card.latency_factor
+    return SequenceCosts(launch_seconds, 2 * state_bytes * byte_seconds, token_seconds * constants["scan_factor"])
+
+
+def pairs_within(tokens: float, reach_tokens: float) -> float:
+    """Return how many tokens the first `tokens` of a request read in all, if none looks back beyond its reach."""
+    return tokens * tokens / 2 if tokens <= reach_tokens else reach_tokens * (tokens - reach_tokens / 2)
