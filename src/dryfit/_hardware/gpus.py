@@ -45,6 +45,7 @@ class Gpu(BaseModel):
     fp16_tflops: PositiveFloat | None = None
     bf16_tflops: PositiveFloat | None = None
     fp8_tflops: PositiveFloat | None = None
+    fp4_tflops: PositiveFloat | None = None
     pcie_generation: PositiveInt = 4
     link_gbs: PositiveFloat | None = None
     purchase_usd: PositiveFloat | None = None

@@ -41,6 +41,8 @@ class Device(NamedTuple):
             tflops = (gpu.bf16_tflops if dtype == "bfloat16" else None) or gpu.fp16_tflops
         elif dtype.startswith(("float8", "int8")):
             tflops = gpu.fp8_tflops or (gpu.fp16_tflops and 2 * gpu.fp16_tflops)
+        elif dtype.startswith("float4"):
+            tflops = gpu.fp4_tflops or (gpu.fp8_tflops and 2 * gpu.fp8_tflops)
         elif dtype == "float32" and allows_tf32:
             tflops = gpu.tf32_tflops
         return (tflops or gpu.fp32_matrix_tflops or gpu.fp32_tflops) * 1e12, tflops is not None

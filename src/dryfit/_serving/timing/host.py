@@ -2,16 +2,16 @@
 
 from typing import NamedTuple
 
+from dryfit._serving.engines import TRTLLM_PYTORCH, VLLM_V1, graph_tokens, traits_of
 from dryfit._serving.model.served_model import Layer
 from dryfit._serving.replica import Replica
 from dryfit._serving.timing.constants import Constants
 
-_OVERLAPS_FROM = {"vllm": (0, 14), "sglang": (0, 4), "trtllm": (1, 0)}
-_LARGEST_GRAPH_TOKENS = 512
+_VLLM_WHOLE_GRAPHS = (0, 11)  # before it, the rewritten engine replayed pieces in decodes too
 _ATTENTION_LAUNCHES, _LATENT_LAUNCHES, _INDEXER_LAUNCHES = 4, 6, 15  # with the Python around them
 # No run measures these versions, so their factors on the host's work are judgements. vLLM's first engine scheduled,
 # sampled and detokenized in one loop, and until 0.6 served HTTP there too.
-_OLD_VLLM_FACTORS = (((0, 6), 6.0), ((0, 8), 3.0))
+_OLD_VLLM_FACTORS = (((0, 6), 6.0), (VLLM_V1, 3.0))
 _COMPILED_RUNTIME_SHARE = 0.2  # TensorRT-LLM launched a built engine from C++ until 1.0
 
 
@@ -33,18 +33,18 @@ def host_of(replica: Replica, constants: Constants) -> Host:
     if name == "vllm":
         factor = next((factor for before, factor in _OLD_VLLM_FACTORS if version < before), 1.0)
         step, request = step * factor**0.5, request * factor
-    elif name == "trtllm" and version < (1, 0):
+    elif name == "trtllm" and version < TRTLLM_PYTORCH:
         step, request, launch = (seconds * _COMPILED_RUNTIME_SHARE for seconds in (step, request, launch))
-    return Host(step, request, launch, admission, version >= _OVERLAPS_FROM[name], *_graph_tokens(replica))
+    return Host(
+        step, request, launch, admission, traits_of(replica.engine).overlaps_scheduling, *_graph_tokens(replica)
+    )
 
 
 def _graph_tokens(replica: Replica) -> tuple[int, int]:
-    name, version = replica.engine
-    if name == "vllm":
-        largest = min(2 * (replica.settings.max_seqs or _LARGEST_GRAPH_TOKENS), _LARGEST_GRAPH_TOKENS)
-        has_pieces = version >= (0, 8)
-        return (0 if has_pieces and version < (0, 11) else largest), largest * has_pieces
-    return _LARGEST_GRAPH_TOKENS, 0
+    (name, version), largest = replica.engine, graph_tokens(replica)
+    if name != "vllm" or version < VLLM_V1:
+        return largest, 0
+    return largest if version >= _VLLM_WHOLE_GRAPHS else 0, largest
 
 
 def padded_tokens(tokens: int) -> int:
