@@ -22,6 +22,7 @@ from dryfit._capture.finish import drop_unused_outside_parameters, restore_in_pl
 from dryfit._capture.fsdp import unit_facts
 from dryfit._capture.isolation import PROCESS_LOCK, isolated
 from dryfit._capture.log import Log
+from dryfit._capture.decoder_settings import decoder_facts
 from dryfit._capture.module_calls import CallTracker, ModelTree
 from dryfit._capture.nested import plain_tensors
 from dryfit._capture.python_calls import PythonCalls
@@ -156,6 +157,8 @@ class RecordingSession:
             versions=imported_versions(),
         )
         facts = self._scans.facts() | unit_facts(self._tree, trace) | quantization_facts(self._tree)
+        if described is not None and workload.mode == "generate":
+            facts |= decoder_facts(described)
         return replace(trace, facts={**trace.facts, **facts})
 
     def _own_assumptions(self) -> Iterator[str]:

@@ -17,6 +17,11 @@ class Projection(NamedTuple):
     split: Split
     kv_outputs: int = 0  # the outputs that are keys and values, which are copied where ranks outnumber their heads
     names: tuple[str, ...] = ()  # of the modules that were fused, in the first layer that is like this one
+    shares_weight: bool = False  # with an earlier layer, which holds it
+
+    @property
+    def params(self) -> int:
+        return 0 if self.shares_weight else self.inputs * self.outputs
 
 
 class Attention(NamedTuple):
@@ -81,7 +86,7 @@ class Layer(NamedTuple):
     @property
     def params(self) -> int:
         routed = self.experts.params if self.experts else 0
-        return sum(each.inputs * each.outputs for each in self.projections) + routed + self.other_params
+        return sum(each.params for each in self.projections) + routed + self.other_params
 
 
 @dataclass(frozen=True)
@@ -98,6 +103,7 @@ class ServedModel:
     context_tokens: int | None  # the longest that the config allows
     dtype: str  # the checkpoint's own
     quantization: Mapping[str, Any] = field(default_factory=dict)  # the checkpoint's quantization_config
+    renamed: Mapping[str, str] = field(default_factory=dict)  # the model's name for each of the checkpoint's modules
     assumptions: tuple[str, ...] = ()
     warnings: tuple[str, ...] = ()
 
