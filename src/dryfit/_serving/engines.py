@@ -107,6 +107,15 @@ def graph_tokens(replica: Replica) -> int:
     return min(seqs, _sglang_tier(replica)[1])
 
 
+def prefill_graphs(replica: Replica) -> int:
+    """Return how many sizes of prefill SGLang captures. Their spacing widens as they grow."""
+    if replica.engine.name != "sglang" or replica.engine.version < (1, 0):
+        return 0
+    chunk_tokens = step_limits(replica)[0]
+    spans = ((0, 32, 4), (32, 256, 16), (256, 512, 32), (512, 1024, 64), (1024, 4096, 256), (4096, chunk_tokens, 512))
+    return sum(max(min(end, chunk_tokens) - start, 0) // spacing for start, end, spacing in spans)
+
+
 def _vllm_limits(replica: Replica) -> tuple[int, int]:
     gpu, version = replica.gpu, replica.engine.version
     if version < VLLM_V1 or gpu.usable_bytes < 70 * 2**30 or "a100" in gpu.name.lower():
