@@ -10,6 +10,7 @@ from typing import NamedTuple
 import timm
 
 from dryfit._hardware.gpus import builtin_gpus
+from speed_fit.provenance import path_of
 
 MODELS_PER_FAMILY = 16
 
@@ -26,7 +27,7 @@ class Run(NamedTuple):
 
 
 def read(measurements: Path, table: str) -> list[dict[str, str]]:
-    return list(csv.DictReader((measurements / f"speed/{table}.csv").open()))
+    return list(csv.DictReader(path_of(measurements, f"{table}.csv").open()))
 
 
 def all_runs(measurements: Path) -> list[Run]:
@@ -66,7 +67,7 @@ def timm_runs(measurements: Path) -> Iterator[Run]:
 
 
 def neusight_runs(measurements: Path) -> Iterator[Run]:
-    configs = json.loads((measurements / "speed/neusight_model_configs.json").read_text())
+    configs = json.loads(path_of(measurements, "neusight_model_configs.json").read_text())
     for row in read(measurements, "neusight_models"):
         if row["parallel"].startswith("pp"):
             continue

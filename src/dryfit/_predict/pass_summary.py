@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
-from dryfit._estimate.timing.kernel_time import COMPUTE_FLOORS
+from dryfit._estimate.timing.hand_set import COMPUTE_FLOORS
 from dryfit._estimate.timing.products import multiplied_dtype
 from dryfit._ir.flops import matrix_flops
 from dryfit._ir.folding import Fold, folds_of, module_multiples, whole_op_count

@@ -14,7 +14,8 @@ from dryfit._capture.tracer import Tracer
 from dryfit._commands.calibrate.local_gpu import local_gpu
 from dryfit._commands.calibrate.probes import ProbeSpec, probe_specs
 from dryfit._estimate.timing.device import Device
-from dryfit._estimate.timing.host import AUTOGRAD_COST, host_units
+from dryfit._estimate.timing.hand_set import AUTOGRAD_COST
+from dryfit._estimate.timing.host import host_units
 from dryfit._estimate.timing.kernel_time import KernelTime
 from dryfit._ir.trace import NO_CALL, Kernel
 from dryfit._ir.work import work_of

@@ -7,6 +7,7 @@ from functools import lru_cache
 
 import numpy as np
 
+from dryfit._estimate.timing import hand_set
 from dryfit._estimate.timing.device import Device
 from dryfit._estimate.timing.host import host_units
 from dryfit._estimate.timing.kernel_time import KernelTime, fitted_constants, time_kernels
@@ -16,11 +17,6 @@ from dryfit._ir.flops import factor_positions, product_of
 from dryfit._ir.trace import Kernel
 from dryfit._ir.work import Work, work_of
 
-_MAIN_SHARE = 0.2  # a probe corrects the kernels that take at least this share of its time
-_LEAST_DEVICE_SHARE = 0.3  # a probe is ignored if the device took less than this share of its time
-_REACH = 2.5  # how far a probe's error carries, where 1 is a factor of e in one size
-_NOISE = 0.08  # a probe's own variance, as a share of the variance among probes
-
 
 class _Correction:
     """A Gaussian process that predicts log(measured / estimated time) from a kernel's log sizes."""
@@ -28,7 +24,7 @@ class _Correction:
     def __init__(self, points: np.ndarray, errors: np.ndarray) -> None:
         self._points, self._errors = points, errors
         covariance = np.array([self._covariance(point) for point in points])
-        self._weights = np.linalg.solve(covariance + _NOISE * np.eye(len(points)), errors - errors.mean())
+        self._weights = np.linalg.solve(covariance + hand_set.PROBE_NOISE * np.eye(len(points)), errors - errors.mean())
 
     def _covariance(self, point: np.ndarray) -> np.ndarray:
         """Return the Matérn 3/2 covariance of a point with each probe.
@@ -36,7 +32,7 @@ class _Correction:
         The point is first clipped to the probes' range.
         """
         inside = point.clip(self._points.min(axis=0), self._points.max(axis=0))
-        distances = math.sqrt(3) * np.linalg.norm(self._points - inside, axis=1) / _REACH
+        distances = math.sqrt(3) * np.linalg.norm(self._points - inside, axis=1) / hand_set.PROBE_REACH
         covariance: np.ndarray = (1 + distances) * np.exp(-distances)
         return covariance
 
@@ -83,12 +79,12 @@ def _corrections(gpu: Gpu) -> Mapping[Hashable, _Correction]:
     for probe in gpu.calibration.probes:
         host = gpu.calibration.host_op_seconds * sum(host_units(k, times[k], device) for k in probe.kernels)
         estimate = sum(times[kernel].seconds for kernel in probe.kernels)
-        if not estimate or probe.seconds - host < _LEAST_DEVICE_SHARE * probe.seconds:
+        if not estimate or probe.seconds - host < hand_set.PROBE_LEAST_DEVICE_SHARE * probe.seconds:
             continue
         kernel_seconds = probe.seconds - host if gpu.device == "cpu" else probe.seconds  # a CPU is its own host
         error = math.log(kernel_seconds / estimate)
         for kernel in probe.kernels:
-            if times[kernel].seconds >= _MAIN_SHARE * estimate:
+            if times[kernel].seconds >= hand_set.PROBE_MAIN_SHARE * estimate:
                 for key in _classes(kernel, times[kernel].work):
                     rows[key].append((_log_sizes(kernel, times[kernel].work), error))
     return {key: _Correction(*map(np.array, zip(*found, strict=True))) for key, found in rows.items()}

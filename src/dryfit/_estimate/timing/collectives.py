@@ -4,16 +4,13 @@ import math
 from collections.abc import Mapping
 from typing import Literal, NamedTuple
 
-from dryfit._estimate.timing.offload import PCIE_3_GBS
+from dryfit._estimate.timing import hand_set
 from dryfit._hardware.gpus import Gpu
 from dryfit._ir.collectives import COLLECTIVE_NAMES, group_of
 from dryfit._ir.trace import Kernel
 from dryfit._workload.workload import Workload
 
 LinkKind = Literal["nvlink", "pcie", "network"]
-
-_NETWORK_LATENCY_SECONDS = 20e-6
-_NETWORK_EFFICIENCY = 0.8
 
 
 class Nodes(NamedTuple):
@@ -31,8 +28,8 @@ class Nodes(NamedTuple):
         if self.network_gbits:
             return self.network_gbits / 8
         if gpu.link_gbs is None or (gpu.capability or 90) < 80:
-            return 12.5
-        return self.gpus * (25 if gpu.capability == 80 else 50)
+            return hand_set.ETHERNET_GBS
+        return self.gpus * (hand_set.A100_PORT_GBS if gpu.capability == 80 else hand_set.LATER_PORT_GBS)
 
 
 def link_kind_of(kernel: Kernel, gpu: Gpu, gpus_per_node: int) -> LinkKind:
@@ -57,7 +54,7 @@ def collective_seconds(kernel: Kernel, gpu: Gpu, nodes: Nodes, constants: Mappin
     seconds: float = sent_bytes / (node_gbs * 1e9)
 
     if link_kind_of(kernel, gpu, nodes.gpus) == "network":
-        ports_gbs = nodes.network_gbs(gpu) * ranks_in_node / nodes.gpus * _NETWORK_EFFICIENCY
+        ports_gbs = nodes.network_gbs(gpu) * ranks_in_node / nodes.gpus * hand_set.NETWORK_EFFICIENCY
         if name == "all_to_all":  # every rank sends its own data to the other nodes, where a ring sends it once
             within_node_bytes = nbytes * (ranks_in_node - 1) / ranks
             leaving_node_bytes = ranks_in_node * nbytes * (ranks - ranks_in_node) / ranks
@@ -68,7 +65,7 @@ def collective_seconds(kernel: Kernel, gpu: Gpu, nodes: Nodes, constants: Mappin
         seconds = max(within_node_bytes / (node_gbs * 1e9), leaving_node_bytes / (ports_gbs * 1e9))
         # An all-reduce may take a tree. The other collectives visit every node.
         visited = 2 if name == "send_receive" else math.ceil(ranks / ranks_in_node)
-        latency += _NETWORK_LATENCY_SECONDS * (2 * math.log2(visited) if name == "all_reduce" else visited / 2)
+        latency += hand_set.NETWORK_LATENCY_SECONDS * (2 * math.log2(visited) if name == "all_reduce" else visited / 2)
     return latency + seconds + math.sqrt(seconds * constants["ramp_seconds"])  # small messages leave links idle
 
 
@@ -79,4 +76,4 @@ def _gbs_within_node(gpu: Gpu, ranks: int, stride: int, constants: Mapping[str, 
     # Two GPUs talk directly over PCIe. More than two, and GeForce cards, go through the host.
     is_direct = ranks * stride <= 2 and "GeForce" not in gpu.name
     efficiency = constants["pcie_pair_efficiency" if is_direct else "pcie_shared_efficiency"]
-    return PCIE_3_GBS * math.pow(2, gpu.pcie_generation - 3) * efficiency
+    return hand_set.PCIE_3_GBS * math.pow(2, gpu.pcie_generation - 3) * efficiency

@@ -1,14 +1,14 @@
 """Derives the time model's rates and features from a GPU's specification."""
 
 import math
+from functools import lru_cache
 from typing import NamedTuple
 
+from dryfit._estimate.timing import hand_set
+from dryfit._estimate.timing.features import CARD
 from dryfit._hardware.gpus import Gpu
 from dryfit._workload.workload import Workload
 
-# Watts for each fp32 TFLOP/s on the highest-powered GPU of each capability. One with less cannot hold its clock.
-_FULL_POWER = {60: 26.2, 61: 22.0, 70: 19.1, 75: 18.6, 80: 20.5, 86: 9.8, 89: 5.45, 90: 10.5, 100: 13.4, 120: 5.5}
-_FULL_POWER[103] = _FULL_POWER[100]  # the B300 has the B200's SMs
 _HBM_CAPABILITIES = (None, 60, 70, 80, 90, 100, 103)
 
 
@@ -48,8 +48,8 @@ class Device(NamedTuple):
         return (tflops or gpu.fp32_matrix_tflops or gpu.fp32_tflops) * 1e12, tflops is not None
 
     def cached_share(self, nbytes: float) -> float:
-        """Return the share of `nbytes` that fits in half of the L2 cache. The other half is left for other data."""
-        return min(1.0, self.gpu.l2_mib * 2**19 / max(nbytes, 1))
+        """Return the share of `nbytes` that fits in the L2 cache beside other data."""
+        return min(1.0, self.gpu.l2_mib * 2**20 * hand_set.USABLE_L2_SHARE / max(nbytes, 1))
 
     def features(self, rate: float, on_tensor_cores: bool) -> tuple[float, ...]:
         """Return the features that distinguish GPUs beyond their peak rates.
@@ -57,17 +57,32 @@ class Device(NamedTuple):
         They enter the model linearly, so that it extrapolates safely to GPUs that were never measured.
         """
         gpu = self.gpu
-        full_power = _FULL_POWER.get(gpu.capability or 0)
-        power_deficit = min(max(math.log(full_power * gpu.fp32_tflops / gpu.watts), 0.0), 1.0) if full_power else 0.0
-        return (
-            power_deficit,
-            power_deficit**2,
-            power_deficit**2 if on_tensor_cores else 0.0,
-            math.log(rate / self.sm_cycles_per_second / 1024) / 2 if on_tensor_cores else 0.0,
-            math.log(self.bytes_per_second / self.sm_cycles_per_second / 6),
-            float(gpu.capability in _HBM_CAPABILITIES),
-            float(gpu.capability is None),
-            float((gpu.capability or 80) < 70),
-            float(on_tensor_cores and (gpu.capability or 80) < 80),
-            float(on_tensor_cores and gpu.capability in (90, 100, 103)),
-        )
+        rates = gpu.fp32_tflops, self.sm_cycles_per_second, self.bytes_per_second, rate
+        return _card_features(gpu.capability, gpu.watts, *rates, on_tensor_cores)
+
+
+@lru_cache(maxsize=1024)  # every launch asks, and these few numbers hash faster than a Gpu does
+def _card_features(
+    capability: int | None,
+    watts: float,
+    fp32_tflops: float,
+    sm_cycles_per_second: float,
+    bytes_per_second: float,
+    rate: float,
+    on_tensor_cores: bool,
+) -> tuple[float, ...]:
+    full_power = hand_set.FULL_POWER.get(capability or 0)
+    power_deficit = min(max(math.log(full_power * fp32_tflops / watts), 0.0), 1.0) if full_power else 0.0
+    flops_per_sm_cycle = rate / sm_cycles_per_second
+    return CARD(
+        power_deficit=power_deficit,
+        power_deficit_squared=power_deficit**2,
+        tensor_power_deficit_squared=power_deficit**2 if on_tensor_cores else 0.0,
+        log_tensor_flops_per_sm_cycle=math.log(flops_per_sm_cycle / 1024) / 2 if on_tensor_cores else 0.0,
+        log_bytes_per_sm_cycle=math.log(bytes_per_second / sm_cycles_per_second / 6),
+        has_hbm=capability in _HBM_CAPABILITIES,
+        is_amd=capability is None,
+        is_before_volta=(capability or 80) < 70,
+        is_tensor_before_ampere=on_tensor_cores and (capability or 80) < 80,
+        is_tensor_from_hopper=on_tensor_cores and capability in (90, 100, 103),
+    )

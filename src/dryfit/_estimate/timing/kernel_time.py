@@ -1,15 +1,16 @@
 """Estimates kernel times: ideal times from the shapes and the GPU, scaled by a small fitted correction."""
 
-import json
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from functools import cache
 from importlib.resources import files
+from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from dryfit._estimate.timing import products
+from dryfit._estimate.timing import hand_set, products
+from dryfit._estimate.timing.constants_file import read_constants
 from dryfit._estimate.timing.device import Device
 from dryfit._estimate.timing.launch import Family, Launch
 from dryfit._estimate.timing.scans import scan_launches
@@ -19,19 +20,11 @@ from dryfit._ir.work import Work, work_of
 
 Constants = Mapping[str, Any]
 
-_LATENCY_SECONDS = 2e-6
-_BLEND = 2.5  # how sharply the longer of compute and memory hides the other
-# No correction makes a kernel faster than this share of its ideal compute time. Winograd's method saves work in a
-# convolution, and the ideal time of a kernel that only streams is no more than a unit.
-COMPUTE_FLOORS = {"matmul": 0.9, "attention": 1, "convolution": 0.4, "depthwise": 0.3, "streaming": 0, "fused": 0}
-_MEMORY_FLOOR = 0.8
-
 
 @cache
 def fitted_constants() -> Constants:
     """Return the time model's constants, which benchmarks/fit_speed.py writes."""
-    constants: Constants = json.loads((files(__package__) / "constants.json").read_text(encoding="utf-8"))
-    return constants
+    return read_constants((files(__package__) / "constants.json").read_text(encoding="utf-8"))
 
 
 def launches_of(kernel: Kernel, work: Work, device: Device) -> list[Launch]:
@@ -61,20 +54,26 @@ def corrected_seconds(arrays: Any, family: Family, net: Mapping[str, Any], ideal
     hidden = arrays.tanh(shape @ net["hidden"] + net["hidden_bias"])
     factors = arrays.exp(hidden @ net["output"] + shape @ net["direct"] + card @ net["card"] + net["bias"])
     microseconds = ideal * 1e6 + 1e-6  # keeps the powers below within float32's range
-    compute = microseconds[:, 0] * (COMPUTE_FLOORS[family] + factors[:, 0])
-    memory = microseconds[:, 1] * (_MEMORY_FLOOR + factors[:, 1])
-    overlapped = (compute**_BLEND + memory**_BLEND) ** (1 / _BLEND) / 1e6
+    compute = microseconds[:, 0] * (hand_set.COMPUTE_FLOORS[family] + factors[:, 0])
+    memory = microseconds[:, 1] * (hand_set.MEMORY_FLOOR + factors[:, 1])
+    sharpness = hand_set.OVERLAP_SHARPNESS
+    overlapped = (compute**sharpness + memory**sharpness) ** (1 / sharpness) / 1e6
     busy = arrays.maximum(overlapped + ideal[:, 1] * factors[:, 2], ideal[:, 1])  # nothing outruns the memory bus
-    return busy + _LATENCY_SECONDS * (0.5 + factors[:, 3])
+    return busy + hand_set.LATENCY_SECONDS * (0.5 + factors[:, 3])
 
 
 def as_arrays(launches: list[Launch]) -> tuple[Any, Any, Any]:
     """Return the launches' ideal times, shape features and GPU features, as three arrays with a row for each launch."""
     return (
-        np.array([(launch.compute_seconds, launch.memory_seconds) for launch in launches], dtype=float),
-        np.array([launch.shape_features for launch in launches], dtype=float),
-        np.array([launch.card_features for launch in launches], dtype=float),
+        _matrix([(launch.compute_seconds, launch.memory_seconds) for launch in launches]),
+        _matrix([launch.shape_features for launch in launches]),
+        _matrix([launch.card_features for launch in launches]),
     )
+
+
+def _matrix(rows: list[tuple[float, ...]]) -> Any:
+    """Return rows of equal length as an array, faster than `np.array` does."""
+    return np.fromiter(chain.from_iterable(rows), float, len(rows) * len(rows[0])).reshape(len(rows), -1)
 
 
 class KernelTime(NamedTuple):

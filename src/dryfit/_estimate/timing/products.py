@@ -2,31 +2,29 @@
 
 import math
 from functools import lru_cache
+from typing import NamedTuple
 
+from dryfit._estimate.timing import hand_set
 from dryfit._estimate.timing.device import Device
+from dryfit._estimate.timing.features import ATTENTION, CONVOLUTION, DEPTHWISE, MATMUL
 from dryfit._estimate.timing.launch import Launch, scale
 from dryfit._estimate.timing.streaming import is_channels_last, streaming_launch
 from dryfit._ir.flops import Product, factor_positions, product_of, rnn_matrices
 from dryfit._ir.trace import Kernel, TensorSpec
 from dryfit._ir.work import Work
 
-# Output tiles that a library can pick from, with the share of the peak rate that each one's reuse of data allows.
-_TILES = ((128, 128, 1.0), (128, 64, 0.92), (64, 64, 0.8), (128, 32, 0.7), (64, 32, 0.55), (64, 16, 0.4))
-_K_STEP = 32
-_LEAST_K_PER_SPLIT = 256
-# FlashAttention-2 and the efficient kernel predate these cards' matrix instructions (Shah et al., FlashAttention-3).
-_OLD_KERNEL_RATE = {90: 0.6, 100: 0.3}
-# Narrow loads cannot feed fast tensor cores: with 4-byte loads, and with 2-byte ones. No measurement covers large
-# misaligned products, so these are set to give the quarter of a step that padding GPT-2's vocabulary saves on an A100.
-_MISALIGNED_FLOPS_PER_SM_CYCLE = (1200, 700)
-_CACHE_SAVING = 0.6
-# torch runs fp8 products with a scale for each row in a CUTLASS kernel, and not in cuBLAS. No run times it alone: this
-# share of cuBLAS's rate is set from the gap between torchao's rowwise and other recipes on whole steps.
-_ROWWISE_RATE = 0.8
-# Over long sequences, the backward of FlashAttention-2 and later runs at nearly forward's rate. No run times it alone:
-# these are set from whole steps of Qwen3 at 8k to 64k tokens.
-_SLOWDOWN_FADES_KEYS = (16_384, 65_536)
-_LEAST_SLOWDOWN = 0.15
+
+class _Operands(NamedTuple):
+    """How a product's operands are laid out."""
+
+    is_off_16_bytes: bool = False
+    is_off_4_bytes: bool = False
+    is_left_transposed: bool = False
+    is_right_transposed: bool = False
+    has_bias: bool = False
+
+
+_PLAIN_OPERANDS = _Operands()
 
 
 @lru_cache(maxsize=2**16)
@@ -38,21 +36,13 @@ def _tiled(product: Product, sms: int) -> tuple[float, float]:
     count, k = product.count, max(product.k, 1)
     long, short = max(product.m, product.n, 1), max(min(product.m, product.n), 1)
     options = []
-    for rows, columns, efficiency in _TILES:
+    for rows, columns, efficiency in hand_set.TILES:
         tiles = max(count, 1) * math.ceil(long / rows) * math.ceil(short / columns)
-        splits = max(1, min(sms // tiles, k // _LEAST_K_PER_SPLIT))
-        depth = math.ceil(k / splits / _K_STEP) * _K_STEP
+        splits = max(1, min(sms // tiles, k // hand_set.LEAST_K_PER_SPLIT))
+        depth = math.ceil(k / splits / hand_set.K_STEP) * hand_set.K_STEP
         busy_flops = math.ceil(tiles * splits / sms) * sms * 2 * rows * columns * depth / efficiency
         options.append((busy_flops, tiles / sms))
     return min(options)
-
-
-def _misalignment(size: int, item_bytes: int) -> tuple[float, float]:
-    """Return two flags: whether a row's bytes are not a multiple of 16, and whether they are not a multiple of 4.
-
-    The first rules out the widest loads, and the second all vector loads.
-    """
-    return float(size * item_bytes % 16 != 0), float(size * item_bytes % 4 != 0)
 
 
 def _row_length(spec: TensorSpec) -> int:
@@ -60,34 +50,42 @@ def _row_length(spec: TensorSpec) -> int:
 
 
 def _product_launch(
-    device: Device, product: Product, dtype: str, nbytes: float, traits: tuple[float, ...] = (0,) * 5, copies: float = 1
+    device: Device,
+    product: Product,
+    dtype: str,
+    nbytes: float,
+    operands: _Operands = _PLAIN_OPERANDS,
+    copies: float = 1,
 ) -> Launch:
-    """Return the launch of one batched matrix product.
-
-    `traits` are five flags: the two of `_misalignment`, a transposed left factor, a transposed right factor, and a
-    third input such as a bias.
-    """
+    """Return the launch of one batched matrix product."""
     rate, on_tensor_cores = device.matrix_rate(dtype, allows_tf32=device.tf32_matmul)
     peak_rate = rate
-    if on_tensor_cores and traits[0]:
-        rate = min(rate, _MISALIGNED_FLOPS_PER_SM_CYCLE[bool(traits[1])] * device.sm_cycles_per_second)
+    if on_tensor_cores and operands.is_off_16_bytes:
+        rate = min(rate, hand_set.MISALIGNED_FLOPS_PER_SM_CYCLE[operands.is_off_4_bytes] * device.sm_cycles_per_second)
     busy_flops, waves = _tiled(product, device.gpu.sms)
     cached = device.cached_share(nbytes) if device.operands_cached else 0.0
-    compute, memory = product.flops / rate, nbytes * (1 - _CACHE_SAVING * cached) / device.bytes_per_second
-    features = (
-        scale(busy_flops / rate, memory),
-        scale(waves, 4),
-        scale(busy_flops, max(product.flops, 1)),
-        scale(min(product.m, product.n), 256),
-        scale(max(product.m, product.n), 4096),
-        scale(product.k, 512),
-        scale(compute + memory, 1e-4) / 2,
-        product.count > 1,
-        on_tensor_cores,
-        dtype == "float32",
-        dtype.startswith(("float8", "int8")),
-        cached,
-        *traits,
+    compute, memory = (
+        product.flops / rate,
+        nbytes * (1 - hand_set.MATRIX_CACHE_SAVING * cached) / device.bytes_per_second,
+    )
+    features = MATMUL(
+        log_compute_to_memory=scale(busy_flops / rate, memory),
+        log_waves=scale(waves, 4),
+        log_padding=scale(busy_flops, max(product.flops, 1)),
+        log_short_side=scale(min(product.m, product.n), 256),
+        log_long_side=scale(max(product.m, product.n), 4096),
+        log_depth=scale(product.k, 512),
+        log_ideal_seconds=scale(compute + memory, 1e-4) / 2,
+        is_batched=product.count > 1,
+        is_on_tensor_cores=on_tensor_cores,
+        is_fp32=dtype == "float32",
+        is_8_bit=dtype.startswith(("float8", "int8")),
+        cached_share=cached,
+        is_off_16_bytes=operands.is_off_16_bytes,
+        is_off_4_bytes=operands.is_off_4_bytes,
+        is_left_transposed=operands.is_left_transposed,
+        is_right_transposed=operands.is_right_transposed,
+        has_bias=operands.has_bias,
     )
     return Launch("matmul", busy_flops / rate, memory, features, device.features(peak_rate, on_tensor_cores), copies)
 
@@ -120,20 +118,21 @@ def matmul_launches(kernel: Kernel, work: Work, device: Device) -> list[Launch]:
         )
         weight_bytes = min(weight.nbytes, product.count * product.k * outputs * weight.item_bytes)
         nbytes -= weight_bytes * (1 - bits / 8 / weight.item_bytes)
-    rows = (_row_length(left), _row_length(right), product.n)
-    traits = (
-        *map(max, *(_misalignment(size, left.item_bytes) for size in rows)),
-        left.strides[-1] != 1,
-        right.strides[-1] != 1,
-        len(kernel.inputs) > 2,
+    common_row_bytes = math.gcd(_row_length(left), _row_length(right), product.n) * left.item_bytes
+    operands = _Operands(
+        is_off_16_bytes=common_row_bytes % 16 != 0,
+        is_off_4_bytes=common_row_bytes % 4 != 0,
+        is_left_transposed=left.strides[-1] != 1,
+        is_right_transposed=right.strides[-1] != 1,
+        has_bias=len(kernel.inputs) > 2,
     )
     if "offs" in kernel.input_names and not has_grouped_kernel(kernel, device):
         return [
-            _product_launch(device, product._replace(count=1), dtype, nbytes / product.count, traits, product.count)
+            _product_launch(device, product._replace(count=1), dtype, nbytes / product.count, operands, product.count)
         ]
-    launch = _product_launch(device, product, dtype, nbytes, traits)
+    launch = _product_launch(device, product, dtype, nbytes, operands)
     is_rowwise = kernel.arguments.get("scaling") == "rowwise"
-    return [launch._replace(compute_seconds=launch.compute_seconds / _ROWWISE_RATE) if is_rowwise else launch]
+    return [launch._replace(compute_seconds=launch.compute_seconds / hand_set.ROWWISE_RATE) if is_rowwise else launch]
 
 
 def convolution_launches(kernel: Kernel, device: Device) -> list[Launch]:
@@ -169,27 +168,37 @@ def _convolution_launch(
     positions = output.shape[0] * area
     nbytes = image.nbytes + weight.nbytes + output.nbytes
     memory = nbytes / device.bytes_per_second
-    channels = (image.shape[1], output.shape[1])
-    features: tuple[float, ...] = (
-        direction == "input",
-        direction == "weight",
-        is_channels_last(image) or is_channels_last(weight),
-        device.is_compiled,
-        image.dtype == "float32",
-        scale(window, 9),
-        window == 1,
-        scale(stride, 1),
-        max(kernel.arguments.get("dilation", (1,))) > 1,
-        scale(area, 400),
-        scale(positions, 1e5) / 2,
-        device.cached_share(nbytes),
-        *(flag for count in channels for flag in _misalignment(count, image.item_bytes)),
-    )
+    input_pixel_bytes, output_pixel_bytes = image.shape[1] * image.item_bytes, output.shape[1] * image.item_bytes
+    common: dict[str, float] = {
+        "is_input_gradient": direction == "input",
+        "is_weight_gradient": direction == "weight",
+        "is_channels_last": is_channels_last(image) or is_channels_last(weight),
+        "is_compiled": device.is_compiled,
+        "is_fp32": image.dtype == "float32",
+        "log_window": scale(window, 9),
+        "is_pointwise": window == 1,
+        "log_stride": scale(stride, 1),
+        "is_dilated": max(kernel.arguments.get("dilation", (1,))) > 1,
+        "log_output_area": scale(area, 400),
+        "log_output_positions": scale(positions, 1e5) / 2,
+        "cached_share": device.cached_share(nbytes),
+        "is_input_off_16_bytes": input_pixel_bytes % 16 != 0,
+        "is_input_off_4_bytes": input_pixel_bytes % 4 != 0,
+        "is_output_off_16_bytes": output_pixel_bytes % 16 != 0,
+        "is_output_off_4_bytes": output_pixel_bytes % 4 != 0,
+    }
     if inward == 1 and groups > 1:
         rate = device.gpu.fp32_tflops * 1e12
         compute = 2 * positions * weight.numel / rate
-        features += (scale(groups, 256), outward > 1, groups % 32 != 0, window in (9, 25), window == 49)
-        features += (len(set(weight.shape[2:])) > 1,)
+        features = DEPTHWISE(
+            **common,
+            log_groups=scale(groups, 256),
+            has_multiplier=outward > 1,
+            is_off_32_groups=groups % 32 != 0,
+            is_3x3_or_5x5=window in (9, 25),
+            is_7x7=window == 49,
+            is_oblong=len(set(weight.shape[2:])) > 1,
+        )
         return Launch("depthwise", compute, memory, features, device.features(rate, False))
 
     product = {
@@ -199,18 +208,19 @@ def _convolution_launch(
     }[direction]
     rate, on_tensor_cores = device.matrix_rate(image.dtype, allows_tf32=device.tf32_convolution)
     busy_flops, waves = _tiled(product, device.gpu.sms)
-    features += (
-        scale(busy_flops / rate, memory),
-        scale(waves, 16),
-        scale(busy_flops, max(product.flops, 1)),
-        scale(inward, 128),
-        scale(outward, 128),
-        groups > 1,
-        groups > 1 and inward in (4, 8, 16, 32),  # the widths that cuDNN has grouped kernels for
-        inward % 8 != 0,
-        inward % 32 != 0,
-        outward % 32 != 0,
-        on_tensor_cores,
+    features = CONVOLUTION(
+        **common,
+        log_compute_to_memory=scale(busy_flops / rate, memory),
+        log_waves=scale(waves, 16),
+        log_padding=scale(busy_flops, max(product.flops, 1)),
+        log_input_channels=scale(inward, 128),
+        log_output_channels=scale(outward, 128),
+        is_grouped=groups > 1,
+        has_grouped_kernel=groups > 1 and inward in (4, 8, 16, 32),  # the widths that cuDNN has kernels for
+        is_input_off_8_channels=inward % 8 != 0,
+        is_input_off_32_channels=inward % 32 != 0,
+        is_output_off_32_channels=outward % 32 != 0,
+        is_on_tensor_cores=on_tensor_cores,
     )
     # Grouped kernels put several groups in one tile, so the padding of a single group overstates their work.
     compute = (math.sqrt(busy_flops * product.flops) if groups > 1 else busy_flops) / rate
@@ -226,7 +236,7 @@ def attention_launches(kernel: Kernel, work: Work, device: Device) -> list[Launc
     rate, on_tensor_cores = device.matrix_rate(query.dtype, allows_tf32=True)
     rate = max(rate / 3, device.gpu.fp32_tflops * 1e12) if query.dtype == "float32" else rate
     if "cudnn" not in kernel.name:
-        rate *= _OLD_KERNEL_RATE.get(device.gpu.capability or 0, 1)
+        rate *= hand_set.OLD_ATTENTION_RATE.get(device.gpu.capability or 0, 1)
     padded_rows = 16 * key.shape[1] / heads if is_decoding else math.ceil(rows / 64) * 64
     padded_keys = math.ceil(keys / 64) * 64
     visited = min(1.0, (padded_keys + 128) / (2 * padded_keys)) if is_causal else 1.0  # masked blocks are skipped
@@ -235,23 +245,23 @@ def attention_launches(kernel: Kernel, work: Work, device: Device) -> list[Launc
     waves = batch * heads * math.ceil(rows / 128) / device.gpu.sms
     cached = device.cached_share(work.bytes_moved) if device.operands_cached else 0.0
     compute = work.flops * visited * padding / rate
-    memory = work.bytes_moved * (1 - _CACHE_SAVING * cached) / device.bytes_per_second
+    memory = work.bytes_moved * (1 - hand_set.MATRIX_CACHE_SAVING * cached) / device.bytes_per_second
     # The fit knows backward attention only from runs of older kernels. cuDNN's on Blackwell keeps forward's pace.
     is_new = "cudnn" in kernel.name and (device.gpu.capability or 0) // 10 == 10
     is_slower_backward = kernel.name.endswith("backward") and not is_new
     slowdown = is_slower_backward * (_long_backward_slowdown(keys) if key.shape[1] < heads else 1)
-    features = (
-        scale(compute, memory),
-        scale(waves, 4),
-        scale(rows, 512),
-        scale(keys, 512),
-        scale(head_size, 64),
-        scale(heads, key.shape[1]),
-        is_decoding,
-        slowdown,
-        "efficient" in kernel.name,
-        "attn_bias" in kernel.input_names,
-        cached,
+    features = ATTENTION(
+        log_compute_to_memory=scale(compute, memory),
+        log_waves=scale(waves, 4),
+        log_queries=scale(rows, 512),
+        log_keys=scale(keys, 512),
+        log_head_size=scale(head_size, 64),
+        log_heads_per_key_head=scale(heads, key.shape[1]),
+        is_decoding=is_decoding,
+        backward_slowdown=slowdown,
+        is_efficient_kernel="efficient" in kernel.name,
+        has_mask="attn_bias" in kernel.input_names,
+        cached_share=cached,
     )
     return [Launch("attention", compute, memory, features, device.features(rate, on_tensor_cores))]
 
@@ -261,8 +271,8 @@ def _long_backward_slowdown(keys: int) -> float:
 
     The fit's long sequences all ran on a Triton kernel from before FlashAttention-2, which could not group keys.
     """
-    start, end = _SLOWDOWN_FADES_KEYS
-    return 1 - (1 - _LEAST_SLOWDOWN) * min(max(math.log(max(keys, 1) / start) / math.log(end / start), 0), 1)
+    start, end = hand_set.SLOWDOWN_FADES_KEYS
+    return 1 - (1 - hand_set.LEAST_SLOWDOWN) * min(max(math.log(max(keys, 1) / start) / math.log(end / start), 0), 1)
 
 
 def rnn_launches(kernel: Kernel, device: Device) -> list[Launch]:

@@ -5,10 +5,10 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
-from dryfit._estimate.timing import calibrated
+from dryfit._estimate.timing import calibrated, hand_set
 from dryfit._estimate.timing.collectives import Nodes, collective_seconds
 from dryfit._estimate.timing.device import Device
-from dryfit._estimate.timing.host import AUTOGRAD_COST, host_units
+from dryfit._estimate.timing.host import host_units
 from dryfit._estimate.timing.kernel_time import Constants, KernelTime, time_kernels
 from dryfit._estimate.timing.offload import offload_seconds
 from dryfit._estimate.timing.products import has_grouped_kernel
@@ -51,7 +51,7 @@ def times_on(kernels: Iterable[Kernel], device: Device, constants: Constants) ->
 def host_unit_seconds(workload: Workload, gpu: Gpu, constants: Constants) -> float:
     """Return the host's time for one ordinary eager op, which is the unit of `host_units`."""
     seconds: float = gpu.calibration.host_op_seconds if gpu.calibration else constants["host"]["op_seconds"]
-    return seconds * (AUTOGRAD_COST if workload.mode == "train" else 1)
+    return seconds * (hand_set.AUTOGRAD_COST if workload.mode == "train" else 1)
 
 
 def costs_of(program: Program, gpu: Gpu, constants: Constants) -> dict[Kernel, KernelCost]:

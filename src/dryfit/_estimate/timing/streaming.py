@@ -4,20 +4,14 @@ import math
 import re
 from functools import cache
 
+from dryfit._estimate.timing import hand_set
 from dryfit._estimate.timing.device import Device
+from dryfit._estimate.timing.features import FUSED, STREAMING, STYLES
 from dryfit._estimate.timing.launch import Launch, scale
 from dryfit._ir.trace import Kernel, TensorSpec
 from dryfit._ir.work import Work
 
-# Kinds of kernel that CUDA implements differently, each with the passes it makes over its input beyond the first.
-_REREADS = {
-    **dict.fromkeys(("vectorized", "strided", "cast", "transpose", "cat", "fill", "dropout", "reduce"), 0),
-    **dict.fromkeys(("batch_norm_eval", "layer_norm", "softmax", "max_pool", "average_pool", "gather", "scatter"), 0),
-    **dict.fromkeys(("batch_norm", "group_norm", "layer_norm_backward", "softmax_backward", "pool_backward"), 1),
-    "batch_norm_backward": 2,
-    "interpolate": 0,
-    "sort": 6,
-}
+_STYLE_FLAGS = {style: {f"is_{each}": each == style for each in STYLES} for style in STYLES}
 _STYLES_BY_NAME = {
     r".*(batch|group)_norm_backward": "batch_norm_backward",
     r".*batch_norm.*": "batch_norm",
@@ -34,10 +28,6 @@ _STYLES_BY_NAME = {
 }
 _STYLES_BY_KIND = {"pooling": "average_pool", "reduction": "reduce", "softmax": "softmax", "norm": "layer_norm"}
 _COSTLY_MATH = re.compile(r"gelu|silu|mish|tanh$|sigmoid|exp|erf|log|pow|sin|cos|softplus|elu")
-_ELEMENTS_PER_SM_CYCLE = 8
-_THREADS_PER_SM = 1024
-_SERIAL_STEP_SECONDS = 2e-7
-_CACHE_SAVING = 0.5
 
 
 def is_channels_last(spec: TensorSpec) -> bool:
@@ -79,11 +69,11 @@ def _largest(kernel: Kernel, work: Work) -> TensorSpec:
 
 
 def style_of(kernel: Kernel, work: Work) -> str:
-    """Return which kind of CUDA implementation a kernel gets, as a key of `_REREADS`."""
+    """Return which kind of CUDA implementation a kernel gets, as one of `STYLES`."""
     style, largest = _style_by_name(kernel.name), _largest(kernel, work)
     if style == "batch_norm" and not kernel.arguments.get("training"):
         return "batch_norm_eval"
-    style = style or _STYLES_BY_KIND.get(work.kind) or (work.kind if work.kind in _REREADS else None)
+    style = style or _STYLES_BY_KIND.get(work.kind) or (work.kind if work.kind in _STYLE_FLAGS else None)
     if style or kernel.name.startswith("dryfit."):
         return style or "vectorized"
     # Elementwise kernels use wide loads only when all operands are laid out alike, and compute offsets otherwise.
@@ -114,7 +104,7 @@ def streaming_launches(kernel: Kernel, work: Work, device: Device) -> list[Launc
     if kernel.name == "dryfit.fused":
         return [_fused_launch(kernel, work, device)]
     largest, style = _largest(kernel, work), style_of(kernel, work)
-    nbytes = work.bytes_moved + _REREADS[style] * largest.nbytes
+    nbytes = work.bytes_moved + hand_set.REREADS.get(style, 0) * largest.nbytes
     window = math.prod(kernel.arguments.get("kernel_size", (1,))) / math.prod(kernel.arguments.get("stride") or (1,))
     traits = (bool(_COSTLY_MATH.search(kernel.name)), scale(max(window, 1), 1), _row_length(style, kernel, largest))
     return [streaming_launch(style, largest, nbytes, device, *traits)]
@@ -136,21 +126,21 @@ def streaming_launch(
     compute, memory, cached = _ideal_times(largest.numel, nbytes, device)
     if style == "interpolate" and not is_channels_last(largest):
         # This kernel has a thread for each pixel, and each walks through all samples and channels.
-        threads = min(math.prod(largest.shape[2:]), _THREADS_PER_SM * device.gpu.sms)
-        compute = max(compute, largest.numel / threads * _SERIAL_STEP_SECONDS)
+        threads = min(math.prod(largest.shape[2:]), hand_set.THREADS_PER_SM * device.gpu.sms)
+        compute = max(compute, largest.numel / threads * hand_set.SERIAL_STEP_SECONDS)
     is_laid_out = style not in ("vectorized", "cast", "fill", "dropout")
     has_channels_inside = is_channels_last(largest) or ("batch_norm" in style and len(largest.shape) == 2)
-    features = (
-        *(style == known for known in _REREADS),
-        is_laid_out and has_channels_inside,
-        largest.item_bytes < 4,
-        has_costly_math,
-        overlap,
-        scale(row_length, 256) if is_laid_out and not has_channels_inside else 0,
-        scale(largest.shape[1], 256) if is_laid_out and has_channels_inside else 0,
-        row_length % 4 != 0 and ("norm" in style or "softmax" in style),
-        scale(largest.shape[1], device.gpu.sms) if "batch_norm" in style else 0,  # a block for each channel
-        cached,
+    features = STREAMING(
+        **_STYLE_FLAGS[style],
+        has_channels_inside=is_laid_out and has_channels_inside,
+        is_below_32_bits=largest.item_bytes < 4,
+        has_costly_math=has_costly_math,
+        log_window_overlap=overlap,
+        log_row_length=scale(row_length, 256) if is_laid_out and not has_channels_inside else 0,
+        log_inner_channels=scale(largest.shape[1], 256) if is_laid_out and has_channels_inside else 0,
+        is_row_off_4_elements=row_length % 4 != 0 and ("norm" in style or "softmax" in style),
+        log_channels_per_sm=scale(largest.shape[1], device.gpu.sms) if "batch_norm" in style else 0,  # a block each
+        cached_share=cached,
     )
     return Launch("streaming", compute, memory, features, device.features(1, False))
 
@@ -161,18 +151,23 @@ def _ideal_times(elements: float, nbytes: float, device: Device) -> tuple[float,
     The cache matters because the previous op has often left its output there.
     """
     cached = device.cached_share(nbytes)
-    compute = elements / (_ELEMENTS_PER_SM_CYCLE * device.sm_cycles_per_second)
-    return compute, nbytes * (1 - _CACHE_SAVING * cached) / device.bytes_per_second, cached
+    compute = elements / (hand_set.ELEMENTS_PER_SM_CYCLE * device.sm_cycles_per_second)
+    return compute, nbytes * (1 - hand_set.STREAMING_CACHE_SAVING * cached) / device.bytes_per_second, cached
 
 
 def _fused_launch(kernel: Kernel, work: Work, device: Device) -> Launch:
     """Return the launch of a kernel that torch.compile fuses from several ops."""
     parts = kernel.arguments
     compute, memory, cached = _ideal_times(parts["elements"] / 4, work.bytes_moved, device)
-    features = (
-        scale(parts["ops"], 3),
-        scale(parts["unfused_bytes"], max(work.bytes_moved, 1)),
-        *(min(parts[kind], 3) / 2 for kind in ("reduction", "norm", "softmax", "pooling", "copy", "gather")),
-        cached,
+    features = FUSED(
+        log_ops=scale(parts["ops"], 3),
+        log_bytes_saved=scale(parts["unfused_bytes"], max(work.bytes_moved, 1)),
+        reductions=min(parts["reduction"], 3) / 2,
+        norms=min(parts["norm"], 3) / 2,
+        softmaxes=min(parts["softmax"], 3) / 2,
+        poolings=min(parts["pooling"], 3) / 2,
+        copies=min(parts["copy"], 3) / 2,
+        gathers=min(parts["gather"], 3) / 2,
+        cached_share=cached,
     )
     return Launch("fused", compute, memory, features, device.features(1, False))

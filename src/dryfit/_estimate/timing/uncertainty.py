@@ -4,6 +4,7 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 
+from dryfit._estimate.timing import hand_set
 from dryfit._estimate.timing.calibrated import is_probed
 from dryfit._estimate.timing.collectives import link_kind_of
 from dryfit._estimate.timing.kernel_time import Constants
@@ -14,24 +15,15 @@ from dryfit._ir.kinds import kind_of
 from dryfit._ir.program import Program
 from dryfit._ir.trace import Kernel
 
-# Widths are natural logarithms: 0.4 is about half as much again. These are judgements, since there is nothing to fit
-# them to; each applies to its share of the step's time.
-_UNCERTAINTIES = {
-    "host": (0.35, "The step waits for the host, whose speed depends on its CPU"),
-    "pcie": (1.0, "The cards talk over PCIe, where measured hosts differ more than tenfold"),
-    "network": (0.45, "The step waits for the network, which differs from cluster to cluster"),
-    "nvlink": (0.25, ""),
-    "offload": (0.7, "The step waits for copies to the host or for its CPU, and hosts differ severalfold"),
-    "kernels": (0.5, "Much of the time is in kinds of kernel that no measurement covers"),
-    "scans": (0.9, "Much of the time is in scan kernels, whose times are judged from their source and not measured"),
+_REASONS = {
+    "host": "The step waits for the host, whose speed depends on its CPU",
+    "pcie": "The cards talk over PCIe, where measured hosts differ more than tenfold",
+    "network": "The step waits for the network, which differs from cluster to cluster",
+    "nvlink": "",
+    "offload": "The step waits for copies to the host or for its CPU, and hosts differ severalfold",
+    "kernels": "Much of the time is in kinds of kernel that no measurement covers",
+    "scans": "Much of the time is in scan kernels, whose times are judged from their source and not measured",
 }
-_WARNED_WIDTH = 0.08
-_COMPILED_TRAINING_WIDTH = 0.2
-_TRAINER_WIDTH = 0.12  # so that the range holds 4 in 5 of the development rows of benchmarks/training.py
-_UNCHECKED_CARD_WIDTH = 0.06
-_CALIBRATED_WIDTH = 0.2
-_AMD_WIDTH = 0.25
-_PIPELINE_WIDTH = 0.1
 
 
 def regime_of(program: Program) -> str:
@@ -76,28 +68,30 @@ def _widths(
             uncertain_seconds["scans" if kind == "scan" else "kernels"] += seconds
     if timeline.offload_seconds:  # as with collectives, a copy that is hidden here would show on a slower host
         hidden_seconds = min(timeline.offload_seconds, timeline.seconds)
-        uncertain_seconds["offload"] = max(timeline.offload_wait_seconds, 0.3 * hidden_seconds)
+        uncertain_seconds["offload"] = max(
+            timeline.offload_wait_seconds, hand_set.HIDDEN_SHARE_AT_RISK * hidden_seconds
+        )
     on_links = sum(timeline.link_seconds.values())
     for kernel, seconds in timeline.link_seconds.items():
         # A collective that is hidden here would show on a slower link.
-        at_risk = max(timeline.link_wait_seconds, 0.3 * min(on_links, timeline.seconds))
+        at_risk = max(timeline.link_wait_seconds, hand_set.HIDDEN_SHARE_AT_RISK * min(on_links, timeline.seconds))
         uncertain_seconds[link_kind_of(kernel, gpu, workload.gpus_per_node)] += at_risk * seconds / on_links
     for name, seconds in uncertain_seconds.items():
-        width, reason = _UNCERTAINTIES[name]
+        width, reason = hand_set.SHARE_WIDTHS[name], _REASONS[name]
         share = seconds / timeline.seconds
-        yield width * share, reason if width * share > _WARNED_WIDTH else ""
+        yield width * share, reason if width * share > hand_set.WARNED_WIDTH else ""
 
     if gpu.calibration:
-        yield _CALIBRATED_WIDTH, ""
+        yield hand_set.CALIBRATED_WIDTH, ""
         return
     if gpu.id in ranges["measured"].get(regime_of(program), ()) and gpu == builtin_gpus()[gpu.id]:
         yield ranges["measured_card"], ""
         return
     yield ranges["other_card"], f"No model like this one was measured on the {gpu.name}, so the range is wider"
     if gpu.capability is None:
-        yield _AMD_WIDTH, "AMD cards are traced with CUDA's kernels, and were measured only in fp32"
+        yield hand_set.AMD_WIDTH, "AMD cards are traced with CUDA's kernels, and were measured only in fp32"
     elif gpu.checked_against is None:
-        yield _UNCHECKED_CARD_WIDTH, f"The {gpu.name}'s peak rates are unverified"
+        yield hand_set.UNCHECKED_CARD_WIDTH, f"The {gpu.name}'s peak rates are unverified"
 
 
 def range_of(
@@ -106,9 +100,9 @@ def range_of(
     """Return the factor from the prediction to either end of its range, and the warnings that explain a large one."""
     widths = list(_widths(program, gpu, costs, timeline, constants))
     if program.trace.workload.compile and program.trace.workload.mode != "infer":
-        widths.append((_COMPILED_TRAINING_WIDTH, "Times under torch.compile were fitted only in inference"))
+        widths.append((hand_set.COMPILED_TRAINING_WIDTH, "Times under torch.compile were fitted only in inference"))
     if program.trace.workload.trainer != "plain":
-        widths.append((_TRAINER_WIDTH, ""))
+        widths.append((hand_set.TRAINER_WIDTH, ""))
     return math.exp(math.hypot(*(width for width, _ in widths))), [reason for _, reason in widths if reason]
 
 
@@ -117,8 +111,6 @@ def pipeline_range(undivided_factor: float, share_by_link: Mapping[str, float]) 
 
     It widens the undivided model's factor by the share of the stages' time that is spent on each kind of link.
     """
-    widths = {link: _UNCERTAINTIES[link][0] * share for link, share in share_by_link.items()}
-    reasons = [
-        _UNCERTAINTIES[link][1] for link, width in widths.items() if width > _WARNED_WIDTH and _UNCERTAINTIES[link][1]
-    ]
-    return math.exp(math.hypot(math.log(undivided_factor), _PIPELINE_WIDTH, *widths.values())), reasons
+    widths = {link: hand_set.SHARE_WIDTHS[link] * share for link, share in share_by_link.items()}
+    reasons = [_REASONS[link] for link, width in widths.items() if width > hand_set.WARNED_WIDTH and _REASONS[link]]
+    return math.exp(math.hypot(math.log(undivided_factor), hand_set.PIPELINE_WIDTH, *widths.values())), reasons

@@ -1,0 +1,137 @@
+"""Names the features that the fitted time model reads, in the order of its weights."""
+
+from operator import itemgetter
+
+from dryfit._estimate.timing.launch import Family
+
+
+class Features:
+    """The names of a list of features. Called with a value for each name, it returns the values in their order."""
+
+    def __init__(self, *names: str) -> None:
+        self.names = names
+        self._in_order = itemgetter(*names)
+
+    def __call__(self, **values: float) -> tuple[float, ...]:
+        if len(values) != len(self.names):
+            raise TypeError(f"These features are missing or unknown: {sorted(values.keys() ^ self.names)}")
+        ordered: tuple[float, ...] = self._in_order(values)
+        return ordered
+
+
+# A name that starts with is_ or has_ is a flag, and one that starts with log_ is a scaled logarithm.
+CARD = Features(
+    "power_deficit",  # the log of the watts that the GPU lacks to hold its clock
+    "power_deficit_squared",
+    "tensor_power_deficit_squared",
+    "log_tensor_flops_per_sm_cycle",
+    "log_bytes_per_sm_cycle",
+    "has_hbm",
+    "is_amd",
+    "is_before_volta",
+    "is_tensor_before_ampere",
+    "is_tensor_from_hopper",  # on data-centre cards
+)
+_TILING = ("log_compute_to_memory", "log_waves", "log_padding")
+MATMUL = Features(
+    *_TILING,
+    "log_short_side",
+    "log_long_side",
+    "log_depth",
+    "log_ideal_seconds",
+    "is_batched",
+    "is_on_tensor_cores",
+    "is_fp32",
+    "is_8_bit",
+    "cached_share",
+    "is_off_16_bytes",  # a row's length, which rules out the widest loads
+    "is_off_4_bytes",  # which rules out all vector loads
+    "is_left_transposed",
+    "is_right_transposed",
+    "has_bias",
+)
+_ANY_CONVOLUTION = (
+    "is_input_gradient",
+    "is_weight_gradient",
+    "is_channels_last",
+    "is_compiled",
+    "is_fp32",
+    "log_window",
+    "is_pointwise",
+    "log_stride",
+    "is_dilated",
+    "log_output_area",
+    "log_output_positions",
+    "cached_share",
+    "is_input_off_16_bytes",  # these four are of a pixel's channels
+    "is_input_off_4_bytes",
+    "is_output_off_16_bytes",
+    "is_output_off_4_bytes",
+)
+CONVOLUTION = Features(
+    *_ANY_CONVOLUTION,
+    *_TILING,
+    "log_input_channels",  # from here on, channels are those of one group
+    "log_output_channels",
+    "is_grouped",
+    "has_grouped_kernel",
+    "is_input_off_8_channels",
+    "is_input_off_32_channels",
+    "is_output_off_32_channels",
+    "is_on_tensor_cores",
+)
+DEPTHWISE = Features(
+    *_ANY_CONVOLUTION,
+    "log_groups",
+    "has_multiplier",
+    "is_off_32_groups",
+    "is_3x3_or_5x5",
+    "is_7x7",
+    "is_oblong",
+)
+ATTENTION = Features(
+    "log_compute_to_memory",
+    "log_waves",
+    "log_queries",
+    "log_keys",
+    "log_head_size",
+    "log_heads_per_key_head",
+    "is_decoding",
+    "backward_slowdown",
+    "is_efficient_kernel",
+    "has_mask",
+    "cached_share",
+)
+# Kinds of memory-bound kernel that CUDA implements differently.
+STYLES = (
+    *("vectorized", "strided", "cast", "transpose", "cat", "fill", "dropout", "reduce"),
+    *("batch_norm_eval", "layer_norm", "softmax", "max_pool", "average_pool", "gather", "scatter"),
+    *("batch_norm", "group_norm", "layer_norm_backward", "softmax_backward", "pool_backward"),
+    *("batch_norm_backward", "interpolate", "sort"),
+)
+STREAMING = Features(
+    *(f"is_{style}" for style in STYLES),
+    "has_channels_inside",
+    "is_below_32_bits",
+    "has_costly_math",
+    "log_window_overlap",
+    "log_row_length",
+    "log_inner_channels",
+    "is_row_off_4_elements",
+    "log_channels_per_sm",
+    "cached_share",
+)
+FUSED = Features(
+    "log_ops",
+    "log_bytes_saved",
+    *("reductions", "norms", "softmaxes", "poolings", "copies", "gathers"),  # half of how many there are, up to 3
+    "cached_share",
+)
+SHAPE_FEATURES: dict[Family, Features] = {
+    "matmul": MATMUL,
+    "convolution": CONVOLUTION,
+    "depthwise": DEPTHWISE,
+    "attention": ATTENTION,
+    "streaming": STREAMING,
+    "fused": FUSED,
+}
