@@ -66,6 +66,10 @@ class Load:
     def longest_request_tokens(self) -> int:
         return max(map(sum, self.lengths))
 
+    @cached_property
+    def lengths_by_size(self) -> list[Lengths]:
+        return sorted(self.lengths, key=sum)
+
     def on_one_of(self, replicas: int) -> Self:
         """Return the share of the busiest of so many replicas, behind a balancer that deals requests evenly."""
         if replicas == 1:

@@ -6,7 +6,7 @@ from dryfit._serving.step import Chunk
 
 
 class Outcome(NamedTuple):
-    """One replica's figures. Latencies are means over requests, and infinite where the rate cannot be sustained."""
+    """One replica's figures. Latencies are means over requests. Under a queue that grows for ever, the wait is infinite."""
 
     ttft_seconds: float
     ttft_seconds_p99: float
@@ -14,11 +14,12 @@ class Outcome(NamedTuple):
     tpot_seconds_p99: float
     latency_seconds: float  # from sending a request to its last token
     output_tokens_per_second: float
-    requests_per_second: float  # where the rate cannot be sustained, the greatest that can
+    requests_per_second: float
     is_sustained: bool
     mean_running: float  # requests that hold cache, over time
     mean_in_flight: float  # requests that are sent and not yet answered, over time
     preemptions: float  # for each request
+    greatest_rate: float | None = None  # that can be sustained, where the load's cannot
     assumptions: tuple[str, ...] = ()
 
 
