@@ -41,7 +41,7 @@ def stored_parts(model: ServedModel) -> Mapping[WeightPart, Stored]:
     """Return the parts that the checkpoint quantizes. Routers and the head are taken as whole."""
     if not model.quantization:
         return {}
-    return _stored_parts(model.layers, json.dumps(dict(model.quantization), default=str))
+    return _stored_parts(model.layers, json.dumps([dict(model.quantization), dict(model.renamed)], default=str))
 
 
 def quantizes_cache(model: ServedModel, engine: str) -> bool:
@@ -56,8 +56,8 @@ def quantizes_cache(model: ServedModel, engine: str) -> bool:
 
 @lru_cache(maxsize=8)
 def _stored_parts(layers: tuple[Layer, ...], settings_json: str) -> dict[WeightPart, Stored]:
-    settings = json.loads(settings_json)
-    pretrained = Pretrained(quantization=settings)
+    settings, renamed = json.loads(settings_json)
+    pretrained = Pretrained(quantization=settings, renamed=renamed)
     method = str(pretrained.method)
     if method not in QUANTIZERS:
         raise WorkloadError(f"dryfit does not model serving a checkpoint quantized with {method}. {_INSTEAD}")

@@ -5,6 +5,7 @@ from typing import get_args
 
 from dryfit._base.errors import WorkloadError
 from dryfit._serving.checkpoint import Stored, WeightPart
+from dryfit._serving.engines import VLLM_EXTENSIBLE_CACHE
 from dryfit._serving.formats import stored_as
 from dryfit._serving.model.served_model import Part, ServedModel
 from dryfit._serving.replica import EngineName, Quant, Replica
@@ -85,13 +86,14 @@ def _weight_problems(model: ServedModel, replica: Replica) -> Iterator[str]:
                 "Use --quant int4, or a newer GPU."
             )
         elif quant == "int8" and not stored.is_weight_only and gpu.capability >= 100:
-            yield f"{engine.title} has no int8 kernels for the {gpu.name}. Use --quant fp8, which is as small."
+            yield f"dryfit knows no int8 kernels of {engine.title} for the {gpu.name}. Use --quant fp8, which is as small."
         yield from _parted_blocks(part, stored, model, replica)
 
 
 def _parted_blocks(part: WeightPart, stored: Stored, model: ServedModel, replica: Replica) -> Iterator[str]:
-    """The engines regroup the scales of 4-bit experts, but no others."""
-    if replica.tensor == 1 or stored.block_inputs == 1:
+    """The engines regroup the scales of 4-bit experts, and the newest vLLM those of all experts, but no others."""
+    is_new_vllm = replica.engine.name == "vllm" and replica.engine.version >= VLLM_EXTENSIBLE_CACHE
+    if replica.tensor == 1 or stored.block_inputs == 1 or (part == "experts" and is_new_vllm):
         return
     for layer in (local_layer(layer, replica) for layer in dict.fromkeys(model.layers)):
         widths = [each.inputs for each in layer.projections if each.part == part and each.split == "inputs"]
@@ -109,7 +111,10 @@ def _parted_blocks(part: WeightPart, stored: Stored, model: ServedModel, replica
 def _attention_problems(model: ServedModel, replica: Replica) -> Iterator[str]:
     gpu, engine = replica.gpu, replica.engine
     capability = gpu.capability or (90 if gpu.fp8_tflops else 80)  # AMD's cards are as able as these
-    for attention in {layer.attention for layer in model.layers if layer.attention}:
+    attentions = dict.fromkeys(layer.attention for layer in model.layers if layer.attention)
+    if not attentions and engine.name != "vllm":
+        yield f"{model.name} has no attention, and dryfit does not model that on {engine.title}. Use --engine vllm."
+    for attention in attentions:
         if attention.selected_tokens and capability < 90:
             yield f"{engine.title} has no sparse attention kernels for the {gpu.name}. Use an H100 or a newer GPU."
         if attention.latent_size and engine.name == "trtllm" and capability < 90:

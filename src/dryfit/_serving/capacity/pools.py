@@ -13,7 +13,6 @@ from dryfit._serving.replica import Replica
 from dryfit._transform.editing import ceil_div
 
 _STATES_TO_KEYS = 0.9  # SGLang's ratio of the two pools' bytes
-_STATES_PER_REQUEST = 3  # its prefix cache keeps more than the running one
 _WINDOWED_TO_FULL = 0.8  # its ratio of the two pools' tokens
 _WINDOWED_BEFORE_1 = ("gpt_oss", "llama4", "llama4_text")  # the model types for which SGLang 0.5 has that second pool
 
@@ -79,6 +78,8 @@ class _FixedPools:
     def __init__(self, model: ServedModel, replica: Replica, stages: Sequence[Stage]) -> None:
         self._is_sglang = replica.engine.name == "sglang"
         self._block_tokens = traits_of(replica.engine).block_tokens
+        # SGLang's prefix cache keeps more states than the running one, and from 1.0 overlapping takes two more.
+        self._states_per_request = 1 if not self._is_sglang else 5 if replica.engine.version >= (1, 0) else 3
         windows = {layer.attention.window_tokens for layer in model.layers if layer.attention}
         has_window_pool = replica.engine.version >= (1, 0) or model.model_type in _WINDOWED_BEFORE_1
         is_mixed = None in windows and len(windows) > 1
@@ -103,7 +104,7 @@ class _FixedPools:
             if per_state and self._is_sglang:
                 states = int(max(nbytes, 0) * _STATES_TO_KEYS / (1 + _STATES_TO_KEYS) // per_state)
             if per_state:
-                limits.append(states // _STATES_PER_REQUEST if self._is_sglang else states)
+                limits.append(states // self._states_per_request)
             tokens.append((nbytes - states * per_state) / max(token_bytes, 1))
         blocks = max(int(min(tokens) // self._block_tokens), 0)
         if self._window_tokens:
@@ -116,5 +117,6 @@ class _FixedPools:
         tokens = max(context_tokens, windowed_tokens / _WINDOWED_TO_FULL) + self._block_tokens
         key_bytes, per_state = tokens * self._token_bytes[stage], self._state_bytes[stage]
         if per_state and self._is_sglang:
-            return 1 + int((1 + _STATES_TO_KEYS) * max(key_bytes, _STATES_PER_REQUEST * per_state / _STATES_TO_KEYS))
+            beside_states_bytes = self._states_per_request * per_state / _STATES_TO_KEYS
+            return 1 + int((1 + _STATES_TO_KEYS) * max(key_bytes, beside_states_bytes))
         return 1 + int(key_bytes + seqs * per_state)

@@ -43,10 +43,10 @@ def rounded_up(value: int, multiple: int) -> int:
 
 def _layer_bytes(layer: Layer, formats: Mapping[WeightPart, WeightFormat], replica: Replica) -> float:
     whole_bytes = ITEM_BYTES[replica.dtype]
-    bits = sum(each.inputs * each.outputs * formats[each.part].bits for each in layer.projections)
+    bits = sum(each.params * formats[each.part].bits for each in layer.projections)
     if layer.experts:
         experts = _padded(layer.experts, replica) if formats["experts"].quant == "mxfp4" else layer.experts
-        bits += experts.total * experts.inputs * (experts.up_outputs + experts.down_inputs) * formats["experts"].bits
+        bits += experts.params * formats["experts"].bits
     return bits / 8 + (layer.other_params + _absorbed_elements(layer)) * whole_bytes
 
 
