@@ -23,6 +23,8 @@ from ._commands.rank.api import rank as rank
 from ._commands.rank.result import Ranking as Ranking
 from ._commands.run.api import run as run
 from ._commands.run.result import DryRun as DryRun
+from ._commands.serve.api import serve as serve
+from ._commands.serve.result import Serving as Serving
 from ._commands.show.api import compare as compare
 from ._commands.show.api import show as show
 from ._commands.show.comparison_result import Comparison as Comparison

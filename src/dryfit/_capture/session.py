@@ -17,12 +17,12 @@ from dryfit._capture.askers import Pretence
 from dryfit._capture.autocast import cuda_autocast_on_meta, transformers_autocast_on_meta
 from dryfit._capture.block_attention import block_attention_on_meta
 from dryfit._capture.cuda_api import pretending
+from dryfit._capture.decoder_settings import decoder_facts
 from dryfit._capture.early_transformers import tying_on_meta
 from dryfit._capture.finish import drop_unused_outside_parameters, restore_in_place_ops, storages_of
 from dryfit._capture.fsdp import unit_facts
 from dryfit._capture.isolation import PROCESS_LOCK, isolated
 from dryfit._capture.log import Log
-from dryfit._capture.decoder_settings import decoder_facts
 from dryfit._capture.module_calls import CallTracker, ModelTree
 from dryfit._capture.nested import plain_tensors
 from dryfit._capture.python_calls import PythonCalls

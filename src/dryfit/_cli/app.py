@@ -16,6 +16,7 @@ from dryfit._commands.plan import cli as plan
 from dryfit._commands.profile import cli as profile
 from dryfit._commands.rank import cli as rank
 from dryfit._commands.run import cli as dry_run
+from dryfit._commands.serve import cli as serve
 from dryfit._commands.show import cli as show
 from dryfit._commands.speed import cli as speed
 from dryfit._commands.split import cli as split
@@ -27,7 +28,7 @@ from dryfit._console.running import print_error
 _UsageError: Any = typer.BadParameter.__base__
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-for _command in (dry_run, plan, profile, memory, speed, rank, split, trace, bench, calibrate, show, catalog):
+for _command in (dry_run, plan, serve, profile, memory, speed, rank, split, trace, bench, calibrate, show, catalog):
     app.add_typer(_command.app)
 app.add_typer(weights.app, name="weights")
 

@@ -9,11 +9,11 @@ import typer
 from typer.core import TyperCommand
 
 from dryfit._console.command import CommandOptions, options_of
-from dryfit._console.shared_options import OUTPUT
+from dryfit._console.shared_options import ENGINE, LIMITS, LOAD, OUTPUT
 from dryfit._workload.option import Declaration, Option, flag
 from dryfit._workload.workload import OptionGroup, WorkloadOption
 
-_PANEL_ORDER = (None, *get_args(OptionGroup), OUTPUT)
+_PANEL_ORDER = (LOAD, LIMITS, ENGINE, None, *get_args(OptionGroup), OUTPUT)
 _METAVARS = {bool: "", int: "N", float: "X", str: "NAME"}
 
 Model = Annotated[

@@ -7,6 +7,7 @@ from dryfit._base.text_file import FilePath
 from dryfit._workload.option import Option
 
 OUTPUT = "output"  # the group of the options that say what to write
+LOAD, LIMITS, ENGINE = "load", "limits", "engine"  # the groups of `serve`
 
 Output = Annotated[
     FilePath | None,

@@ -36,16 +36,21 @@ class SampleLengths:
         if key not in self._batches:
             if workload.data is not None and source not in self._measured:
                 self._measured[source] = measured_distribution(
-                    workload.data, self._tokenizer(workload), workload.objective, uses_cache=self._uses_cache
+                    workload.data,
+                    tokenizer_of(self._spec, workload.tokenizer),
+                    workload.objective,
+                    uses_cache=self._uses_cache,
                 )
             lengths = self._measured.get(source) or assumed_distribution(workload.mean_seq or cap_tokens, cap_tokens)
             self._batches[key] = Batches(lengths, cap_tokens, habits, packs=workload.packing)
         return self._batches[key]
 
-    def _tokenizer(self, workload: Workload) -> Tokenizer:
-        if workload.tokenizer is not None:
-            return Tokenizer(os.path.expanduser(workload.tokenizer), is_named=True)  # noqa: PTH111
-        return Tokenizer(self._spec.folder or self._spec.checkpoint, self._spec.commit)
+
+def tokenizer_of(spec: ModelSpec, named: str | None) -> Tokenizer:
+    """Return the tokenizer that --tokenizer names, or else the model's own."""
+    if named is not None:
+        return Tokenizer(os.path.expanduser(named), is_named=True)  # noqa: PTH111
+    return Tokenizer(spec.folder or spec.checkpoint, spec.commit)
 
 
 def mixed_speed(workload: Workload, batches: Batches, speed_of: Callable[[Workload], Speed]) -> Speed:

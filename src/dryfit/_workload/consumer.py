@@ -80,7 +80,9 @@ class Consumer:
 
     def offers(self, name: str) -> bool:
         """Return whether --help lists the option."""
-        return name in self.honours | _MODEL_OPTIONS and not any(name in rule.names for rule in self.ignores)
+        is_idle = any(name in rule.names for rule in self.ignores)
+        is_fixed = name == "mode" and tuple(self.only_values.get(name, ())) == (self.default_mode,)
+        return name in self.honours | _MODEL_OPTIONS and not (is_idle or is_fixed)
 
     def warnings(self, workload: Workload) -> list[str]:
         """Return a warning for each group of options that this consumer ignores in the workload."""

@@ -2,12 +2,12 @@
 
 import math
 import os
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from functools import cache, partial
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple, Unpack
 
-from pydantic import BeforeValidator, Field
+from pydantic import Field
 
 from dryfit._base.collector import collector_paused
 from dryfit._base.errors import WorkloadError
@@ -25,8 +25,9 @@ from dryfit._commands.plan.emit.request import emit_request
 from dryfit._commands.plan.emit.sizes import checkpoint_bytes, download_bytes
 from dryfit._commands.plan.emit.write import emit_job
 from dryfit._commands.plan.job import MAX_GPUS, Job
-from dryfit._commands.plan.machines import Vendor, offers_by_card
+from dryfit._commands.plan.machines import offers_by_card
 from dryfit._commands.plan.next_command import next_command
+from dryfit._commands.plan.offer_options import Providers, VendorName
 from dryfit._commands.plan.queries import Queries, budget_seconds
 from dryfit._commands.plan.result import Goal, Plan
 from dryfit._commands.plan.search import Search
@@ -64,10 +65,6 @@ _JOB_OPTIONS = (
     *("tokens", "samples", "epochs", "global_batch", "budget", "deadline", "startup", "max_gpus"),
     *("provider", "vendor", "spot", "by", "exact", "prices", "live_prices"),
 )
-
-
-def _lowered(value: object) -> object:
-    return value.lower() if isinstance(value, str) else value
 
 
 @command(_PLAN)
@@ -111,10 +108,8 @@ def plan(  # type: ignore[misc]  # its signature has always named `data` and `to
     max_gpus: Annotated[
         int | None, Field(ge=1, le=MAX_GPUS), Option("The most GPUs to use.", default=str(MAX_GPUS))
     ] = None,
-    provider: Annotated[
-        str | Sequence[str] | None, Option("Rent only from these, named with commas.", metavar="NAMES")
-    ] = None,
-    vendor: Annotated[Vendor | None, BeforeValidator(_lowered), Option("Use only this maker's GPUs.")] = None,
+    provider: Providers = None,
+    vendor: VendorName = None,
     spot: Annotated[
         bool, Option("Use the spot prices of --prices or --live-prices, and allow for interruptions.")
     ] = False,

@@ -33,7 +33,7 @@ class Deployment(Record):
     other_bytes: int
     kv_cache_bytes: int
     kv_cache_tokens: int
-    max_concurrency: float  # requests of this load's length that the cache holds
+    max_concurrency: int  # requests of this load's length that the cache holds
     longest_context_tokens: int  # with which the engine would start
     concurrency: int | None  # the users that it was run for
     is_sustained: bool
@@ -49,8 +49,10 @@ class Deployment(Record):
     output_tokens_per_second_low: float
     output_tokens_per_second_high: float
     requests_per_second: float
+    greatest_rate: float | None  # of requests a second, where that which was asked for is beyond it
+    latency_seconds: float | None  # of a whole answer
     running_requests: float  # on average
-    preemptions: int
+    preemptions_per_request: float
     meets_limits: bool
     meets_limits_safely: bool  # even at the slow end of its range
     usd_per_hour: float | None
@@ -67,7 +69,6 @@ class Deployment(Record):
     is_spot: bool
     command: str  # starts one replica
     bench_command: str  # puts one replica's share of the load on it
-    flags: list[str]  # give `dryfit serve` one replica with its share of the load
     warnings: list[str]
 
     @property
@@ -113,6 +114,7 @@ class Serving(Result):
     deployments: list[Deployment]
     safe: Deployment | None = None  # the cheapest that meets the limits safely, if the first does not
     unqueued: Deployment | None = None  # the cheapest that runs all users at once, if the first makes some wait
+    remedy: Deployment | None = None  # the cheapest on its card that meets the limits, if a pinned set-up does not
     nearest: Deployment | None = None
     alternatives: list[Alternative] = Field(default_factory=list)
     curve: list[LoadPoint] = Field(default_factory=list)  # of `lead`

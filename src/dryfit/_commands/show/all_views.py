@@ -11,6 +11,7 @@ import dryfit._commands.plan.view
 import dryfit._commands.profile.view
 import dryfit._commands.rank.view
 import dryfit._commands.run.view
+import dryfit._commands.serve.view
 import dryfit._commands.show.comparison_view
 import dryfit._commands.show.memory_log_view
 import dryfit._commands.show.parts_view

@@ -13,6 +13,7 @@ from dryfit._commands.plan.result import Plan
 from dryfit._commands.profile.result import Profile
 from dryfit._commands.rank.result import Ranking
 from dryfit._commands.run.result import DryRun
+from dryfit._commands.serve.result import Serving
 from dryfit._commands.show.comparison_result import Comparison
 from dryfit._commands.show.result import MemoryLog, Parts
 from dryfit._commands.split.result import Split
@@ -23,7 +24,8 @@ from dryfit._results.speed import Speed
 
 OneResult = (
     Bench | BenchLog | Calibration | Comparison | Evaluation | Hardware | ManifestSummary | Memory | MemoryLog | Models
-    | Packed | Parts | Plan | Profile | Ranking | Recording | DryRun | Speed | Split | Unpacked | Verified | WeightPlan
+    | Packed | Parts | Plan | Profile | Ranking | Recording | DryRun | Serving | Speed | Split | Unpacked | Verified
+    | WeightPlan
 )  # fmt: skip
 
 

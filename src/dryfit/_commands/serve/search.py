@@ -1,0 +1,113 @@
+"""Finds each card's cheapest deployment, in order.
+
+Each set-up narrows its own answer a simulation at a time, and between two it yields the least that it may still cost.
+Only the set-up with the lowest such bound is advanced, so those that cannot win are never simulated.
+"""
+
+import heapq
+import math
+from collections.abc import Callable, Generator, Iterator, Sequence
+from dataclasses import replace
+
+from dryfit._commands.serve.bounds import Bounds
+from dryfit._commands.serve.question import Candidate, Question
+from dryfit._commands.serve.rentals import Rentals
+from dryfit._commands.serve.servers import Servers
+from dryfit._serving.predict import Prediction
+from dryfit._serving.replica import Replica
+from dryfit._serving.scheduling.load import Load
+
+Narrowing = Generator[float, None, Candidate | None]
+# The numbers of users that a search without a load tries: every one to 16, and then eight to each doubling.
+USER_COUNTS = (*range(1, 16), *(count << power for power in range(1, 10) for count in range(8, 16)))
+WORTH_TUNING = 1.05  # a full engine keeps its own settings, unless others give so much more
+
+
+def cheapest_by_card(question: Question, servers: Servers, most_cost: float = math.inf) -> Iterator[Candidate]:
+    """Yield the cheapest deployment of each card that has one for `most_cost` or less, the cheapest first."""
+    narrow = _fewest_replicas if question.has_load else _fullest_replica
+    set_ups = list(question.set_ups())
+    narrowings = [narrow(question, servers, set_up) for set_up in set_ups]
+    found: dict[int, Candidate] = {}
+    answered: set[str] = set()
+    # At one cost, an open set-up sorts before the finished ones, so that all of them are compared.
+    queue: list[tuple[float, tuple[float, ...], int]] = [(0.0, (), index) for index in range(len(set_ups))]
+    while queue and queue[0][0] <= most_cost:
+        *_, index = heapq.heappop(queue)
+        if (card := set_ups[index].gpu.id) in answered:
+            continue
+        if index in found:
+            answered.add(card)
+            yield found[index]
+            continue
+        try:
+            heapq.heappush(queue, (next(narrowings[index]), (), index))
+        except StopIteration as finished:
+            if candidate := finished.value:
+                found[index] = candidate
+                heapq.heappush(queue, (question.cost(candidate), preference(question, candidate), index))
+
+
+def preference(question: Question, candidate: Candidate) -> tuple[float, ...]:
+    """Order deployments of one cost: by how little of the limits they use, and then by the time of an answer."""
+    return question.limits.usage(candidate.prediction), candidate.prediction.outcome.latency_seconds
+
+
+def bounds_of(servers: Servers, set_up: Replica, load: Load) -> Bounds | None:
+    """Return None for a set-up that does not start."""
+    server = servers.start(set_up)
+    return server and Bounds(server, servers.roomiest(set_up) or server, load)
+
+
+def rentals_of(question: Question, set_up: Replica) -> Rentals:
+    return Rentals(question.cards[set_up.gpu.id].offers, set_up.gpus)
+
+
+def _fewest_replicas(question: Question, servers: Servers, set_up: Replica) -> Narrowing:
+    """Step up from the bound in growing strides, and then bisect. Machines that are paid for are filled."""
+    rentals, limits, most = rentals_of(question, set_up), question.limits, question.most_replicas
+    yield rentals.cheapest(1).cost
+    bounds = bounds_of(servers, set_up, question.load)
+    if bounds is None or bounds.rule_out(limits):
+        return None
+    fewest, stride, found = min(bounds.fewest_replicas(limits), most), 0, None
+    while fewest <= most:
+        yield (least_cost := rentals.cheapest(fewest).cost)
+        if found and found.rental.cost <= least_cost:
+            break
+        tried = (fewest + most) // 2 if found else min(fewest + stride, most)
+        rental = rentals.cheapest(tried)
+        replicas = min(rental.room, question.most_replicas)
+        if prediction := servers.within(limits, set_up, question.load.on_one_of(replicas)):
+            found, most = Candidate(prediction, replicas, rental), tried - 1
+        else:
+            fewest, stride = replicas + 1, max(2 * stride, fewest // 4)
+    return found
+
+
+def _fullest_replica(question: Question, servers: Servers, set_up: Replica) -> Narrowing:
+    """Keep the engine full, or else give it the most users with which it meets the limits."""
+    limits, load, rental = question.limits, question.load, rentals_of(question, set_up).best_value()
+    bounds, server = bounds_of(servers, set_up, load), servers.start(set_up)
+    if bounds is None or server is None or bounds.rule_out(limits):
+        return None
+    yield rental.cost / rental.room / bounds.tokens_per_second(limits)
+    if limits.are_met_by(own := server.under(load)):
+        allowed = filter(limits.are_met_by, servers.predictions(set_up, load))
+        best = max(allowed, key=lambda p: p.outcome.output_tokens_per_second * (WORTH_TUNING if p is own else 1))
+        return Candidate(best, rental.room, rental)
+    counts = [count for count in USER_COUNTS if count <= max(min(server.most_running, bounds.users(limits)), 1)]
+    fullest = last_that_gives(lambda users: servers.within(limits, set_up, replace(load, concurrency=users)), counts)
+    return fullest and Candidate(fullest, rental.room, rental)
+
+
+def last_that_gives(attempt: Callable[[int], Prediction | None], counts: Sequence[int]) -> Prediction | None:
+    """Bisect for the last count whose attempt succeeds."""
+    found, low, high = None, 0, len(counts)
+    while low < high:
+        middle = (low + high) // 2
+        if prediction := attempt(counts[middle]):
+            found, low = prediction, middle + 1
+        else:
+            high = middle
+    return found

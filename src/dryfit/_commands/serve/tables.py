@@ -1,0 +1,107 @@
+"""The tables in the report of `serve`."""
+
+import shlex
+from collections import defaultdict
+
+from dryfit._commands.serve.result import Deployment, Serving
+from dryfit._report import units
+from dryfit._report.document import Table
+
+Labelled = list[tuple[str, Deployment]]
+_TEXT_COLUMNS = ("", "GPU", "Split", "At")
+
+
+def labelled_deployments(serving: Serving) -> Labelled:
+    """Return the first deployment, those that are worth a look beside it, and then the rest."""
+    first, *others = serving.deployments or [None]
+    beside = [
+        ("pinned" if serving.is_pinned else "cheapest", first),
+        ("nearest", serving.nearest),
+        ("in limits", serving.remedy),
+        ("safe", serving.safe),
+        ("no queue", serving.unqueued),
+    ]
+    rows = [(label, deployment) for label, deployment in beside if deployment]
+    return rows + [("", other) for other in others if other and all(other != shown for _, shown in rows)]
+
+
+def labelled_alternatives(serving: Serving) -> Labelled:
+    return [(shlex.join(alternative.flags), alternative.deployment) for alternative in serving.alternatives]
+
+
+def deployment_table(title: str, labelled: Labelled, caption: str = "", *, is_brief: bool = False) -> Table:
+    cells = [_cells(label, deployment, is_brief) for label, deployment in labelled]
+    columns = [column for column in cells[0] if any(row[column] for row in cells)]
+    text_columns = [number for number, column in enumerate(columns) if column in _TEXT_COLUMNS]
+    return Table(title, columns, [[row[column] for column in columns] for row in cells], text_columns, caption)
+
+
+def _cells(label: str, of: Deployment, is_brief: bool) -> dict[str, str]:
+    cells = {
+        "": label,
+        "GPU": of.machine + (f" ×{of.replicas:,}" if of.replicas > 1 else ""),
+        "Split": "" if is_brief else of.parallel or "",
+        "At": "" if is_brief else of.provider or "",
+        "TTFT": _latency(of.ttft_seconds),
+        "TPOT": _latency(of.tpot_seconds),
+        "Tokens/s": units.digits(of.output_tokens_per_second),
+        "$/h": f"{of.usd_per_hour:,.2f}" if of.usd_per_hour else "",
+        "$/M": units.digits(of.usd_per_million_tokens) if of.usd_per_million_tokens else "",
+    }
+    if not is_brief:
+        low, high = of.usd_per_million_tokens_low, of.usd_per_million_tokens_high
+        cells["Range"] = f"{units.digits(low, 2)}–{units.digits(high, 2)}" if low and high else ""
+        cells["Limits"] = "" if of.meets_limits_safely else "just met" if of.meets_limits else "missed"
+    return cells
+
+
+def _latency(seconds: float | None) -> str:
+    return "overload" if seconds is None else units.duration(seconds) if seconds else ""
+
+
+def memory_table(lead: Deployment) -> Table:
+    parts = {
+        "Weights": lead.weight_bytes,
+        "Activations and the sampler": lead.peak_bytes,
+        "CUDA graphs": lead.graph_bytes,
+        "Other": lead.other_bytes,
+        f"Cache, in {lead.kv_dtype}": lead.kv_cache_bytes,
+    }
+    settings = (
+        f"It runs with --max-model-len {lead.max_model_len}, --max-batched-tokens {lead.max_batched_tokens}, "
+        f"--max-seqs {lead.max_seqs} and --memory-fraction {lead.memory_fraction:.3g}."
+    )
+    rows = [[name, units.size(nbytes)] for name, nbytes in parts.items()]
+    return Table(f"Memory of one {lead.gpu}", ["Part", "Size"], rows, caption=settings)
+
+
+def curve_table(serving: Serving) -> Table:
+    def is_over(ttft_seconds: float, tpot_seconds: float) -> bool:
+        pairs = ((ttft_seconds, serving.ttft_limit_seconds), (tpot_seconds, serving.tpot_limit_seconds))
+        return any(limit and seconds > limit for seconds, limit in pairs)
+
+    rows = [
+        [
+            f"{point.concurrency:,}",
+            _latency(point.ttft_seconds),
+            _latency(point.tpot_seconds),
+            units.digits(point.output_tokens_per_second),
+            "missed" if is_over(point.ttft_seconds, point.tpot_seconds) else "met",
+        ]
+        for point in serving.curve
+    ]
+    columns = ["Users", "TTFT", "TPOT", "Tokens/s", "Limits"]
+    shown = len(columns) if serving.ttft_limit_seconds or serving.tpot_limit_seconds else -1
+    return Table("As users grow", columns[:shown], [row[:shown] for row in rows], ())
+
+
+def command_table(labelled: Labelled) -> Table:
+    rows = [[f"{label} {deployment.machine}".strip(), deployment.command] for label, deployment in labelled]
+    return Table("What starts one replica", ["Deployment", "Command"], rows, (0, 1))
+
+
+def ruled_out_table(serving: Serving) -> Table:
+    by_reason = defaultdict(list)
+    for card in serving.ruled_out:
+        by_reason[card.reason].append(card.gpu)
+    return Table("Ruled out", ["GPU", "Why"], [[", ".join(cards), why] for why, cards in by_reason.items()], (0, 1))
