@@ -2,10 +2,10 @@
 
 import math
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from statistics import NormalDist
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 from pydantic import TypeAdapter
@@ -45,6 +45,12 @@ class Distribution(NamedTuple):
     warnings: list[str]
 
 
+class _Warned(Protocol):
+    @property
+    def warnings(self) -> list[str]: ...
+
+
+Measured = TypeVar("Measured", bound=_Warned)
 _STORED = TypeAdapter(Distribution)
 
 
@@ -64,24 +70,41 @@ def assumed_distribution(mean_tokens: int, cap_tokens: int) -> Distribution:
 
 def measured_distribution(data: str, tokenizer: Tokenizer, objective: Objective, *, uses_cache: bool) -> Distribution:
     """Return the lengths of the file, folder or Hub data set that --data names."""
+
+    def measure(rows: Iterator[Row], most_rows: int) -> Distribution:
+        return _measured(data, rows, most_rows, tokenizer, objective)
+
+    return measure_data(data, tokenizer, objective, measure, _STORED, uses_cache=uses_cache)
+
+
+def measure_data(
+    data: str,
+    tokenizer: Tokenizer,
+    purpose: str,
+    measure: Callable[[Iterator[Row], int], Measured],
+    stored: TypeAdapter[Measured],
+    *,
+    uses_cache: bool,
+) -> Measured:
+    """Call `measure` with the data set's rows and the most to read, unless its result for `purpose` is cached."""
     path = Path(os.path.expanduser(data))  # noqa: PTH111  (Path.expanduser raises for an unknown user)
     if not (data and os.path.exists(path)):  # noqa: PTH110  (Path.exists raises for a very long name)
         if data.lower().endswith(SUFFIXES) or not (hub := HUB_DATA_ID.fullmatch(data)):
             raise DryfitError(
                 f"--data finds no {data!r}. Give a local file or folder, or a Hub id such as OWNER/NAME:SUBSET."
             )
-        return _measured(data, rows_on_hub(hub[1], hub[2]), MAX_HUB_ROWS, tokenizer, objective)
+        return measure(rows_on_hub(hub[1], hub[2]), MAX_HUB_ROWS)
     files, suffix = files_at(path)
     local = Path(tokenizer.source).glob("*") if tokenizer.source else ()
     stamps = [
         (file.resolve(), file.stat().st_size, file.stat().st_mtime_ns) for file in (*files, *local) if file.exists()
     ]
-    cache = Cache((stamps, tokenizer, objective)) if uses_cache else None
+    cache = Cache((stamps, tokenizer, purpose)) if uses_cache else None
     if cache and (text := cache.get(data)):
-        return _STORED.validate_json(text)
-    found = _measured(data, rows_in(files, suffix), MAX_STREAMED_ROWS, tokenizer, objective)
+        return stored.validate_json(text)
+    found = measure(rows_in(files, suffix), MAX_STREAMED_ROWS)
     if cache and not found.warnings:  # a tokenizer that is missing now may be there next time
-        cache.put(data, _STORED.dump_json(found).decode())
+        cache.put(data, stored.dump_json(found).decode())
     return found
 
 
@@ -106,7 +129,7 @@ def _measured(data: str, rows: Iterator[Row], most_rows: int, named: Tokenizer, 
         raise DryfitError(f"{data} holds nothing to train on. Name another with --data.")
     measured = draw.drawn + draw.largest
     contents = {type(sequence) for sample in measured for sequence in sample.sequences}
-    tokenizer, warnings = (None, []) if contents == {int} else _tokenizer_of(named)
+    tokenizer, warnings = (None, []) if contents == {int} else tokenizer_or_warning(named, ", and memory is for --seq")
     if with_media:
         warnings.append(
             f"{with_media[0]} has images, video or audio, whose tokens are not counted. Memory is therefore for --seq, "
@@ -129,7 +152,7 @@ def _measured(data: str, rows: Iterator[Row], most_rows: int, named: Tokenizer, 
     )
 
 
-def _tokenizer_of(named: Tokenizer) -> tuple[Any, list[str]]:
+def tokenizer_or_warning(named: Tokenizer, consequence: str = "") -> tuple[Any, list[str]]:
     reason = "The model comes with no tokenizer"
     try:
         if named.source is not None:
@@ -140,7 +163,7 @@ def _tokenizer_of(named: Tokenizer) -> tuple[Any, list[str]]:
             raise DryfitError(f"{error}{cause}. Give --tokenizer a folder with tokenizer.json, or a Hub id.") from error
         reason = str(error)
     guess = f"a token is taken for {BYTES_PER_TOKEN} bytes, as in English prose"
-    return None, [f"{reason}, so {guess}, and memory is for --seq; --tokenizer names one"]
+    return None, [f"{reason}, so {guess}{consequence}; --tokenizer names one"]
 
 
 def _longest_tokens(draw: Draw, tokens: list[int]) -> int:

@@ -1,7 +1,7 @@
 """Reads a row of a data set as what the model would be given: token ids, a text, a chat, or a pair of those."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -32,10 +32,19 @@ class Sample(NamedTuple):
 
 def sample_of(row: Row, objective: Objective) -> Sample:
     """Return what a row gives this objective. A row that gives it nothing raises DryfitError, which names the row."""
+    return _sample(row, _READERS[objective])
+
+
+def request_of(row: Row) -> Sample:
+    """Return a row as a request to a server: its prompt, and then its answer if it has one."""
+    return _sample(row, _prompt_and_answer)
+
+
+def _sample(row: Row, read: Callable[[Mapping[str, Any], str], tuple[Content, ...]]) -> Sample:
     if not isinstance(row.columns, Mapping):
         raise DryfitError(f'{row.place} is no JSON object. Write each as {{"text": "..."}}.')
     columns = {name: value for name, value in row.columns.items() if value is not None}
-    sequences = _READERS[objective](columns, row.place)
+    sequences = read(columns, row.place)
     tools = _from_cell(columns.get("tools")) or None
     return Sample(row.place, sequences, max(map(size_of, sequences)) + (len(str(tools)) if tools else 0), tools)
 
@@ -84,6 +93,29 @@ def _prompt_alone(columns: Mapping[str, Any], place: str) -> tuple[Content, ...]
     if (prompt := _prompt(columns, place)) is None:
         raise _lacking(columns, place, "GRPO needs a prompt")
     return (prompt,)
+
+
+def _prompt_and_answer(columns: Mapping[str, Any], place: str) -> tuple[Content, ...]:
+    if "input_ids" in columns:
+        return (_token_count(columns, "input_ids", place),)
+    prompt, answer = _prompt(columns, place), _first(columns, (*_ANSWER_COLUMNS, "chosen"))
+    if name := _first(columns, _CHAT_COLUMNS):
+        prompt = [*_system_turn(columns), *_chat(columns[name], name, place)]
+    elif answer:
+        said = _part(columns, answer, place)
+        if isinstance(prompt, str) and isinstance(said, str):
+            return prompt, said
+        prompt = said if _has_user_turn(said) else prompt and _joined(prompt, said)
+    if isinstance(prompt, list):
+        last = max((number for number, turn in enumerate(prompt) if turn["role"] == "assistant"), default=0)
+        # An answer's reasoning and tool calls are generated too.
+        parts = (str(value) for key, value in prompt[last].items() if key != "role") if last else ()
+        return (prompt[:last], "".join(parts)) if last else (prompt,)
+    if prompt is not None:
+        return (prompt,)
+    if name := _first(columns, ("text", *_OTHER_TEXT_COLUMNS)):
+        return (_part(columns, name, place, may_be_chat=False),)
+    raise _lacking(columns, place, "a request needs messages, a prompt, text or input_ids", instead="--seq")
 
 
 _READERS = {"sft": _supervised, "dpo": _preference, "grpo": _prompt_alone}
@@ -168,6 +200,6 @@ def _first(columns: Mapping[str, Any], names: tuple[str, ...]) -> str | None:
     return next((name for name in names if name in columns), None)
 
 
-def _lacking(columns: Mapping[str, Any], place: str, need: str) -> DryfitError:
+def _lacking(columns: Mapping[str, Any], place: str, need: str, instead: str = "--mean-seq") -> DryfitError:
     has = in_words([repr(name) for name in columns]) or "no columns"
-    return DryfitError(f"{place} has {has}, and {need}. Rename or add a column, or give --mean-seq instead of --data.")
+    return DryfitError(f"{place} has {has}, and {need}. Rename or add a column, or give {instead} instead of --data.")

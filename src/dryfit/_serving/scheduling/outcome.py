@@ -6,7 +6,7 @@ from dryfit._serving.step import Chunk
 
 
 class Outcome(NamedTuple):
-    """One replica's figures. Latencies are means over requests. Under a queue that grows for ever, the wait is infinite."""
+    """One replica's figures. Latencies are means over requests. A queue that never stops growing is infinite."""
 
     ttft_seconds: float
     ttft_seconds_p99: float
