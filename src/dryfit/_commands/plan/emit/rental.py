@@ -5,6 +5,7 @@ from typing import Literal, NamedTuple
 from dryfit._base.errors import WorkloadError
 from dryfit._commands.plan.emit.clouds import CANNOT_MOUNT, CANNOT_REMOVE_ITSELF, CANNOT_STOP
 from dryfit._commands.plan.emit.job import EmittedJob
+from dryfit._commands.plan.emit.sky_file import cloud_of
 from dryfit._commands.plan.emit.weights import is_local
 
 
@@ -46,11 +47,6 @@ def rental_of(job: EmittedJob) -> Rental:
 
 
 def _cloud_of(job: EmittedJob) -> str | None:
-    offer = job.offer
-    if offer is None or not (offer.skypilot_instance_type or offer.skypilot_accelerator):
-        return None
     if job.is_on_own_machine and is_local(job.request.bucket):
         return None
-    if offer.gpus < job.gpus_per_node or (job.nodes > 1 and not offer.skypilot_allows_multi_node):
-        return None
-    return offer.skypilot_cloud if job.nodes == 1 or offer.gpus == job.gpus_per_node else None
+    return cloud_of(job.offer, job.gpus_per_node, job.nodes)

@@ -2,28 +2,23 @@
 
 import math
 import re
-import textwrap
 from collections.abc import Iterator
 from pathlib import PurePosixPath
 from typing import Any
-
-import yaml
 
 from dryfit._commands.plan.emit.clouds import OWN_STORES
 from dryfit._commands.plan.emit.job import EmittedJob
 from dryfit._commands.plan.emit.rental import Rental
 from dryfit._commands.plan.emit.sizes import disk_bytes
+from dryfit._commands.plan.emit.sky_file import RANK_AND_ADDRESS, Needs, cluster_name_of, machine_resources, task_text
 from dryfit._commands.plan.emit.weights import is_local
-from dryfit._hardware.providers import skypilot_accelerator
 
 _IDLE_MINUTES = 5
 _MOUNT = "/bucket"
-_RANK_AND_ADDRESS = 'NODE_RANK=$SKYPILOT_NODE_RANK MASTER_ADDR=$(echo "$SKYPILOT_NODE_IPS" | head -n 1)'
 
 
 def cluster_name(job: EmittedJob) -> str:
-    words = re.findall(r"[a-z0-9]+", job.request.folder.resolve().name.lower()[:20])
-    return "-".join(["dryfit", *words])
+    return cluster_name_of(job.request.folder)
 
 
 def needs_token(job: EmittedJob) -> bool:
@@ -63,11 +58,9 @@ def sky_yaml(job: EmittedJob, rental: Rental, uploads: dict[str, str] | None = N
         "envs": envs,
         "secrets": {"HF_TOKEN": None} if needs_token(job) else None,
         "setup": "sh setup.sh",
-        "run": f"{_RANK_AND_ADDRESS} {launch}" if job.nodes > 1 else launch,
+        "run": f"{RANK_AND_ADDRESS} {launch}" if job.nodes > 1 else launch,
     }
-    remarks = [line for remark in _remarks(job, rental) for line in textwrap.wrap(remark, 116, break_on_hyphens=False)]
-    stated = {key: value for key, value in task.items() if value}
-    return "".join(f"# {line}\n" for line in remarks) + yaml.safe_dump(stated, sort_keys=False, width=200)
+    return task_text(task, _remarks(job, rental))
 
 
 def _inputs(job: EmittedJob) -> dict[str, str | None]:
@@ -98,20 +91,8 @@ def _mounts(job: EmittedJob, rental: Rental) -> tuple[dict[str, Any], dict[str, 
 
 
 def _resources(job: EmittedJob, rental: Rental) -> dict[str, Any]:
-    offer, gpu = job.offer, str(job.workload.gpu)
-    resources: dict[str, Any] = {"infra": rental.cloud} if rental.cloud else {}
-    if rental.cloud and offer and offer.skypilot_instance_type:
-        resources["instance_type"] = offer.skypilot_instance_type
-    elif rental.cloud and offer:
-        resources["accelerators"] = f"{offer.skypilot_accelerator}:{offer.gpus}"
-    else:
-        name = skypilot_accelerator(gpu) or re.sub(r"[^\w-]", "", gpu).upper()
-        resources["accelerators"] = f"{name}:{job.gpus_per_node}"
-    if "accelerators" in resources:
-        resources["memory"] = f"{math.ceil((job.set_up.host_bytes or 0) / 2**30)}+"
-    resources["disk_size"] = min(disk_gb(job), int(offer.disk_gb)) if offer and offer.disk_gb else disk_gb(job)
-    if rental.cloud and offer and offer.needs_best_network_tier and job.nodes > 1:
-        resources["network_tier"] = "best"
+    needs = Needs(str(job.workload.gpu), job.gpus_per_node, job.nodes, job.set_up.host_bytes or 0, disk_gb(job))
+    resources = machine_resources(rental.cloud, job.offer, needs)
     if rental.is_spot:
         resources["use_spot"] = True
     if rental.ending:

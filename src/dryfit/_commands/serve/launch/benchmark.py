@@ -22,7 +22,7 @@ def bench_command(source: Source, model: ServedModel, replica: Replica, load: Lo
     flags: Flags = {
         "--model": weights_for(source, model, replica).place,
         "--port": port != DEFAULT_PORTS["vllm"] and port,
-        **_length_flags(load),
+        **length_flags(load),
         **load_flags(load),
         "--save-result": True,
         "--metadata": metadata_of(source, replica, load) or None,
@@ -49,7 +49,7 @@ def load_flags(load: Load) -> Flags:
     }
 
 
-def _length_flags(load: Load) -> Flags:
+def length_flags(load: Load) -> Flags:
     """The benchmark adds its prefix to the input's length, and needs a token of each request's own."""
     prompt_tokens = round(load.mean_prompt_tokens)
     prefix_tokens = min(load.shared_prefix_tokens, prompt_tokens - 1)

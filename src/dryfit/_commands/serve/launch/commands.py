@@ -6,46 +6,75 @@ from collections.abc import Iterator
 from typing import Any
 
 from dryfit._commands.serve.launch.source import Source, Weights, weights_for
-from dryfit._serving.engines import TRTLLM_PYTORCH
+from dryfit._serving.engines import TRTLLM_PYTORCH, step_limits
 from dryfit._serving.model.served_model import ServedModel
-from dryfit._serving.replica import EngineName, Replica
+from dryfit._serving.replica import Engine, EngineName, Replica
 
 DEFAULT_PORTS: dict[EngineName, int] = {"vllm": 8000, "sglang": 30000, "trtllm": 8000}
+_FIRST_MACHINE = {
+    "vllm": '--master-addr "$MASTER_ADDR" $([ "$NODE_RANK" = 0 ] || echo --headless)',
+    "sglang": '--dist-init-addr "$MASTER_ADDR:29500"',
+}
 
 Flags = dict[str, object]  # None and False leave a flag out, and True gives it no value
 
 
-def start_command(source: Source, model: ServedModel, replica: Replica) -> str:
-    """Return a shell's line. It leaves to the engine each setting that is None in the replica."""
-    weights = weights_for(source, model, replica)
-    dtype = replica.dtype if weights.lack or replica.dtype != model.dtype else None  # another checkpoint may differ
-    return {"vllm": _vllm, "sglang": _sglang, "trtllm": _trtllm}[replica.engine.name](weights, dtype, replica)
+class Unquoted(str):
+    """A word of dryfit's own that the shell is to expand."""
 
 
-def command_warnings(source: Source, model: ServedModel, replica: Replica) -> list[str]:
+def start_command(source: Source, model: ServedModel, replica: Replica, nodes: int = 1, prompt_tokens: int = 0) -> str:
+    """Return a shell's line for prompts of up to so many tokens. It leaves to the engine each setting that is None."""
+    return start_line(weights_for(source, model, replica), model, replica, nodes, prompt_tokens)
+
+
+def start_line(weights: Weights, model: ServedModel, replica: Replica, nodes: int, prompt_tokens: int) -> str:
+    dtype = replica.dtype if weights.wanted or replica.dtype != model.dtype else None  # another checkpoint may differ
+    if replica.engine.name == "trtllm":
+        return _trtllm(weights, dtype, replica, must_chunk=prompt_tokens > step_limits(replica)[0])
+    line = (_vllm if replica.engine.name == "vllm" else _sglang)(weights, dtype, replica)
+    if nodes == 1 or not joins_machines(replica.engine):
+        return line
+    return f'{line} --nnodes {nodes} --node-rank "$NODE_RANK" {_FIRST_MACHINE[replica.engine.name]}'
+
+
+def joins_machines(engine: Engine) -> bool:
+    """Whether the engine's own flags spread a replica over several machines, with no Ray or MPI."""
+    return engine.name == "sglang" or (engine.name == "vllm" and engine.version >= (0, 12))
+
+
+def command_warnings(source: Source, model: ServedModel, replica: Replica, nodes: int = 1) -> list[str]:
     """Return what must be known before the command is run."""
-    lack = weights_for(source, model, replica).lack
-    warnings = [lack] if lack else []
+    weights, warnings = weights_for(source, model, replica), []
+    if weights.wanted:
+        warnings.append(f"The command needs the model's {weights.wanted}. Put its folder or Hub id for {weights.place}")
     if replica.engine.name == "trtllm" and replica.engine.version < TRTLLM_PYTORCH:
         warnings.append(
             f"{replica.engine.title} serves an engine that trtllm-build has compiled, and the command is in the form "
             "of 1.0. Build with the same limits, or use a later release"
         )
+    if nodes > 1 and joins_machines(replica.engine):
+        warnings.append(f"Run the command on each of a replica's {nodes} machines, with NODE_RANK and MASTER_ADDR set")
+    elif nodes > 1:
+        launcher = "Ray" if replica.engine.name == "vllm" else "MPI"
+        warnings.append(f"A replica spans {nodes} machines. Join them with {launcher} before you run the command")
     return warnings
 
 
 def shell_line(program: list[str], flags: Flags) -> str:
-    return shlex.join([*program, *_words(flags)])
+    return " ".join(
+        word if isinstance(word, Unquoted) else shlex.quote(str(word)) for word in (*program, *_words(flags))
+    )
 
 
-def _words(flags: Flags) -> Iterator[str]:
+def _words(flags: Flags) -> Iterator[object]:
     for flag, value in flags.items():
         if value is True:
             yield flag
         elif isinstance(value, list):
             yield from (flag, *value)
         elif value is not None and value is not False:
-            yield from (flag, str(value))
+            yield from (flag, value)
 
 
 def _degree(ranks: int) -> int | None:
@@ -92,7 +121,7 @@ def _sglang(weights: Weights, dtype: str | None, replica: Replica) -> str:
     return shell_line(program.split(), flags)
 
 
-def _trtllm(weights: Weights, dtype: str | None, replica: Replica) -> str:
+def _trtllm(weights: Weights, dtype: str | None, replica: Replica, *, must_chunk: bool) -> str:
     settings = replica.settings
     flags: Flags = {
         "--tp_size": _degree(replica.tensor),
@@ -105,8 +134,8 @@ def _trtllm(weights: Weights, dtype: str | None, replica: Replica) -> str:
     }
     line = shell_line(["trtllm-serve", weights.place], flags)
     # These have no flag in most releases. The file's `kv_cache_config` replaces the one that the flags make.
-    cache = {"dtype": "fp8", "free_gpu_memory_fraction": settings.memory_fraction}
-    extra = _stated(dtype=dtype, revision=weights.revision, kv_cache_config=replica.has_fp8_cache and _stated(**cache))
+    cache = replica.has_fp8_cache and _stated(dtype="fp8", free_gpu_memory_fraction=settings.memory_fraction)
+    extra = _stated(dtype=dtype, revision=weights.revision, kv_cache_config=cache, enable_chunked_prefill=must_chunk)
     return f"{line} --extra_llm_api_options <(echo {shlex.quote(json.dumps(extra))})" if extra else line
 
 

@@ -20,16 +20,16 @@ class Source(NamedTuple):
 
 
 class Weights(NamedTuple):
-    """What an engine is told to load. With `lack`, the place is a placeholder, and `lack` says what to put there."""
+    """What an engine is told to load. Where dryfit has no such checkpoint, `wanted` names its kind."""
 
     place: str
     revision: str | None = None
     is_quantized_on_loading: bool = False
-    lack: str | None = None
+    wanted: str | None = None
 
     @property
     def is_local(self) -> bool:
-        return Path(self.place).is_absolute()
+        return self.wanted is None and Path(self.place).is_absolute()
 
 
 def source_of(spec: ModelSpec, revision: str | None = None) -> Source:
@@ -50,12 +50,9 @@ def weights_for(source: Source, model: ServedModel, replica: Replica) -> Weights
     # Later releases can make some other formats on loading too, but of other layers than the usual checkpoints have.
     is_on_loading = quant == "fp8" and not model.quantization and replica.engine.name != "trtllm"
     if quant and not is_on_loading:
-        place = f"/path/to/{quant}-checkpoint"
-        return Weights(place, lack=f"The prediction is of an {quant} checkpoint. Put one in the place of {place}")
-    if source.checkpoint:
+        wanted = f"{quant} checkpoint"
+    elif source.checkpoint:
         return Weights(source.checkpoint, source.revision, is_on_loading)
-    if source.is_adapter:
-        place, reason = "/path/to/merged-checkpoint", "The prediction is of the adapter merged into its base"
     else:
-        place, reason = "/path/to/checkpoint", "The model came without weights, and an engine needs them"
-    return Weights(place, None, is_on_loading, f"{reason}. Put their folder or Hub id in the place of {place}")
+        wanted = "merged checkpoint" if source.is_adapter else "checkpoint with weights"
+    return Weights(f"/path/to/{wanted.replace(' ', '-')}", None, is_on_loading, wanted)
