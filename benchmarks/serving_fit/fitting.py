@@ -1,0 +1,64 @@
+"""Fits the constants by robust least squares on the figures' logarithms, with a prior and bounds for each."""
+
+import math
+from collections.abc import Callable, Sequence
+
+import numpy as np
+from scipy.optimize import least_squares
+
+from dryfit._serving.timing.constants import Constants, stored_fit
+from serving_fit.predictions import elasticities, predict
+from serving_fit.runs import Run
+
+# The usual error of each figure. One that is much larger counts for less and less.
+_USUAL_ERRORS = {"tpot": 0.12, "throughput": 0.12, "ttft": 0.3}
+# Runs of one source share their faults, so they count as fewer than they are.
+_INDEPENDENT_SHARE = 0.4
+_PRIOR_DEVIATIONS = 5  # between a constant's bounds
+_ROUNDS = 4
+
+
+def _stated(key: str) -> np.ndarray:
+    return np.array([entry[key] for entry in stored_fit()["constants"].values()])
+
+
+def priors() -> Constants:
+    return dict(zip(stored_fit()["constants"], _stated("prior").tolist(), strict=True))
+
+
+class Linearized:
+    """The runs' errors near some constants. Times are sums of terms, so a figure is taken as linear in each one."""
+
+    def __init__(self, runs: Sequence[Run], constants: Constants) -> None:
+        predictions = {run: predict(run, constants) for run in runs}
+        slopes = elasticities(predictions, constants)
+        self.constants = constants
+        self.figures = [(run, name) for run, name in slopes if math.isfinite(predictions[run].figures[name])]
+        signs = np.array([-1 if name == "throughput" else 1 for _, name in self.figures])  # makes each one a time
+        ratios = [predictions[run].figures[name] / run.measured[name] for run, name in self.figures]
+        self.errors = np.log(ratios) * signs
+        self.slopes = np.array([slopes[figure] for figure in self.figures]) * signs[:, None]
+
+    def solve(self, keeps: Callable[[Run], bool] = lambda run: True) -> Constants:
+        start, prior = np.log(list(self.constants.values())), np.log(_stated("prior"))
+        low, high = np.log(_stated("low")), np.log(_stated("high"))
+        kept = np.array([keeps(run) for run, _ in self.figures])
+        usual = np.array([_USUAL_ERRORS[name] for _, name in self.figures])[kept]
+        weights = np.array([run.weight * _INDEPENDENT_SHARE for run, _ in self.figures])[kept]
+        errors, slopes = self.errors[kept], self.slopes[kept]
+
+        def residuals(logs: np.ndarray) -> np.ndarray:
+            scaled = (errors + np.log(np.maximum(1 + slopes @ np.expm1(logs - start), 0.1))) / usual
+            student = np.sign(scaled) * np.sqrt(4 * weights * np.log1p(scaled**2 / 3))  # with 3 degrees of freedom
+            return np.concatenate([student, (logs - prior) * _PRIOR_DEVIATIONS / (high - low)])
+
+        logs = least_squares(residuals, np.clip(start, low, high), bounds=(low, high), ftol=1e-5).x
+        return {name: float(f"{value:.3g}") for name, value in zip(self.constants, np.exp(logs), strict=True)}
+
+
+def converged(runs: Sequence[Run]) -> Linearized:
+    """Return the runs' errors near the best constants. Each round simulates them again, as schedules move with times."""
+    problem = Linearized(runs, priors())
+    for _ in range(_ROUNDS - 1):
+        problem = Linearized(runs, problem.solve())
+    return problem
