@@ -60,7 +60,7 @@ def test_without_a_tokenizer_lengths_follow_from_bytes(read):
     ("row", "message"),
     [
         ({"text": "a"}, "no answers. Give their length with --new-tokens"),
-        ({"messages": []}, "holds no prompts"),
+        ({"text": ""}, "holds no prompts"),
         ({"label": 1}, "Line 1 of .* has 'label', and a request needs"),
     ],
 )

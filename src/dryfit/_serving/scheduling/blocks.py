@@ -107,13 +107,14 @@ class Blocks:
         unusable = request.held_blocks - request.left_blocks * self.footprint.full_groups
         request.evicted_from = self._ever_taken + self.free + unusable
 
-    def surviving_blocks(self, request: Request) -> int:
-        evicted = -(-max(self._ever_taken - request.evicted_from, 0) // self.footprint.full_groups)
+    def surviving_blocks(self, request: Request, growth_blocks: int) -> int:
+        """Return how many of them are left once this step's decodes have taken theirs."""
+        evicted = -(-max(self._ever_taken + growth_blocks - request.evicted_from, 0) // self.footprint.full_groups)
         return max(request.left_blocks - evicted, 0)
 
-    def reclaim(self, request: Request) -> None:
+    def reclaim(self, request: Request, growth_blocks: int) -> None:
         """Note that a request took its own blocks back, which overwrites nobody's."""
-        self._ever_taken -= self.surviving_blocks(request) * self.footprint.full_groups
+        self._ever_taken -= self.surviving_blocks(request, growth_blocks) * self.footprint.full_groups
         request.left_blocks = 0
 
     def start_growing(self, request: Request, lane: Lane) -> None:

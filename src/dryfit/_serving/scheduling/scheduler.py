@@ -88,6 +88,8 @@ class Scheduler:
             if self._grows:
                 self.blocks.start_growing(request, lane)
         self.prefilled.clear()
+        if self.blocks.footprint.windows:  # the chunk's blocks that lie before the window are free again
+            self._is_full = False
         return finished
 
     def release(self, request: Request, now: float) -> None:
@@ -125,10 +127,11 @@ class Scheduler:
         if not self.waiting or self.has_preempted:
             return None
         request, policy = self.waiting[0], self.policy
-        cached_tokens = self._cached_tokens(request) if self._prefix_tokens or request.left_blocks else 0
         if len(self.running) >= policy.max_running:
             self._is_full = True
             return None
+        may_hit = self._prefix_tokens or request.left_blocks
+        cached_tokens = self._cached_tokens(request, growth_blocks) if may_hit else 0
         if not policy.chunks_prompts and request.known_tokens - cached_tokens > budget_tokens:
             return None
         if self._is_tight and not self._find_room(request, cached_tokens, budget_tokens, growth_blocks):
@@ -140,18 +143,18 @@ class Scheduler:
         request.ticket, request.computed_tokens = self._tickets, cached_tokens
         request.running_seconds -= now
         if request.left_blocks:
-            self.blocks.reclaim(request)
+            self.blocks.reclaim(request, growth_blocks)
         if not request.preemptions:
             request.admitted_seconds = now
         return request
 
-    def _cached_tokens(self, request: Request) -> int:
+    def _cached_tokens(self, request: Request, growth_blocks: int) -> int:
         """Return the whole blocks that a prefill may skip. It computes one token at least, for the logits."""
         size = self._block_tokens
         request.shared_blocks = min(self._prefix_tokens, request.prompt_tokens - 1) // size
         blocks = min(request.shared_blocks, self.blocks.prefix_blocks)
         if request.left_blocks:
-            blocks += self.blocks.surviving_blocks(request)
+            blocks += self.blocks.surviving_blocks(request, growth_blocks)
         return min(blocks, (request.known_tokens - 1) // size) * size
 
     def _find_room(self, request: Request, cached_tokens: int, budget_tokens: int, growth_blocks: int) -> bool:
