@@ -19,7 +19,7 @@ _SECOND_VALUE = re.compile(r'\A\s*[,\]}]|\{\s*"')
 Model = TypeVar("Model", bound=BaseModel)
 
 
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+def without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
     fields = dict(pairs)
     if len(fields) < len(pairs) and any(fields[key] != value for key, value in pairs):
         ((key, _),) = Counter(key for key, _ in pairs).most_common(1)
@@ -40,7 +40,7 @@ def json_in(path: object, text: str, *, as_config: Callable[[dict[str, Any]], An
     decoder = (
         json.JSONDecoder(object_hook=as_config)
         if as_config
-        else json.JSONDecoder(object_pairs_hook=_without_repeats, parse_constant=_refuse_constant)
+        else json.JSONDecoder(object_pairs_hook=without_repeats, parse_constant=_refuse_constant)
     )
     too_deep = DryfitError(f"{path} is nested over the limit of {MAX_NESTING} levels. Check that it is the right file.")
     try:

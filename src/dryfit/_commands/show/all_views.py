@@ -15,6 +15,7 @@ import dryfit._commands.serve.view
 import dryfit._commands.show.comparison_view
 import dryfit._commands.show.memory_log_view
 import dryfit._commands.show.parts_view
+import dryfit._commands.show.serving.view
 import dryfit._commands.show.view
 import dryfit._commands.speed.view
 import dryfit._commands.split.view

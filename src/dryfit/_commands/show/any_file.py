@@ -13,6 +13,7 @@ from dryfit._commands.profile.counts import profile_of
 from dryfit._commands.rank.api import ranking_of_table
 from dryfit._commands.rank.throughput_table import looks_like_throughput
 from dryfit._commands.show.result_kinds import KINDS
+from dryfit._commands.show.serving.bench_file import looks_like_serve_bench, parse_serve_bench
 from dryfit._commands.show.summaries import memory_log_summary, parts_summary
 from dryfit._commands.weights.configs import ChatConfig
 from dryfit._commands.weights.manifest import BFLOAT16_MANIFEST_NAMES, MANIFEST_NAMES, parse_manifest
@@ -29,8 +30,9 @@ from dryfit._tables.memory_log import parse_memory_log
 from dryfit._transform.quantize import quantize
 
 _KNOWN = (
-    "a result or a trace of dryfit's, an info.json, a memory log, a weight manifest, a benchmark log, or a table "
-    "with a header such as step,allocated_mib; name_gpu,MODEL; gpu,usd_per_hour; or id,like,watts"
+    "a result or a trace of dryfit's, an info.json, a memory log, a weight manifest, a benchmark log, the JSON of "
+    "`vllm bench serve`, or a table with a header such as step,allocated_mib; name_gpu,MODEL; "
+    "gpu,usd_per_hour; or id,like,watts"
 )
 
 
@@ -51,6 +53,8 @@ def _parse_any(path: FilePath, text: str, samples_per_step: int | None) -> Answe
         return _manifest_summary(_first_in(Path(path).parent, MANIFEST_NAMES))
     if saved:
         return parse_result(path, text, KINDS)
+    if looks_like_serve_bench(text):
+        return parse_serve_bench(name, text)
     if '"dataPath"' in text:
         return _manifest_summary(Path(path), text)
     if looks_like_parts_info(text):

@@ -10,6 +10,7 @@ from pydantic import Field
 from dryfit._base.errors import DryfitError, WorkloadError, summarize
 from dryfit._base.files import name_of
 from dryfit._base.text_file import FilePath
+from dryfit._commands.serve.result import Serving
 from dryfit._commands.show import all_views  # noqa: F401  (importing registers the layout)
 from dryfit._commands.show.any_file import result_in
 from dryfit._commands.show.comparison import comparison_of
@@ -17,6 +18,8 @@ from dryfit._commands.show.comparison_result import Comparison
 from dryfit._commands.show.comparison_view import comparison_document
 from dryfit._commands.show.result import MemoryLog
 from dryfit._commands.show.result_kinds import File, Files
+from dryfit._commands.show.serving.checks import beside_own_prediction, beside_saved
+from dryfit._commands.show.serving.result import ServeBench
 from dryfit._console.command import command
 from dryfit._console.shared_options import Output
 from dryfit._report.output import check_destinations, write_output
@@ -40,12 +43,13 @@ def show(
 ) -> Any:
     """Read a saved result or another tool's file, whatever its name, and return it as a result.
 
-    A trace gives its profile, and several files give `Files`.
+    A trace gives its profile, and several files give `Files`. A serving benchmark is set beside the results of `serve`
+    that are given with it, or else beside a prediction of the set-up in its metadata.
     """
     if not 1 <= len(files) <= MAX_FILES:
         raise WorkloadError(f"show takes 1 to {MAX_FILES} files, not {len(files)}. Name that many.")
     check_destinations(output, inputs=files)
-    named = [_named(path, samples_per_step) for path in files]
+    named = _with_predictions([_named(path, samples_per_step) for path in files])
     if samples_per_step and not any(isinstance(result, MemoryLog) for _, result in named):
         raise WorkloadError("--samples-per-step applies to a memory log. Drop it.")
     result = named[0][1] if len(named) == 1 else Files(files=[file for each in named for file in _flattened(*each)])
@@ -90,6 +94,16 @@ def _named(given: Answer | FilePath, samples_per_step: int | None = None) -> tup
         result = result_in(given, samples_per_step)
         _check_by_rendering(result)
     return name_of(given), result
+
+
+def _with_predictions(named: list[tuple[str, Answer]]) -> list[tuple[str, Answer]]:
+    saved = [(name, result) for name, result in named if isinstance(result, Serving)]
+
+    def checked(name: str, bench: ServeBench) -> ServeBench:
+        with _reporting_inconsistency(name, *(name for name, _ in saved)):
+            return beside_saved(bench, saved) if saved else beside_own_prediction(bench)
+
+    return [(name, checked(name, result) if isinstance(result, ServeBench) else result) for name, result in named]
 
 
 def _flattened(path: str, result: Any) -> list[File]:

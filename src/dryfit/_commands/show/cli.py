@@ -19,7 +19,7 @@ Candidate = Annotated[Path, typer.Argument(metavar="B", help="The file to compar
 
 @command_for(app, lambda: dryfit.show)
 def show(files: Files, json: Json = False, debug: Debug = False, **options: Any) -> None:
-    """Summarise saved results, traces, logs, manifests and tables. -o converts them."""
+    """Summarise saved results, traces, logs, benchmarks, manifests and tables. -o converts them."""
     with working(debug):
         result = dryfit.show(*files, **options)
     print_result(result, json)

@@ -10,9 +10,13 @@ from dryfit._commands.catalog.result import Hardware
 from dryfit._commands.memory.recording_result import Recording
 from dryfit._commands.memory.result import Memory
 from dryfit._commands.profile.result import Profile
+from dryfit._commands.serve.result import Serving
 from dryfit._commands.show.comparison_result import Comparison, Ratio
-from dryfit._commands.show.metrics import Metric, highest_sample, metric_of_run, metrics_of, time_for_a_sample
+from dryfit._commands.show.metric import Metric, Pairs
+from dryfit._commands.show.metrics import highest_sample, metric_of_run, metrics_of, time_for_a_sample
 from dryfit._commands.show.result import MemoryLog, Parts
+from dryfit._commands.show.serving.metrics import load_differences, predicted_and_measured
+from dryfit._commands.show.serving.result import ServeBench
 from dryfit._commands.split.result import Split
 from dryfit._commands.weights.result import ManifestSummary, Packed, Unpacked, Verified, WeightPlan
 from dryfit._results.base import Answer
@@ -21,19 +25,17 @@ from dryfit._results.speed import Speed
 from dryfit._workload.option import flag
 from dryfit._workload.workload import Workload
 
-Pairs = dict[str, tuple[Metric, Metric]]
-
-
 # The kinds of one group have figures in common.
 _GROUPS = (
     (Bench, BenchLog, Speed),
     (Memory, Recording, MemoryLog),
+    (Serving, ServeBench),
     (Split, Parts),
     (WeightPlan, Packed, Verified, ManifestSummary),
 )
 _UNKNOWN_NOISE_NOTE = "Single times have no spread, so a small difference in them may be noise"
 _COUNTED = (Profile, WeightPlan, Packed, Verified, Unpacked, ManifestSummary, Hardware)
-_WITHOUT_FLAGS = (BenchLog, MemoryLog, Parts, ManifestSummary)  # whose workloads only name a file
+_WITHOUT_FLAGS = (BenchLog, MemoryLog, Parts, ManifestSummary, ServeBench)  # whose workloads only name a file
 
 
 def comparison_of(a: Answer, b: Answer, names: tuple[str, str], fail_over: float | None) -> Comparison:
@@ -55,7 +57,7 @@ def comparison_of(a: Answer, b: Answer, names: tuple[str, str], fail_over: float
         if isinstance(result, _WITHOUT_FLAGS)
         for warning in result.warnings
     ]
-    is_noise_unknown = any(isinstance(result, BenchLog | Parts | Calibration) for result in (a, b))
+    is_noise_unknown = any(isinstance(result, BenchLog | Parts | Calibration | ServeBench) for result in (a, b))
     return Comparison(
         workload=workloads[1] or Workload(model=names[1]),
         assumptions=[_UNKNOWN_NOISE_NOTE] if is_noise_unknown else [],
@@ -78,6 +80,11 @@ def _pairs(a: Answer, b: Answer) -> tuple[Pairs, list[str]]:
         return _predicted_and_measured(a, b), []
     if isinstance(a, Bench | BenchLog) and isinstance(b, Speed):
         return {name: (second, first) for name, (first, second) in _predicted_and_measured(b, a).items()}, []
+    if isinstance(a, Serving) and isinstance(b, ServeBench):
+        return predicted_and_measured(a, b)
+    if isinstance(a, ServeBench) and isinstance(b, Serving):
+        pairs, warnings = predicted_and_measured(b, a)
+        return {name: (second, first) for name, (first, second) in pairs.items()}, warnings
     has_log = isinstance(a, MemoryLog) or isinstance(b, MemoryLog)
     first, second = (
         {"highest sample": highest_sample(result)}
@@ -90,7 +97,7 @@ def _pairs(a: Answer, b: Answer) -> tuple[Pairs, list[str]]:
         return _across_cases(a, b)
     alone = sorted(first.keys() ^ second.keys()) if type(a) is type(b) else []
     if not alone:
-        return pairs, []
+        return pairs, load_differences(a, b) if isinstance(a, ServeBench) and isinstance(b, ServeBench) else []
     return pairs, [f"Only one of the two has {'; '.join(alone[:3])}{' and more' if len(alone) > 3 else ''}"]
 
 

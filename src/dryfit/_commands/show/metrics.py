@@ -1,7 +1,6 @@
 """Extracts the metrics by which a result can be compared with another. In each, less is better."""
 
 from collections import defaultdict
-from typing import Any, NamedTuple
 
 from dryfit._commands.bench.log_result import BenchLog, LoggedRun
 from dryfit._commands.bench.result import Bench, Run
@@ -12,23 +11,17 @@ from dryfit._commands.plan.result import Plan
 from dryfit._commands.profile.result import Profile
 from dryfit._commands.rank.result import Ranking
 from dryfit._commands.run.result import DryRun
+from dryfit._commands.serve.result import Serving
+from dryfit._commands.show.metric import Metric
 from dryfit._commands.show.result import MemoryLog, Parts
+from dryfit._commands.show.serving.metrics import bench_metrics, serving_metrics
+from dryfit._commands.show.serving.result import ServeBench
 from dryfit._commands.split.result import Split
 from dryfit._commands.weights.result import Evaluation, ManifestSummary, Packed, Unpacked, Verified, WeightPlan
 from dryfit._results.base import Answer
 from dryfit._results.calibration import Calibration
 from dryfit._results.speed import Speed
 from dryfit._runtime.noise import Quartiles
-
-
-class Metric(NamedTuple):
-    """One comparable value, or None if the run was out of memory. `low` and `high` are factors that give its range."""
-
-    unit: Any
-    value: float | None
-    low: float = 1.0
-    high: float = 1.0
-    is_measured: bool = False
 
 
 def metric_of_run(run: Run | LoggedRun) -> Metric:
@@ -47,6 +40,10 @@ def metrics_of(result: Answer) -> dict[str, Metric]:
             return {f"{run.phase} ({run.label}), a sample": metric_of_run(run) for run in rows}
         case BenchLog():
             return {f"{run.phase} ({run.label}), a sample": metric_of_run(run) for run in result.runs}
+        case Serving():
+            return serving_metrics(result)
+        case ServeBench():
+            return bench_metrics(result)
         case Speed():
             return {"time for a sample": time_for_a_sample(result)}
         case Split():

@@ -16,6 +16,7 @@ from dryfit._commands.run.result import DryRun
 from dryfit._commands.serve.result import Serving
 from dryfit._commands.show.comparison_result import Comparison
 from dryfit._commands.show.result import MemoryLog, Parts
+from dryfit._commands.show.serving.result import ServeBench
 from dryfit._commands.split.result import Split
 from dryfit._commands.weights.result import Evaluation, ManifestSummary, Packed, Unpacked, Verified, WeightPlan
 from dryfit._results.base import Answer, Record
@@ -25,7 +26,7 @@ from dryfit._results.speed import Speed
 OneResult = (
     Bench | BenchLog | Calibration | Comparison | Evaluation | Hardware | ManifestSummary | Memory | MemoryLog | Models
     | Packed | Parts | Plan | Profile | Ranking | Recording | DryRun | Serving | Speed | Split | Unpacked | Verified
-    | WeightPlan
+    | WeightPlan | ServeBench
 )  # fmt: skip
 
 

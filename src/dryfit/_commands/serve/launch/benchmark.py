@@ -8,9 +8,9 @@ from dryfit._commands.serve.launch.metadata import metadata_of
 from dryfit._commands.serve.launch.source import Source, weights_for
 from dryfit._serving.model.served_model import ServedModel
 from dryfit._serving.replica import Replica
+from dryfit._serving.scheduling.closed import REQUESTS_PER_USER
 from dryfit._serving.scheduling.load import Load
 
-_REQUESTS_PER_USER = 10
 _ARRIVAL_SECONDS = 180
 _FEWEST_REQUESTS = 20
 _QUEUED_REQUESTS = 1000
@@ -25,7 +25,7 @@ def bench_command(source: Source, model: ServedModel, replica: Replica, load: Lo
         **length_flags(load),
         **load_flags(load),
         "--save-result": True,
-        "--metadata": metadata_of(source, replica, load) or None,
+        "--metadata": metadata_of(source, model, replica, load),
     }
     return shell_line(["vllm", "bench", "serve"], flags)
 
@@ -36,7 +36,7 @@ def bench_requests(load: Load) -> int:
         return load.requests
     if load.rate:
         return max(math.ceil(_ARRIVAL_SECONDS * load.rate), _FEWEST_REQUESTS)
-    return max(_REQUESTS_PER_USER * load.concurrency, _FEWEST_REQUESTS) if load.concurrency else _QUEUED_REQUESTS
+    return max(REQUESTS_PER_USER * load.concurrency, _FEWEST_REQUESTS) if load.concurrency else _QUEUED_REQUESTS
 
 
 def load_flags(load: Load) -> Flags:

@@ -7,6 +7,7 @@ from typing import Any
 
 from dryfit._commands.serve.launch.source import Source, Weights, weights_for
 from dryfit._serving.engines import TRTLLM_PYTORCH, step_limits
+from dryfit._serving.formats import with_default_cache
 from dryfit._serving.model.served_model import ServedModel
 from dryfit._serving.replica import Engine, EngineName, Replica
 
@@ -30,12 +31,21 @@ def start_command(source: Source, model: ServedModel, replica: Replica, nodes: i
 
 def start_line(weights: Weights, model: ServedModel, replica: Replica, nodes: int, prompt_tokens: int) -> str:
     dtype = replica.dtype if weights.wanted or replica.dtype != model.dtype else None  # another checkpoint may differ
+    kv_dtype = cache_dtype(model, replica)
+    kv_dtype = kv_dtype if _can_state(kv_dtype, replica.engine) else None
     if replica.engine.name == "trtllm":
         return _trtllm(weights, dtype, replica, must_chunk=prompt_tokens > step_limits(replica)[0])
-    line = (_vllm if replica.engine.name == "vllm" else _sglang)(weights, dtype, replica)
+    line = (_vllm if replica.engine.name == "vllm" else _sglang)(weights, dtype, kv_dtype, replica)
     if nodes == 1 or not joins_machines(replica.engine):
         return line
     return f'{line} --nnodes {nodes} --node-rank "$NODE_RANK" {_FIRST_MACHINE[replica.engine.name]}'
+
+
+def cache_dtype(model: ServedModel, replica: Replica) -> str | None:
+    """Return the cache's dtype if it must be stated: fp8, or 16 bits where the engine would pick fp8 by itself."""
+    if replica.has_fp8_cache:
+        return "fp8"
+    return replica.dtype if with_default_cache(model, replica)[0].has_fp8_cache else None
 
 
 def joins_machines(engine: Engine) -> bool:
@@ -52,6 +62,11 @@ def command_warnings(source: Source, model: ServedModel, replica: Replica, nodes
         warnings.append(
             f"{replica.engine.title} serves an engine that trtllm-build has compiled, and the command is in the form "
             "of 1.0. Build with the same limits, or use a later release"
+        )
+    if not _can_state(cache_dtype(model, replica), replica.engine):
+        warnings.append(
+            f"{replica.engine.title} may pick an fp8 cache, and has no flag for this one. "
+            "Use a checkpoint that states none, or predict with --kv-dtype fp8"
         )
     if nodes > 1 and joins_machines(replica.engine):
         warnings.append(f"Run the command on each of a replica's {nodes} machines, with NODE_RANK and MASTER_ADDR set")
@@ -77,11 +92,17 @@ def _words(flags: Flags) -> Iterator[object]:
             yield from (flag, value)
 
 
+def _can_state(kv_dtype: str | None, engine: Engine) -> bool:
+    if engine.name == "vllm":
+        return kv_dtype in (None, "fp8") or (kv_dtype != "float32" and engine.version >= (0, 19))
+    return kv_dtype in (None, "fp8") or (engine.name, kv_dtype) == ("sglang", "bfloat16")
+
+
 def _degree(ranks: int) -> int | None:
     return ranks if ranks > 1 else None
 
 
-def _vllm(weights: Weights, dtype: str | None, replica: Replica) -> str:
+def _vllm(weights: Weights, dtype: str | None, kv_dtype: str | None, replica: Replica) -> str:
     settings = replica.settings
     fp8 = "fp8" if replica.engine.version <= (0, 35) else "fp8_per_tensor"  # 0.35 deprecates the short name
     flags: Flags = {
@@ -91,7 +112,7 @@ def _vllm(weights: Weights, dtype: str | None, replica: Replica) -> str:
         "--enable-expert-parallel": replica.expert > 1,
         "--dtype": dtype,
         "--quantization": weights.is_quantized_on_loading and fp8,
-        "--kv-cache-dtype": replica.has_fp8_cache and "fp8",
+        "--kv-cache-dtype": kv_dtype,
         "--max-model-len": settings.max_model_len,
         "--max-num-batched-tokens": settings.max_batched_tokens,
         "--max-num-seqs": settings.max_seqs,
@@ -100,7 +121,7 @@ def _vllm(weights: Weights, dtype: str | None, replica: Replica) -> str:
     return shell_line(["vllm", "serve", weights.place], flags)
 
 
-def _sglang(weights: Weights, dtype: str | None, replica: Replica) -> str:
+def _sglang(weights: Weights, dtype: str | None, kv_dtype: str | None, replica: Replica) -> str:
     settings = replica.settings
     flags: Flags = {
         "--model-path": weights.place,
@@ -110,7 +131,7 @@ def _sglang(weights: Weights, dtype: str | None, replica: Replica) -> str:
         "--ep-size": _degree(replica.expert),
         "--dtype": dtype,
         "--quantization": weights.is_quantized_on_loading and "fp8",
-        "--kv-cache-dtype": replica.has_fp8_cache and "fp8_e4m3",
+        "--kv-cache-dtype": "fp8_e4m3" if kv_dtype == "fp8" else kv_dtype,
         "--context-length": settings.max_model_len,
         "--chunked-prefill-size": settings.max_batched_tokens,
         "--max-running-requests": settings.max_seqs,

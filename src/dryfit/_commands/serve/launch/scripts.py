@@ -58,7 +58,7 @@ def bench_script(site: Site) -> str:
         {"--model": _CHECKPOINT, **_ADDRESS, "--ready-check-timeout-sec": _READY_SECONDS},
         {**lengths, "--seed": Unquoted('"$RANDOM"')},
         load_flags(load),
-        {"--metadata": metadata_of(site.source, site.replica, load) or None},
+        {"--metadata": metadata_of(site.source, site.model, site.replica, load)},
         {"--save-result": True, "--result-dir": "results"},
     ]
     flags = " \\\n    ".join(filter(None, (shell_line([], group) for group in groups)))

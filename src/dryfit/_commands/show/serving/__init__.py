@@ -1,0 +1,1 @@
+"""Reads what a serving benchmark saved, and sets it beside the prediction."""
