@@ -76,7 +76,7 @@ def _warnings(set_up: list[str], load: list[str], serving: Serving, run: ServedR
     warnings += [f"The loads differ, as predicted and as measured: {'; '.join(load)}"] if load else []
     if serving.requests is None:
         warnings.append(
-            "The prediction is of a server that has run for long, and a benchmark starts idle, often with a burst. "
-            f"Predict with --requests {run.requests} to include that"
+            "The prediction is of a load with no end, and a benchmark's start and end weigh on its figures. "
+            f"Predict with --requests {run.requests} to match it"
         )
     return warnings
