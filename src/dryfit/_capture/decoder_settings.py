@@ -14,10 +14,11 @@ def decoder_facts(model: Any) -> dict[str, Any]:
     with suppress(ValueError, TypeError):  # a setting of another meaning must not fail the commands that need none
         decoder = Decoder(
             model_type=model.config.model_type,
+            hidden_size=setting(config, "hidden_size"),
             is_encoder_decoder=bool(setting(model.config, "is_encoder_decoder")),
             states_dtype=setting(model.config, "dtype") is not None,
             windows=_windows(config),
-            selected_tokens=setting(config, "index_topk") or None,
+            selected_tokens=setting(config, "index_topk", "indexer_budget") or None,
             recurrent_dtype=_recurrent_dtype(config),
             scaled_context_tokens=_scaled_context_tokens(config, context_length(model)),
         )

@@ -15,6 +15,7 @@ class Window(BaseModel, defer_build=True):
 
 class Decoder(BaseModel, defer_build=True):
     model_type: str
+    hidden_size: PositiveInt | None = None  # of one residual stream, where a model has several
     is_encoder_decoder: bool = False
     states_dtype: bool = True  # or else the weights are in float32 only because that is torch's default
     windows: list[Window | None] = []  # of each layer

@@ -1,11 +1,12 @@
 """Reads a layer's attention from its kernel, or from the products around its softmax, and from how its cache grows."""
 
+import math
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from dryfit._ir.decoder_facts import Decoder
 from dryfit._ir.flops import product_of
 from dryfit._ir.kinds import kind_of
-from dryfit._serving.model.dataflow import Dataflow, Node, having, operands
+from dryfit._serving.model.dataflow import Dataflow, Node, having
 from dryfit._serving.model.served_model import Attention
 from dryfit._serving.model.unreadable import Unreadable
 
@@ -25,41 +26,36 @@ class Append(NamedTuple):
 
 
 def mark_attention(flow: Dataflow) -> None:
-    """Give their roles to the products of attention that is not fused, and of an indexer."""
+    """Give their roles to the two products of attention that is not fused, and to an indexer's product."""
     for scores in having("mixing", flow.nodes):
-        if scores.role != "mixing" or not _reads_cache(scores):
+        if scores.role != "mixing" or not flow.cache_reads(scores.with_upstream()):
             continue
-        after = scores.downstream()
-        softmax = next((node for node in flow.nodes if node in after and kind_of(node.op.kernel) == "softmax"), None)
-        weighted = [node for node in flow.nodes if softmax and node in softmax.downstream() and node.role == "mixing"]
-        if weighted and _reads_cache(weighted[0]) and weighted[0] not in _before_choice(flow, after):
-            scores.role = weighted[0].role = "attention"
-        elif scores in _before_choice(flow, after):
+        after = flow.in_order(scores.downstream())
+        softmax = next((node for node in after if kind_of(node.op.kernel) == "softmax"), None)
+        weighted = having("mixing", flow.in_order(softmax.downstream())) if softmax else []
+        choices = having("choice", after)
+        if choices and (not weighted or weighted[0] in choices[0].upstream()):
             scores.role = "index"
-
-
-def _reads_cache(node: Node) -> bool:
-    return any(each.reads_cache for each in (node, *node.upstream()))
-
-
-def _before_choice(flow: Dataflow, nodes: list[Node]) -> list[Node]:
-    """Return what leads to the first top-k among these ops, if that picks tokens."""
-    choice = next((node for node in flow.nodes if node.role == "choice" and node in nodes), None)
-    return choice.upstream() if choice else []
+        elif weighted:
+            scores.role = weighted[0].role = "attention"
 
 
 def appends_of(flow: Dataflow) -> list[Append]:
-    """Return the ops that add the token to a cache which attention or an indexer reads."""
+    """Return the ops that add the token to the keys and values, or to what those are made of."""
     lengths = {sizes.context_tokens for sizes in _all_sizes(flow)}
     appends = []
     for node in flow.nodes:
-        old = [spec for storage, spec in operands(node.op) if flow.is_cache(storage) and spec.is_float]
-        if old and any(map(flow.is_cache, node.op.allocates)):
+        old = next(iter(flow.cache_reads([node]).values()), None)
+        if old and any(map(flow.is_cache, node.op.allocates)) and not _serves_only_indexer(node):
             new = node.op.kernel.outputs[0]
-            grown = [size for size, was in zip(new.shape, old[0].shape, strict=False) if size == was + 1]
-            if grown and grown[0] in lengths:
-                appends.append(Append(node, (new.numel - old[0].numel) // flow.batch))
+            if any(size == was + 1 and size in lengths for size, was in zip(new.shape, old.shape, strict=False)):
+                appends.append(Append(node, (new.numel - old.numel) // flow.batch))
     return appends
+
+
+def _serves_only_indexer(node: Node) -> bool:
+    roles = {each.role for each in node.downstream()}
+    return "index" in roles and "attention" not in roles
 
 
 def _all_sizes(flow: Dataflow) -> list[_Sizes]:
@@ -75,61 +71,58 @@ def _all_sizes(flow: Dataflow) -> list[_Sizes]:
     return found
 
 
-def attention_of(flow: Dataflow, appends: list[Append], decoder: Decoder) -> Attention | None:
-    """Return the layer's attention, as yet without its window."""
+def attention_of(flow: Dataflow, appends: Sequence[Append], earlier: Mapping[int, Attention]) -> Attention | None:
+    """Return the layer's attention, as yet without its window. `earlier` holds other layers', by their caches."""
     if not (all_sizes := _all_sizes(flow)):
         return None
-    place = flow.module_name(having("attention", flow.nodes)[0])
-    if len(set(all_sizes)) > 1:
-        raise Unreadable(f"{place} attends in several ways at once")
-    heads, key_size, value_size, _ = all_sizes[0]
-    own = [append for append in appends if not having("index", append.node.downstream())]
-    cached = sum(append.elements for append in own)
-    # Attention that runs twice on one cache, as differential attention does, is one kernel with wider values.
-    attention = _with_indexer(Attention(heads, 1, key_size, value_size), flow, decoder)
-    if latent := _latent_projection(flow, own):
-        rank = product_of(latent.op.kernel).k
-        if cached < heads * (key_size + value_size):
-            return attention._replace(latent_size=cached, rotary_size=cached - rank)
-        # An older transformers caches the expanded keys and values, where engines keep what they were made of.
-        rotary_size = key_size + value_size - product_of(latent.op.kernel).n // heads
-        return attention._replace(latent_size=rank + rotary_size, rotary_size=rotary_size)
-    if not own:
-        return attention._replace(kv_heads=_shared_heads(flow, place), shares_cache=True)
-    kv_heads, rest = divmod(cached, key_size + value_size)
-    if rest or not kv_heads or heads % kv_heads:
-        raise Unreadable(f"{place} caches {cached:,} numbers for a token, which are no whole keys and values")
-    return attention._replace(kv_heads=kv_heads)
+    cores = having("attention", flow.nodes)
+    place = flow.module_name(cores[0])
+    if len(all_sizes) > 1:
+        raise Unreadable(f"{place} attends more than once, which no engine's kernel does")
+    sizes = all_sizes[0]
+    attention = Attention(sizes.heads, 1, sizes.key_size, sizes.value_size)
+    if not appends:
+        before = (each for core in cores for node in (core, *core.upstream()) for each in node.with_upstream())
+        owner = next((earlier[storage] for storage in flow.cache_reads(before) if storage in earlier), None)
+        if owner is None:
+            raise Unreadable(f"{place} has a compressed or fixed cache, which does not grow by one entry for a token")
+        attention = owner._replace(heads=sizes.heads, index_heads=0, index_size=0, shares_cache=True)
+    elif expansion := _expansion(flow, appends, sizes):
+        attention = _as_latent(attention, expansion, sum(append.elements for append in appends))
+    else:
+        cached = sum(append.elements for append in appends)
+        kv_heads, rest = divmod(cached, sizes.key_size + sizes.value_size)
+        if rest or not kv_heads or sizes.heads % kv_heads:
+            raise Unreadable(f"{place} caches {cached:,} numbers for a token, which are no whole keys and values")
+        attention = attention._replace(kv_heads=kv_heads)
+    return _with_indexer(attention, flow, sizes.context_tokens)
 
 
-def _latent_projection(flow: Dataflow, appends: list[Append]) -> Node | None:
-    """Return the product that expands a small vector, which another product made, to all heads' keys and values."""
-    for append in appends:
-        for node in having("projection", append.node.downstream()):
+def _expansion(flow: Dataflow, appends: Sequence[Append], sizes: _Sizes) -> Node | None:
+    """Return the product that makes all heads' keys and values of a small vector, which another product made."""
+    stream = flow.stream()
+    after = [node for append in appends for node in having("projection", append.node.downstream())]
+    before = [node for append in appends for node in having("projection", append.node.upstream())]
+    for node in (*after, *(node for node in before if stream.isdisjoint(node.sources) and not node.reads_input)):
+        product = product_of(node.op.kernel)
+        if product.k < flow.hidden_size and product.n > sizes.heads * sizes.value_size:
             return node
-    for append in appends:
-        for node in having("projection", append.node.upstream()):
-            is_second = having("projection", node.upstream()) and flow.stream().isdisjoint(node.sources)
-            if is_second and product_of(node.op.kernel).k < flow.hidden_size:
-                return node
     return None
 
 
-def _shared_heads(flow: Dataflow, place: str) -> int:
-    """Return the heads of the earlier layer's cache that this one reads."""
-    first = having("attention", flow.nodes)[0]
-    for node in (*first.upstream(), first):
-        for storage, spec in operands(node.op):
-            if flow.is_cache(storage) and len(spec.shape) >= 4:
-                return spec.shape[1]
-    raise Unreadable(f"{place} keeps no cache that grows by a token at a time")
+def _as_latent(attention: Attention, expansion: Node, cached: int) -> Attention:
+    product, head_size = product_of(expansion.op.kernel), attention.key_size + attention.value_size
+    # An older transformers caches the expanded keys and values, where engines keep what they were made of.
+    is_expanded = cached == attention.heads * head_size
+    rotary_size = head_size - product.n // attention.heads if is_expanded else cached - product.k
+    return attention._replace(latent_size=product.k + rotary_size, rotary_size=rotary_size)
 
 
-def _with_indexer(attention: Attention, flow: Dataflow, decoder: Decoder) -> Attention:
-    if indexers := having("index", flow.nodes):
-        if decoder.selected_tokens is None:
-            raise Unreadable(f"{flow.module_name(indexers[0])} picks tokens, and the config does not say how many")
-        scores = product_of(indexers[0].op.kernel)
-        attention = attention._replace(index_heads=scores.count * scores.m // flow.batch, index_size=scores.k)
-    # A layer without an indexer reads the tokens that an earlier one picked.
-    return attention._replace(selected_tokens=decoder.selected_tokens)
+def _with_indexer(attention: Attention, flow: Dataflow, context_tokens: int) -> Attention:
+    if not (indexers := having("index", flow.nodes)):
+        return attention
+    scores = product_of(indexers[0].op.kernel)
+    # An indexer that pools several tokens in one key stores and reads what a narrower key for each token would.
+    pooled_tokens = math.ceil(context_tokens / scores.n)
+    heads = scores.count * scores.m // flow.batch
+    return attention._replace(index_heads=heads, index_size=math.ceil(scores.k / pooled_tokens))

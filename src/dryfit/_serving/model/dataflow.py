@@ -9,6 +9,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
+from dryfit._ir.experts import is_expert_stack
 from dryfit._ir.flops import factor_positions
 from dryfit._ir.kinds import kind_of
 from dryfit._ir.trace import HOST, Op, Parameter, TensorSpec, Trace
@@ -37,6 +38,10 @@ class Node:
         """Return the glue before this op, and the anchors at which that begins."""
         return _through_glue(self, backwards=True)
 
+    def with_upstream(self) -> list["Node"]:
+        """Return this op and the glue before it."""
+        return [self, *(node for node in self.upstream() if node.is_glue)]
+
     def downstream(self) -> list["Node"]:
         """Return the glue after this op, and the anchors at which that ends."""
         return _through_glue(self, backwards=False)
@@ -56,6 +61,10 @@ def _through_glue(start: Node, *, backwards: bool) -> list[Node]:
 
 def having(role: Role, nodes: Iterable[Node]) -> list[Node]:
     return [node for node in nodes if node.role == role]
+
+
+def looks_up(op: Op) -> bool:
+    return op.kernel.name == "aten.embedding"
 
 
 def operands(op: Op) -> Iterator[tuple[int, TensorSpec]]:
@@ -87,6 +96,16 @@ class Dataflow:
                 found.add(node)
         return found
 
+    def in_order(self, nodes: Iterable[Node]) -> list[Node]:
+        wanted = set(nodes)
+        return [node for node in self.nodes if node in wanted]
+
+    def cache_reads(self, nodes: Iterable[Node]) -> dict[int, TensorSpec]:
+        """Return the cache tensors that these ops read, each in its largest view."""
+        read = (operand for node in nodes for operand in operands(node.op))
+        caches = [(storage, spec) for storage, spec in read if self.is_cache(storage) and spec.is_float and spec.shape]
+        return dict(sorted(caches, key=lambda cache: cache[1].nbytes))
+
     def module_name(self, node: Node) -> str:
         return self.trace.module_name(node.op)
 
@@ -95,7 +114,7 @@ class Dataflow:
         reads_input = any(self._is_input(storage, spec) for storage, spec in operands(op))
         reads_cache = any(self.is_cache(storage) and spec.is_float and spec.shape for storage, spec in operands(op))
         weights = [self.weights[storage] for storage in op.reads if storage in self.weights]
-        is_on_token = bool(sources or reads_input or reads_cache)
+        is_on_token = bool(sources or reads_input or reads_cache or looks_up(op) or factor_positions(op.kernel))
         picks_experts = kind_of(op.kernel) == "gather" and len(weights) == 1 and len(weights[0].spec.shape) == 3
         if weights and (picks_experts or not is_on_token):
             self.weights |= dict.fromkeys(op.allocates, max(weights, key=lambda weight: weight.spec.numel))
@@ -117,11 +136,10 @@ class Dataflow:
     def _role(self, op: Op) -> tuple[Role, Parameter | None]:
         kernel, kind = op.kernel, kind_of(op.kernel)
         if positions := factor_positions(kernel):
-            factors = [self.weights[op.reads[position]] for position in positions if op.reads[position] in self.weights]
-            matrices = [weight for weight in factors if len(weight.spec.shape) > 1]
-            if not matrices:
-                return "mixing", None
-            return "experts" if _is_of_experts(matrices[-1]) else "projection", matrices[-1]
+            for position in reversed(positions):
+                if (weight := self.weights.get(op.reads[position])) and len(weight.spec.shape) > 1:
+                    return _product_role(weight, kernel.inputs[position]), weight
+            return "mixing", None
         if kind == "convolution" or kernel.name.startswith("dryfit.causal_conv"):
             return "convolution", None
         if kind in ("attention", "scan"):
@@ -131,5 +149,9 @@ class Dataflow:
         return "choice" if kind == "sort" else "glue", None
 
 
-def _is_of_experts(weight: Parameter) -> bool:
-    return "experts" in weight.name.split(".")
+def _product_role(weight: Parameter, factor: TensorSpec) -> Role:
+    if is_expert_stack(weight):
+        return "experts"
+    if factor.numel < weight.spec.numel or "experts" in weight.name.split("."):
+        raise Unreadable(f"it routes tokens to {weight.name} in a way that engines' kernels for experts do not")
+    return "projection"

@@ -1,8 +1,8 @@
 """Tells from the dataflow how tensor parallelism divides each product, and fuses those that read the same input.
 
-Engines follow Megatron: a branch leaves the stream by a product that is split by its outputs, and comes back by one that
-is split by its inputs, whose partial sums are all-reduced. Whatever every rank needs whole is not split: routers,
-indexers, and the first half of a low-rank pair.
+Engines follow Megatron: a branch leaves the stream by a product that is split by its outputs, and comes back by one
+that is split by its inputs, whose partial sums are all-reduced. Whatever every rank needs whole is not split: routers,
+indexers, the first half of a low-rank pair, and a branch that is too narrow to be worth an all-reduce.
 """
 
 from collections.abc import Collection
@@ -14,6 +14,7 @@ from dryfit._serving.model.dataflow import Dataflow, Node, having
 from dryfit._serving.model.served_model import Attention, Experts, Part, Projection, Split
 
 _PARTS: dict[str, Part] = {"attention": "attention", "index": "attention", "scan": "state", "convolution": "state"}
+_NARROW_RATIO = 4  # of the hidden size to a branch's width
 
 
 class Placement(NamedTuple):
@@ -27,6 +28,7 @@ class Placements:
 
     def __init__(self, flow: Dataflow, experts: Experts | None) -> None:
         self._stream, self._experts = flow.stream(), experts
+        self._hidden_size = flow.hidden_size
         products = having("projection", flow.nodes)
         self._before = {node: node.upstream() for node in products}
         self._after = {node: node.downstream() for node in products}
@@ -46,11 +48,11 @@ class Placements:
         leaves, joins = self.leaves_stream(node), self.joins_stream(node)
         if not leaves and (core := next((role for role in ("attention", "scan") if role in before), None)):
             return Placement(_PARTS[core], "inputs")
-        if joins and not leaves:
-            part: Part = "state" if "convolution" in before and self._feeds_on_convolution(node) else "mlp"
-            return Placement(part, "none" if "experts" in before else "inputs")
         if self._is_router(node, after):
             return Placement("router", "none")
+        if joins and not leaves:
+            part: Part = "state" if "convolution" in before and self._feeds_on_convolution(node) else "mlp"
+            return Placement(part, "none" if "experts" in before or self._is_narrow(node) else "inputs")
         if joins:
             return Placement("mlp", "none")
         if "scan" in after:
@@ -60,6 +62,12 @@ class Placements:
             return Placement("attention", "none", is_of_indexer=True)
         part = "attention" if "attention" in after else readers[0].part if readers else "mlp"
         return Placement(part, "none" if inner or "experts" in after else "outputs")
+
+    def _is_narrow(self, node: Node) -> bool:
+        """Return whether this product ends a low-rank branch. A gated MLP is none, however narrow it is."""
+        width = product_of(node.op.kernel).k
+        made = sum(product_of(each.op.kernel).n for each in having("projection", self._before[node]))
+        return _NARROW_RATIO * width < self._hidden_size and made < 2 * width
 
     def _feeds_on_convolution(self, node: Node) -> bool:
         return not self._stream.issuperset(having("convolution", self._before[node]))
@@ -71,6 +79,7 @@ class Placements:
             "index" in {each.role for each in choice.upstream()} for choice in having("choice", self._after[node])
         )
         has_one_score_each = product_of(node.op.kernel).n == self._experts.total and "experts" in after
+        has_one_score_each &= self.leaves_stream(node)
         return has_one_score_each or ("choice" in after and not picks_tokens)
 
     def all_reduces(self) -> int:

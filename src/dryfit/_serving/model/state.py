@@ -1,7 +1,7 @@
 """Reads what a layer keeps for a request whatever its length: a scan's state, and a convolution's last inputs."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from dryfit._ir.flops import matrix_flops
 from dryfit._ir.kinds import kind_of
@@ -12,74 +12,75 @@ from dryfit._serving.model.served_model import State
 from dryfit._serving.model.unreadable import Unreadable
 
 
-def fixed_caches(flow: Dataflow, appends: Sequence[Append]) -> dict[int, TensorSpec]:
-    """Return the cache tensors that the step found and that do not grow, each in its largest view."""
-    growing = {storage for append in appends for storage in append.node.op.reads}
-    made = {storage for node in flow.nodes for storage in node.op.allocates}
-    attended = {storage for node in _reading_shared_cache(flow, appends) for storage in node.op.reads}
-    found: dict[int, TensorSpec] = {}
+def fixed_caches(flow: Dataflow, appends: Sequence[Append], shared: Collection[int]) -> dict[int, TensorSpec]:
+    """Return the cache tensors that the step finds, other than attention's and an indexer's."""
+    indexing = [each for node in having("index", flow.nodes) for each in node.with_upstream()]
+    explained = {*shared, *flow.cache_reads([*indexing, *(append.node for append in appends)])}
+    explained |= {storage for node in flow.nodes for storage in node.op.allocates}
+    caches = {storage: spec for storage, spec in flow.cache_reads(flow.nodes).items() if storage not in explained}
+    storages = flow.trace.storages
     for node in flow.nodes:
-        for storage, spec in operands(node.op):
-            is_fixed = flow.is_cache(storage) and storage not in growing | made | attended
-            if is_fixed and spec.is_float and spec.shape and spec.nbytes >= found.get(storage, spec).nbytes:
-                found[storage] = spec
-    return found
+        old_bytes = sum(storages[storage].nbytes for storage in node.op.reads if storage in caches)
+        new_bytes = sum(storages[storage].nbytes for storage in node.op.allocates if flow.is_cache(storage))
+        if 0 < old_bytes < new_bytes and not having("convolution", node.downstream()):
+            raise Unreadable(f"{flow.module_name(node)} has a cache that grows, and that attention does not read")
+    return caches
 
 
-def _reading_shared_cache(flow: Dataflow, appends: Sequence[Append]) -> list[Node]:
-    attending = [] if appends else having("attention", flow.nodes)
-    return [each for node in attending for each in (node, *node.upstream())]
-
-
-def mark_scans(flow: Dataflow, caches: dict[int, TensorSpec]) -> None:
+def mark_scans(flow: Dataflow, caches: Collection[int]) -> None:
     """Give their role to the products with a state, in a layer that runs its recurrence as plain ops."""
     for node in having("mixing", flow.nodes):
-        touched = {storage for each in (node, *node.upstream()) for storage in each.op.reads}
-        if not touched.isdisjoint(caches):
+        if not flow.cache_reads(_operands_of(node)).keys().isdisjoint(caches):
             node.role = "scan"
     for node in having("mixing", flow.nodes):
-        if any(each.reads_cache for each in (node, *node.upstream())):
+        if flow.cache_reads(_operands_of(node)) and not having("index", node.upstream()):
             raise Unreadable(f"{flow.module_name(node)} multiplies by its cache in a way that no engine's kernel does")
+
+
+def _operands_of(product: Node) -> list[Node]:
+    """Return the product and the glue before it, less what only feeds a convolution."""
+    before = product.with_upstream()
+    convolving = {each for node in having("convolution", before) for each in node.with_upstream()}
+    return [node for node in before if node not in convolving]
 
 
 def state_of(flow: Dataflow, caches: dict[int, TensorSpec], prefill: Sequence[Op], dtype: str) -> State | None:
     if not caches:
         return None
-    kernels = _convolution_kernels(flow)
-    convolved = {storage: spec for storage, spec in caches.items() if len(spec.shape) == 3 and spec.shape[1] in kernels}
-    recurrent_elements = sum(spec.numel for storage, spec in caches.items() if storage not in convolved) // flow.batch
-    # transformers keeps the kernel's whole width, and engines leave out the current token.
-    convolution_elements = sum(spec.shape[1] * (kernels[spec.shape[1]] or spec.shape[2]) for spec in convolved.values())
-    scans = having("scan", flow.nodes)
-    read_and_written = sum(spec.shape[1] for spec in convolved.values()) + sum(_outputs(flow, node) for node in scans)
-    scan_flops, chunk_tokens = _scan_work(flow, scans, prefill)
-    has_decay_by_channel = any(
-        "g" in (kernel := node.op.kernel).input_names and len(kernel.tensor("g").shape) == 4 for node in scans
-    )
-    dtype = "float32" if has_decay_by_channel else dtype  # the kernel of Kimi's delta rule takes no other
-    return State(recurrent_elements, dtype, convolution_elements, read_and_written, scan_flops, chunk_tokens)
-
-
-def _convolution_kernels(flow: Dataflow) -> dict[int, int]:
-    """Return the earlier tokens that each convolution needs, by its channels. With 0, the cache's own length tells."""
-    kernels = {}
+    recurrent, convolution_elements, channels = dict(caches), 0, 0
     for node in having("convolution", flow.nodes):
-        for storage, spec in operands(node.op):
-            if storage in flow.weights and len(spec.shape) > 1:
-                is_dilated = max(node.op.kernel.arguments.get("dilation", [1])) > 1
-                kernels[spec.shape[0]] = 0 if is_dilated else spec.shape[-1] - 1
-    return kernels
+        for storage in flow.cache_reads(node.with_upstream()):
+            if spec := recurrent.pop(storage, None):
+                own_channels = spec.numel // spec.shape[-1] // flow.batch
+                channels += own_channels
+                convolution_elements += own_channels * _earlier_tokens(flow, node, spec)
+    scans = having("scan", flow.nodes)
+    channels += max((min(spec.numel for spec in node.op.kernel.outputs) for node in scans), default=0) // flow.batch
+    recurrent_elements = sum(spec.numel for spec in recurrent.values()) // flow.batch
+    dtype = "float32" if any(map(_decays_by_channel, scans)) else dtype
+    return State(recurrent_elements, dtype, convolution_elements, channels, *_scan_work(flow, scans, prefill))
 
 
-def _outputs(flow: Dataflow, scan: Node) -> int:
-    return min(spec.numel for spec in scan.op.kernel.outputs) // flow.batch
+def _earlier_tokens(flow: Dataflow, convolution: Node, state: TensorSpec) -> int:
+    """transformers keeps the kernel's whole width, where engines leave out the current token."""
+    widths = [spec.shape[-1] for storage, spec in operands(convolution.op) if storage in flow.weights]
+    return state.shape[-1] - (state.shape[-1] in widths)
+
+
+def _decays_by_channel(scan: Node) -> bool:
+    """Return whether this is Kimi's delta rule, whose state engines keep in float32."""
+    kernel = scan.op.kernel
+    return "g" in kernel.input_names and len(kernel.tensor("g").shape) == 4
 
 
 def _scan_work(flow: Dataflow, scans: Sequence[Node], prefill: Sequence[Op]) -> tuple[int, int]:
     """Return the FLOPs for a token of a prompt, and the size of the chunks that a prompt is scanned in."""
     kernels = [op.kernel for op in prefill if kind_of(op.kernel) == "scan" and "conv" not in op.kernel.name]
-    if not kernels:  # the state is written and read once for each token
-        return 2 * sum(matrix_flops(node.op.kernel) or 0 for node in scans) // flow.batch, 1
+    if not kernels:
+        return sum(matrix_flops(node.op.kernel) or 0 for node in scans) // flow.batch, 1
     chunk_tokens = kernels[0].arguments.get("chunk_size", 1)
-    padded_tokens = math.ceil((flow.trace.workload.seq or 1) / chunk_tokens) * chunk_tokens
-    return sum(matrix_flops(kernel) or 0 for kernel in kernels) // (flow.batch * padded_tokens), chunk_tokens
+    prompt_tokens = flow.trace.workload.seq or 1
+    # Lightning attention's last block is as short as its tokens, and the other scans pad theirs.
+    is_padded = "block_attention" not in kernels[0].name
+    tokens = math.ceil(prompt_tokens / chunk_tokens) * chunk_tokens if is_padded else prompt_tokens
+    return sum(matrix_flops(kernel) or 0 for kernel in kernels) // (flow.batch * tokens), chunk_tokens
