@@ -24,6 +24,12 @@ def rounded_bytes(nbytes: int) -> int:
     return nbytes + -nbytes % _MIN_BLOCK_BYTES
 
 
+def unsplit_bytes(nbytes: int) -> int:
+    """Return the rest of a large request's own segment, where that is too small to be split off for another."""
+    rest = -nbytes % _SMALL_SEGMENT
+    return rest if nbytes >= _SMALLEST_OWN_SEGMENT and rest <= _LARGEST_SMALL_REQUEST else 0
+
+
 class Pool:
     """The free blocks of one size class on one stream, ordered by size and then by address."""
 

@@ -81,17 +81,32 @@ def with_default_cache(model: ServedModel, replica: Replica) -> tuple[Replica, t
     """Return the replica with the cache that its engine picks unasked, and an assumption if that is fp8."""
     engine, is_own = replica.engine, uses_own_checkpoint(model, replica)
     is_sparse = any(layer.attention and layer.attention.selected_tokens for layer in model.layers)
-    if replica.has_fp8_cache:
+    if replica.has_fp8_cache or not reads_fp8_cache(model, replica):
         return replica, ()
     if is_own and quantizes_cache(model, engine.name):
         reason = f"the checkpoint's quantization_config says so, and {engine.title} follows it"
-    elif not is_own and engine.name == "trtllm" and replica.quant in ("fp8", "nvfp4"):
+    elif not is_own and _is_usually_modelopt(replica):
         reason = f"NVIDIA's {replica.quant} checkpoints state one, and {engine.title} follows them"
     elif is_sparse and engine.name == "sglang" and (replica.gpu.capability or 0) >= 100:
         reason = f"{engine.title} picks it for sparse attention on Blackwell"
     else:
         return replica, ()
     return replace(replica, has_fp8_cache=True), (f"The cache is fp8, because {reason}",)
+
+
+def _is_usually_modelopt(replica: Replica) -> bool:
+    """TensorRT-LLM is run on NVIDIA's own checkpoints, and so is nvfp4 anywhere. vLLM long ignored their cache."""
+    if replica.engine.name == "trtllm":
+        return replica.quant in ("fp8", "nvfp4")
+    return replica.quant == "nvfp4" and (replica.engine.name == "sglang" or replica.engine.version >= (0, 14))
+
+
+def reads_fp8_cache(model: ServedModel, replica: Replica) -> bool:
+    """Whether the engine has attention kernels for an fp8 cache of this model on this card."""
+    needs_units = replica.engine.name == "trtllm" or any(
+        layer.attention and layer.attention.latent_size for layer in model.layers
+    )
+    return bool(replica.gpu.fp8_tflops) or (not needs_units and (replica.gpu.capability or 0) >= 80)
 
 
 def cache_bytes_per_token(attention: Attention, replica: Replica) -> int:

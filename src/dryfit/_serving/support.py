@@ -6,7 +6,7 @@ from typing import get_args
 from dryfit._base.errors import WorkloadError
 from dryfit._serving.checkpoint import Stored, WeightPart
 from dryfit._serving.engines import VLLM_EXTENSIBLE_CACHE
-from dryfit._serving.formats import stored_as
+from dryfit._serving.formats import reads_fp8_cache, stored_as
 from dryfit._serving.model.served_model import Part, ServedModel
 from dryfit._serving.replica import EngineName, Quant, Replica
 from dryfit._serving.sharding import check_divides, local_layer
@@ -64,9 +64,8 @@ def _dtype_problems(model: ServedModel, replica: Replica) -> Iterator[str]:
         yield f"vLLM refuses {model.model_type} models in fp16, where they overflow. Use --precision bf16 or fp32."
     if replica.dtype == "float32" and (engine.name != "vllm" or replica.quant or replica.has_fp8_cache):
         yield "dryfit models fp32 serving only on vLLM, with nothing quantized. Use --precision bf16."
-    least = 89 if engine.name == "trtllm" else 80
-    if replica.has_fp8_cache and not gpu.fp8_tflops and (gpu.capability or 0) < least:
-        yield f"{engine.title} has no attention kernel for an fp8 cache on the {gpu.name}. Leave --kv-dtype out."
+    if replica.has_fp8_cache and not reads_fp8_cache(model, replica):
+        yield f"{engine.title} cannot read an fp8 cache of {model.name} on the {gpu.name}. Leave --kv-dtype out."
 
 
 def _weight_problems(model: ServedModel, replica: Replica) -> Iterator[str]:
@@ -114,10 +113,12 @@ def _attention_problems(model: ServedModel, replica: Replica) -> Iterator[str]:
     attentions = dict.fromkeys(layer.attention for layer in model.layers if layer.attention)
     if not attentions and engine.name != "vllm":
         yield f"{model.name} has no attention, and dryfit does not model that on {engine.title}. Use --engine vllm."
+    if replica.pipeline > 1 and any(each.shares_weight for layer in model.layers for each in layer.projections):
+        yield f"Layers of {model.name} share their weights, so it has no pipeline stages. Use tensor ranks."
     for attention in attentions:
         if attention.selected_tokens and capability < 90:
             yield f"{engine.title} has no sparse attention kernels for the {gpu.name}. Use an H100 or a newer GPU."
         if attention.latent_size and engine.name == "trtllm" and capability < 90:
             yield f"{engine.title} has no latent attention kernels for the {gpu.name}. Use --engine vllm."
-        if attention.latent_size and replica.has_fp8_cache and capability < 89:
-            yield f"{engine.title} cannot read an fp8 latent cache on the {gpu.name}. Leave --kv-dtype out."
+        if attention.shares_cache and replica.pipeline > 1:
+            yield f"Layers of {model.name} read each other's cache, so it has no pipeline stages. Use tensor ranks."

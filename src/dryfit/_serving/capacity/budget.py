@@ -2,7 +2,9 @@
 
 from typing import NamedTuple
 
-from dryfit._serving.capacity.working_memory import MIB, WorkingMemory
+from dryfit._estimate.allocator import MIB
+from dryfit._hardware.gpus import GIB
+from dryfit._serving.capacity.working_memory import WorkingMemory
 from dryfit._serving.engines import (
     VLLM_CHARGES_GRAPHS,
     VLLM_EXTENSIBLE_CACHE,
@@ -12,8 +14,6 @@ from dryfit._serving.engines import (
 )
 from dryfit._serving.model.served_model import ServedModel
 from dryfit._serving.replica import Replica
-
-GIB = 2**30
 
 
 class Budget(NamedTuple):

@@ -3,12 +3,13 @@
 from bisect import bisect_right
 from dataclasses import dataclass
 
+from dryfit._estimate.allocator import MIB
 from dryfit._serving.capacity.budget import Budget, budget_of, default_fraction
 from dryfit._serving.capacity.cache_pool import CacheGroup, CachePool
 from dryfit._serving.capacity.notes import assumptions_of, warnings_of
 from dryfit._serving.capacity.pools import blocks_held, pools_of
 from dryfit._serving.capacity.stage import loaded_stages
-from dryfit._serving.capacity.working_memory import FITTED, MIB, Overheads, working_memory
+from dryfit._serving.capacity.working_memory import FITTED, Overheads, working_memory
 from dryfit._serving.engines import step_limits
 from dryfit._serving.model.served_model import ServedModel
 from dryfit._serving.replica import Replica, Settings
@@ -48,7 +49,7 @@ class Fit:
 
     @property
     def doubt_bytes(self) -> int:
-        """How far the estimate of a cache may be off. Nine reports in ten are nearer than this."""
+        """How far the estimate of a cache may be off: more than the worst error on any start-up report."""
         return round(0.005 * self.replica.gpu.usable_bytes) + 200 * MIB
 
     @property

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Mapping
 from typing import NamedTuple, get_args
 
+from dryfit._estimate.allocator import unsplit_bytes
 from dryfit._ir.trace import ITEM_BYTES
 from dryfit._serving.checkpoint import WeightPart
 from dryfit._serving.formats import WeightFormat, weight_format
@@ -42,12 +43,18 @@ def rounded_up(value: int, multiple: int) -> int:
 
 
 def _layer_bytes(layer: Layer, formats: Mapping[WeightPart, WeightFormat], replica: Replica) -> float:
-    whole_bytes = ITEM_BYTES[replica.dtype]
-    bits = sum(each.params * formats[each.part].bits for each in layer.projections)
+    tensors: list[tuple[int, WeightPart]] = [(each.params, each.part) for each in layer.projections]
     if layer.experts:
         experts = _padded(layer.experts, replica) if formats["experts"].quant == "mxfp4" else layer.experts
-        bits += experts.params * formats["experts"].bits
-    return bits / 8 + (layer.other_params + _absorbed_elements(layer)) * whole_bytes
+        widths = (experts.up_outputs, experts.down_inputs)
+        tensors += [(experts.total * experts.inputs * width, "experts") for width in widths]
+    whole_bytes = (layer.other_params + _absorbed_elements(layer)) * ITEM_BYTES[replica.dtype]
+    return whole_bytes + sum(_tensor_bytes(params, formats[part]) for params, part in tensors)
+
+
+def _tensor_bytes(params: int, stored: WeightFormat) -> float:
+    """The scales are small tensors of their own, so the allocator rounds only the codes."""
+    return params * stored.bits / 8 + unsplit_bytes(params * int(stored.bits) // 8)
 
 
 def _padded(experts: Experts, replica: Replica) -> Experts:

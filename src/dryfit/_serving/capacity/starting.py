@@ -16,6 +16,7 @@ from dryfit._serving.support import check_runs
 _HIGHEST_FRACTION = 0.97
 _FEWEST_STEP_TOKENS = 512
 _ROUND_TOKENS = 256
+_WORTHWHILE_GAIN = 1.25  # in running requests
 # What may change, in the order in which it is tried: the requests of a step, the fraction, and the tokens of a step.
 _REMEDIES = ((False, False, False), (True, False, False), (False, True, False), (True, True, False), (True, True, True))
 
@@ -46,7 +47,8 @@ def startable(model: ServedModel, replica: Replica, request_tokens: int, prompt_
         tried |= _tried(sizing, given, remedy, tried)
         is_pinned = given.memory_fraction is not None
         if good := [settings for settings, fit in tried.items() if fit.is_safe or (is_pinned and fit.starts)]:
-            return replica.with_settings(max(good, key=lambda settings: _running_requests(sizing, tried[settings])))
+            best = max(good, key=lambda settings: _running_requests(sizing, tried[settings]))
+            return replica.with_settings(_with_room_for_pinned_limits(sizing, best, tried[best]))
     best = max(tried, key=lambda settings: (tried[settings].starts, _room_bytes(tried[settings])))
     if not tried[best].starts:
         raise _refusal(sizing, tried[best])
@@ -100,11 +102,24 @@ def _tried(
         if step_tokens and step_seqs and step_seqs > step_tokens:
             continue
         if frees_fraction and given.memory_fraction is None and not sets_own_fraction:
-            settings = settings._replace(memory_fraction=_highest_safe_fraction(sizing, settings))
+            settings = settings._replace(
+                memory_fraction=_highest_safe_fraction(sizing, settings, is_last_resort=frees_tokens)
+            )
         if settings not in known:
             settings, fit = _with_context_that_fits(sizing, settings)
             fits[settings] = fit
     return fits
+
+
+def _with_room_for_pinned_limits(sizing: Sizing, settings: Settings, fit: Fit) -> Settings:
+    """SGLang derives its default fraction from its limits, so pinning one can starve the cache. Then raise it."""
+    pinned = sizing.replica.settings
+    is_derived = sizing.replica.engine.name == "sglang" and settings.memory_fraction is None
+    if not (is_derived and (pinned.max_seqs or pinned.max_batched_tokens)):
+        return settings
+    raised = settings._replace(memory_fraction=_highest_safe_fraction(sizing, settings, is_last_resort=False))
+    gain = _running_requests(sizing, sizing.fit(raised)) / max(_running_requests(sizing, fit), 1)
+    return raised if gain >= _WORTHWHILE_GAIN else settings
 
 
 def _halves(value: int, least: int) -> Iterator[int]:
@@ -112,11 +127,14 @@ def _halves(value: int, least: int) -> Iterator[int]:
     yield from (2**power for power in reversed(range((value - 1).bit_length())) if 2**power >= least)
 
 
-def _highest_safe_fraction(sizing: Sizing, settings: Settings) -> float:
-    fit = sizing.fit(settings._replace(memory_fraction=_HIGHEST_FRACTION))
+def _highest_safe_fraction(sizing: Sizing, settings: Settings, *, is_last_resort: bool) -> float:
     if sizing.replica.engine.name == "trtllm":  # its fraction is of what is left, and so always fits
         return 0.95
-    excess = max(fit.doubt_bytes - fit.spare_bytes, 0) / sizing.replica.gpu.usable_bytes
+    fit = sizing.fit(settings._replace(memory_fraction=_HIGHEST_FRACTION))
+    margin_bytes = fit.doubt_bytes
+    if sizing.replica.engine.name == "sglang" and not is_last_resort:  # no report shows its activations, so double them
+        margin_bytes += max(budget.working.peak_bytes + budget.working.graph_bytes for budget in fit.budgets)
+    excess = max(margin_bytes - fit.spare_bytes, 0) / sizing.replica.gpu.usable_bytes
     return max(math.floor(round(100 * (_HIGHEST_FRACTION - excess), 6)), 1) / 100
 
 

@@ -6,31 +6,31 @@ reports, and benchmarks/serving_capacity.py says how well they carry over to oth
 
 from typing import NamedTuple
 
+from dryfit._estimate.allocator import MIB
+from dryfit._estimate.scratch import context_bytes
 from dryfit._ir.trace import ITEM_BYTES
 from dryfit._serving.capacity.stage import Stage
 from dryfit._serving.engines import VLLM_V1, graph_tokens, prefill_graphs, step_limits
 from dryfit._serving.formats import index_bytes_per_token
 from dryfit._serving.model.served_model import Experts, Layer, ServedModel
 from dryfit._serving.replica import Replica
-
-MIB = 2**20
+from dryfit._workload.mesh import Mesh
 
 
 class Overheads(NamedTuple):
     """What was fitted to the reports, in MiB."""
 
-    workspace: float = 52  # cuBLAS's workspace, and the step's small tensors
+    workspace: float = 50  # cuBLAS's workspace, and the step's small tensors
     kernels: float = 72  # code that CUDA loads on first use
-    hopper_kernels: float = 184  # more of it on Hopper and later data-center cards, in the stage that samples
-    nvlink_buffers: float = 1900  # that NCCL and the fused all-reduces take on first use there
-    graph_node: float = 0.33  # for each layer in each captured size
-    graph_token: float = 0.7  # the graphs' shared pool, for each token of the largest
+    hopper_kernels: float = 185  # more of it on Hopper and later data-center cards, in the stage that samples
+    nvlink_buffers: float = 1900  # that NCCL and the fused all-reduces take on first use
+    graph_node: float = 0.29  # for each layer in each captured size
+    graph_token: float = 1.0  # the graphs' shared pool, for each token of the largest
 
 
 FITTED = Overheads()
 
 # No report gives these, so they are round figures on the safe side, in MiB.
-_CONTEXT_MIB, _SMALL_CONTEXT_MIB = 550, 400
 _NVLINK_SETUP_MIB, _PCIE_SETUP_MIB = 1400, 250  # NCCL's communicators
 _PCIE_BUFFERS_MIB = 300
 _TOWER_MIB = 1536  # encoding the most images that a step may hold
@@ -66,7 +66,7 @@ def working_memory(model: ServedModel, replica: Replica, stage: Stage, overheads
     is_hopper = (replica.gpu.capability or 90) // 10 == 9
     uses_flashinfer = (replica.gpu.capability or 0) // 10 == 10 or (replica.has_fp8_cache and not is_hopper)
     return WorkingMemory(
-        setup_bytes=_setup_mib(replica) * MIB,
+        setup_bytes=context_bytes(replica.gpu, Mesh(), is_training=False) + _communicator_mib(replica) * MIB,
         non_torch_bytes=round(_non_torch_mib(replica, stage, overheads) * MIB),
         kept_bytes=round(kept_bytes + overheads.workspace * MIB),
         transient_bytes=round(transient_bytes),
@@ -85,11 +85,10 @@ def _is_large_card(replica: Replica) -> bool:
     return (replica.gpu.capability or 90) // 10 in (9, 10)
 
 
-def _setup_mib(replica: Replica) -> int:
-    context = _CONTEXT_MIB if _is_large_card(replica) else _SMALL_CONTEXT_MIB
+def _communicator_mib(replica: Replica) -> int:
     if replica.gpus == 1:
-        return context
-    return context + (_NVLINK_SETUP_MIB if replica.gpu.link_gbs and replica.tensor > 1 else _PCIE_SETUP_MIB)
+        return 0
+    return _NVLINK_SETUP_MIB if replica.gpu.link_gbs and replica.tensor > 1 else _PCIE_SETUP_MIB
 
 
 def _non_torch_mib(replica: Replica, stage: Stage, overheads: Overheads) -> float:
