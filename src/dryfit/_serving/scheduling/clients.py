@@ -1,7 +1,7 @@
 """Sends requests as a benchmark's client does: each when it is due and a user is free."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import cache
 from heapq import heappush
 
@@ -10,7 +10,10 @@ from dryfit._serving.scheduling.request import Request
 
 
 class Clients:
-    """`awaited` requests, the first that are sent, must finish. Any later ones only keep the server under load."""
+    """`awaited` requests, the first that are sent, must finish. Any later ones only keep the server under load.
+
+    The first answers end early, after the shares of their lengths that `first_shares` gives.
+    """
 
     def __init__(
         self,
@@ -18,12 +21,14 @@ class Clients:
         users: int | None,
         awaited: int,
         admission_seconds: Callable[[int], float],
+        first_shares: Sequence[float] = (),
     ) -> None:
         self.sent: list[Request] = []
-        self.arrivals: list[tuple[float, int, Request]] = [(math.inf, 0, Request(0, 0))]  # a heap, never empty
+        self.arrivals: list[tuple[float, int, Request]] = [(math.inf, 0, Request(0, 0, 0))]  # a heap, never empty
         self.unfinished = self._awaited = awaited
         self._due = due
         self._users = users
+        self._first_shares = iter(first_shares)
         self._admission_seconds = cache(admission_seconds)
         self._unawaited: set[Request] = set()
         for _ in range(users or 1):
@@ -43,7 +48,8 @@ class Clients:
         if (due := next(self._due, None)) is None:
             return
         due_seconds, (prompt_tokens, answer_tokens) = due
-        request = Request(prompt_tokens, answer_tokens, max(due_seconds, now))
+        written_tokens = math.ceil(answer_tokens * next(self._first_shares, 1))
+        request = Request(prompt_tokens, written_tokens, answer_tokens, max(due_seconds, now))
         self.sent.append(request)
         if len(self.sent) > self._awaited:
             self._unawaited.add(request)

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from itertools import chain, islice, repeat
 from statistics import fmean
 
-from dryfit._serving.scheduling.draws import lengths_of, phases
+from dryfit._serving.scheduling.draws import lengths_of, shares_above
 from dryfit._serving.scheduling.figures import Cohort, mean_latency_seconds, outcome_of, ttfts_of
 from dryfit._serving.scheduling.load import Lengths
 from dryfit._serving.scheduling.outcome import Outcome
@@ -19,13 +19,14 @@ from dryfit._serving.scheduling.server import Server
 REQUESTS_PER_USER = 10
 EXACT_REQUESTS = 1000  # up to so many are all simulated, however few the users
 _DRAWN_REQUESTS = 256  # that stand for uneven lengths
+_LEAST_SHARE = 0.8  # of an answer's length, down to which the InferenceX benchmark draws its answers
 _QUANTILES = 200
 
 
 def counted_run(server: Server, users: int, requests: int) -> Outcome:
     """Return the figures of a benchmark of so many requests, with its ramp and its tail."""
     users = min(users, requests)
-    simulated_users = min(users, _queue_filling_users(server))
+    simulated_users = min(users, _queue_filling_users(_most_started(server)))
     simulated = max(4 * simulated_users, EXACT_REQUESTS)
     if requests <= simulated + simulated_users:
         everyone = server.run(islice(_at_once(server, requests), requests), users, requests)
@@ -50,8 +51,8 @@ def counted_run(server: Server, users: int, requests: int) -> Outcome:
 
 def open_ended_run(server: Server, users: int) -> Outcome:
     """Return the figures of users who start together and then drift apart. There is no tail."""
-    simulated_users = min(users, _queue_filling_users(server))
-    opening, steady = _opening_and_steady(server, simulated_users)
+    simulated_users = min(users, _queue_filling_users(_most_started(server)))
+    opening, steady = _opening_and_steady(server, simulated_users, _LEAST_SHARE if users == simulated_users else 0)
     steady_rate = simulated_users / mean_latency_seconds(steady)
     later = ttfts_of(steady, (users - simulated_users) / steady_rate)
     cohorts = [
@@ -66,36 +67,35 @@ def open_ended_run(server: Server, users: int) -> Outcome:
 
 def full_run(server: Server, users: int | None = None) -> Outcome:
     """Return the steady figures under a queue that never empties. The wait in that queue is not counted."""
-    simulated_users = min(users or math.inf, _queue_filling_users(server))
-    _, steady = _opening_and_steady(server, int(simulated_users))
+    simulated_users = min(users or math.inf, _queue_filling_users(server.most_running(when_grown=True)))
+    _, steady = _opening_and_steady(server, int(simulated_users), least_share=0)
     first_tokens = [r.first_token_seconds - r.admitted_seconds + server.admission_seconds(r) for r in steady]
     rate = simulated_users / mean_latency_seconds(steady)
     return outcome_of([Cohort(first_tokens, steady, len(steady))], rate, _mean_answer_tokens(steady))
 
 
-def _queue_filling_users(server: Server) -> int:
-    running = server.most_running()
+def _most_started(server: Server) -> int:
+    """Return about how many requests have begun at once under a long queue, with those that wait after a preemption."""
+    return min(server.most_running(), 3 * server.most_running(when_grown=True))
+
+
+def _queue_filling_users(running: int) -> int:
     return running + running // 4 + 8
 
 
-def _opening_and_steady(server: Server, users: int) -> tuple[list[Request], list[Request]]:
+def _opening_and_steady(server: Server, users: int, least_share: float) -> tuple[list[Request], list[Request]]:
     """Return the first request of each user, and whole rounds of later ones.
 
-    Real answers differ in length, so users do not stay in step. The first answers are cut short to the same effect.
+    Real answers differ in length, so users do not stay in step. Even ones are cut short once, to the same effect.
     """
     load, running = server.load, server.most_running(when_grown=True)
     is_even = len(load.lengths) == 1
     measured = users if is_even else users * math.ceil(_DRAWN_REQUESTS / users)
     warm_up = users if users <= running and is_even else 2 * users
-    lengths = lengths_of(load, measured)
-    shares = phases(min(users, running), load.seed)
-    cut = [
-        Lengths(prompt, math.ceil(answer * share) or 1)
-        for share, (prompt, answer) in zip(shares, lengths, strict=False)
-    ]
+    shares = shares_above(least_share, min(users, running), load.seed) if is_even else []
     # The measured rounds begin a period of their own, so that they have every slice of the lengths.
-    order = chain(cut, islice(lengths, warm_up - len(cut)), lengths_of(load, measured))
-    everyone = server.run(zip(repeat(0.0), order), users, warm_up + measured)
+    lengths = chain(islice(lengths_of(load, users), warm_up), lengths_of(load, measured))
+    everyone = server.run(zip(repeat(0.0), lengths), users, warm_up + measured, shares)
     return everyone[:users], everyone[warm_up:]
 
 

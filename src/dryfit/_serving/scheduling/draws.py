@@ -37,7 +37,7 @@ def _unit_gaps(count: int, seed: int, block: int) -> list[float]:
 
 
 @lru_cache(maxsize=32)
-def phases(count: int, seed: int) -> list[float]:
-    """Return a share between 0 and 1 for each user, one in each of as many slices, and in rising order."""
+def shares_above(least: float, count: int, seed: int) -> list[float]:
+    """Return shares between `least` and 1, one in each of as many slices, in a random order."""
     seeded = random.Random(seed)
-    return [(rank + seeded.random()) / count for rank in range(count)]
+    return [1 - (1 - least) * (rank + seeded.random()) / count for rank in seeded.sample(range(count), count)]

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 class Request:
     prompt_tokens: int
     answer_tokens: int
+    allowed_tokens: int  # of the answer; all that an engine knows of its length
     sent_seconds: float = 0.0
     admitted_seconds: float = 0.0  # the first time
     first_token_seconds: float = 0.0

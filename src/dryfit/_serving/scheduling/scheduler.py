@@ -32,7 +32,7 @@ class Scheduler:
         self._is_tight = not has_room_for_all  # or else blocks need no counting
         self._grows = self._is_tight and policy.admission != "answer"
         self._likely = LikelyAnswers() if self._is_tight and policy.admission == "likely answers" else None
-        is_all_full = all(group.kind == "full" for group in pool.groups)
+        is_all_full = {group.kind for group in pool.groups} == {"full"}
         self._finds_own_blocks = policy.caches_prefixes and is_all_full and not self._likely
 
     def compose(self, lane: Lane, now: float) -> tuple[int, Sequence[Chunk]]:
@@ -161,7 +161,7 @@ class Scheduler:
         blocks, admission, tokens = self.blocks, self.policy.admission, request.known_tokens
         free = blocks.free - growth_blocks
         if admission == "answer":
-            if (needed := blocks.needed(request, tokens + request.answer_tokens)) > free:
+            if (needed := blocks.needed(request, tokens + request.allowed_tokens)) > free:
                 return False
             blocks.take(request, needed)
             return True

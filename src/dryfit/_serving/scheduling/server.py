@@ -1,7 +1,7 @@
 """One replica under one load: how many requests it can run at once, and a run of its engine."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from dryfit._base.errors import WorkloadError
 from dryfit._serving.capacity.cache_pool import CachePool
@@ -39,7 +39,9 @@ class Server:
                 f"{pool.blocks:,}. Shorten it, or use more memory."
             )
 
-    def run(self, due: Iterator[tuple[float, Lengths]], users: int | None, awaited: int) -> list[Request]:
+    def run(
+        self, due: Iterator[tuple[float, Lengths]], users: int | None, awaited: int, first_shares: Sequence[float] = ()
+    ) -> list[Request]:
         """Run until the first `awaited` requests are answered, and return them."""
         most_running = min(users or math.inf, self.policy.max_running)
         if (users or 0) > MAX_SIMULATED_USERS or awaited > 10 * MAX_SIMULATED_USERS:
@@ -49,7 +51,7 @@ class Server:
             )
         has_room = (most_running + 1) * self._peak_blocks <= self._pool.blocks
         scheduler = Scheduler(self.policy, self._pool, self.load.shared_prefix_tokens, has_room_for_all=has_room)
-        clients = Clients(due, users, awaited, self._times.admission_seconds)
+        clients = Clients(due, users, awaited, self._times.admission_seconds, first_shares)
         EngineLoop(scheduler, clients, self._times, self._record).run()
         return clients.sent[:awaited]
 
