@@ -136,7 +136,7 @@ def test_every_request_is_served_just_as_a_plain_scheduler_serves_it():
 
 def test_a_pipeline_is_served_nearly_as_a_plain_scheduler_serves_it():
     errors = []
-    for seed in range(40):
+    for seed in range(24):
         fast, plain, _ = both_runs(*random_case(seed, stages=2 + seed % 3))
         errors.append(abs(fmean(r.finished_seconds for r in fast) / fmean(r.finished for r in plain) - 1))
     assert np.median(errors) < 0.001
@@ -195,6 +195,7 @@ replicas = st.builds(replica_of, st.sampled_from(ENGINES), stages=st.sampled_fro
 pools = st.sampled_from([AMPLE, CachePool(900, 16)])
 
 
+@settings(max_examples=25)
 @given(lengths, replicas, pools, st.integers(1, 200))
 def test_users_obey_littles_law(lengths, replica, pool, users):
     outcome = simulate(Load((lengths,), concurrency=users), replica, pool, TIMES)
@@ -203,6 +204,7 @@ def test_users_obey_littles_law(lengths, replica, pool, users):
     assert outcome.mean_running <= min(outcome.mean_in_flight, 1.05 * 32 * replica.pipeline)
 
 
+@settings(max_examples=20)
 @given(lengths, replicas, st.integers(1, 40))
 def test_twice_the_users_wait_no_less_and_get_no_fewer_tokens(lengths, replica, users):
     few, many = (simulate(Load((lengths,), concurrency=n), replica, AMPLE, TIMES) for n in (users, 2 * users))

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from itertools import chain, islice, repeat
 from statistics import fmean
 
-from dryfit._serving.scheduling.draws import lengths_of, shares_above
+from dryfit._serving.scheduling.draws import lengths_of
 from dryfit._serving.scheduling.figures import Cohort, mean_latency_seconds, outcome_of, ttfts_of
 from dryfit._serving.scheduling.load import Lengths
 from dryfit._serving.scheduling.outcome import Outcome
@@ -19,7 +19,8 @@ from dryfit._serving.scheduling.server import Server
 REQUESTS_PER_USER = 10
 EXACT_REQUESTS = 1000  # up to so many are all simulated, however few the users
 _DRAWN_REQUESTS = 256  # that stand for uneven lengths
-_LEAST_SHARE = 0.8  # of an answer's length, down to which the InferenceX benchmark draws its answers
+# Of its length, that the shortest first answer has. Measured runs have equal answers, or draw them from 80% up.
+_LEAST_SHARE = 0.9
 _QUANTILES = 200
 
 
@@ -92,7 +93,8 @@ def _opening_and_steady(server: Server, users: int, least_share: float) -> tuple
     is_even = len(load.lengths) == 1
     measured = users if is_even else users * math.ceil(_DRAWN_REQUESTS / users)
     warm_up = users if users <= running and is_even else 2 * users
-    shares = shares_above(least_share, min(users, running), load.seed) if is_even else []
+    cut = min(users, running) if is_even else 0
+    shares = [least_share + (1 - least_share) * (rank + 1) / cut for rank in range(cut)]
     # The measured rounds begin a period of their own, so that they have every slice of the lengths.
     lengths = chain(islice(lengths_of(load, users), warm_up), lengths_of(load, measured))
     everyone = server.run(zip(repeat(0.0), lengths), users, warm_up + measured, shares)

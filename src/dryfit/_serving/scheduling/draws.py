@@ -34,10 +34,3 @@ def _unit_gaps(count: int, seed: int, block: int) -> list[float]:
     random.Random(f"{seed} {block}").shuffle(gaps)
     mean = sum(gaps) / count
     return [gap / mean for gap in gaps]
-
-
-@lru_cache(maxsize=32)
-def shares_above(least: float, count: int, seed: int) -> list[float]:
-    """Return shares between `least` and 1, one in each of as many slices, in a random order."""
-    seeded = random.Random(seed)
-    return [1 - (1 - least) * (rank + seeded.random()) / count for rank in seeded.sample(range(count), count)]

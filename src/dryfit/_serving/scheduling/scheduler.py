@@ -88,7 +88,7 @@ class Scheduler:
             if self._grows:
                 self.blocks.start_growing(request, lane)
         self.prefilled.clear()
-        if self.blocks.footprint.windows:  # the chunk's blocks that lie before the window are free again
+        if self.blocks.footprint.windows and not self._likely:  # the chunk's blocks before the window are free again
             self._is_full = False
         return finished
 
