@@ -36,5 +36,7 @@ from ._commands.split.api import pipeline_schedule as pipeline_schedule
 from ._commands.split.api import split as split
 from ._commands.split.result import Split as Split
 from ._commands.trace.api import trace as trace
+from ._commands.validate.api import validate as validate
+from ._commands.validate.result import Validation as Validation
 from ._results.calibration import Calibration as Calibration
 from ._results.speed import Speed as Speed

@@ -21,6 +21,7 @@ from dryfit._commands.show import cli as show
 from dryfit._commands.speed import cli as speed
 from dryfit._commands.split import cli as split
 from dryfit._commands.trace import cli as trace
+from dryfit._commands.validate import cli as validate
 from dryfit._commands.weights import cli as weights
 from dryfit._console.running import print_error
 
@@ -28,7 +29,7 @@ from dryfit._console.running import print_error
 _UsageError: Any = typer.BadParameter.__base__
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-for _command in (dry_run, plan, serve, profile, memory, speed, rank, split, trace, bench, calibrate, show, catalog):
+for _command in (dry_run, plan, serve, profile, memory, speed, rank, split, trace, bench, calibrate, validate, show, catalog):
     app.add_typer(_command.app)
 app.add_typer(weights.app, name="weights")
 

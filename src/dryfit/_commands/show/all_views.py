@@ -19,5 +19,6 @@ import dryfit._commands.show.serving.view
 import dryfit._commands.show.view
 import dryfit._commands.speed.view
 import dryfit._commands.split.view
+import dryfit._commands.validate.view
 import dryfit._commands.weights.manifest_view
 import dryfit._commands.weights.view

@@ -18,6 +18,7 @@ from dryfit._commands.show.result import MemoryLog, Parts
 from dryfit._commands.show.serving.metrics import load_differences, predicted_and_measured
 from dryfit._commands.show.serving.result import ServeBench
 from dryfit._commands.split.result import Split
+from dryfit._commands.validate.result import Validation
 from dryfit._commands.weights.result import ManifestSummary, Packed, Unpacked, Verified, WeightPlan
 from dryfit._results.base import Answer
 from dryfit._results.calibration import Calibration
@@ -57,7 +58,7 @@ def comparison_of(a: Answer, b: Answer, names: tuple[str, str], fail_over: float
         if isinstance(result, _WITHOUT_FLAGS)
         for warning in result.warnings
     ]
-    is_noise_unknown = any(isinstance(result, BenchLog | Parts | Calibration | ServeBench) for result in (a, b))
+    is_noise_unknown = any(isinstance(result, BenchLog | Parts | Calibration | ServeBench | Validation) for result in (a, b))
     return Comparison(
         workload=workloads[1] or Workload(model=names[1]),
         assumptions=[_UNKNOWN_NOISE_NOTE] if is_noise_unknown else [],
@@ -159,7 +160,7 @@ def _ratio(name: str, a: Metric, b: Metric, percent: float) -> Ratio:
 
 
 def _machine_warnings(a: Answer, b: Answer) -> list[str]:
-    machines = [result.machine for result in (a, b) if isinstance(result, Bench | Recording | Calibration)]
+    machines = [result.machine for result in (a, b) if isinstance(result, Bench | Recording | Calibration | Validation)]
     if len(machines) == 2:
         first, second = (machine.model_dump(exclude={"versions"}) | machine.versions for machine in machines)
         changes = [

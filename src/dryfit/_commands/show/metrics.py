@@ -17,6 +17,7 @@ from dryfit._commands.show.result import MemoryLog, Parts
 from dryfit._commands.show.serving.metrics import bench_metrics, serving_metrics
 from dryfit._commands.show.serving.result import ServeBench
 from dryfit._commands.split.result import Split
+from dryfit._commands.validate.result import Validation
 from dryfit._commands.weights.result import Evaluation, ManifestSummary, Packed, Unpacked, Verified, WeightPlan
 from dryfit._results.base import Answer
 from dryfit._results.calibration import Calibration
@@ -116,6 +117,15 @@ def metrics_of(result: Answer) -> dict[str, Metric]:
             }
         case Hardware():
             return {f"an hour of {gpu.id}": Metric("usd", gpu.usd_per_gpu_hour) for gpu in result.gpus if gpu.prices}
+        case Validation():
+            sized = {run.name: " ".join([run.model, *run.flags]) for run in result.runs}  # which differ between cards
+            return {
+                f"{check.figure} of {check.name} ({sized.get(check.name)})": Metric(
+                    "seconds" if check.figure == "step_seconds" else "bytes", check.measured, is_measured=True
+                )
+                for check in result.checks
+                if check.figure != "capacity_bytes"  # of which more is better
+            }
         case Calibration():
             seconds: defaultdict[str, float] = defaultdict(float)
             for probe in result.probes:

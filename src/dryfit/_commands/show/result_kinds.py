@@ -18,6 +18,7 @@ from dryfit._commands.show.comparison_result import Comparison
 from dryfit._commands.show.result import MemoryLog, Parts
 from dryfit._commands.show.serving.result import ServeBench
 from dryfit._commands.split.result import Split
+from dryfit._commands.validate.result import Validation
 from dryfit._commands.weights.result import Evaluation, ManifestSummary, Packed, Unpacked, Verified, WeightPlan
 from dryfit._results.base import Answer, Record
 from dryfit._results.calibration import Calibration
@@ -26,7 +27,7 @@ from dryfit._results.speed import Speed
 OneResult = (
     Bench | BenchLog | Calibration | Comparison | Evaluation | Hardware | ManifestSummary | Memory | MemoryLog | Models
     | Packed | Parts | Plan | Profile | Ranking | Recording | DryRun | Serving | Speed | Split | Unpacked | Verified
-    | WeightPlan | ServeBench
+    | WeightPlan | ServeBench | Validation
 )  # fmt: skip
 
 

@@ -1,0 +1,61 @@
+"""The result of `validate`."""
+
+from typing import Any, Literal
+
+from pydantic import NonNegativeFloat, PositiveFloat
+
+from dryfit._results.base import Answer, Record
+from dryfit._results.machine import Machine
+
+Figure = Literal["peak_allocated_bytes", "peak_reserved_bytes", "capacity_bytes", "step_seconds"]
+Status = Literal["done", "out of memory", "failed", "timed out", "interrupted"]
+
+
+class Check(Record):
+    """One predicted figure beside its measurement. `error` is predicted / measured - 1.
+
+    `low` and `high` are the range that dryfit claimed for the measurement. `risks_false_fit` is set where memory is
+    outside it on the side that could make dryfit say "fits" of a run that does not.
+    """
+
+    name: str
+    figure: Figure
+    predicted: PositiveFloat
+    measured: PositiveFloat
+    error: float
+    low: PositiveFloat
+    high: PositiveFloat
+    in_range: bool
+    risks_false_fit: bool
+
+
+class CheckRun(Record):
+    """What a check ran and how it ended. `seconds` are the raw timings of its steps."""
+
+    name: str
+    status: Status
+    reason: str
+    model: str
+    flags: list[str]
+    regime: str  # its main matrix work, such as "matmul 16-bit training"
+    seconds: list[PositiveFloat]
+
+
+class SkippedCheck(Record):
+    name: str
+    reason: str
+
+
+class Validation(Answer):
+    """How right dryfit is on one machine. `card` is the specification that it predicted for, as in a hardware file."""
+
+    format: Literal["dryfit-validation"] = "dryfit-validation"
+    device: str
+    machine: Machine
+    card: dict[str, Any]
+    date: str
+    elapsed_seconds: NonNegativeFloat
+    interrupted: bool
+    checks: list[Check]
+    runs: list[CheckRun]
+    skipped: list[SkippedCheck]
