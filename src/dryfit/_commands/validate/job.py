@@ -79,11 +79,13 @@ class Finding(_Handed):
     reason: str = ""
     model: str = ""
     flags: list[str] = Field(default_factory=list)
-    regime: str = ""
+    compute_dtype: str = ""
+    predicted_peak_bytes: int = 0
+    predicted_seconds_by_kind: dict[str, float] = Field(default_factory=dict)
     claims: dict[Figure, Claim] = Field(default_factory=dict)
     measured: dict[Figure, float] = Field(default_factory=dict)
     seconds: list[float] = Field(default_factory=list)
-    lost_room: bool = False  # it ran out of memory after another program took some
+    lost_room: bool = False  # another program took some of the card after the site was described
 
 
 def rank_label(name: str, rank: int) -> str:

@@ -12,7 +12,6 @@ import torch
 
 from dryfit._base.errors import DryfitError, WorkloadError, summarize
 from dryfit._base.libraries import LIBRARIES
-from dryfit._commands.calibrate.calibrator import Calibrator
 from dryfit._commands.calibrate.local_gpu import local_gpu
 from dryfit._commands.validate.job import Job, Refusal, Site
 from dryfit._hardware.gpus import GIB, Gpu, find_gpu
@@ -128,8 +127,8 @@ def _card(job: Job, device: torch.device, site: Site) -> Gpu:
         if abs(total_bytes / listed.usable_bytes - 1) <= _SAME_MEMORY_SHARE:
             return listed
     site.assumptions.append(
-        "This card is not in dryfit's table, so its peak rates were measured here. If it is there under another name, "
-        "pass --gpu"
+        "dryfit's table has no card of this name and size, so it is described from what the device reports and a few "
+        "timed products. If it is there under another name, pass --gpu"
     )
     measured = local_gpu(device, machine, partial(_best_seconds, device))
     return measured.model_copy(update={"memory_gib": total_bytes / GIB})
@@ -145,6 +144,8 @@ def _best_seconds(device: torch.device, work: Work) -> float:
 
 def calibrate_briefly(folder: Path) -> None:
     """Give the site a calibration of one round, which is not kept."""
+    from dryfit._commands.calibrate.calibrator import Calibrator
+
     site = Site.load(folder)
     device = torch.device(site.devices[0])
     site.calibration = Calibrator(device, clock_for(device)).run(1, lambda *_: None)

@@ -20,7 +20,6 @@ from dryfit._commands.memory.meters import Meter, meter_for
 from dryfit._commands.validate.local_device import clock_for
 from dryfit._commands.validate.predicting import SCRIPT, SCRIPT_STEPS, Predicted
 from dryfit._commands.validate.result import Figure
-from dryfit._commands.validate.shard_meter import ShardMeter
 from dryfit._runtime import devices
 from dryfit._runtime.noise import MIN_TIMINGS
 from dryfit._runtime.passes import Passes
@@ -52,9 +51,7 @@ def measure_model(predicted: Predicted, device: torch.device) -> Iterator[Stage]
             passes = distributed.distribute(Passes(source.model, example, workload, device, source.loss), ())
             if workload.mode == "train":
                 passes.add_optimizer(foreach=True)  # CUDA's default, and so what is predicted
-            tensors = chain(source.model.parameters(), source.model.buffers(), example.tensors())
-            is_sharded_on_host = mesh.sharding and device.type != "cuda"
-            meter = ShardMeter(device, tensors) if is_sharded_on_host else meter_for(device, tensors)
+            meter = _meter(passes)
             if device.type == "cuda":
                 torch.cuda.empty_cache()  # of the passes that found DDP's unused weights and fp16's loss scale
             with passes.settings():
@@ -64,6 +61,15 @@ def measure_model(predicted: Predicted, device: torch.device) -> Iterator[Stage]
                     yield Stage(_memory(meter, device), [])
                 if "step_seconds" in predicted.claims:
                     yield _with_time(meter, device, _timings(passes))
+
+
+def _meter(passes: Passes) -> Meter:
+    tensors = chain(passes.model.parameters(), passes.model.buffers(), passes.example.tensors())
+    if mesh_of(passes.workload).sharding and passes.device.type != "cuda":
+        from dryfit._commands.validate.shard_meter import ShardMeter  # some builds of torch have no DTensor
+
+        return ShardMeter(passes.device, tensors)
+    return meter_for(passes.device, tensors)
 
 
 def _vary_tokens(model: torch.nn.Module, example: Example) -> None:

@@ -69,7 +69,9 @@ def _run(folder: Path, job: Job, site: Site, spec: CheckSpec, rank: int, finding
 
 def _note_prediction(finding: Finding, predicted: Predicted) -> None:
     finding.model = "train_script.py" if predicted.model is None else predicted.model.name
-    finding.flags, finding.regime, finding.claims = predicted.flags, predicted.regime, predicted.claims
+    finding.flags, finding.compute_dtype = predicted.flags, predicted.workload.compute_dtype
+    finding.claims, finding.predicted_seconds_by_kind = predicted.claims, predicted.seconds_by_kind
+    finding.predicted_peak_bytes = predicted.footprint.peak_reserved_bytes
 
 
 def _join_group(store: Path, device: torch.device, rank: int, ranks: int) -> None:

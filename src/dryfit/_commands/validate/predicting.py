@@ -10,7 +10,6 @@ from dryfit._commands.validate.job import Claim
 from dryfit._commands.validate.result import Figure
 from dryfit._commands.validate.suite import Size, predicts_time
 from dryfit._estimate.memory import Footprint, error_of_fit
-from dryfit._estimate.timing.uncertainty import regime_of
 from dryfit._hardware.gpus import DEFAULT_GPU, Gpu, find_gpu
 from dryfit._ir.program import Program
 from dryfit._ir.script_record import ScriptJob
@@ -31,7 +30,7 @@ class Predicted(NamedTuple):
     model: ModelSpec | None
     workload: Workload
     flags: list[str]
-    regime: str
+    seconds_by_kind: dict[str, float]
     footprint: Footprint
     error_share: float
     claims: dict[Figure, Claim]
@@ -87,7 +86,10 @@ class SizePredictor:
         nbytes: dict[Figure, int] = {"peak_allocated_bytes": footprint.peak_allocated_bytes}
         if self._gpu.device == "cuda":
             nbytes |= {"peak_reserved_bytes": footprint.peak_reserved_bytes, "capacity_bytes": footprint.capacity_bytes}
+            if program.trace.workload.mode == "generate":  # dryfit says that a growing cache leaves more reserved
+                del nbytes["peak_reserved_bytes"]
         claims = {figure: Claim(value, value * (1 - share), value * (1 + share)) for figure, value in nbytes.items()}
         if speed is not None:
             claims["step_seconds"] = Claim(speed.step_seconds, speed.step_seconds_low, speed.step_seconds_high)
-        return Predicted(model, program.trace.workload, flags, regime_of(program), footprint, share, claims)
+        by_kind = speed.seconds_by_kind if speed else {}
+        return Predicted(model, program.trace.workload, flags, by_kind, footprint, share, claims)

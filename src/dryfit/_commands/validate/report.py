@@ -46,15 +46,14 @@ def validation_of(
         elif found.status == "skipped":
             skipped.append(SkippedCheck(name=name, reason=found.reason))
         else:
-            status = "timed out" if found.status == "interrupted" and not interrupted else found.status
-            described = found.model_dump(include={"model", "flags", "regime", "seconds"})
-            runs.append(CheckRun(name=name, status=status, reason=anonymous(found.reason), **described))
+            runs.append(_run_of(name, found, interrupted))
+            is_shared = site.is_in_use or found.lost_room
             checks += [
                 check_of(name, figure, claim, found.measured[figure])
                 for figure, claim in found.claims.items()
-                if found.measured.get(figure) and not (figure == "capacity_bytes" and site.is_in_use)
+                if found.measured.get(figure) and not (figure == "capacity_bytes" and is_shared)
             ]
-    warnings = [*_memory_warnings(checks, findings), *_time_warnings(checks, runs), *site.warnings]
+    warnings = [*_memory_warnings(checks, runs), *_time_warnings(checks, runs), *site.warnings]
     if unfinished := [run.name for run in runs if run.status in ("failed", "timed out")]:
         warnings.append(f"These checks did not finish: {', '.join(unfinished)}. --debug shows their output")
     if interrupted:
@@ -73,6 +72,14 @@ def validation_of(
         runs=runs,
         skipped=skipped,
     )
+
+
+def _run_of(name: str, found: Finding, interrupted: bool) -> CheckRun:
+    fields = found.model_dump(include=set(CheckRun.model_fields))
+    if found.status == "interrupted" and not interrupted:  # the whole validation's time ran out
+        fields["status"] = "timed out"
+    fields["reason"] = anonymous(found.reason)
+    return CheckRun(name=name, is_false_fit=found.status == "out of memory" and not found.lost_room, **fields)
 
 
 def check_of(name: str, figure: Figure, claim: Claim, measured: float) -> Check:
@@ -97,16 +104,13 @@ def _public_card(site: Site) -> dict[str, object]:
     return figures | {"id": builtin.id if builtin else LOCAL, "name": site.machine.name}
 
 
-def _memory_warnings(checks: list[Check], findings: Mapping[str, Finding | None]) -> Iterator[str]:
-    for name, found in findings.items():
-        if found and found.status == "out of memory" and found.lost_room:
-            yield f"{name} ran out of memory after another program took some of the card. Run it again"
-        elif found and found.status == "out of memory":
-            peak = found.claims.get("peak_reserved_bytes") or found.claims["peak_allocated_bytes"]
-            yield (
-                f'A false "fits": {name} ran out of memory, though dryfit predicted that its '
-                f"{units.size(peak.predicted)} would fit"
-            )
+def _memory_warnings(checks: list[Check], runs: list[CheckRun]) -> Iterator[str]:
+    for run in runs:
+        if run.is_false_fit:
+            peak = units.size(run.predicted_peak_bytes)
+            yield f'A false "fits": {run.name} ran out of memory, though dryfit predicted that its {peak} would fit'
+        elif run.status == "out of memory":
+            yield f"{run.name} ran out of memory after another program took some of the card. Run it again"
     if risky := [check for check in checks if check.risks_false_fit]:
         yield (
             f'Memory was underestimated by more than dryfit claims, so a narrow "fits" may be false here: '

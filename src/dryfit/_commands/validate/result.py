@@ -2,7 +2,7 @@
 
 from typing import Any, Literal
 
-from pydantic import NonNegativeFloat, PositiveFloat
+from pydantic import NonNegativeFloat, NonNegativeInt, PositiveFloat
 
 from dryfit._results.base import Answer, Record
 from dryfit._results.machine import Machine
@@ -30,14 +30,20 @@ class Check(Record):
 
 
 class CheckRun(Record):
-    """What a check ran and how it ended. `seconds` are the raw timings of its steps."""
+    """What a check ran and how it ended. `seconds` are the raw timings of its steps.
+
+    `is_false_fit` is set if it ran out of memory, and no other program had taken any since it was sized.
+    """
 
     name: str
     status: Status
     reason: str
+    is_false_fit: bool
     model: str
     flags: list[str]
-    regime: str  # its main matrix work, such as "matmul 16-bit training"
+    compute_dtype: str
+    predicted_peak_bytes: NonNegativeInt  # reserved
+    predicted_seconds_by_kind: dict[str, NonNegativeFloat]
     seconds: list[PositiveFloat]
 
 

@@ -18,7 +18,6 @@ from pathlib import Path
 from dryfit._commands.validate.isolation import Fault, run_apart
 from dryfit._commands.validate.job import Finding, Job, Refusal, Site, merged_finding, rank_label
 from dryfit._commands.validate.local_device import calibrate_briefly, describe_device, touch_device
-from dryfit._commands.validate.one_check import run_check
 from dryfit._commands.validate.suite import CHECKS, CheckSpec, predicts_time
 from dryfit._report import units
 
@@ -26,7 +25,14 @@ _EXTRAS = {"peft": "lora", "torchvision": "vision"}
 _MODEL_TYPES = ("llama", "mixtral", "resnet", "vit", "bert")
 _PRELOADED = (
     *(f"transformers.models.{model_type}.modeling_{model_type}" for model_type in _MODEL_TYPES),
-    *("dryfit._capture.tracer", "dryfit._capture.sources.huggingface", "torch._dynamo", "torch.distributed.fsdp"),
+    *(
+        "dryfit._commands.validate.one_check",
+        "torch.distributed.tensor",
+        "dryfit._capture.tracer",
+        "dryfit._capture.sources.huggingface",
+        "torch._dynamo",
+        "torch.distributed.fsdp",
+    ),
 )
 _LEAST_SECONDS = 2  # no check ends sooner
 _LEAST_LIMIT_SECONDS = 45
@@ -38,6 +44,7 @@ def run_suite(folder: Path) -> None:
     job = Job.load(folder)
     start_method = "fork" if sys.platform == "linux" else "spawn"  # macOS's libraries do not survive a fork
     apart = partial(run_apart, quiet=not job.debug)
+    # Only torch is imported so far, so this fork can still start CUDA.
     fault = apart([partial(describe_device, folder)], _seconds_left(job), start_method)
     if (site := Site.find(folder)) is None:
         if fault and not fault.timed_out and Refusal.find(folder) is None:
@@ -66,6 +73,8 @@ def run_checks(
     apart: Callable[[list[Callable[[], object]], float], Fault | None],
 ) -> None:
     """Leave a finding for each check that there is time for."""
+    from dryfit._commands.validate.one_check import run_check  # not before the device is described; see run_suite
+
     runnable = []
     for spec in specs:
         if reason := reason_to_skip(spec, site):

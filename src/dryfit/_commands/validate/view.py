@@ -50,7 +50,7 @@ def _progress(result: Validation) -> str:
 
 def _memory_verdict(result: Validation, memory: list[Check]) -> str:
     risky = {check.name for check in memory if check.risks_false_fit}
-    exhausted = {run.name for run in result.runs if run.status == "out of memory"}
+    exhausted = {run.name for run in result.runs if run.is_false_fit}
     alarms = [f"UNDERESTIMATED in {units.plural(len(risky), 'check')}"] if risky else []
     alarms += [f"RAN OUT in {units.plural(len(exhausted), 'check')}"] if exhausted else []
     return "; ".join([*alarms, _summary(memory)])
