@@ -29,7 +29,22 @@ from dryfit._console.running import print_error
 _UsageError: Any = typer.BadParameter.__base__
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
-for _command in (dry_run, plan, serve, profile, memory, speed, rank, split, trace, bench, calibrate, validate, show, catalog):
+for _command in (
+    dry_run,
+    plan,
+    serve,
+    profile,
+    memory,
+    speed,
+    rank,
+    split,
+    trace,
+    bench,
+    calibrate,
+    validate,
+    show,
+    catalog,
+):
     app.add_typer(_command.app)
 app.add_typer(weights.app, name="weights")
 

@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 
 from dryfit._base.errors import summarize
-from dryfit._commands.validate.job import Finding, Job, Site, rank_label
+from dryfit._commands.validate.job import Finding, Site, rank_label
 from dryfit._commands.validate.measuring import measure_model, measure_script
 from dryfit._commands.validate.predicting import Predicted
 from dryfit._commands.validate.sizing import sized
@@ -25,9 +25,9 @@ _LOST_ROOM_BYTES = 64 * 2**20
 
 def run_check(folder: Path, spec: CheckSpec, rank: int) -> None:
     """Save the finding after each stage. A failure ends the process with status 1, which stops the other ranks."""
-    job, site, finding = Job.load(folder), Site.load(folder), Finding()
+    site, finding = Site.load(folder), Finding()
     try:
-        _run(folder, job, site, spec, rank, finding)
+        _run(folder, site, spec, rank, finding)
     except Exception as error:
         traceback.print_exc()
         finding.status = "out of memory" if finding.claims and devices.is_out_of_memory(error) else "failed"
@@ -37,7 +37,7 @@ def run_check(folder: Path, spec: CheckSpec, rank: int) -> None:
         sys.exit(1)
 
 
-def _run(folder: Path, job: Job, site: Site, spec: CheckSpec, rank: int, finding: Finding) -> None:
+def _run(folder: Path, site: Site, spec: CheckSpec, rank: int, finding: Finding) -> None:
     free_bytes = min(site.free_bytes[: spec.ranks])
     predicted = sized(spec, site.gpu, free_bytes // (spec.ranks if site.shares_host_memory else 1))
     if predicted is None:
