@@ -58,7 +58,9 @@ def comparison_of(a: Answer, b: Answer, names: tuple[str, str], fail_over: float
         if isinstance(result, _WITHOUT_FLAGS)
         for warning in result.warnings
     ]
-    is_noise_unknown = any(isinstance(result, BenchLog | Parts | Calibration | ServeBench | Validation) for result in (a, b))
+    is_noise_unknown = any(
+        isinstance(result, BenchLog | Parts | Calibration | ServeBench | Validation) for result in (a, b)
+    )
     return Comparison(
         workload=workloads[1] or Workload(model=names[1]),
         assumptions=[_UNKNOWN_NOISE_NOTE] if is_noise_unknown else [],
