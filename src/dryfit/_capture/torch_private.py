@@ -79,6 +79,15 @@ def is_recording() -> bool:
     return _get_current_dispatch_mode() is not None
 
 
+def top_dispatch_mode() -> object:
+    return _get_current_dispatch_mode()
+
+
+def keep_gpu_busy(cycles: int) -> None:
+    """Queue a kernel that only waits, on the current CUDA stream."""
+    _C._cuda_sleep(cycles)
+
+
 @cache
 def schema_of(op: OpOverload) -> Any:
     return op._schema

@@ -29,7 +29,8 @@ class Probe(Record):
 class Calibration(Answer):
     """The kernel times measured on one machine.
 
-    `card` has the fields of a hardware file. `host_op_seconds` is the host's time for one small op.
+    `card` has the fields of a hardware file. `host_op_seconds` is the host's time for one small op. Probes include
+    the time to launch their ops, unless they were timed on the GPU's own clock.
     """
 
     format: Literal["dryfit-calibration"] = "dryfit-calibration"
@@ -38,6 +39,7 @@ class Calibration(Answer):
     card: dict[str, Any]
     host_op_seconds: NonNegativeFloat
     probes: list[Probe]
+    probes_include_host: bool = True
 
     def __hash__(self) -> int:
         return hash((self.date, self.host_op_seconds))

@@ -2,7 +2,7 @@
 
 import platform
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from importlib.metadata import version
 from typing import Any
 
@@ -71,9 +71,17 @@ def synchronize(device: torch.device) -> None:
         torch.accelerator.synchronize(device)
 
 
+def allocator_count(name: str) -> int:
+    """Return a counter of the current GPU's allocator, such as "num_ooms". It is 0 before CUDA has started."""
+    count: int = torch.cuda.memory_stats_as_nested_dict().get(name, 0)
+    return count
+
+
 def is_out_of_memory(error: BaseException) -> bool:
     """Return whether the error or its cause is an allocation failure. Only CUDA has an exception type for it."""
     is_worded_so = isinstance(error, RuntimeError) and any(words in str(error) for words in _OUT_OF_MEMORY_WORDS)
+    # torch skips each cuDNN plan whose scratch it cannot allocate, and then reports only that none is left.
+    is_worded_so |= "unable to find an engine" in str(error) and allocator_count("num_ooms") > 0
     is_cause = error.__cause__ is not None and is_out_of_memory(error.__cause__)
     return isinstance(error, MemoryError | torch.OutOfMemoryError) or is_worded_so or is_cause
 
@@ -83,7 +91,9 @@ def machine_of(device: torch.device) -> Machine:
     name = str(torch.cpu.get_capabilities().get("cpu_name") or platform.machine()).strip()
     if device.type == "cuda":
         name = torch.cuda.get_device_name(device)
-        versions |= {"cuda": str(torch.version.cuda or torch.version.hip), "cudnn": str(torch.backends.cudnn.version())}
+        versions["cuda"] = str(torch.version.cuda or torch.version.hip)
+        with suppress(RuntimeError):  # another cuDNN is on the library path, which most models never call
+            versions["cudnn"] = str(torch.backends.cudnn.version())
     return Machine(
         device=device.type,
         name=name,

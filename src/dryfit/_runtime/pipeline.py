@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -112,12 +113,14 @@ def schedule_for(
         )
     rank, device = dist.get_rank(group), torch.device(device or _default_device(group))
     flat = FlatModel(model, as_arguments(args), kwargs or {})
-    parts: list[nn.Module] = [
-        _StageModule(_on_device(part.module, device)) for part in cut_into_parts(flat, flat.example(), cuts)
-    ]
+    with _on_one_device(model, flat.example()) as example:
+        graphs = cut_into_parts(flat, example, cuts)
+    parts: list[nn.Module] = [_StageModule(_on_device(part.module, device)) for part in graphs]
     own = range(rank, order.chunks, order.stages)
+    for tensor in (tensor for k in own for tensor in _tensors_of(parts[k])):
+        _move(tensor, device)
     stage_class = torch_private.pipeline_stage_class()
-    stages: list[Any] = [stage_class(parts[k].to(device), k, order.chunks, device, group=group) for k in own]
+    stages: list[Any] = [stage_class(parts[k], k, order.chunks, device, group=group) for k in own]
 
     schedule: _MeanGradients
     options: dict[str, Any] = {"n_microbatches": order.microbatches, "loss_fn": loss, "scale_grads": False}
@@ -146,9 +149,40 @@ def _check_call(model: nn.Module, order: PipelineSchedule, group: Any, has_input
 
 
 def _default_device(group: Any) -> torch.device:
-    if "nccl" not in dist.get_backend(group) or not torch.cuda.is_available():
+    """Return the GPU that the caller chose for this process, or else its local rank's. Without NCCL, the CPU."""
+    # A group that was started with no backend calls its own "undefined", and only its config names NCCL.
+    if "nccl" not in dist.get_backend_config(group) or not torch.cuda.is_available():
         return torch.device("cpu")
-    return torch.device("cuda", int(os.environ.get("LOCAL_RANK", torch.cuda.current_device())))
+    local_rank = int(os.environ.get("LOCAL_RANK", 0)) % torch.cuda.device_count()  # Slurm may show each rank one GPU
+    bound: torch.device | None = (group or dist.group.WORLD).bound_device_id  # type: ignore[union-attr]
+    return bound or torch.device("cuda", torch.cuda.current_device() or local_rank)
+
+
+def _tensors_of(module: nn.Module) -> list[Tensor]:
+    return [*module.parameters(), *module.buffers()]
+
+
+def _move(tensor: Tensor, device: torch.device) -> None:
+    """Move a tensor in place. `Module.to` replaces buffers, so the model would miss its batch norms' statistics."""
+    tensor.data = tensor.data.to(device)
+    if tensor.is_leaf and tensor.grad is not None:
+        tensor.grad.data = tensor.grad.data.to(device)
+
+
+@contextmanager
+def _on_one_device(model: nn.Module, example: tuple[Tensor, ...]) -> Iterator[tuple[Tensor, ...]]:
+    """Yield the example on the model's device, as export needs. An earlier schedule has moved only its own part."""
+    places = {tensor: tensor.device for tensor in _tensors_of(model)}
+    if len({*places.values(), *(tensor.device for tensor in example)}) < 2:
+        yield example
+        return
+    try:
+        for tensor in places:
+            _move(tensor, torch.device("cpu"))
+        yield tuple(tensor.cpu() for tensor in example)
+    finally:
+        for tensor, device in places.items():
+            _move(tensor, device)
 
 
 def _on_device(part: fx.GraphModule, device: torch.device) -> fx.GraphModule:
@@ -161,6 +195,9 @@ def _on_device(part: fx.GraphModule, device: torch.device) -> fx.GraphModule:
                 )
                 if node.target is torch.ops.higher_order.wrap_with_autocast:
                     node.update_arg(0, device.type)
+                elif node.target is torch.ops.aten.view.default:
+                    # Export drops a contiguous() that did nothing, and this device's kernels may have other strides.
+                    node.target = torch.ops.aten.reshape.default
             module.recompile()
     return part
 

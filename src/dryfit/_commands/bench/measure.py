@@ -1,5 +1,6 @@
 """Runs a benchmark job in this process, alone or as one rank."""
 
+import gc
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from copy import deepcopy
@@ -53,6 +54,9 @@ class Benchmark:
             self._sweep.after_out_of_memory = distributed.require_all_ranks_out_of_memory
         self._timers = {(c, p): Timer(partial(self._prepare, c, p)) for c in job.cases for p in job.phases}
         self._built: dict[Case, _PreparedCase] = {}
+        self._resolved: dict[Case, dict[str, Any]] = {}  # the inputs may have a batch of their own
+        self._crowded: set[tuple[Case, BenchPhase]] = set()
+        self._phases_at_once = job.phases
         self._weights = SharedWeights()
         self._layers: dict[tuple[Case, BenchPhase], list[LayerTime]] = {}
         self._loading_seconds = 0.0
@@ -65,8 +69,8 @@ class Benchmark:
             with devices.running_on(self._device):
                 self._loading_seconds = self._sweep.timed(self._load)
                 self._sweep.run(list(self._timers.values()))
-                if self._job.layers:
-                    self._time_layers()
+                self._time_layers()
+                self._repeat_alone()
         except KeyboardInterrupt:
             report(self._outcome(interrupted=True))
         except DryfitError:
@@ -92,11 +96,13 @@ class Benchmark:
             _raise_out_of_memory()
         if case not in self._built:
             self._built[case] = self._build(case)
+            self._resolved[case] = self._built[case].passes.example.resolved
         passes, swapped_in = self._built[case]
         work = {"forward": passes.forward, "forward+backward": passes.forward_backward, "step": passes.step}[phase]
 
         @contextmanager
         def ready() -> Iterator[Work]:
+            retries = devices.allocator_count("num_alloc_retries")
             with swapped_in(), passes.settings():
                 try:
                     yield work
@@ -106,6 +112,8 @@ class Benchmark:
                     raise
                 finally:  # so would each case's gradients
                     passes.model.zero_grad(set_to_none=not case.workload.keep_grads)
+            if self._timers[case, phase].seconds and devices.allocator_count("num_alloc_retries") > retries:
+                self._crowded.add((case, phase))  # its timings include emptying the allocator's cache
 
         return ready
 
@@ -113,7 +121,7 @@ class Benchmark:
         source, workload, mesh = self._source, case.workload, mesh_of(case.workload)
         if mesh.sharding:  # it changes the modules' classes, which no swap undoes
             source = replace(source, model=deepcopy(source.model))
-        is_updated = "step" in self._job.phases and workload.mode == "train"
+        is_updated = "step" in self._phases_at_once and workload.mode == "train"
         # The whole model need not fit one GPU: FSDP moves it a block at a time, and a pipeline only this rank's part.
         device = _HOST if mesh.pipeline > 1 else self._device
         with materialized(
@@ -134,13 +142,32 @@ class Benchmark:
                 passes.add_optimizer()
             return _PreparedCase(passes, snapshot(source.model))
 
+    def _repeat_alone(self) -> None:
+        """Time each row again that was short of memory, without the others' weights, gradients and optimizer state."""
+        if len(self._timers) == 1:
+            return
+        for row, timer in list(self._timers.items()):
+            if timer.is_out_of_memory or self._sweep.agree(float(row in self._crowded)):
+                self._release_all()
+                self._phases_at_once = [row[1]]
+                self._timers[row] = Timer(timer.prepare)
+                self._sweep.run([self._timers[row]])
+                self._time_layers()
+
+    def _release_all(self) -> None:
+        self._built.clear()
+        for timer in self._timers.values():
+            timer.ready = None
+        gc.collect()  # optimizers and wrapped models are in cycles
+        torch.cuda.empty_cache()
+
     def _time_layers(self) -> None:
         def clock() -> float:
             self._sweep.synchronize()
             return self._sweep.clock()
 
         for (case, phase), timer in self._timers.items():
-            if timer.ready is not None:
+            if self._job.layers and timer.ready is not None:
                 has_backward = phase != "forward" and case.workload.mode == "train"
                 with timer.ready():
                     self._layers[case, phase] = layer_times(self._built[case].passes, clock, backward=has_backward)
@@ -151,12 +178,12 @@ class Benchmark:
 
     def _row(self, case: Case, phase: BenchPhase) -> Run:
         timer, workload = self._timers[case, phase], case.workload
-        if case in self._built:  # the inputs may have a batch of their own
-            workload = workload.replace(**self._built[case].passes.example.resolved)
+        if case in self._resolved:
+            workload = workload.replace(**self._resolved[case])
         mesh = mesh_of(workload)
         micro_batches = workload.micro_batches_per_step if phase == "step" or mesh.pipeline > 1 else 1
         samples = workload.micro_batch * mesh.replicas * micro_batches
-        build_seconds = self._loading_seconds + sum(self._timers[case, own].build_seconds for own in self._job.phases)
+        build_seconds = self._loading_seconds + max(self._timers[case, own].build_seconds for own in self._job.phases)
         figures: dict[str, Any] = {}
         if timer.seconds:
             low, median, high = Quartiles.of(timer.seconds)

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from dryfit._capture.tracer import Tracer
-from dryfit._commands.calibrate.local_gpu import local_gpu
+from dryfit._commands.calibrate.local_gpu import Stopwatch, local_gpu
 from dryfit._commands.calibrate.probes import ProbeSpec, probe_specs
 from dryfit._estimate.timing.device import Device
 from dryfit._estimate.timing.hand_set import AUTOGRAD_COST
@@ -23,6 +23,7 @@ from dryfit._models.model_spec import ModelSpec
 from dryfit._results.base import basis_of
 from dryfit._results.calibration import Calibration, Probe
 from dryfit._runtime import devices
+from dryfit._runtime.gpu_stopwatch import GpuStopwatch
 from dryfit._runtime.passes import optimizer_for
 from dryfit._runtime.sweep import Clock, Work, timed
 from dryfit._transform.program import program_of
@@ -54,7 +55,8 @@ class _FunctionModule(nn.Module):
 class Calibrator:
     def __init__(self, device: torch.device, clock: Clock) -> None:
         self._device = device
-        self._timed = partial(timed, clock=clock, synchronize=partial(devices.synchronize, device))
+        self._wall_seconds: Stopwatch = partial(timed, clock=clock, synchronize=partial(devices.synchronize, device))
+        self._timed: Stopwatch = self._wall_seconds
         self._noise = torch.empty(0)
         self._pins: list[Tensor] = []  # only kept alive; see _pin_heap
 
@@ -62,7 +64,9 @@ class Calibrator:
         """Time the suite. A round runs each probe of a group once, with cold caches, as a model runs its layers."""
         with devices.running_on(self._device), devices.matmul_precision(allows_tf32=False), torch.enable_grad():
             machine = devices.machine_of(self._device)
-            self._gpu = local_gpu(self._device, machine, self._best_seconds)
+            if self._device.type == "cuda":
+                self._timed = GpuStopwatch()
+            self._gpu = local_gpu(self._device, machine, partial(_best_seconds, self._timed))
             suite = list(self._suite())
             time_host = self._host_timer()
             random.shuffle(suite)  # so that a slow spell hits no kind of kernel more than another
@@ -86,14 +90,12 @@ class Calibrator:
             date=datetime.now(UTC).isoformat(timespec="seconds"),
             card=self._gpu.model_dump(mode="json", exclude_defaults=True),
             host_op_seconds=statistics.median(host_seconds),
+            probes_include_host=self._device.type != "cuda",
             probes=[
                 Probe(name=name, kernels=kernels, seconds=statistics.median(seconds))
                 for (name, kernels), seconds in zip(named, series, strict=True)
             ],
         )
-
-    def _best_seconds(self, work: Work) -> float:
-        return min(self._timed(work) for _ in range(5))
 
     def _suite(self) -> Iterator[_Prepared]:
         gpu = self._gpu
@@ -169,7 +171,11 @@ class Calibrator:
         tiny, tokens = nn.Sequential(*layers).to(self._device), torch.ones(1, 2, 8, device=self._device)
         ops = Tracer(ModelSpec("", "module", tiny, args=(tokens,)))(Workload(model=""), self._gpu).ops
         units = sum(host_units(op.kernel, KernelTime(work_of(op.kernel), 0, 1, False), Device(self._gpu)) for op in ops)
-        return lambda: self._best_seconds(lambda: tiny(tokens).sum().backward()) / units / AUTOGRAD_COST
+        return lambda: _best_seconds(self._wall_seconds, lambda: tiny(tokens).sum().backward()) / units / AUTOGRAD_COST
+
+
+def _best_seconds(seconds_of: Stopwatch, work: Work) -> float:
+    return min(seconds_of(work) for _ in range(5))
 
 
 def _pin_heap() -> list[Tensor]:

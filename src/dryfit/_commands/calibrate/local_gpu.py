@@ -14,6 +14,10 @@ from dryfit._runtime.sweep import Work
 
 Stopwatch = Callable[[Work], float]
 
+_SAME_MEMORY_SHARE = 0.1
+_BLOCK_BYTES = 2**27
+_BLOCK_IN_CACHES = 8  # a block that the L2 cache holds would show the cache's bandwidth
+
 
 def local_gpu(device: torch.device, machine: Machine, seconds_of: Stopwatch) -> Gpu:
     if device.type == "cuda":
@@ -29,11 +33,11 @@ def local_gpu(device: torch.device, machine: Machine, seconds_of: Stopwatch) -> 
 def _cuda_fields(device: torch.device, machine: Machine, seconds_of: Stopwatch) -> dict[str, Any]:
     """Return a CUDA device's specification. A known GPU keeps its table entry, on which the time model was fitted."""
     found = torch.cuda.get_device_properties(device)
-    try:
-        fields = find_gpu(machine.name).model_dump(exclude={"aliases", "purchase_usd"})
-    except WorkloadError:
+    if listed := _listed(machine.name, found.total_memory):
+        fields = listed.model_dump(exclude={"aliases", "purchase_usd"})
+    else:
         half_tflops = _tflops(device, torch.float16, seconds_of)
-        fields = _fp32_rates(device, seconds_of) | {
+        fields = _fp32_rates(device, seconds_of, _BLOCK_IN_CACHES * found.L2_cache_size) | {
             "memory_gib": found.total_memory / GIB,
             "sms": found.multi_processor_count,
             "boost_mhz": found.clock_rate / 1e3,
@@ -50,8 +54,17 @@ def _cuda_fields(device: torch.device, machine: Machine, seconds_of: Stopwatch) 
     return fields | {"usable_gib": found.total_memory / GIB}
 
 
-def _fp32_rates(device: torch.device, seconds_of: Stopwatch) -> dict[str, Any]:
-    block = torch.rand(2**25, device=device)
+def _listed(name: str, total_bytes: int) -> Gpu | None:
+    """Return the table's entry, unless it is for another card of the same name, as with the two RTX 3060s."""
+    try:
+        gpu = find_gpu(name)
+    except WorkloadError:
+        return None
+    return gpu if abs(total_bytes / gpu.usable_bytes - 1) <= _SAME_MEMORY_SHARE else None
+
+
+def _fp32_rates(device: torch.device, seconds_of: Stopwatch, least_block_bytes: int = 0) -> dict[str, Any]:
+    block = torch.rand(max(_BLOCK_BYTES, least_block_bytes) // 4, device=device)
     return {
         "bandwidth_gbs": 2 * block.nbytes / seconds_of(lambda: block.mul_(1.0)) / 1e9,
         "fp32_tflops": _tflops(device, torch.float32, seconds_of),

@@ -2,6 +2,7 @@
 
 import math
 import random
+import warnings
 from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import chain, islice
@@ -118,9 +119,11 @@ def _attention(sizes: _Sizes, max_flops: float) -> Iterator[ProbeSpec]:
 def _recur(is_lstm: bool, steps: Tensor, *weights: Tensor) -> Tensor:
     state = steps.new_zeros(1, steps.shape[1], weights[1].shape[1])
     options = (False, 1, 0.0, True, False, False)  # no biases, one layer, no dropout, training, one way, time first
-    return (
-        torch.lstm(steps, (state, state), weights, *options) if is_lstm else torch.gru(steps, state, weights, *options)
-    )[0]
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "RNN module weights are not")  # cuDNN copies them, once for all the steps
+        if is_lstm:
+            return torch.lstm(steps, (state, state), weights, *options)[0]
+        return torch.gru(steps, state, weights, *options)[0]
 
 
 def _recurrences(max_flops: float) -> Iterator[ProbeSpec]:

@@ -19,13 +19,15 @@ class Meter(Protocol):
     def peaks(self) -> tuple[int, int]: ...
 
 
-def meter_for(device: torch.device, existing: Iterable[Tensor]) -> Meter:
-    return AllocatorMeter(device) if device.type == "cuda" else StorageMeter(device, existing)
+def meter_for(device: torch.device, existing: Iterable[Tensor], held_bytes: int = 0) -> Meter:
+    return AllocatorMeter(device, held_bytes) if device.type == "cuda" else StorageMeter(device, existing)
 
 
 class AllocatorMeter:
-    def __init__(self, device: torch.device) -> None:
-        self._device = device
+    """A meter that reads CUDA's allocator, and leaves out `held_bytes` that are not the run's."""
+
+    def __init__(self, device: torch.device, held_bytes: int = 0) -> None:
+        self._device, self._held_bytes = device, held_bytes
 
     def __enter__(self) -> Self:
         torch.cuda.reset_peak_memory_stats(self._device)
@@ -42,7 +44,8 @@ class AllocatorMeter:
 
     def _read(self, moment: str) -> tuple[int, int]:
         statistics = torch.cuda.memory_stats_as_nested_dict(self._device)
-        return statistics["allocated_bytes"]["all"][moment], statistics["reserved_bytes"]["all"][moment]
+        allocated, reserved = (statistics[kind]["all"][moment] for kind in ("allocated_bytes", "reserved_bytes"))
+        return allocated - self._held_bytes, reserved - self._held_bytes
 
 
 class StorageMeter(torch_private.DispatchMode):

@@ -15,7 +15,7 @@ from dryfit._base.errors import DryfitError, ModelError, WorkloadError, summariz
 from dryfit._capture import torch_private
 from dryfit._capture.sources.load import load_source
 from dryfit._commands.memory.growth import growth_per_step
-from dryfit._commands.memory.meters import meter_for
+from dryfit._commands.memory.meters import Meter, meter_for
 from dryfit._commands.memory.recording_result import Event, Recording, Sample
 from dryfit._models.model_spec import ModelSpec
 from dryfit._report import units
@@ -39,17 +39,20 @@ class MemoryRecorder:
         workload: Workload,
         on_result: Callable[[Recording], None] = lambda _: None,
         inputs: Iterable[Tensor] = (),
+        held_bytes: int = 0,  # what the GPU holds that is not the run's
     ) -> None:
         if not isinstance(model, nn.Module):
             raise ModelError(
                 f"Memory is recorded around an nn.Module, and not a {type(model).__name__}. Pass the model."
             )
         self._model, self._workload, self._on_result = model, workload, on_result
-        tensors = list(chain(model.parameters(), model.buffers(), inputs))
-        self._device = tensors[0].device if tensors else torch.device("cpu")
+        self._inputs, self._held_bytes = list(inputs), held_bytes
+        self._device, self._other_devices = self._find_devices(())
         if self._device.type == "meta":
             raise ModelError("The model is on the meta device, where nothing takes memory. Use dryfit.memory.")
-        self._meter = meter_for(self._device, [*tensors, *(p.grad for p in model.parameters() if p.grad is not None)])
+        self._meter = self._new_meter()
+        self._metering = ExitStack()
+        self._is_device_settled = False
         self._timeline: list[Sample] = []
         self._step_end_bytes: list[int] = []
         self._peak: tuple[int, Sample] | None = None  # and its place in the timeline
@@ -60,7 +63,8 @@ class MemoryRecorder:
 
     def __enter__(self) -> Self:
         keep = self._hooks.enter_context
-        keep(self._model.register_forward_pre_hook(lambda *_: self._begin_forward()))
+        keep(self._metering).enter_context(self._meter)
+        keep(self._model.register_forward_pre_hook(lambda _, *call: self._begin_forward(call), with_kwargs=True))
         for name, module in self._model.named_modules():
             if next(module.children(), None) is None:
                 keep(module.register_forward_hook(partial(self._after_forward, name)))
@@ -69,7 +73,6 @@ class MemoryRecorder:
                 keep(parameter.register_post_accumulate_grad_hook(partial(self._after_gradient, name, len(trained))))
         keep(register_optimizer_step_pre_hook(lambda *_: self._enter_phase("optimizer")))
         keep(register_optimizer_step_post_hook(lambda *_: self._end_step()))
-        keep(self._meter)
         return self
 
     def __exit__(self, error_type: type[BaseException] | None, *_: Any) -> None:
@@ -97,7 +100,40 @@ class MemoryRecorder:
             self._step_end_bytes.append(self._meter.now()[0])
             self._phase, self._ended_since_forward = "", True
 
-    def _begin_forward(self) -> None:
+    def _find_devices(self, call: object) -> tuple[torch.device, list[torch.device]]:
+        """Return the device to meter, which is the fullest accelerator if there is one, and the other accelerators."""
+        given = (leaf for leaf in torch_private.tree_leaves(call) if isinstance(leaf, Tensor))
+        elements: Counter[torch.device] = Counter()
+        for tensor in chain(self._model.parameters(), self._model.buffers(), self._inputs, given):
+            if not nn.parameter.is_lazy(tensor):
+                elements[tensor.device] += tensor.numel()
+        ranked = [device for device, _ in elements.most_common()] or [torch.device("cpu")]
+        accelerators = [device for device in ranked if device.type not in ("cpu", "meta")]
+        return (accelerators or ranked)[0], accelerators[1:]
+
+    def _new_meter(self) -> Meter:
+        gradients = (parameter.grad for parameter in self._model.parameters() if parameter.grad is not None)
+        existing = chain(self._model.parameters(), self._model.buffers(), self._inputs, gradients)
+        return meter_for(self._device, existing, self._held_bytes)
+
+    def _settle_device(self, call: object) -> None:
+        """Follow a model that was moved after the block began, as Trainer and accelerate move it."""
+        device, self._other_devices = self._find_devices(call)
+        self._is_device_settled = True
+        # Dispatch modes form a stack, so under another one the counting meter can be neither removed nor added.
+        is_on_top = torch_private.top_dispatch_mode() in (None, self._meter)
+        if device != self._device and (is_on_top or device.type == "cuda"):
+            if is_on_top:
+                self._metering.close()
+            self._device = device
+            self._meter = self._metering.enter_context(self._new_meter())
+        elif device != self._device:
+            self._other_devices.insert(0, device)
+        self._inputs = []  # which the loop may now free
+
+    def _begin_forward(self, call: object = ()) -> None:
+        if not self._is_device_settled:
+            self._settle_device(call)
         if self._phase == "forward" and not self._has_trained and self._workload.mode != "generate":
             self._end_step()  # each call of a model that is not being trained is a step
         self._ended_since_forward = False
@@ -140,12 +176,21 @@ class MemoryRecorder:
         place, peak = self._peak
         advice = "Look for tensors kept across steps, such as an output or a loss stored without .item()"
         counting_note = "Memory is that of the live tensors, without kernels' scratch or an allocator's"
+        assumptions = [] if self._device.type == "cuda" else [counting_note]
+        if self._held_bytes:
+            assumptions.append(
+                f"The {units.size(self._held_bytes)} of your own model, which the run copies, are left out"
+            )
+        warnings = [f"Memory grows by {units.size(growth)} with each step. {advice}"] if growth else []
+        if self._other_devices:
+            others = ", ".join(map(str, self._other_devices))
+            warnings.append(f"Only {self._device} is recorded, and the model also uses {others}")
         return Recording(
             workload=self._workload
             if self._has_trained or self._workload.mode != "train"
             else self._workload.replace(mode="infer"),
-            assumptions=[] if self._device.type == "cuda" else [counting_note],
-            warnings=[f"Memory grows by {units.size(growth)} with each step. {advice}"] if growth else [],
+            assumptions=assumptions,
+            warnings=warnings,
             basis=basis_of(measured=("peak_allocated_bytes", "peak_reserved_bytes", "step_end_bytes", "timeline")),
             machine=devices.machine_of(self._device),
             peak_allocated_bytes=peak.allocated_bytes,
@@ -157,17 +202,27 @@ class MemoryRecorder:
         )
 
 
+def _gpu_bytes(model: nn.Module, device: torch.device) -> int:
+    tensors = [*model.parameters(), *model.buffers(), *(p.grad for p in model.parameters() if p.grad is not None)]
+    return sum(tensor.nbytes for tensor in tensors if tensor.device == device) if device.type == "cuda" else 0
+
+
 def measure_memory(spec: ModelSpec, workload: Workload, device: torch.device, steps: int) -> Recording:
     """Run the workload's steps and record their memory. The optimizer uses foreach, as it does on CUDA."""
     try:
         with devices.running_on(device):
             source = load_source(spec, workload.image, "random")
+            # A model that is on the GPU already is there beside the copy that runs.
+            held_bytes = _gpu_bytes(source.model, device) if spec.kind == "module" else 0
             with materialized(source, workload, device, copies_weights=spec.kind == "module") as example:
                 passes = Passes(source.model, example, workload, device, source.loss)
                 passes.add_optimizer(foreach=True)
                 torch.cuda.empty_cache()  # or blocks from earlier work would count as reserved
                 inputs = example.tensors()
-                with passes.settings(), MemoryRecorder(source.model, workload, inputs=inputs) as recorder:
+                with (
+                    passes.settings(),
+                    MemoryRecorder(source.model, workload, inputs=inputs, held_bytes=held_bytes) as recorder,
+                ):
                     recorder.step()
                     for _ in range(steps):
                         passes.step()

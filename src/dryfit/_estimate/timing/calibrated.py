@@ -76,13 +76,13 @@ def _corrections(gpu: Gpu) -> Mapping[Hashable, _Correction]:
     assert gpu.calibration is not None
     device, rows = Device(gpu), defaultdict(list)
     times = _first_estimates([kernel for probe in gpu.calibration.probes for kernel in probe.kernels], device)
+    op_seconds = gpu.calibration.host_op_seconds if gpu.calibration.probes_include_host else 0.0
     for probe in gpu.calibration.probes:
-        host = gpu.calibration.host_op_seconds * sum(host_units(k, times[k], device) for k in probe.kernels)
+        host = op_seconds * sum(host_units(k, times[k], device) for k in probe.kernels)
         estimate = sum(times[kernel].seconds for kernel in probe.kernels)
         if not estimate or probe.seconds - host < hand_set.PROBE_LEAST_DEVICE_SHARE * probe.seconds:
             continue
-        kernel_seconds = probe.seconds - host if gpu.device == "cpu" else probe.seconds  # a CPU is its own host
-        error = math.log(kernel_seconds / estimate)
+        error = math.log((probe.seconds - host) / estimate)
         for kernel in probe.kernels:
             if times[kernel].seconds >= hand_set.PROBE_MAIN_SHARE * estimate:
                 for key in _classes(kernel, times[kernel].work):
