@@ -1,7 +1,7 @@
 """Fits the constants by robust least squares on the figures' logarithms, with a prior and bounds for each."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 import numpy as np
 from scipy.optimize import least_squares
@@ -15,6 +15,7 @@ _USUAL_ERRORS = {"tpot": 0.12, "throughput": 0.12, "ttft": 0.3}
 # Runs of one source share their faults, so they count as fewer than they are.
 _INDEPENDENT_SHARE = 0.4
 _PRIOR_DEVIATIONS = 5  # between a constant's bounds
+_MISQUEUED_FACTOR = 5
 _ROUNDS = 4
 
 
@@ -26,6 +27,11 @@ def priors() -> Constants:
     return dict(zip(stored_fit()["constants"], _stated("prior").tolist(), strict=True))
 
 
+def _is_misqueued(run: Run, figures: Mapping[str, float]) -> bool:
+    """Return whether requests wait far longer than they did. The run then had a larger cache than it states."""
+    return "ttft" in figures and figures["ttft"] > _MISQUEUED_FACTOR * run.measured["ttft"]
+
+
 class Linearized:
     """The runs' errors near some constants. Times are sums of terms, so a figure is taken as linear in each one."""
 
@@ -34,6 +40,7 @@ class Linearized:
         slopes = elasticities(predictions, constants)
         self.constants = constants
         self.figures = [(run, name) for run, name in slopes if math.isfinite(predictions[run].figures[name])]
+        self._misqueued = {run for run in runs if _is_misqueued(run, predictions[run].figures)}
         signs = np.array([-1 if name == "throughput" else 1 for _, name in self.figures])  # makes each one a time
         ratios = [predictions[run].figures[name] / run.measured[name] for run, name in self.figures]
         self.errors = np.log(ratios) * signs
@@ -42,7 +49,7 @@ class Linearized:
     def solve(self, keeps: Callable[[Run], bool] = lambda run: True) -> Constants:
         start, prior = np.log(list(self.constants.values())), np.log(_stated("prior"))
         low, high = np.log(_stated("low")), np.log(_stated("high"))
-        kept = np.array([keeps(run) for run, _ in self.figures])
+        kept = np.array([keeps(run) and run not in self._misqueued for run, _ in self.figures])
         usual = np.array([_USUAL_ERRORS[name] for _, name in self.figures])[kept]
         weights = np.array([run.weight * _INDEPENDENT_SHARE for run, _ in self.figures])[kept]
         errors, slopes = self.errors[kept], self.slopes[kept]

@@ -49,7 +49,9 @@ def _count(text: str) -> int | None:
 
 def _is_usable(row: dict[str, str]) -> bool:
     if row["statistic"] == "median_itl":
-        return "chat" in row["notes"] and float(row["concurrency"]) <= _GAP_MOST_REQUESTS
+        return (
+            row["expert_parallel"] == "1" and "chat" in row["notes"] and float(row["concurrency"]) <= _GAP_MOST_REQUESTS
+        )
     return row["flags"] in ("", "queued") and "disable-cuda-graph" not in row["notes"]
 
 

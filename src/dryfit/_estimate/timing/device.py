@@ -31,6 +31,10 @@ class Device(NamedTuple):
         return self.gpu.bandwidth_gbs * 1e9
 
     @property
+    def has_hbm(self) -> bool:
+        return self.gpu.capability in _HBM_CAPABILITIES
+
+    @property
     def sm_cycles_per_second(self) -> float:
         return self.gpu.sms * self.gpu.boost_mhz * 1e6
 

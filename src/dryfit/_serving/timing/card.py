@@ -6,7 +6,9 @@ from dryfit._estimate.timing.device import Device
 from dryfit._serving.formats import WeightFormat
 from dryfit._serving.replica import Replica
 from dryfit._serving.timing.constants import Constants
-from dryfit._serving.timing.kernels import streaming_bytes_per_second
+from dryfit._serving.timing.kernels import compute_bits, is_expanded, reading_rates, streaming_bytes_per_second
+
+_USABLE_SHARE_WITH_ECC = 0.95  # error codes take a sixteenth of GDDR6
 
 
 class Card(NamedTuple):
@@ -20,13 +22,24 @@ class Card(NamedTuple):
 
     @classmethod
     def of(cls, replica: Replica, constants: Constants) -> "Card":
-        device, is_amd = Device(replica.gpu), replica.gpu.vendor == "amd"
+        gpu, device = replica.gpu, Device(replica.gpu)
         memory, compute, latency = (
-            constants[f"amd_{name}_factor"] if is_amd else 1.0 for name in ("memory", "compute", "latency")
+            constants[f"amd_{name}_factor"] if gpu.vendor == "amd" else 1.0 for name in ("memory", "compute", "latency")
         )
+        streaming_rate = streaming_bytes_per_second(device) / memory
+        if not device.has_hbm:
+            # The kernel model slows all of a low-powered card's kernels, but one that only reads draws little power.
+            has_ecc = (gpu.usable_gib or gpu.memory_gib) < _USABLE_SHARE_WITH_ECC * gpu.memory_gib
+            streaming_rate = device.bytes_per_second * constants["ecc_gddr_share" if has_ecc else "gddr_share"]
+            memory = reading_rates(device)[1] / streaming_rate
         kernel_seconds = latency * constants[f"{replica.engine.name}_kernel_seconds"]
-        byte_seconds = memory * constants["streaming_factor"] / streaming_bytes_per_second(device)
+        byte_seconds = constants["streaming_factor"] / streaming_rate
         return cls(device, constants, memory, compute, latency, kernel_seconds, byte_seconds)
+
+    def reading_byte_seconds(self, factor: float) -> float:
+        """Return the time for a byte of a long read, by a kernel that is so much slower than a plain product."""
+        seconds = factor * self.memory_factor / reading_rates(self.device)[1]
+        return max(seconds, 1 / self.device.bytes_per_second)
 
     def product_factors(self, weights: WeightFormat) -> tuple[float, float]:
         """Return the factors on a product's memory time and on its compute time."""
@@ -36,13 +49,3 @@ class Card(NamedTuple):
             self.memory_factor * self.constants[f"{memory}_memory_factor"],
             self.compute_factor * self.constants[f"{compute}_compute_factor"],
         )
-
-
-def compute_bits(weights: WeightFormat) -> int:
-    dtype = weights.compute_dtype
-    return 4 if dtype.startswith("float4") else 8 if dtype.startswith(("float8", "int8")) else 16
-
-
-def is_expanded(weights: WeightFormat) -> bool:
-    """Return whether the kernel widens each weight to 16 bits before it multiplies, as Marlin does."""
-    return weights.bits < 16 == compute_bits(weights)

@@ -8,7 +8,7 @@ from dryfit._serving.replica import Replica
 from dryfit._serving.timing.constants import Constants
 
 _VLLM_WHOLE_GRAPHS = (0, 11)  # before it, the rewritten engine replayed pieces in decodes too
-_ATTENTION_LAUNCHES, _LATENT_LAUNCHES, _INDEXER_LAUNCHES = 4, 6, 15  # with the Python around them
+_ATTENTION_LAUNCHES, _INDEXER_LAUNCHES = 4, 15  # with the Python around them
 # No run measures these versions, so their factors on the host's work are judgements. vLLM's first engine scheduled,
 # sampled and detokenized in one loop, and until 0.6 served HTTP there too.
 _OLD_VLLM_FACTORS = (((0, 6), 6.0), (VLLM_V1, 3.0))
@@ -44,7 +44,8 @@ def _graph_tokens(replica: Replica) -> tuple[int, int]:
     (name, version), largest = replica.engine, graph_tokens(replica)
     if name != "vllm" or version < VLLM_V1:
         return largest, 0
-    return largest if version >= _VLLM_WHOLE_GRAPHS else 0, largest
+    is_whole = version >= _VLLM_WHOLE_GRAPHS or replica.gpu.vendor == "amd"  # AMD's builds had them earlier
+    return largest if is_whole else 0, largest
 
 
 def padded_tokens(tokens: int) -> int:
@@ -59,7 +60,7 @@ def launches_of(layer: Layer, quantized_inputs: int, replica: Replica, constants
     """Return the host's work for a layer, in launches of a plain kernel: without a graph, and with piecewise ones."""
     between_pieces = constants["scan_launches"] if layer.state else 0.0
     if attention := layer.attention:
-        between_pieces += _ATTENTION_LAUNCHES + _LATENT_LAUNCHES * bool(attention.latent_size)
+        between_pieces += _ATTENTION_LAUNCHES + constants["latent_launches"] * bool(attention.latent_size)
         between_pieces += _INDEXER_LAUNCHES * bool(attention.index_heads)
     within_pieces = len(layer.projections) + len(layer.elementwise) + quantized_inputs
     within_pieces += 2 * layer.all_reduces * (replica.tensor > 1)

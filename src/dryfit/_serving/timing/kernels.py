@@ -13,10 +13,11 @@ from dryfit._estimate.timing.device import Device
 from dryfit._estimate.timing.kernel_time import fitted_constants, time_kernels
 from dryfit._ir.trace import Kernel, TensorSpec
 from dryfit._serving.formats import WeightFormat
-from dryfit._serving.timing.curves import SIZES, TOKENS, Seconds
+from dryfit._serving.timing.curves import SIZES, TOKENS, Seconds, blended
 
 _HALF = "float16"  # every card with tensor cores multiplies it at its full 16-bit rate
-_LEAST_TILE_ROWS = 16
+_PLAIN = WeightFormat(16, _HALF)
+_LEAST_TILE_ROWS, _WIDE_OUTPUTS = 16, 16_384
 _PRODUCT_ROWS = tuple(size for size in SIZES if _LEAST_TILE_ROWS <= size <= 8192)
 _ALIGNMENT = 16  # engines pad their weights
 _LONG_TOKENS, _SHORT_TOKENS, _MANY_REQUESTS = 8192, 64, 128
@@ -36,12 +37,21 @@ class AttentionRates(NamedTuple):
 
     launch_seconds: float
     request_seconds: float  # for each request that decodes, however short its context
-    bytes_per_second: float  # of the cache
     flops_per_second: float  # over a long prompt, of the pairs that are not masked
 
 
 def peak_flops(device: Device, dtype: str) -> float:
     return device.matrix_rate(dtype, allows_tf32=False)[0]
+
+
+def compute_bits(weights: WeightFormat) -> int:
+    dtype = weights.compute_dtype
+    return 4 if dtype.startswith("float4") else 8 if dtype.startswith(("float8", "int8")) else 16
+
+
+def is_expanded(weights: WeightFormat) -> bool:
+    """Return whether the kernel widens each weight to 16 bits before it multiplies, as Marlin does."""
+    return weights.bits < 16 == compute_bits(weights)
 
 
 def _seconds(kernels: Sequence[Kernel], device: Device) -> list[float]:
@@ -65,26 +75,39 @@ def _product(rows: int, inputs: int, outputs: int, weights: WeightFormat, device
     return Kernel("aten.mm", factors, ("self", "mat2"), (result,), arguments)
 
 
+def _reading(inputs: int, outputs: int, weights: WeightFormat, device: Device) -> Kernel:
+    """Return a 16-bit product that only waits for as many bytes of weights."""
+    return _product(_LEAST_TILE_ROWS, round(inputs * weights.bits / 16), outputs, _PLAIN, device)
+
+
 @lru_cache(maxsize=4096)
 def product_times(inputs: int, outputs: int, weights: WeightFormat, device: Device) -> ProductTimes:
-    priced = _seconds([_product(rows, inputs, outputs, weights, device) for rows in _PRODUCT_ROWS], device)
-    seconds = np.interp(TOKENS, _PRODUCT_ROWS, priced) * np.maximum(TOKENS / _PRODUCT_ROWS[-1], 1)
     nbytes = inputs * outputs * weights.bits / 8 + TOKENS * (inputs + 2 * outputs)
-    flops = 2 * TOKENS * inputs * outputs
-    return ProductTimes(seconds, nbytes / device.bytes_per_second, flops / peak_flops(device, weights.compute_dtype))
+    compute = 2 * TOKENS * inputs * outputs / peak_flops(device, weights.compute_dtype)
+    if is_expanded(weights):  # such kernels deal narrow tiles evenly, where the kernel model would pad wide ones
+        kernels = [_reading(inputs, outputs, weights, device), _product(_LONG_TOKENS, inputs, outputs, weights, device)]
+        reading, computing = _seconds(kernels, device)
+        seconds = blended(np.full_like(TOKENS, reading), computing * TOKENS / _LONG_TOKENS)
+    else:
+        priced = _seconds([_product(rows, inputs, outputs, weights, device) for rows in _PRODUCT_ROWS], device)
+        seconds = np.interp(TOKENS, _PRODUCT_ROWS, priced) * np.maximum(TOKENS / _PRODUCT_ROWS[-1], 1)
+    return ProductTimes(seconds, nbytes / device.bytes_per_second, compute)
 
 
 @lru_cache(maxsize=4096)
-def grouped_rates(inputs: int, outputs: int, weights: WeightFormat, device: Device) -> tuple[float, float, float]:
-    """Return a grouped product's time with next to no work, its bytes of weights a second, and its FLOP/s.
+def grouped_flops_per_second(inputs: int, outputs: int, weights: WeightFormat, device: Device) -> float:
+    """Experts side by side are one wide product, so it is their depth that decides how well the card is used."""
+    wide = outputs * max(_WIDE_OUTPUTS // outputs, 1)
+    (seconds,) = _seconds([_product(_LONG_TOKENS, inputs, wide, weights, device)], device)
+    return 2 * _LONG_TOKENS * inputs * wide / seconds
 
-    Experts side by side are one wide product, so it is their depth that decides how well the card is used.
-    """
-    wide = outputs * max(2**27 // (inputs * outputs), 1)
-    shapes = ((_LEAST_TILE_ROWS, 256), (_LEAST_TILE_ROWS, wide), (_LONG_TOKENS, wide))
-    least, reading, computing = _seconds([_product(rows, inputs, n, weights, device) for rows, n in shapes], device)
-    weight_bytes, flops = inputs * wide * weights.bits / 8, 2 * _LONG_TOKENS * inputs * wide
-    return least, weight_bytes / max(reading - least, weight_bytes / device.bytes_per_second), flops / computing
+
+@lru_cache(maxsize=256)
+def reading_rates(device: Device) -> tuple[float, float]:
+    """Return the time of a product with next to no work, and the bytes of weights that a large one reads a second."""
+    sizes = ((1024, 256), (8192, _WIDE_OUTPUTS))
+    least, large = _seconds([_reading(*size, _PLAIN, device) for size in sizes], device)
+    return least, 2 * 8192 * _WIDE_OUTPUTS / (large - least)
 
 
 @lru_cache(maxsize=256)
@@ -113,10 +136,7 @@ def attention_rates(heads: int, kv_heads: int, head_size: int, device: Device) -
     requests, prompts = _MANY_REQUESTS * max(8 // kv_heads, 1), max(32 // heads, 1)
     shapes = [(1, 1, 512), (requests, 1, _SHORT_TOKENS), (requests, 1, _LONG_TOKENS), (prompts, *[_LONG_TOKENS] * 2)]
     least, short, long, prompt = _seconds([attention(*shape) for shape in shapes], device)
-    token_bytes = 4 * kv_heads * head_size
-    token_seconds = max(
-        (long - short) / requests / (_LONG_TOKENS - _SHORT_TOKENS), token_bytes / device.bytes_per_second
-    )
+    token_seconds = (long - short) / requests / (_LONG_TOKENS - _SHORT_TOKENS)
     request_seconds = max((short - least) / requests - _SHORT_TOKENS * token_seconds, 0)
     flops = prompts * 2 * heads * head_size * _LONG_TOKENS**2
-    return AttentionRates(least, request_seconds, token_bytes / token_seconds, flops / prompt)
+    return AttentionRates(least, request_seconds, flops / prompt)

@@ -6,11 +6,19 @@ import numpy as np
 
 from dryfit._serving.formats import WeightFormat
 from dryfit._serving.model.served_model import Experts, Projection
-from dryfit._serving.timing.card import Card, compute_bits, is_expanded
+from dryfit._serving.replica import Replica
+from dryfit._serving.timing.card import Card
 from dryfit._serving.timing.curves import SIZES, TOKENS, Seconds, blended, compute_share
-from dryfit._serving.timing.kernels import grouped_rates, peak_flops, product_times
+from dryfit._serving.timing.kernels import (
+    compute_bits,
+    grouped_flops_per_second,
+    is_expanded,
+    peak_flops,
+    product_times,
+    reading_rates,
+)
 
-_TILE_ROWS = (16, 128)  # the least and the most that grouped kernels pad an expert's rows to
+_TILE_ROWS = (8, 128)  # the least and the most that grouped kernels pad an expert's rows to
 
 
 def projection_seconds(projection: Projection, weights: WeightFormat, card: Card) -> Seconds:
@@ -55,24 +63,30 @@ def _slowest_rank(experts: Experts, ranks: int, correlation: float) -> tuple[Sec
     )
 
 
-def experts_seconds(experts: Experts, ranks: int, weights: WeightFormat, card: Card) -> Seconds:
-    """Return the time of a layer's routed experts, which are dealt over `ranks`, and have one rank's widths."""
-    constants, device = card.constants, card.device
-    touched, rows = _slowest_rank(experts, ranks, constants["routing_correlation"])
+def _expert_kernel(weights: WeightFormat, replica: Replica) -> str:
+    """All three engines take TensorRT-LLM's generated kernels for fp4 on Blackwell, and two of them for fp8 too."""
+    formats = ("mxfp4", "nvfp4") if replica.engine.name == "vllm" else ("mxfp4", "nvfp4", "fp8")
+    if (replica.gpu.capability or 0) // 10 == 10 and weights.quant in formats:
+        return "generated"
+    return "expanding" if is_expanded(weights) else "general"
+
+
+def experts_seconds(experts: Experts, weights: WeightFormat, replica: Replica, card: Card) -> Seconds:
+    """Return the time of a layer's routed experts. `experts` counts those of all ranks, at one rank's widths."""
+    constants, device, kernel = card.constants, card.device, _expert_kernel(weights, replica)
+    touched, rows = _slowest_rank(experts, replica.expert, constants["routing_correlation"])
     tile = np.clip(rows / touched, *_TILE_ROWS)
-    padded_rows = np.maximum(rows + touched * tile / 2, touched * tile)
-    memory_factor, compute_factor = card.product_factors(weights)
-    memory_factor *= constants["expert_memory_factor"]
-    compute_factor *= constants["expert_compute_factor"]
-    if is_expanded(weights):
-        compute_factor *= constants["expanded_expert_factor"]
+    padded_rows = np.maximum(rows + touched * tile / 2 - touched * _TILE_ROWS[0] / 2, touched * tile)
+    byte_seconds = card.reading_byte_seconds(constants[f"{kernel}_expert_memory_factor"])
+    compute_factor = card.product_factors(weights)[1] * constants[f"{kernel}_expert_compute_factor"]
+    routing_seconds = constants[f"{kernel}_routing_seconds"] * card.latency_factor
+    routing_seconds *= constants["amd_routing_factor"] if replica.gpu.vendor == "amd" else 1
     # Rows are gathered, pass through the activation, and are weighed and summed.
     streamed_bytes = 2 * rows * (2 * experts.inputs + experts.up_outputs + experts.down_inputs)
-    seconds = constants["routing_seconds"] * card.latency_factor + streamed_bytes * card.byte_seconds
+    seconds = routing_seconds + streamed_bytes * card.byte_seconds
     for inputs, outputs in ((experts.inputs, experts.up_outputs), (experts.down_inputs, experts.inputs)):
-        least_seconds, bytes_per_second, flops_per_second = grouped_rates(inputs, outputs, weights, device)
-        byte_seconds = max(memory_factor / bytes_per_second, 1 / device.bytes_per_second)
-        flop_seconds = max(compute_factor / flops_per_second, 1 / peak_flops(device, weights.compute_dtype))
+        flops_per_second = grouped_flops_per_second(inputs, outputs, weights, device) / compute_factor
+        flops_per_second = min(flops_per_second, peak_flops(device, weights.compute_dtype))
         nbytes, flops = touched * inputs * outputs * weights.bits / 8, 2 * padded_rows * inputs * outputs
-        seconds = seconds + least_seconds + blended(nbytes * byte_seconds, flops * flop_seconds)
+        seconds = seconds + reading_rates(device)[0] + blended(nbytes * byte_seconds, flops / flops_per_second)
     return seconds

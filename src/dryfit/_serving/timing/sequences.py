@@ -4,10 +4,12 @@ import math
 from typing import NamedTuple
 
 from dryfit._ir.trace import ITEM_BYTES
+from dryfit._serving.engines import TRTLLM_PYTORCH
 from dryfit._serving.formats import cache_bytes_per_token
 from dryfit._serving.model.served_model import Attention, State
 from dryfit._serving.replica import Replica
 from dryfit._serving.timing.card import Card
+from dryfit._serving.timing.constants import Constants
 from dryfit._serving.timing.curves import blended
 from dryfit._serving.timing.kernels import attention_rates, has_newer_attention, peak_flops
 
@@ -35,6 +37,19 @@ class SequenceCosts(NamedTuple):
     readings: tuple[Reading, ...] = ()
 
 
+def _cache_factor(is_latent: bool, replica: Replica, constants: Constants) -> float:
+    """Return how much slower than weights the cache is read. FlashAttention gains little from an fp8 one."""
+    factor = constants["latent_attention_factor" if is_latent else "decode_attention_factor"]
+    is_flash = replica.engine.name != "trtllm" and replica.gpu.capability == 90
+    return factor * constants[f"{'flash_' * is_flash}fp8_cache_factor"] if replica.has_fp8_cache else factor
+
+
+def _decodes_on_tensor_cores(replica: Replica) -> bool:
+    """Older kernels work through each query head in scalar arithmetic, even where heads share their keys."""
+    is_built_engine = replica.engine.name == "trtllm" and replica.engine.version < TRTLLM_PYTORCH
+    return (replica.gpu.capability or 90) >= (89 if is_built_engine else 80)
+
+
 def attention_costs(attention: Attention, replica: Replica, card: Card) -> SequenceCosts:
     constants, device = card.constants, card.device
     is_latent = attention.latent_size is not None
@@ -43,10 +58,7 @@ def attention_costs(attention: Attention, replica: Replica, card: Card) -> Seque
     rates = attention_rates(attention.heads, kv_heads, attention.key_size, device)
     prompt_factor = constants[f"{'newer_' * has_newer_attention(device)}prompt_attention_factor"]
     flop_seconds = max(card.compute_factor * prompt_factor / rates.flops_per_second, 1 / peak_flops(device, "float16"))
-    byte_seconds = card.memory_factor * constants["decode_attention_factor"] / rates.bytes_per_second
-    byte_seconds *= constants["fp8_cache_factor"] if replica.has_fp8_cache else 1
-    byte_seconds *= constants["latent_attention_factor"] if is_latent else 1
-    byte_seconds = max(byte_seconds, 1 / device.bytes_per_second)
+    byte_seconds = card.reading_byte_seconds(_cache_factor(is_latent, replica, constants))
 
     head_flops = decode_head_flops = 2 * (attention.key_size + attention.value_size)
     launch_seconds = rates.launch_seconds + card.kernel_seconds  # the second writes the cache
@@ -59,9 +71,14 @@ def attention_costs(attention: Attention, replica: Replica, card: Card) -> Seque
             head_flops = decode_head_flops
         else:  # the cached part of a prompt is expanded into keys and values again
             loading_seconds += attention.latent_size * attention.heads * head_flops * flop_seconds
-    decode_flops = max(attention.heads, kv_heads * _LEAST_QUERY_ROWS) * decode_head_flops
+    if _decodes_on_tensor_cores(replica):
+        rows = max(attention.heads, kv_heads * _LEAST_QUERY_ROWS)
+        decoding_seconds = rows * decode_head_flops / peak_flops(device, "float16")
+    else:
+        scalar_rate = constants["scalar_attention_share"] * peak_flops(device, "float32")
+        decoding_seconds = attention.heads * decode_head_flops / scalar_rate
     pair_seconds = attention.heads * head_flops * flop_seconds
-    decode_token_seconds = blended(reading_seconds, decode_flops / peak_flops(device, "float16"))
+    decode_token_seconds = blended(reading_seconds, decoding_seconds)
     reach = attention.selected_tokens or attention.window_tokens or math.inf
     readings = [Reading(reach, decode_token_seconds, pair_seconds, loading_seconds)]
     if attention.index_heads:  # an indexer scores every earlier token in fp8, and the best are picked

@@ -11,9 +11,10 @@ from dryfit._serving.model.served_model import Layer, ServedModel
 from dryfit._serving.replica import Replica
 from dryfit._serving.sharding import local_head, local_layer
 from dryfit._serving.step import Chunk
-from dryfit._serving.timing.card import Card, compute_bits
+from dryfit._serving.timing.card import Card
 from dryfit._serving.timing.curves import TOKENS, Curve, Seconds
 from dryfit._serving.timing.host import launches_of
+from dryfit._serving.timing.kernels import compute_bits
 from dryfit._serving.timing.links import all_reduce_seconds, exchange_seconds
 from dryfit._serving.timing.products import experts_seconds, projection_seconds
 from dryfit._serving.timing.sequences import Reading, SequenceCosts, attention_costs, pairs_within, scan_costs
@@ -65,7 +66,7 @@ def stage_of(layers: Mapping[Layer, int], has_head: bool, model: ServedModel, re
             seconds += projection_seconds(projection, weights, card)
         if layer.experts and whole.experts:
             experts = layer.experts._replace(total=whole.experts.total, chosen=whole.experts.chosen)
-            seconds += experts_seconds(experts, replica.expert, weight_format("experts", model, replica), card)
+            seconds += experts_seconds(experts, weight_format("experts", model, replica), replica, card)
         if layer.attention:
             sequences[attention_costs(layer.attention, replica, card)] += count
         if layer.state:
