@@ -27,6 +27,12 @@ def priors() -> Constants:
     return dict(zip(stored_fit()["constants"], _stated("prior").tolist(), strict=True))
 
 
+def _weight(run: Run, figure: str) -> float:
+    """Where a run gives both, its throughput mostly repeats its time for each token."""
+    is_repeated = figure != "ttft" and {"tpot", "throughput"} <= run.measured.keys()
+    return run.weight * _INDEPENDENT_SHARE / (1 + is_repeated)
+
+
 def _is_misqueued(run: Run, figures: Mapping[str, float]) -> bool:
     """Return whether requests wait far longer than they did. The run then had a larger cache than it states."""
     return "ttft" in figures and figures["ttft"] > _MISQUEUED_FACTOR * run.measured["ttft"]
@@ -51,7 +57,7 @@ class Linearized:
         low, high = np.log(_stated("low")), np.log(_stated("high"))
         kept = np.array([keeps(run) and run not in self._misqueued for run, _ in self.figures])
         usual = np.array([_USUAL_ERRORS[name] for _, name in self.figures])[kept]
-        weights = np.array([run.weight * _INDEPENDENT_SHARE for run, _ in self.figures])[kept]
+        weights = np.array([_weight(run, name) for run, name in self.figures])[kept]
         errors, slopes = self.errors[kept], self.slopes[kept]
 
         def residuals(logs: np.ndarray) -> np.ndarray:

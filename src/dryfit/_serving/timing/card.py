@@ -8,6 +8,7 @@ from dryfit._serving.replica import Replica
 from dryfit._serving.timing.constants import Constants
 from dryfit._serving.timing.kernels import compute_bits, is_expanded, reading_rates, streaming_bytes_per_second
 
+_USUAL_MHZ = 2000
 _USABLE_SHARE_WITH_ECC = 0.95  # error codes take a sixteenth of GDDR6
 
 
@@ -26,13 +27,14 @@ class Card(NamedTuple):
         memory, compute, latency = (
             constants[f"amd_{name}_factor"] if gpu.vendor == "amd" else 1.0 for name in ("memory", "compute", "latency")
         )
+        latency *= _USUAL_MHZ / gpu.boost_mhz  # a small kernel takes so many cycles
         streaming_rate = streaming_bytes_per_second(device) / memory
         if not device.has_hbm:
             # The kernel model slows all of a low-powered card's kernels, but one that only reads draws little power.
             has_ecc = (gpu.usable_gib or gpu.memory_gib) < _USABLE_SHARE_WITH_ECC * gpu.memory_gib
             streaming_rate = device.bytes_per_second * constants["ecc_gddr_share" if has_ecc else "gddr_share"]
             memory = reading_rates(device)[1] / streaming_rate
-        kernel_seconds = latency * constants[f"{replica.engine.name}_kernel_seconds"]
+        kernel_seconds = latency * constants["kernel_seconds"]
         byte_seconds = constants["streaming_factor"] / streaming_rate
         return cls(device, constants, memory, compute, latency, kernel_seconds, byte_seconds)
 
@@ -41,11 +43,6 @@ class Card(NamedTuple):
         seconds = factor * self.memory_factor / reading_rates(self.device)[1]
         return max(seconds, 1 / self.device.bytes_per_second)
 
-    def product_factors(self, weights: WeightFormat) -> tuple[float, float]:
-        """Return the factors on a product's memory time and on its compute time."""
-        memory = "expanded" if is_expanded(weights) else "product"
-        compute = {4: "four_bit", 8: "eight_bit"}.get(compute_bits(weights), memory)
-        return (
-            self.memory_factor * self.constants[f"{memory}_memory_factor"],
-            self.compute_factor * self.constants[f"{compute}_compute_factor"],
-        )
+    def compute_factor_of(self, weights: WeightFormat) -> float:
+        kind = "expanded" if is_expanded(weights) else {4: "four_bit", 8: "eight_bit"}.get(compute_bits(weights))
+        return self.compute_factor * self.constants[f"{kind or 'product'}_compute_factor"]

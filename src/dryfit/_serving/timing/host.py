@@ -11,7 +11,7 @@ _VLLM_WHOLE_GRAPHS = (0, 11)  # before it, the rewritten engine replayed pieces 
 _ATTENTION_LAUNCHES, _INDEXER_LAUNCHES = 4, 15  # with the Python around them
 # No run measures these versions, so their factors on the host's work are judgements. vLLM's first engine scheduled,
 # sampled and detokenized in one loop, and until 0.6 served HTTP there too.
-_OLD_VLLM_FACTORS = (((0, 6), 6.0), (VLLM_V1, 3.0))
+_OLD_VLLM_FACTORS = (((0, 6), 4.5), (VLLM_V1, 2.5))
 _COMPILED_RUNTIME_SHARE = 0.2  # TensorRT-LLM launched a built engine from C++ until 1.0
 
 
@@ -19,7 +19,6 @@ class Host(NamedTuple):
     step_seconds: float
     request_seconds: float
     launch_seconds: float  # of one plain kernel
-    admission_seconds: float
     is_overlapped: bool  # the next step is prepared while this one runs
     whole_graph_tokens: int  # a step that only decodes replays one graph, up to this size
     piecewise_graph_tokens: int  # any step replays the pieces between its attention kernels, up to this size
@@ -27,17 +26,14 @@ class Host(NamedTuple):
 
 def host_of(replica: Replica, constants: Constants) -> Host:
     name, version = replica.engine
-    step, request, launch, admission = (
-        constants[f"{name}_{part}_seconds"] for part in ("step", "request", "launch", "admission")
-    )
+    step = constants["step_seconds"]
+    request, launch = constants[f"{name}_request_seconds"], constants[f"{name}_launch_seconds"]
     if name == "vllm":
         factor = next((factor for before, factor in _OLD_VLLM_FACTORS if version < before), 1.0)
         step, request = step * factor**0.5, request * factor
     elif name == "trtllm" and version < TRTLLM_PYTORCH:
         step, request, launch = (seconds * _COMPILED_RUNTIME_SHARE for seconds in (step, request, launch))
-    return Host(
-        step, request, launch, admission, traits_of(replica.engine).overlaps_scheduling, *_graph_tokens(replica)
-    )
+    return Host(step, request, launch, traits_of(replica.engine).overlaps_scheduling, *_graph_tokens(replica))
 
 
 def _graph_tokens(replica: Replica) -> tuple[int, int]:

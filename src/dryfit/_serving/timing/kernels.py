@@ -13,7 +13,7 @@ from dryfit._estimate.timing.device import Device
 from dryfit._estimate.timing.kernel_time import fitted_constants, time_kernels
 from dryfit._ir.trace import Kernel, TensorSpec
 from dryfit._serving.formats import WeightFormat
-from dryfit._serving.timing.curves import SIZES, TOKENS, Seconds, blended
+from dryfit._serving.timing.curves import SIZES, TOKENS, Seconds
 
 _HALF = "float16"  # every card with tensor cores multiplies it at its full 16-bit rate
 _PLAIN = WeightFormat(16, _HALF)
@@ -75,28 +75,18 @@ def _product(rows: int, inputs: int, outputs: int, weights: WeightFormat, device
     return Kernel("aten.mm", factors, ("self", "mat2"), (result,), arguments)
 
 
-def _reading(inputs: int, outputs: int, weights: WeightFormat, device: Device) -> Kernel:
-    """Return a 16-bit product that only waits for as many bytes of weights."""
-    return _product(_LEAST_TILE_ROWS, round(inputs * weights.bits / 16), outputs, _PLAIN, device)
-
-
 @lru_cache(maxsize=4096)
 def product_times(inputs: int, outputs: int, weights: WeightFormat, device: Device) -> ProductTimes:
     nbytes = inputs * outputs * weights.bits / 8 + TOKENS * (inputs + 2 * outputs)
     compute = 2 * TOKENS * inputs * outputs / peak_flops(device, weights.compute_dtype)
-    if is_expanded(weights):  # such kernels deal narrow tiles evenly, where the kernel model would pad wide ones
-        kernels = [_reading(inputs, outputs, weights, device), _product(_LONG_TOKENS, inputs, outputs, weights, device)]
-        reading, computing = _seconds(kernels, device)
-        seconds = blended(np.full_like(TOKENS, reading), computing * TOKENS / _LONG_TOKENS)
-    else:
-        priced = _seconds([_product(rows, inputs, outputs, weights, device) for rows in _PRODUCT_ROWS], device)
-        seconds = np.interp(TOKENS, _PRODUCT_ROWS, priced) * np.maximum(TOKENS / _PRODUCT_ROWS[-1], 1)
+    priced = _seconds([_product(rows, inputs, outputs, weights, device) for rows in _PRODUCT_ROWS], device)
+    seconds = np.interp(TOKENS, _PRODUCT_ROWS, priced) * np.maximum(TOKENS / _PRODUCT_ROWS[-1], 1)
     return ProductTimes(seconds, nbytes / device.bytes_per_second, compute)
 
 
 @lru_cache(maxsize=4096)
-def grouped_flops_per_second(inputs: int, outputs: int, weights: WeightFormat, device: Device) -> float:
-    """Experts side by side are one wide product, so it is their depth that decides how well the card is used."""
+def flops_per_second(inputs: int, outputs: int, weights: WeightFormat, device: Device) -> float:
+    """Return the rate of many such products side by side. Their depth decides how well they use the card."""
     wide = outputs * max(_WIDE_OUTPUTS // outputs, 1)
     (seconds,) = _seconds([_product(_LONG_TOKENS, inputs, wide, weights, device)], device)
     return 2 * _LONG_TOKENS * inputs * wide / seconds
@@ -106,7 +96,7 @@ def grouped_flops_per_second(inputs: int, outputs: int, weights: WeightFormat, d
 def reading_rates(device: Device) -> tuple[float, float]:
     """Return the time of a product with next to no work, and the bytes of weights that a large one reads a second."""
     sizes = ((1024, 256), (8192, _WIDE_OUTPUTS))
-    least, large = _seconds([_reading(*size, _PLAIN, device) for size in sizes], device)
+    least, large = _seconds([_product(_LEAST_TILE_ROWS, *size, _PLAIN, device) for size in sizes], device)
     return least, 2 * 8192 * _WIDE_OUTPUTS / (large - least)
 
 

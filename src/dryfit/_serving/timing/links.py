@@ -31,13 +31,20 @@ def _mesh_share(gpu: Gpu, ranks: int) -> float:
     return min((ranks - 1) / (GPUS_PER_NODE - 1), 1) if gpu.vendor == "amd" and gpu.link_gbs else 1
 
 
+def _link_factor(link: str, ranks: int, card: Card) -> float:
+    """The kernel model's PCIe between many cards goes through the host, as it must on GeForce. Servers have switches."""
+    gpu = card.device.gpu
+    if link == "nvlink":
+        return card.constants["nvlink_factor"] / _mesh_share(gpu, ranks)
+    return card.constants["pcie_factor"] if link == "pcie" and ranks > 2 and "GeForce" not in gpu.name else 1.0
+
+
 def exchange_seconds(name: CollectiveName, token_bytes: int, group: Group, card: Card) -> Seconds:
     """Return the time of one of NCCL's collectives, of so many bytes for each token."""
     if group.ranks == 1:
         return np.zeros_like(TOKENS)
     seconds, link = _nccl_seconds(name, token_bytes, group, card.device.gpu)
-    factor = 1.0 if link == "network" else card.constants[f"{link}_factor"] / _mesh_share(card.device.gpu, group.ranks)
-    return seconds[0] + (seconds - seconds[0]) * factor
+    return seconds[0] + (seconds - seconds[0]) * _link_factor(link, group.ranks, card)
 
 
 def all_reduce_seconds(token_bytes: int, replica: Replica, card: Card) -> Seconds:

@@ -11,24 +11,55 @@ from dryfit._serving.timing.card import Card
 from dryfit._serving.timing.curves import SIZES, TOKENS, Seconds, blended, compute_share
 from dryfit._serving.timing.kernels import (
     compute_bits,
-    grouped_flops_per_second,
+    flops_per_second,
     is_expanded,
     peak_flops,
     product_times,
     reading_rates,
 )
 
+_MARLIN_FLOPS_PER_SM_CYCLE = 1900  # it has only Ampere's matrix instructions
+_USUAL_EXPERTS = 128
 _TILE_ROWS = (8, 128)  # the least and the most that grouped kernels pad an expert's rows to
 
 
 def projection_seconds(projection: Projection, weights: WeightFormat, card: Card) -> Seconds:
-    seconds, memory, compute = product_times(projection.inputs, projection.outputs, weights, card.device)
-    memory_factor, compute_factor = card.product_factors(weights)
-    seconds = seconds * (memory_factor + (compute_factor - memory_factor) * compute_share(memory, compute))
+    shape, memory_factor = (projection.inputs, projection.outputs), card.constants["product_memory_factor"]
+    if is_expanded(weights):  # such kernels deal narrow tiles evenly, where the kernel model would pad wide ones
+        is_marlin = card.device.gpu.capability != 90  # Hopper has Machete
+        return _even_seconds(shape, np.ones_like(TOKENS), TOKENS, weights, card, (memory_factor, 1), is_marlin)
+    seconds, memory, compute = product_times(*shape, weights, card.device)
+    share = compute_share(memory, compute)
+    seconds = seconds * ((1 - share) * memory_factor * card.memory_factor + share * card.compute_factor_of(weights))
     seconds = np.maximum(seconds, np.maximum(memory, compute))
     if compute_bits(weights) < 16:  # the input is quantized first, by a kernel that half of the time is fused
         seconds += (card.kernel_seconds + 3 * TOKENS * projection.inputs * card.byte_seconds) / 2
     return seconds
+
+
+def _even_seconds(
+    shape: tuple[int, int],
+    matrices: Seconds,
+    rows: Seconds,
+    weights: WeightFormat,
+    card: Card,
+    factors: tuple[float, float],
+    is_marlin: bool,
+) -> Seconds:
+    """Return the time of a kernel that spreads so many matrices, and their rows in all, evenly over the SMs.
+
+    `factors` are on its memory time and its compute time.
+    """
+    device, elements = card.device, math.prod(shape)
+    element_seconds = weights.bits / 8 * card.reading_byte_seconds(factors[0])
+    if is_expanded(weights):
+        expansion_rate = card.constants["expanded_weights_per_cycle"] * device.sm_cycles_per_second
+        element_seconds = blended(element_seconds, 1 / expansion_rate)
+    rate = flops_per_second(*shape, weights, device)
+    if is_marlin:
+        rate = min(rate, _MARLIN_FLOPS_PER_SM_CYCLE * device.sm_cycles_per_second)
+    rate = min(rate / factors[1] / card.compute_factor_of(weights), peak_flops(device, weights.compute_dtype))
+    return reading_rates(device)[0] + blended(matrices * elements * element_seconds, 2 * rows * elements / rate)
 
 
 def touched_experts(total: int, chosen: int, correlation: float) -> Seconds:
@@ -73,20 +104,17 @@ def _expert_kernel(weights: WeightFormat, replica: Replica) -> str:
 
 def experts_seconds(experts: Experts, weights: WeightFormat, replica: Replica, card: Card) -> Seconds:
     """Return the time of a layer's routed experts. `experts` counts those of all ranks, at one rank's widths."""
-    constants, device, kernel = card.constants, card.device, _expert_kernel(weights, replica)
+    constants, kernel = card.constants, _expert_kernel(weights, replica)
     touched, rows = _slowest_rank(experts, replica.expert, constants["routing_correlation"])
     tile = np.clip(rows / touched, *_TILE_ROWS)
     padded_rows = np.maximum(rows + touched * tile / 2 - touched * _TILE_ROWS[0] / 2, touched * tile)
-    byte_seconds = card.reading_byte_seconds(constants[f"{kernel}_expert_memory_factor"])
-    compute_factor = card.product_factors(weights)[1] * constants[f"{kernel}_expert_compute_factor"]
+    factors = constants[f"{kernel}_expert_memory_factor"], constants[f"{kernel}_expert_compute_factor"]
     routing_seconds = constants[f"{kernel}_routing_seconds"] * card.latency_factor
+    routing_seconds *= (experts.total / _USUAL_EXPERTS) ** constants["routing_growth"]
     routing_seconds *= constants["amd_routing_factor"] if replica.gpu.vendor == "amd" else 1
     # Rows are gathered, pass through the activation, and are weighed and summed.
     streamed_bytes = 2 * rows * (2 * experts.inputs + experts.up_outputs + experts.down_inputs)
     seconds = routing_seconds + streamed_bytes * card.byte_seconds
-    for inputs, outputs in ((experts.inputs, experts.up_outputs), (experts.down_inputs, experts.inputs)):
-        flops_per_second = grouped_flops_per_second(inputs, outputs, weights, device) / compute_factor
-        flops_per_second = min(flops_per_second, peak_flops(device, weights.compute_dtype))
-        nbytes, flops = touched * inputs * outputs * weights.bits / 8, 2 * padded_rows * inputs * outputs
-        seconds = seconds + reading_rates(device)[0] + blended(nbytes * byte_seconds, flops / flops_per_second)
+    for shape in ((experts.inputs, experts.up_outputs), (experts.down_inputs, experts.inputs)):
+        seconds += _even_seconds(shape, touched, padded_rows, weights, card, factors, kernel == "expanding")
     return seconds

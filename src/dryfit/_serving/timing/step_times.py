@@ -24,9 +24,8 @@ class _TabulatedTimes:
         self._host = host_of(replica, constants)
         self._exposed_share = constants["exposed_host_share"] if self._host.is_overlapped else 1.0
         self._tokenizing_seconds = constants["tokenizing_seconds"]
-        e = replica.engine.name
-        self._lag = constants[f"{e}_admission_steps"] * self.step_seconds(1, 1)
-        self._lag += constants[f"{e}_admission_launches"] * self._stages[-1].eager_launches * self._host.launch_seconds
+        delivery_seconds = constants[f"{replica.engine.name}_delivery_steps"] * self.step_seconds(0, 0, [Chunk(1, 0)])
+        self._admission_seconds = constants["admission_seconds"] + delivery_seconds
 
     def step_seconds(self, decodes: int, mean_context_tokens: float, chunks: Sequence[Chunk] = ()) -> float:
         host, tokens = self._host, decodes
@@ -48,7 +47,7 @@ class _TabulatedTimes:
         return slowest + exposed_seconds
 
     def admission_seconds(self, prompt_tokens: int) -> float:
-        return self._lag + self._host.admission_seconds + prompt_tokens * self._tokenizing_seconds
+        return self._admission_seconds + prompt_tokens * self._tokenizing_seconds
 
 
 def step_times(model: ServedModel, replica: Replica, constants: Constants | None = None) -> StepTimes:
