@@ -8,7 +8,9 @@ from dryfit._commands.plan.machines import offers_by_card
 from dryfit._commands.plan.offer_options import Providers, VendorName
 from dryfit._commands.serve import options
 from dryfit._commands.serve.answer import serving_of
+from dryfit._commands.serve.emitting import with_emitted
 from dryfit._commands.serve.findings import Findings
+from dryfit._commands.serve.launch.emit import Emit, check_folder
 from dryfit._commands.serve.launch.source import source_of
 from dryfit._commands.serve.lengths import request_lengths
 from dryfit._commands.serve.question import Card, Limits, Question
@@ -73,6 +75,7 @@ def serve(  # type: ignore[misc]  # some of its own options have the names of th
     spot: Annotated[bool, Option("Use the spot prices of --prices or --live-prices.")] = False,
     prices: Prices = None,
     live_prices: LivePrices = False,
+    emit: Emit = None,
     verbose: Annotated[bool, Option("Print every table and assumption, and not one screen.", group=OUTPUT)] = False,
     output: Output = None,
     **workload: Unpack[WorkloadOptions],
@@ -85,6 +88,7 @@ def serve(  # type: ignore[misc]  # some of its own options have the names of th
     _SERVE.check(Workload(model="", mode="generate").replace(**given_options({**workload, "no_cache": None})))
     if workload.get("mode") and given_options({"mode": workload["mode"]})["mode"] != "generate":
         raise WorkloadError("serve predicts generation only. Drop --mode.")
+    folder = None if emit is None else check_folder(emit)
     served_by, splitting = engine_of(engine or "vllm", engine_version), splitting_of(gpus, parallel)
     session = ModelSession(model, None, None, None, {**workload, "mode": "generate"}, _FINDING_THE_MODEL)
     check_destinations(output, inputs=session.files)
@@ -122,5 +126,7 @@ def serve(  # type: ignore[misc]  # some of its own options have the names of th
             "verbose": verbose,
         }
     )
+    if folder is not None:
+        result = with_emitted(result, folder, findings, source)
     write_output(output, result, serving_document)
     return result

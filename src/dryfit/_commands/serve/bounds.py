@@ -1,78 +1,145 @@
 """Bounds on what one replica can serve, whatever its scheduler does. They prune a search, and are never shown.
 
-With b requests decoding on average, a token takes at least a step of b. And a replica has one second each second, for
-the prompts of those requests and for reading their cache. Little's law turns both into a most of users, or of arrivals.
+Requests are served best as an even flow: b of them decode in every step, and the prompts that replace them are read in
+steps of whichever size costs least. Little's law turns the largest b within the limits into a most of users or arrivals.
 """
 
 import math
 from bisect import bisect_right
+from collections.abc import Callable
+from functools import cache
 
 from dryfit._commands.serve.question import Limits
 from dryfit._serving.predict import Server
+from dryfit._serving.replica import Settings
+from dryfit._serving.scheduling.closed import REQUESTS_PER_USER
 from dryfit._serving.scheduling.load import Load
 from dryfit._serving.step import Chunk
 
-_SLACK = 0.9  # for means that stand in for uneven lengths and batches
-_EFFICIENT_STEP_TOKENS = 16384
-_MOST_PROMPTS_IN_A_STEP = 64
+_SLACK = 0.97  # for steps whose time is not convex in their size
+_UNEVEN_SLACK = 0.85  # for means that stand in for drawn lengths
+_RAMP_SLACK = 0.6  # a run of few requests has prompts that stall nobody, and a tail that is lighter
+_PROMPT_STEP_TOKENS = (512, 2048, 16384)
+_MOST_PROMPTS_IN_A_STEP = 16
 _MOST_DECODES = 4096
+MOST_WAITING_SHARE = 0.5  # of its users that a search's own settings may keep in the queue
 
 
 class Bounds:
-    """`roomiest` is the same set-up as `server`, with the most cache that a search would give it."""
+    """Bounds for a server as it is, or else for any settings beside the `pinned`. `roomiest` has the most cache."""
 
-    def __init__(self, server: Server, roomiest: Server, load: Load) -> None:
-        self._times, self._stages, self._load = server.times, server.replica.pipeline, load
-        prompt_tokens, self._answer_tokens = load.mean_prompt_tokens, load.mean_answer_tokens
-        own_tokens = max(int(prompt_tokens) - load.shared_prefix_tokens, 1)
-        self._context_tokens = own_tokens + self._answer_tokens / 2
-        prompt = Chunk(own_tokens, 0)
-        together = min(max(_EFFICIENT_STEP_TOKENS // own_tokens, 1), _MOST_PROMPTS_IN_A_STEP)
-        self._prompt_seconds = self._times.step_seconds(0, 0, [prompt] * together) / together
-        self.ttft_seconds = _SLACK * self._times.step_seconds(0, 0, [prompt])
-        self.tpot_seconds = _SLACK * self._decode_seconds(1) if self._answer_tokens > 1 else 0.0
-        whole_requests = max(roomiest.capacity.max_concurrency, server.capacity.max_concurrency) + 1
-        held = whole_requests * (prompt_tokens + self._answer_tokens) / own_tokens
-        self._most_decodes = max(int(min(held, server.replica.settings.max_seqs or held, _MOST_DECODES)), 1)
+    def __init__(
+        self,
+        server: Server,
+        load: Load,
+        roomiest: Callable[[], Server | None] | None = None,
+        pinned: Settings | None = None,
+    ) -> None:
+        self._server, self._load, self._roomiest = server, load, roomiest
+        self._step_seconds, self._stages = server.times.step_seconds, server.replica.pipeline
+        self._answer_tokens = load.mean_answer_tokens
+        self._prompt_tokens = max(int(load.mean_prompt_tokens) - load.shared_prefix_tokens, 1)
+        self._context_tokens = self._prompt_tokens + self._answer_tokens / 2
+        limits = server.running.settings if pinned is None else pinned
+        self._most_seqs, self._most_tokens = limits.max_seqs or _MOST_DECODES, limits.max_batched_tokens or math.inf
+        self._slack = _SLACK if len(load.lengths) == 1 else _UNEVEN_SLACK
+        self._token_seconds = cache(self._even_flow_seconds)
+        self._decodes_within = cache(self._most_decodes_within)
+        self._prompt_seconds = self._slack * min(map(self._prompt_seconds_in, _PROMPT_STEP_TOKENS))
+        self.ttft_seconds = self._slack * self._step_seconds(0, 0, [Chunk(self._prompt_tokens, 0)]) / self._stages
+        lone_seconds = self._stages * self._step_seconds(1, self._context_tokens)
+        self.tpot_seconds = self._slack * lone_seconds if self._answer_tokens > 1 else 0.0
 
     def rule_out(self, limits: Limits) -> bool:
         """Return whether even a lone request misses the limits."""
-        return limits.usage_by(self.ttft_seconds, self.tpot_seconds) > 1
+        return self._sharpened(limits).usage_by(self.ttft_seconds, self.tpot_seconds) > 1
 
-    def tokens_per_second(self, limits: Limits) -> float:
-        decodes = self._decodes_within(limits)
+    def allow(self, limits: Limits, share: Load) -> bool:
+        """Return whether one replica might bear this share of the load."""
+        return not self.rule_out(limits) and self.replicas_for(limits, share) == 1
+
+    def replicas_for(self, limits: Limits, load: Load) -> int:
+        if load.rate:
+            is_steady = not (load.requests or load.concurrency)
+            rate = self.tokens_per_second(limits if is_steady else Limits()) / self._answer_tokens
+            margin = self._server.spreads.throughput if limits.with_margin else 1
+            return math.ceil(load.rate * margin / rate)
+        users = min(load.concurrency or 1, load.requests or math.inf)
+        return max(math.ceil(users / max(self.users(limits), 1)), 1)
+
+    def tokens_per_second(self, limits: Limits, users: int = _MOST_DECODES) -> float:
+        decodes = min(self._decodes_within(self._sharpened(limits).tpot_seconds), users)
         return decodes / self._token_seconds(decodes)
 
     def users(self, limits: Limits) -> float:
-        if limits.without_queue:
-            return self._most_decodes
-        if not limits.ttft_seconds:
-            return math.inf
-        waiting = limits.ttft_seconds * self.tokens_per_second(limits) / self._answer_tokens
-        return self._decodes_within(limits) + waiting
+        ttft_seconds, tpot_seconds, *_ = self._sharpened(limits)
+        decodes, load = self._decodes_within(tpot_seconds), self._load
+        most = self._decodes_within(None) if limits.without_queue else math.inf
+        if ttft_seconds:
+            most = min(most, decodes + ttft_seconds * self.tokens_per_second(limits) / self._answer_tokens)
+            rounds = max(load.requests / (load.concurrency or 1), 1) if load.requests else REQUESTS_PER_USER
+            # All users start together, and wait for half of the others' prompts.
+            most = min(most, 2 * rounds * ttft_seconds / self._prompt_seconds)
+        if decodes < MOST_WAITING_SHARE * self._admitted():  # then no queue holds the batch down
+            most = min(most, decodes / (1 - MOST_WAITING_SHARE) + self._reading(decodes))
+        return most
 
-    def fewest_replicas(self, limits: Limits) -> int:
-        load = self._load
-        if load.requests or (load.rate and load.concurrency):  # then the load may never reach its full weight
-            return 1
-        if load.rate:
-            return max(math.ceil(load.rate * self._answer_tokens / self.tokens_per_second(limits)), 1)
-        return max(math.ceil((load.concurrency or 1) / self.users(limits)), 1)
+    def _sharpened(self, limits: Limits) -> Limits:
+        if not limits.with_margin:
+            return limits
+        spreads, (ttft_seconds, tpot_seconds, *_) = self._server.spreads, limits
+        return Limits(ttft_seconds and ttft_seconds / spreads.ttft, tpot_seconds and tpot_seconds / spreads.tpot)
 
-    def _decodes_within(self, limits: Limits) -> int:
-        if not limits.tpot_seconds or self._answer_tokens < 2 or self._load.requests:
-            return self._most_decodes
-        counts = range(1, self._most_decodes)
-        # The next count bounds every mean that is below it.
-        return bisect_right(counts, limits.tpot_seconds, key=self._token_seconds) + 1
+    def _most_decodes_within(self, tpot_seconds: float | None) -> int:
+        most = self._decodes_among(self._held_by(self._server), tpot_seconds)
+        if most == self._held_by(self._server) and self._roomiest and (roomiest := self._roomiest()):
+            return max(most, self._decodes_among(self._held_by(roomiest), tpot_seconds))
+        return most
 
-    def _token_seconds(self, decodes: int) -> float:
-        step_seconds = self._decode_seconds(decodes)
-        cache_seconds = step_seconds - self._decode_seconds(decodes, context_tokens=1)
-        decoded_share = 1 - 1 / self._answer_tokens  # the first token comes with the prompt
-        busy_seconds = decodes * self._prompt_seconds / self._answer_tokens + cache_seconds * decoded_share
-        return _SLACK * max(step_seconds * decoded_share, busy_seconds)
+    def _decodes_among(self, held: int, tpot_seconds: float | None) -> int:
+        """Return the first count that is too slow, which bounds every mean below it."""
+        if not tpot_seconds or self._answer_tokens < 2:
+            return held
+        allowed_seconds = tpot_seconds / (_RAMP_SLACK if self._load.requests else 1)
+        return bisect_right(range(1, held), allowed_seconds, key=self._token_seconds) + 1
 
-    def _decode_seconds(self, decodes: int, context_tokens: float | None = None) -> float:
+    def _held_by(self, server: Server) -> int:
+        """Return how many half-answered requests run at once."""
+        whole_tokens = self._load.mean_prompt_tokens + self._answer_tokens
+        held = (server.capacity.max_concurrency + 1) * whole_tokens / self._context_tokens * _SLACK / self._slack
+        return min(math.ceil(held), self._most_seqs, _MOST_DECODES)
+
+    def _admitted(self) -> float:
+        """Return how many decode at once under a long queue and the server's own settings, at the least."""
+        started = (self._server.running.settings.max_batched_tokens or 1) / (self._prompt_tokens + self._answer_tokens)
+        return min(self._server.most_running, started * self._answer_tokens)
+
+    def _reading(self, decodes: int) -> float:
+        """Return a generous count of the users who are at their prompts."""
+        return decodes * self._prompt_tokens / _PROMPT_STEP_TOKENS[0] / self._answer_tokens + self._stages
+
+    def _even_flow_seconds(self, decodes: int) -> float:
+        """Return the time for each token of an answer, with its share of the prompt."""
         in_a_step = max(decodes // self._stages, 1)
-        return self._stages * self._times.step_seconds(in_a_step, context_tokens or self._context_tokens)
+        plain_seconds = self._step_seconds(in_a_step, self._context_tokens)
+        due_tokens = decodes / self._stages * self._prompt_tokens / self._answer_tokens  # of prompts, for each step
+        least_tokens = max(math.ceil(due_tokens), min(self._prompt_tokens, _PROMPT_STEP_TOKENS[0] // 2))
+        sizes = {least_tokens} | {int(max(min(size, self._most_tokens), least_tokens)) for size in _PROMPT_STEP_TOKENS}
+        added_seconds = min(
+            (self._step_seconds(in_a_step, self._context_tokens, self._chunks(tokens)) - plain_seconds) / tokens
+            for tokens in sizes
+        )
+        decoded_share = 1 - 1 / self._answer_tokens  # the first token comes with the prompt
+        seconds = self._stages * (plain_seconds * decoded_share + added_seconds * due_tokens)
+        return self._slack * max(seconds, decodes * self._prompt_seconds / self._answer_tokens * (1 - decoded_share))
+
+    def _prompt_seconds_in(self, step_tokens: int) -> float:
+        return self._step_seconds(0, 0, self._chunks(step_tokens)) * self._prompt_tokens / step_tokens
+
+    def _chunks(self, tokens: int) -> list[Chunk]:
+        """Return chunks with so many tokens in all, and with no more attention than as many tokens of prompts have."""
+        if tokens < self._prompt_tokens:
+            return [Chunk(tokens, (self._prompt_tokens - tokens) // 2)]
+        count = math.ceil(tokens / self._prompt_tokens)
+        count = min(count, max(_MOST_PROMPTS_IN_A_STEP, tokens // _PROMPT_STEP_TOKENS[0]))
+        return [Chunk(math.ceil(tokens / count), 0)] * count

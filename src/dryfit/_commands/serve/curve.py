@@ -9,6 +9,7 @@ from dryfit._serving.predict import Prediction
 from dryfit._serving.scheduling.load import MAX_REQUESTS
 
 _POINTS = 7
+_POINTS_BEYOND_THE_LIMITS = 2
 _BEYOND_FULL = 1.25  # the curve goes on until users wait, to show that throughput stops growing
 _MOST_USERS = 4096  # on one replica
 _RESOLUTION = 1.04  # to which the crossing of the limits is found
@@ -19,8 +20,12 @@ def curve_of(candidate: Candidate, limits: Limits) -> tuple[list[LoadPoint], int
     own_users = candidate.prediction.load.concurrency if not candidate.prediction.load.rate else None
     last = math.ceil(min(_BEYOND_FULL * candidate.prediction.server.most_running, _MOST_USERS))
     counts = {round(max(last, 2) ** (index / (_POINTS - 1))) for index in range(_POINTS)} | {own_users or 1}
-    predictions = {users: _with_users(candidate.prediction, users) for users in counts}
-    missed = [users for users, prediction in predictions.items() if not limits.are_met_by(prediction)]
+    predictions: dict[int, Prediction] = {}
+    missed: list[int] = []
+    for users in sorted(counts):
+        if len(missed) < _POINTS_BEYOND_THE_LIMITS or users <= (own_users or 0):
+            predictions[users] = _with_users(candidate.prediction, users)
+            missed += [] if limits.are_met_by(predictions[users]) else [users]
     most_users = None
     if missed:
         is_own_met = own_users and own_users not in missed

@@ -10,7 +10,7 @@ from dryfit._commands.serve.launch.source import Source
 from dryfit._commands.serve.options import DTYPES
 from dryfit._commands.serve.question import Candidate, Question
 from dryfit._commands.serve.result import Deployment
-from dryfit._commands.serve.splits import Split
+from dryfit._commands.serve.splits import NODE_GPUS, Split
 from dryfit._hardware.prices import age_warning
 from dryfit._report import units
 from dryfit._serving.formats import checkpoint_quant
@@ -53,10 +53,16 @@ def deployment_of(question: Question, source: Source, candidate: Candidate) -> D
         meets_limits=question.limits.are_met_by(prediction),
         meets_limits_safely=question.limits._replace(with_margin=True).are_met_by(prediction),
         **_prices(candidate, throughput, low, high),
-        command=start_command(source, model, replica),
+        command=start_command(source, model, replica, _nodes(candidate), prediction.load.longest_prompt_tokens),
         bench_command=bench_command(source, model, replica, prediction.load),
         warnings=list(dict.fromkeys(_warnings(source, candidate))),
     )
+
+
+def _nodes(candidate: Candidate) -> int:
+    """Return the machines that one replica spans."""
+    offer = candidate.rental.offer
+    return math.ceil(candidate.replica.gpus / (offer.gpus if offer else NODE_GPUS))
 
 
 def _latencies(prediction: Prediction) -> dict[str, Any]:
@@ -88,7 +94,7 @@ def _prices(candidate: Candidate, throughput: float, low: float, high: float) ->
 
 def _warnings(source: Source, candidate: Candidate) -> Iterator[str]:
     server, rental, replica = candidate.prediction.server, candidate.rental, candidate.replica
-    yield from command_warnings(source, server.model, replica)
+    yield from command_warnings(source, server.model, replica, _nodes(candidate))
     yield from server.capacity.warnings
     if idle := rental.gpus - candidate.replicas * replica.gpus:
         yield f"The price is for whole machines, in which {units.plural(idle, 'GPU')} would stay idle"

@@ -6,7 +6,7 @@ from dataclasses import replace
 from itertools import islice
 
 from dryfit._commands.serve.question import Candidate, Card, Limits, Question
-from dryfit._commands.serve.search import bounds_of, cheapest_by_card, preference, rentals_of
+from dryfit._commands.serve.search import cheapest_by_card, preference, rentals_of
 from dryfit._commands.serve.servers import Servers
 from dryfit._commands.serve.splits import Splitting
 from dryfit._serving.formats import checkpoint_quant
@@ -111,7 +111,7 @@ class Findings:
         bounded = [
             (limits.usage_by(bounds.ttft_seconds, bounds.tpot_seconds) or -bounds.tokens_per_second(limits), set_up)
             for set_up in question.set_ups()
-            if (bounds := bounds_of(self.servers, set_up, question.load))
+            if (bounds := self.servers.bounds_of_set_up(set_up))
         ]
         replicas = question.most_replicas if question.has_load else 1
         load = question.load.on_one_of(replicas) if question.has_load else replace(question.load, concurrency=1)

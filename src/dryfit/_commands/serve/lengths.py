@@ -9,6 +9,7 @@ from dryfit._base.text_file import FilePath
 from dryfit._commands.serve.options import DEFAULT_ANSWER_TOKENS, DEFAULT_PROMPT_TOKENS
 from dryfit._predict.session import ModelSession
 from dryfit._predict.uneven import tokenizer_of
+from dryfit._serving.scheduling.data_lengths import lengths_in
 from dryfit._serving.scheduling.load import Lengths
 from dryfit._workload.workload import MAX_SEQ
 
@@ -48,8 +49,6 @@ def _of_data(
     data: FilePath,
     tokenizer: FilePath | None,
 ) -> RequestLengths:
-    from dryfit._serving.scheduling.data_lengths import lengths_in
-
     named = tokenizer_of(session.spec, None if tokenizer is None else os.fspath(tokenizer))
     found = RequestLengths(*lengths_in(os.fspath(data), named, seq, new_tokens, uses_cache=session.cache is not None))
     accepted = tuple(lengths for lengths in found.lengths if sum(lengths) <= context_tokens)

@@ -6,21 +6,20 @@ Only the set-up with the lowest such bound is advanced, so those that cannot win
 
 import heapq
 import math
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Generator, Iterator
 from dataclasses import replace
 
-from dryfit._commands.serve.bounds import Bounds
-from dryfit._commands.serve.question import Candidate, Question
+from dryfit._commands.serve.question import Candidate, Limits, Question
 from dryfit._commands.serve.rentals import Rentals
 from dryfit._commands.serve.servers import Servers
-from dryfit._serving.predict import Prediction
 from dryfit._serving.replica import Replica
-from dryfit._serving.scheduling.load import Load
 
 Narrowing = Generator[float, None, Candidate | None]
 # The numbers of users that a search without a load tries: every one to 16, and then eight to each doubling.
 USER_COUNTS = (*range(1, 16), *(count << power for power in range(1, 10) for count in range(8, 16)))
-WORTH_TUNING = 1.05  # a full engine keeps its own settings, unless others give so much more
+_WORTH_TUNING = 1.05  # a full engine keeps its own settings, unless others give so much more
+_TUNINGS_OF_A_FULL_ENGINE = 2
+_NEARLY_FULL = 0.97
 
 
 def cheapest_by_card(question: Question, servers: Servers, most_cost: float = math.inf) -> Iterator[Candidate]:
@@ -53,12 +52,6 @@ def preference(question: Question, candidate: Candidate) -> tuple[float, ...]:
     return question.limits.usage(candidate.prediction), candidate.prediction.outcome.latency_seconds
 
 
-def bounds_of(servers: Servers, set_up: Replica, load: Load) -> Bounds | None:
-    """Return None for a set-up that does not start."""
-    server = servers.start(set_up)
-    return server and Bounds(server, servers.roomiest(set_up) or server, load)
-
-
 def rentals_of(question: Question, set_up: Replica) -> Rentals:
     return Rentals(question.cards[set_up.gpu.id].offers, set_up.gpus)
 
@@ -67,10 +60,10 @@ def _fewest_replicas(question: Question, servers: Servers, set_up: Replica) -> N
     """Step up from the bound in growing strides, and then bisect. Machines that are paid for are filled."""
     rentals, limits, most = rentals_of(question, set_up), question.limits, question.most_replicas
     yield rentals.cheapest(1).cost
-    bounds = bounds_of(servers, set_up, question.load)
+    bounds = servers.bounds_of_set_up(set_up)
     if bounds is None or bounds.rule_out(limits):
         return None
-    fewest, stride, found = min(bounds.fewest_replicas(limits), most), 0, None
+    fewest, stride, found = min(bounds.replicas_for(limits, question.load), most), 0, None
     while fewest <= most:
         yield (least_cost := rentals.cheapest(fewest).cost)
         if found and found.rental.cost <= least_cost:
@@ -88,26 +81,28 @@ def _fewest_replicas(question: Question, servers: Servers, set_up: Replica) -> N
 def _fullest_replica(question: Question, servers: Servers, set_up: Replica) -> Narrowing:
     """Keep the engine full, or else give it the most users with which it meets the limits."""
     limits, load, rental = question.limits, question.load, rentals_of(question, set_up).best_value()
-    bounds, server = bounds_of(servers, set_up, load), servers.start(set_up)
-    if bounds is None or server is None or bounds.rule_out(limits):
+    bounds, own = servers.bounds_of_set_up(set_up), servers.start(set_up)
+    if bounds is None or own is None or bounds.rule_out(limits):
         return None
-    yield rental.cost / rental.room / bounds.tokens_per_second(limits)
-    if limits.are_met_by(own := server.under(load)):
-        allowed = filter(limits.are_met_by, servers.predictions(set_up, load))
-        best = max(allowed, key=lambda p: p.outcome.output_tokens_per_second * (WORTH_TUNING if p is own else 1))
+    cost_of_one = rental.cost / rental.room
+    yield cost_of_one / bounds.tokens_per_second(limits)
+    may_be_full = bounds.tokens_per_second(limits) >= servers.bounds(own).tokens_per_second(Limits()) * _NEARLY_FULL
+    if may_be_full and limits.are_met_by(full := own.under(load)):
+        best, to_beat = full, _WORTH_TUNING * full.outcome.output_tokens_per_second
+        promising = sorted(servers.tunings(set_up, load), key=lambda s: -servers.bounds(s).tokens_per_second(limits))
+        for server in promising[:_TUNINGS_OF_A_FULL_ENGINE]:
+            if (bound := servers.bounds(server).tokens_per_second(limits)) > to_beat:
+                yield cost_of_one / bound
+                if limits.are_met_by(tuned := server.under(load)) and tuned.outcome.output_tokens_per_second > to_beat:
+                    best, to_beat = tuned, tuned.outcome.output_tokens_per_second
         return Candidate(best, rental.room, rental)
-    counts = [count for count in USER_COUNTS if count <= max(min(server.most_running, bounds.users(limits)), 1)]
-    fullest = last_that_gives(lambda users: servers.within(limits, set_up, replace(load, concurrency=users)), counts)
-    return fullest and Candidate(fullest, rental.room, rental)
-
-
-def last_that_gives(attempt: Callable[[int], Prediction | None], counts: Sequence[int]) -> Prediction | None:
-    """Bisect for the last count whose attempt succeeds."""
-    found, low, high = None, 0, len(counts)
-    while low < high:
-        middle = (low + high) // 2
-        if prediction := attempt(counts[middle]):
-            found, low = prediction, middle + 1
+    counts = [count for count in USER_COUNTS if count <= max(min(own.most_running, bounds.users(limits)), 1)]
+    found, low, high, stride = None, 0, len(counts) - 1, 0
+    while low <= high:
+        yield cost_of_one / bounds.tokens_per_second(limits, counts[high])
+        tried = (low + high + 1) // 2 if found else max(high - stride, low)
+        if prediction := servers.within(limits, set_up, replace(load, concurrency=counts[tried])):
+            found, low = prediction, tried + 1
         else:
-            high = middle
-    return found
+            high, stride = tried - 1, 2 * stride + 1
+    return found and Candidate(found, rental.room, rental)

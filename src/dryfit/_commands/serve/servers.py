@@ -2,22 +2,27 @@
 
 import math
 from collections.abc import Iterator
+from functools import partial
 
 from dryfit._base.errors import DryfitError
+from dryfit._commands.serve.bounds import MOST_WAITING_SHARE, Bounds
 from dryfit._commands.serve.question import Limits, Question
 from dryfit._serving.predict import Prediction, Server
 from dryfit._serving.replica import Replica
 from dryfit._serving.scheduling.load import Load
 
 # A small budget of tokens stalls decoding less and leaves more cache. A large one reads prompts sooner.
-BATCHED_TOKENS = (512, 2048, 8192)
+_BATCHED_TOKENS = (512, 2048, 8192)
 _FEWEST_SEQS, _MOST_SEQS = 16, 2048
 
 
 class Servers:
+    """A set-up is a replica with only the pinned settings."""
+
     def __init__(self, question: Question) -> None:
         self._model, self._load = question.model, question.load
         self._started: dict[Replica, Server | DryfitError] = {}
+        self._bounds: dict[tuple[Server, bool], Bounds] = {}
 
     def attempt(self, replica: Replica) -> Server | DryfitError:
         """Return the started replica, or why it does not start."""
@@ -25,36 +30,54 @@ class Servers:
             try:
                 found = Server(self._model, replica, self._load)
             except DryfitError as error:
-                found = error
+                found = error.with_traceback(None)
             self._started[replica] = found
         return found
 
     def start(self, replica: Replica) -> Server | None:
         return found if isinstance(found := self.attempt(replica), Server) else None
 
-    def roomiest(self, set_up: Replica) -> Server | None:
-        """Return the set-up with the settings that leave the most cache."""
-        tuned = (self.start(_with_limits(set_up, _FEWEST_SEQS, tokens)) for tokens in (*BATCHED_TOKENS, None))
-        return next(filter(None, tuned), None)
+    def bounds_of_set_up(self, set_up: Replica) -> Bounds | None:
+        """Return bounds that hold under all of its tunings, or None if it does not start."""
+        if (server := self.start(set_up)) and (server, True) not in self._bounds:
+            roomiest = partial(self.start, _with_limits(set_up, _FEWEST_SEQS, _BATCHED_TOKENS[0]))
+            self._bounds[server, True] = Bounds(server, self._load, roomiest, set_up.settings)
+        return server and self._bounds[server, True]
 
-    def predictions(self, set_up: Replica, load: Load) -> Iterator[Prediction]:
+    def bounds(self, server: Server) -> Bounds:
+        if (server, False) not in self._bounds:
+            self._bounds[server, False] = Bounds(server, self._load)
+        return self._bounds[server, False]
+
+    def tunings(self, set_up: Replica, load: Load) -> Iterator[Server]:
         """Yield the set-up under the engine's own settings, and then under the others that are worth a try."""
         if (own := self.start(set_up)) is None:
             return
-        yield (first := own.under(load))
+        yield own
         # Slots that are never used cost cache, since the engine sets aside their logits and graphs.
-        wanted = min(load.concurrency or 2 * first.outcome.mean_running, 2 * own.capacity.max_concurrency)
+        wanted = min(load.concurrency or math.inf, 1.5 * own.capacity.max_concurrency)
         seqs = min(2 ** math.ceil(math.log2(max(wanted, _FEWEST_SEQS))), _MOST_SEQS)
-        tried = {own.running.settings}
-        for tokens in (None, *BATCHED_TOKENS):
-            server = self.start(_with_limits(set_up, seqs, tokens))
-            if server and server.running.settings not in tried:
-                tried.add(server.running.settings)
-                yield server.under(load)
+        own_seqs, own_tokens = own.running.settings.max_seqs or 1, own.running.settings.max_batched_tokens
+        is_limited = own.most_running < min(load.concurrency or math.inf, _MOST_SEQS)
+        for tokens in (None, *_BATCHED_TOKENS):
+            if tokens == own_tokens or (tokens is None and (seqs == own_seqs or not is_limited)):
+                continue
+            server = self.start(_with_limits(set_up, min(seqs, (tokens or 2 * seqs) // 2), tokens))
+            if server and server.running.settings != own.running.settings:
+                yield server
 
     def within(self, limits: Limits, set_up: Replica, load: Load) -> Prediction | None:
-        """Return the first of `predictions` that meets the limits."""
-        return next(filter(limits.are_met_by, self.predictions(set_up, load)), None)
+        """Return the prediction of the first tuning that meets the limits."""
+        for number, server in enumerate(self.tunings(set_up, load)):
+            if self.bounds(server).allow(limits, load) and limits.are_met_by(prediction := server.under(load)):
+                if not (number and is_queued(prediction)):
+                    return prediction
+        return None
+
+
+def is_queued(prediction: Prediction) -> bool:
+    """Return whether most requests wait. A setting that meets a limit on tokens by such means is no answer."""
+    return prediction.outcome.mean_running < (1 - MOST_WAITING_SHARE) * prediction.outcome.mean_in_flight
 
 
 def _with_limits(set_up: Replica, seqs: int, tokens: int | None) -> Replica:
