@@ -12,7 +12,6 @@ import json
 import random
 import tempfile
 from collections import deque
-from itertools import count
 from pathlib import Path
 from typing import NamedTuple
 
@@ -153,7 +152,7 @@ def vllms_steps(case, model):
     """Drive the scheduler as vLLM's `step_with_batch_queue` does."""
     scheduler, requests = vllms_scheduler(case, model), list(vllms_requests(case))
     coming, in_flight, steps, decoding, now, busy_until = deque(requests), deque(), [], set(), 0.0, 0.0
-    for _ in count():
+    while True:
         if not scheduler.has_unfinished_requests():
             if not coming:
                 return steps, sum(request.num_preemptions for _, request in requests)

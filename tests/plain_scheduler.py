@@ -122,7 +122,9 @@ class PlainEngine:
 
         for _ in range(min(users or len(due), len(due))):
             send(0.0)
-        for lane in cycle(range(self.policy.stages)):
+        lanes = cycle(range(self.policy.stages))
+        while True:
+            lane = next(lanes)
             if not (self.running or self.waiting or any(finished for _, finished in in_flight)):
                 if not coming:
                     return sent

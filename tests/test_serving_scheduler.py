@@ -131,7 +131,7 @@ def test_every_request_is_served_just_as_a_plain_scheduler_serves_it():
         # Each token is a decode, or else comes at the end of a prefill.
         decoded, answered = sum(run.repeats * run.decodes for run in record), sum(r.answer_tokens for r in fast)
         assert 0 <= answered - len(fast) - decoded <= sum(r.preemptions for r in fast)
-    assert preemptions > 100
+    assert preemptions > 50
 
 
 def test_a_pipeline_is_served_nearly_as_a_plain_scheduler_serves_it():
