@@ -3,11 +3,13 @@
 import math
 from typing import NamedTuple
 
+from dryfit._estimate.convolution_scratch import cudnn_scratch_bytes
 from dryfit._estimate.replay import Replay, default_steps
 from dryfit._estimate.scratch import context_bytes, cublas_workspace_bytes
 from dryfit._hardware.gpus import Gpu
 from dryfit._ir.program import Program
 from dryfit._ir.sharding_units import LOADING_FACT
+from dryfit._ir.trace import Trace
 
 # How far a fit can be off, as a share of the GPU: the peak's error, and the context's and NCCL's.
 _ERROR_ON_ONE_GPU, _ERROR_OTHERWISE = 0.03, 0.08
@@ -73,6 +75,26 @@ def footprint_of(
         peaks = limited.peak_allocated_bytes, limited.allocator.peak_reserved_bytes
         return Footprint(*peaks, fits=True, capacity_bytes=capacity, needs_retries=True)
     return Footprint(allocated, reserved, reserved <= capacity - spare_bytes, capacity)
+
+
+def largest_cudnn_scratch(trace: Trace, gpu: Gpu) -> int:
+    """Return the allowance for the scratch of the largest convolution, or 0 if cuDNN runs none."""
+    return max(map(cudnn_scratch_bytes, {op.kernel for op in trace.ops}), default=0) if gpu.device == "cuda" else 0
+
+
+def cudnn_scratch_at_peak(program: Program, gpu: Gpu, steps: int, expandable: bool) -> int:
+    """Return how far the allowance for cuDNN's scratch raises the allocated peak."""
+    if not largest_cudnn_scratch(program.trace, gpu):
+        return 0
+    replay = Replay(program, gpu, math.inf, expandable=expandable, with_cudnn_scratch=True)
+    replay.run(steps)
+    return max(replay.peak_allocated_bytes - _unlimited_peaks(program, gpu, steps, expandable)[0], 0)
+
+
+def fits_with_cudnn_scratch(program: Program, gpu: Gpu, steps: int | None, expandable: bool) -> bool:
+    """Return whether every convolution finds room for its allowance. Without it, torch tries cuDNN's slower plans."""
+    replay = Replay(program, gpu, capacity_of(program, gpu), expandable=expandable, with_cudnn_scratch=True)
+    return replay.fits(steps or default_steps(program))
 
 
 def _unlimited_peaks(program: Program, gpu: Gpu, steps: int, expandable: bool) -> tuple[int, int]:

@@ -2,10 +2,11 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterator
-from functools import cache
+from functools import cache, partial
 from typing import NamedTuple
 
 from dryfit._estimate.allocator import Allocator, Block, ExpandableAllocator, OutOfMemory
+from dryfit._estimate.convolution_scratch import cudnn_scratch_bytes
 from dryfit._estimate.scratch import cublas_workspace_bytes, scratch_bytes, uses_cublas
 from dryfit._hardware.gpus import Gpu
 from dryfit._ir.program import Program
@@ -30,7 +31,15 @@ class Replay:
     `live` maps each live storage to its block. `bytes_by_role` is kept up to date only when there is an observer.
     """
 
-    def __init__(self, program: Program, gpu: Gpu, capacity_bytes: float, *, expandable: bool = False) -> None:
+    def __init__(
+        self,
+        program: Program,
+        gpu: Gpu,
+        capacity_bytes: float,
+        *,
+        expandable: bool = False,
+        with_cudnn_scratch: bool = False,
+    ) -> None:
         self.program = program
         expandable = expandable or AllocatorHabits.of(program.trace.workload).expandable_segments
         self.allocator: Allocator = (ExpandableAllocator if expandable else Allocator)(capacity_bytes)
@@ -39,7 +48,7 @@ class Replay:
         self.peak_allocated_bytes = 0
         self.peak_position = -1  # counted in ops from the start
         self._gpu = gpu
-        self._scratch_sizes = cache(_scratch_sizes)
+        self._scratch_sizes = cache(partial(_scratch_sizes, with_cudnn=with_cudnn_scratch))
 
     def fits(self, steps: int) -> bool:
         """Run the steps, and return whether they finish without running out of memory."""
@@ -116,9 +125,11 @@ class Replay:
                 yield step, part.ops
 
 
-def _scratch_sizes(kernel: Kernel) -> list[int] | None:
+def _scratch_sizes(kernel: Kernel, *, with_cudnn: bool) -> list[int] | None:
     """Return what a kernel allocates while it runs, or None if it empties the allocator's cache."""
-    return None if kernel.name == EMPTY_CACHE.name else [size for size in scratch_bytes(kernel) if size]
+    if kernel.name == EMPTY_CACHE.name:
+        return None
+    return [size for size in (*scratch_bytes(kernel), with_cudnn and cudnn_scratch_bytes(kernel)) if size]
 
 
 def default_steps(program: Program) -> int:

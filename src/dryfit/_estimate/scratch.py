@@ -3,6 +3,7 @@
 import math
 
 from dryfit._estimate.allocator import MIB
+from dryfit._estimate.convolution_scratch import is_convolution, layout_copy_bytes
 from dryfit._hardware.gpus import Gpu
 from dryfit._ir.flops import factor_positions
 from dryfit._ir.kinds import kind_of
@@ -51,6 +52,8 @@ def scratch_bytes(kernel: Kernel) -> list[int]:
         return [_dense_bytes(spec) for spec in kernel.inputs[:1] if not _is_contiguous(spec)]
     if name == "native_layer_norm_backward":
         return [_dense_bytes(spec) for spec in kernel.inputs[:2] if not _is_contiguous(spec)]
+    if is_convolution(kernel):
+        return layout_copy_bytes(kernel)
     if factors := factor_positions(kernel):
         return [_dense_bytes(kernel.inputs[factor]) for factor in factors if not _suits_cublas(kernel.inputs[factor])]
     return []

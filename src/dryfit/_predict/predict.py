@@ -4,7 +4,7 @@ from collections.abc import Callable
 from functools import cached_property
 
 from dryfit._estimate.host_memory import offloaded_bytes
-from dryfit._estimate.memory import Footprint, footprint_of
+from dryfit._estimate.memory import Footprint, fits_with_cudnn_scratch, footprint_of, largest_cudnn_scratch
 from dryfit._estimate.speed import speed_of
 from dryfit._estimate.timing.schedule import Span
 from dryfit._hardware.gpus import Gpu
@@ -59,8 +59,18 @@ class Prediction:
         return host_bytes(self._trace, workload, fullest)
 
     def footprint(self, steps: int | None = None, *, expandable: bool = False, spare_share: float = 0.0) -> Footprint:
-        """Return the fullest GPU's peaks. The step fits only if every GPU leaves `spare_share` of its memory unused."""
-        spare_bytes = spare_share * self._gpu.usable_bytes
+        """Return the fullest GPU's peaks.
+
+        With `spare_share`, the step fits only if every GPU leaves that share unused, and has room for cuDNN's scratch.
+        """
+        found = self._footprint(steps, expandable, spare_share * self._gpu.usable_bytes)
+        headroom_bytes = found.capacity_bytes - found.peak_reserved_bytes
+        if found.fits and spare_share and headroom_bytes < largest_cudnn_scratch(self._trace, self._gpu):
+            programs = self.pipeline.programs() if self.pipeline else [self.fullest_program]
+            return found._replace(fits=all(fits_with_cudnn_scratch(p, self._gpu, steps, expandable) for p in programs))
+        return found
+
+    def _footprint(self, steps: int | None, expandable: bool, spare_bytes: float) -> Footprint:
         if self.pipeline and steps is None and not expandable:
             stages = self.pipeline.footprints
             fits = all(

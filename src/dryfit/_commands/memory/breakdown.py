@@ -6,7 +6,14 @@ from typing import NamedTuple
 
 from dryfit._commands.memory.result import Breakdown, Contents, LiveTensor, Memory, TimelinePoint
 from dryfit._commands.memory.weights_by_module import weights_by_module
-from dryfit._estimate.memory import capacity_of, error_of_fit, loading_bytes, replay_within_capacity
+from dryfit._estimate.memory import (
+    capacity_of,
+    cudnn_scratch_at_peak,
+    error_of_fit,
+    fits_with_cudnn_scratch,
+    loading_bytes,
+    replay_within_capacity,
+)
 from dryfit._estimate.replay import Replay, ReplayPoint, default_steps
 from dryfit._hardware.gpus import Gpu
 from dryfit._ir.module_tree import children_of
@@ -16,6 +23,7 @@ from dryfit._report import units
 from dryfit._results.base import basis_of
 
 _LARGEST_TENSORS = 10
+_NOTED_SCRATCH_SHARE = 0.02
 
 
 def memory_of(program: Program, gpu: Gpu, steps: int | None = None, *, expandable: bool = False) -> Memory:
@@ -41,6 +49,15 @@ def replayed(program: Program, gpu: Gpu, steps: int | None, *, expandable: bool)
     warnings = list(trace.warnings)
     if capacity is not None:
         warnings += _margin_warnings(program, gpu, settled, fits, steps, expandable)
+    assumptions = [*trace.assumptions, *_assumptions(program, gpu)]
+    scratch = cudnn_scratch_at_peak(program, gpu, steps, expandable)
+    if scratch and capacity is not None and fits and not fits_with_cudnn_scratch(program, gpu, steps, expandable):
+        warnings.append(
+            f"It leaves no room for the {units.size(scratch)} of scratch that cuDNN may want. Convolutions then take "
+            "slower plans, and fail if none is small enough. A smaller batch or channels-last images make room"
+        )
+    elif scratch > _NOTED_SCRATCH_SHARE * peak.allocated_bytes:
+        assumptions.append(f"cuDNN's scratch for convolutions may add about {units.size(scratch)} to the peaks")
     needed = reserved
     if capacity is not None and loading_bytes(program) > capacity:
         fits, needed = False, max(reserved, loading_bytes(program))
@@ -52,7 +69,7 @@ def replayed(program: Program, gpu: Gpu, steps: int | None, *, expandable: bool)
         )
     memory = Memory(
         workload=trace.workload,
-        assumptions=[*trace.assumptions, *_assumptions(program, gpu)],
+        assumptions=assumptions,
         warnings=warnings,
         basis=basis_of(
             predicted=("peak_allocated_bytes", "peak_reserved_bytes", "fits", "headroom_bytes", "breakdown", "timeline")
@@ -64,6 +81,7 @@ def replayed(program: Program, gpu: Gpu, steps: int | None, *, expandable: bool)
         fits=None if capacity is None else fits,
         headroom_bytes=None if capacity is None else capacity - needed,
         capacity_bytes=capacity,
+        convolution_scratch_bytes=scratch,
         steps=steps,
         expandable_segments=expandable,
         breakdown=Breakdown(

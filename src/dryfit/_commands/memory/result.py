@@ -85,6 +85,7 @@ class Memory(Result):
     headroom_bytes: int | None
     capacity_bytes: int | None
     host_bytes: int = 0  # that one machine needs, where something is offloaded
+    convolution_scratch_bytes: int = 0  # that cuDNN may add to the peaks
     max_batch: int | None = None
     max_seq: int | None = None
     steps: int
