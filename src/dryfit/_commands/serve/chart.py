@@ -33,10 +33,10 @@ def draw_serving(axes: "Axes", serving: Serving) -> None:
     for point in last:
         label = f"{units.plural(point.concurrency, 'user')}, the most within the limits"
         axes.axvline(point.output_tokens_per_second, color=INK, linestyle=":", linewidth=0.9, label=label)
-    axes.legend(loc="lower left", bbox_to_anchor=(0, 1), ncols=3)
     own = [point for point in curve if point.concurrency == lead.concurrency]
     labelled = list(dict.fromkeys(map(_labelled, [*own, curve[0], curve[-1], *curve])))
     finish_scatter(axes, labelled, "Output tokens a second", "Mean latency in milliseconds")
+    axes.legend(loc="lower left", bbox_to_anchor=(0, 1), ncols=3)
 
 
 def _labelled(point: LoadPoint) -> tuple[str, float, float]:

@@ -1,5 +1,6 @@
 """Says in words why an answer is as it is: what is missed, what is close, and what was ruled out."""
 
+from collections import Counter
 from collections.abc import Iterator
 
 from dryfit._base.errors import DryfitError, WorkloadError
@@ -72,13 +73,16 @@ def why_none(findings: Findings, nearest: Deployment | None) -> list[str]:
 
 
 def refusal(findings: Findings) -> DryfitError:
-    """Return why nothing starts: the least lack of memory, or else the simplest set-up's own reason."""
+    """Return why nothing starts: the least lack of memory, or else the commonest reason."""
     errors = [error for _, error in _errors(findings)]
     if not errors:
         gpus = findings.question.splitting.gpus
         return WorkloadError(f"No offer has a machine for {gpus} GPUs. Name a --gpu to plan for your own machines.")
     lacking = [error for error in errors if isinstance(error, DoesNotStart)]
-    return min(lacking, key=lambda error: error.missing_bytes) if lacking else errors[0]
+    if lacking:
+        return min(lacking, key=lambda error: error.missing_bytes)
+    counts = Counter(map(str, errors))
+    return max(errors, key=lambda error: counts[str(error)])
 
 
 def _errors(findings: Findings, card: str | None = None) -> Iterator[tuple[Replica, DryfitError]]:
