@@ -33,3 +33,4 @@ class Speed(Result):
     seconds_by_phase: dict[str, float]
     seconds_by_kind: dict[str, float]
     seconds_by_bound: dict[Bound, float]
+    serve_command: str | None = None  # for generation: the same requests on a serving engine

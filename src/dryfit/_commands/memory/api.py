@@ -14,6 +14,7 @@ from dryfit._commands.memory.recording_result import Recording, module_samples
 from dryfit._commands.memory.result import Memory
 from dryfit._console.command import command
 from dryfit._console.shared_options import OUTPUT, DeviceName, Output
+from dryfit._predict.generation_note import generation_notes, serve_command
 from dryfit._predict.predict import predict
 from dryfit._predict.session import Loss, ModelSession
 from dryfit._report.output import Destination, check_destinations, write_output
@@ -79,6 +80,8 @@ def memory(
     prediction = predict(trace, gpu)
     result = session.with_lengths(memory_of(prediction.fullest_program, gpu, steps, expandable=expandable_segments))
     result = _with_fragmentation_warning(result)
+    notes = generation_notes(trace.workload, serve_command(session, trace, trace.workload))
+    result = result.model_copy(update={"assumptions": [*result.assumptions, *notes]})
 
     found: dict[str, Any] = {"host_bytes": prediction.host_bytes} if trace.workload.offload else {}
     if find_max_batch:

@@ -41,6 +41,7 @@ from dryfit._hardware.price_file import known_prices
 from dryfit._hardware.prices import Offer
 from dryfit._ir.experts import is_expert_stack
 from dryfit._predict.effort import Effort
+from dryfit._predict.generation_note import generation_notes, serve_command
 from dryfit._predict.host_memory import host_bytes
 from dryfit._predict.predict import predict
 from dryfit._predict.predictor import Predictor
@@ -172,6 +173,7 @@ def plan(  # type: ignore[misc]  # its signature has always named `data` and `to
             host_bytes=cache(partial(host_bytes, reference)) if is_training else None,
         )
         notes = [*size.assumptions, *_assumptions(job, offers), *session.assumptions, *reference.assumptions]
+        notes += generation_notes(asked)
         warnings = [*session.warnings, *reference.warnings, *price_list.warnings]
         result, lead = _searched(
             session, job, offers, math.inf if exact else budget_seconds(reference), notes, warnings
@@ -189,7 +191,7 @@ def plan(  # type: ignore[misc]  # its signature has always named `data` and `to
         result = result.model_copy(
             update={"next_command": next_command(session, os.fspath(model), given, lead.workload)}
         )
-    result = result.model_copy(update={"verbose": verbose})
+    result = result.model_copy(update={"verbose": verbose, "serve_command": serve_command(session, reference)})
     has_page = output is not None and Path(output).suffix.lower() == ".html"
     write_output(
         output, result, lambda _: _page(session, result, lead.workload) if has_page and lead else plan_document(result)

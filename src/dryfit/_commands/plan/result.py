@@ -140,6 +140,7 @@ class Plan(Result):
     is_sized_by_budget: bool = False  # `samples` and `tokens` are then what `plans[0]` buys
     is_on_own_machine: bool = False
     next_command: str | None = None
+    serve_command: str | None = None  # for generation: the same requests on a serving engine
     verbose: bool = False  # a terminal shows all of it, and not one screen
 
     def skipped_hours(self, set_up: SetUp) -> float:

@@ -14,6 +14,7 @@ from dryfit._report.document import Document, Table, document_for
 from dryfit._report.lengths import lengths_lines
 from dryfit._report.views import view_of
 
+_FIXED_BATCH = "the model's own generate on a fixed batch, and not as a serving engine would"
 _LAYER_ROWS = 60
 _MUCH_FASTER = 1.5
 _TEXT_COLUMNS = ("", "GPU", "At", "Set-up")
@@ -122,6 +123,7 @@ def _answer(plan: Plan) -> list[tuple[str, str]]:
         return []
     lead = plan.plans[0]
     flags = [*_settings(plan), *lengths_lines(plan)]
+    flags += [("Runs as", _FIXED_BATCH)] if plan.workload.mode == "generate" else []
     if plan.is_sized_by_budget and lead.samples:
         work, noun = (lead.tokens, "tokens") if lead.tokens else (lead.samples, "samples")
         ends = (units.count(work * rate / lead.samples_per_second) for rate in _rates(lead))
@@ -186,7 +188,8 @@ def _next_steps(plan: Plan) -> list[tuple[str, str]]:
         wrote = ("Wrote", f"{emitted.folder}: {', '.join(emitted.files)}")
         changed = [line for line in emitted.diff.splitlines() if not line.startswith(("@@", "--- "))]
         return [*_labelled("Diff", changed), wrote, ("Launch", emitted.command)]
-    return [("Next", plan.next_command)] if plan.next_command else []
+    commands = (("Next", plan.next_command), ("To serve", plan.serve_command))
+    return [(label, command) for label, command in commands if command]
 
 
 def _alternatives(plan: Plan, others: int) -> list[tuple[str, SetUp]]:

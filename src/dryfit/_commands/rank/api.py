@@ -23,6 +23,7 @@ from dryfit._hardware.price_file import PriceFiles, known_prices
 from dryfit._hardware.prices import age_warnings
 from dryfit._ir.trace import Trace
 from dryfit._lengths.distribution import Distribution
+from dryfit._predict.generation_note import generation_notes, serve_command
 from dryfit._predict.predictor import Predictor
 from dryfit._predict.session import Loss, ModelSession
 from dryfit._predict.uneven import is_uneven
@@ -210,6 +211,7 @@ def _predicted_ranking(
         assumptions=[
             *{note: None for source in sources for note in source.assumptions},
             *chosen,
+            *generation_notes(references[0].workload, serve_command(sessions[0], references[0])),
             "Rental prices are on demand; purchase prices are from about 2021",
         ],
         warnings=[*dict.fromkeys(warnings), *price_list.warnings, *age_warnings(offers_used)],

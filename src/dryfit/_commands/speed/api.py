@@ -11,6 +11,7 @@ from dryfit._console.command import command
 from dryfit._console.shared_options import OUTPUT, Output
 from dryfit._estimate.timing.schedule import Span
 from dryfit._pipeline.timetable import slots_of
+from dryfit._predict.generation_note import generation_notes, serve_command
 from dryfit._predict.predict import predict
 from dryfit._predict.predictor import Predictor
 from dryfit._predict.session import Loss, ModelSession
@@ -59,7 +60,11 @@ def speed(
     warnings = [*warnings, _RETRIES] if footprint.needs_retries else warnings
     found = {"fits": fits} | ({"host_bytes": prediction.host_bytes} if trace.workload.offload else {})
     basis = result.basis | basis_of(predicted=found)
-    result = result.model_copy(update={**found, "warnings": warnings, "basis": basis})
+    notes = {
+        "assumptions": [*result.assumptions, *generation_notes(trace.workload)],
+        "serve_command": serve_command(session, trace, trace.workload),
+    }
+    result = result.model_copy(update={**found, **notes, "warnings": warnings, "basis": basis})
     result = session.with_warnings(result)
     write_output(output, result)
     if perfetto is not None and prediction.pipeline:

@@ -56,6 +56,7 @@ def speed_document(speed: Speed) -> Document:
         rows = [[_WAITS.get(n, n), units.duration(s), units.share(s / speed.step_seconds)] for n, s in shown.items()]
         document.tables.append(Table("", [column, "Time", "Share"], rows))
         document.records += [{"by": column.split()[0].lower(), "name": n, "seconds": s} for n, s in parts.items()]
+    document.closing = [("To serve", speed.serve_command)] if speed.serve_command else []
     document.chart = lambda axes: _draw(axes, speed)
     return document
 

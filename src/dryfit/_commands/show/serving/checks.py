@@ -46,7 +46,8 @@ def load_options(run: ServedRun) -> dict[str, float | None]:
 
 
 def flags_of(options: dict[str, object]) -> list[str]:
-    return [word for name, value in options.items() if value for word in (flag(name), str(value))]
+    spelled = {name: f"{value:.6g}" if isinstance(value, float) else value for name, value in options.items() if value}
+    return [word for name, value in spelled.items() for word in (flag(name), str(value))]
 
 
 def _with_runs(bench: ServeBench, checked: list[Checked]) -> ServeBench:
