@@ -113,6 +113,7 @@ def layer_specs(config, kind):
             is_sparse = hasattr(text, "index_topk")
             if is_sparse:
                 yield "MLAAttention", layout | {"head_size": text.index_head_dim + 4, "dtype": torch.uint8}, {}
+            layout["cache_dtype_str"] = cache.cache_dtype
             yield (
                 "MLAAttention",
                 layout | {"head_size": 656} if is_sparse and cache.cache_dtype == "fp8" else layout,

@@ -1,6 +1,7 @@
 """Reads a checkpoint's quantization_config for what each part of a served model is stored as."""
 
 import json
+import math
 import re
 from collections import Counter
 from collections.abc import Iterator, Mapping
@@ -22,7 +23,7 @@ from dryfit._transform.quantizers.scheme import WHOLE, Scheme
 WeightPart = Part | Literal["experts"]
 
 _LAYER_NUMBER = re.compile(r"(?<=\.)\d+(?=\.)")
-_LISTS_EACH_EXPERT = ("gptq", "awq", "bitsandbytes", "fbgemm_fp8")  # as a linear layer
+_LISTS_EACH_EXPERT = ("gptq", "awq", "fbgemm_fp8")  # as a linear layer
 _INSTEAD = "Serve the unquantized checkpoint, with --quant to price a format that dryfit knows."
 
 
@@ -59,8 +60,9 @@ def _stored_parts(layers: tuple[Layer, ...], settings_json: str) -> dict[WeightP
     settings, renamed = json.loads(settings_json)
     pretrained = Pretrained(quantization=settings, renamed=renamed)
     method = str(pretrained.method)
-    if method not in QUANTIZERS:
+    if method not in QUANTIZERS or method == "bitsandbytes":  # whose kernels are far slower than those modelled
         raise WorkloadError(f"dryfit does not model serving a checkpoint quantized with {method}. {_INSTEAD}")
+    settings.setdefault("weight_block_size", None)  # the engines then read one scale for each tensor
     parts = dict(_matrices(layers, lists_each_expert=method in _LISTS_EACH_EXPERT))
     loading = Loading(pretrained, list(parts), (), True, False, (), Matcher())
     try:
@@ -98,8 +100,7 @@ def _matrices(layers: tuple[Layer, ...], *, lists_each_expert: bool) -> Iterator
 
 
 def _params(matrix: Matrix) -> int:
-    *stacked, outputs, inputs = matrix.shape
-    return max(stacked, default=1) * outputs * inputs
+    return math.prod(matrix.shape)
 
 
 def _summary(chosen: Mapping[Matrix, Scheme], part_params: int, settings: Mapping[str, Any]) -> Stored:
@@ -126,7 +127,7 @@ def _groups(settings: Mapping[str, Any]) -> list[Mapping[str, Any]]:
 
 def _quant(scheme: Scheme, settings: Mapping[str, Any]) -> Quant:
     if scheme.code_bits == 8:
-        types = [(group.get("weights") or {}).get("type") for group in _groups(settings)]
+        types = [codes.get("type") for group in _groups(settings) if isinstance(codes := group.get("weights"), Mapping)]
         is_float = scheme.method == "fp8" or "float" in types or "FP8" in str(settings.get("quant_algo")).upper()
         return "fp8" if is_float else "int8"
     if scheme.code_bits != 4:

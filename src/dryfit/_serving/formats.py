@@ -118,7 +118,8 @@ def cache_bytes_per_token(attention: Attention, replica: Replica) -> int:
         elements = attention.kv_heads * (attention.key_size + attention.value_size)
         return elements * element_bytes + index_bytes_per_token(attention)
     latent_bytes = attention.latent_size * element_bytes
-    if attention.selected_tokens and replica.has_fp8_cache:  # its rotary part stays in 16 bits
+    if attention.selected_tokens and replica.has_fp8_cache and (replica.gpu.capability or 0) // 10 != 10:
+        # FlashMLA's layout, in which the rotary part stays in 16 bits. Blackwell's kernels read the plain one.
         latent_bytes = _with_scales(attention.latent_size - attention.rotary_size) + 2 * attention.rotary_size
     return latent_bytes + index_bytes_per_token(attention)
 

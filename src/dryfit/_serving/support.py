@@ -85,7 +85,7 @@ def _weight_problems(model: ServedModel, replica: Replica) -> Iterator[str]:
                 "Use --quant int4, or a newer GPU."
             )
         elif quant == "int8" and not stored.is_weight_only and gpu.capability >= 100:
-            yield f"dryfit knows no int8 kernels of {engine.title} for the {gpu.name}. Use --quant fp8, which is as small."
+            yield f"dryfit knows no int8 kernels of {engine.title} for the {gpu.name}. Use --quant fp8."
         yield from _parted_blocks(part, stored, model, replica)
 
 

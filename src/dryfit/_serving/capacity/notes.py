@@ -10,6 +10,7 @@ from dryfit._serving.model.served_model import ServedModel
 from dryfit._serving.replica import Replica
 
 _PART_NAMES = {"attention": "attention", "state": "state-space layers", "mlp": "dense MLPs"}
+_FOREIGN_TO_TRTLLM = ("awq", "gptq", "compressed-tensors", "fbgemm_fp8")
 
 
 def assumptions_of(model: ServedModel, replica: Replica, stages: Sequence[Stage]) -> Iterator[str]:
@@ -46,5 +47,8 @@ def warnings_of(
             f"{engine.title} runs {settings.max_model_len:,} tokens, but the config of {model.name} stops at "
             f"{model.context_tokens:,}, so longer answers may be nonsense"
         )
+    method = model.quantization.get("quant_method")
+    if engine.name == "trtllm" and method in _FOREIGN_TO_TRTLLM and uses_own_checkpoint(model, replica):
+        yield f"{engine.title} is made for ModelOpt's checkpoints, and may not load this one of {method}"
     if engine.name == "vllm" and 1 < replica.expert < replica.tensor:
         yield f"vLLM spreads experts over all tensor ranks or none, so no flag gives expert={replica.expert}"

@@ -2,16 +2,20 @@
 
 from collections import Counter
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import NamedTuple, get_args
 
 from dryfit._estimate.allocator import unsplit_bytes
 from dryfit._ir.trace import ITEM_BYTES
 from dryfit._serving.checkpoint import WeightPart
-from dryfit._serving.formats import WeightFormat, weight_format
+from dryfit._serving.formats import WeightFormat, checkpoint_quant, weight_format
 from dryfit._serving.model.served_model import Experts, Layer, Part, ServedModel
 from dryfit._serving.replica import Replica
 from dryfit._serving.sharding import local_head, local_layer, stages
 from dryfit._transform.editing import ceil_div
+
+_VLLM_NARROWS_BY_LAYER = (0, 19)  # the oldest release known to
+_LOADABLE_SHARE = 0.9  # of a card; the rest is for the CUDA context, NCCL, and the weight that is being narrowed
 
 
 class Stage(NamedTuple):
@@ -36,6 +40,19 @@ def loaded_stages(model: ServedModel, replica: Replica) -> list[Stage]:
         ordered = tuple(local[layer] for layer in layers)
         loaded.append(Stage(ordered, kinds, is_first, is_last, round(in_layers + outside), formats["experts"]))
     return loaded
+
+
+def can_quantize_on_loading(model: ServedModel, replica: Replica) -> bool:
+    """Whether the engine can make fp8 weights from an unquantized checkpoint as it starts, in the memory that it has.
+
+    The later releases of vLLM narrow one layer at a time. The earlier ones, and SGLang, first load all of it whole.
+    """
+    if replica.quant != "fp8" or checkpoint_quant(model) or replica.engine.name == "trtllm":
+        return False
+    if replica.engine.name == "vllm" and replica.engine.version >= _VLLM_NARROWS_BY_LAYER:
+        return True
+    whole_bytes = max(stage.weight_bytes for stage in loaded_stages(model, replace(replica, quant=None)))
+    return whole_bytes <= _LOADABLE_SHARE * replica.gpu.usable_bytes
 
 
 def rounded_up(value: int, multiple: int) -> int:
