@@ -42,7 +42,7 @@ from dryfit._serving.scheduling.policy import Policy
 from dryfit._serving.scheduling.scheduler import Scheduler
 
 RESULTS = Path(__file__).parent / "results/serving_scheduler.csv"
-LOADS_OF_A_KIND = 50
+LOADS_OF_A_KIND = 30
 CONFIG = {"architectures": ["LlamaForCausalLM"], "model_type": "llama", "max_position_embeddings": 8192}
 FULL = CacheGroup("full")
 

@@ -247,6 +247,7 @@ def test_the_work_does_not_grow_with_the_users_or_the_requests():
         ({"shared_prefix_tokens": 11}, "Give 0 to 10"),
         ({"lengths": ()}, "needs a prompt and an answer"),
         ({"lengths": (Lengths(2**24, 1),)}, "the limit is 16,777,216"),
+        ({"lengths": (Lengths(2**23 + 1, 1),)}, "over 4,096 steps of 2,048"),
         ({"lengths": (Lengths(100, 1),)}, "needs 7 blocks of cache, and there are 6"),
     ],
 )

@@ -27,7 +27,7 @@ _QUANTILES = 200
 def counted_run(server: Server, users: int, requests: int) -> Outcome:
     """Return the figures of a benchmark of so many requests, with its ramp and its tail."""
     users = min(users, requests)
-    simulated_users = min(users, _queue_filling_users(_most_started(server)))
+    simulated_users = min(users, server.queue_filling_users(counts_preempted=True))
     simulated = max(4 * simulated_users, EXACT_REQUESTS)
     if requests <= simulated + simulated_users:
         everyone = server.run(islice(_at_once(server, requests), requests), users, requests)
@@ -52,7 +52,7 @@ def counted_run(server: Server, users: int, requests: int) -> Outcome:
 
 def open_ended_run(server: Server, users: int) -> Outcome:
     """Return the figures of users who start together and then drift apart. There is no tail."""
-    simulated_users = min(users, _queue_filling_users(_most_started(server)))
+    simulated_users = min(users, server.queue_filling_users(counts_preempted=True))
     opening, steady = _opening_and_steady(server, simulated_users, _LEAST_SHARE if users == simulated_users else 0)
     steady_rate = simulated_users / mean_latency_seconds(steady)
     later = ttfts_of(steady, (users - simulated_users) / steady_rate)
@@ -68,20 +68,11 @@ def open_ended_run(server: Server, users: int) -> Outcome:
 
 def full_run(server: Server, users: int | None = None) -> Outcome:
     """Return the steady figures under a queue that never empties. The wait in that queue is not counted."""
-    simulated_users = min(users or math.inf, _queue_filling_users(server.most_running(when_grown=True)))
+    simulated_users = min(users or math.inf, server.queue_filling_users(counts_preempted=False))
     _, steady = _opening_and_steady(server, int(simulated_users), least_share=0)
     first_tokens = [r.first_token_seconds - r.admitted_seconds + server.admission_seconds(r) for r in steady]
     rate = simulated_users / mean_latency_seconds(steady)
     return outcome_of([Cohort(first_tokens, steady, len(steady))], rate, _mean_answer_tokens(steady))
-
-
-def _most_started(server: Server) -> int:
-    """Return about how many requests have begun at once under a long queue, with those that wait after a preemption."""
-    return min(server.most_running(), 3 * server.most_running(when_grown=True))
-
-
-def _queue_filling_users(running: int) -> int:
-    return running + running // 4 + 8
 
 
 def _opening_and_steady(server: Server, users: int, least_share: float) -> tuple[list[Request], list[Request]]:

@@ -59,6 +59,13 @@ class Load:
         return sum(answer for _, answer in self.lengths) / len(self.lengths)
 
     @cached_property
+    def running_lengths(self) -> tuple[float, float]:
+        """The mean prompt and answer of the requests in a step, among which long answers stay longer."""
+        total = sum(answer for _, answer in self.lengths)
+        prompts = sum(prompt * answer for prompt, answer in self.lengths)
+        return prompts / total, sum(answer * answer for _, answer in self.lengths) / total
+
+    @cached_property
     def longest_prompt_tokens(self) -> int:
         return max(prompt for prompt, _ in self.lengths)
 

@@ -1,18 +1,24 @@
 """Loads in which requests arrive at random, whether or not the earlier ones are answered."""
 
 import math
+from dataclasses import replace
+from functools import lru_cache
 from itertools import chain, islice
 from statistics import fmean
 
+from dryfit._serving.capacity.cache_pool import CachePool
 from dryfit._serving.scheduling.closed import EXACT_REQUESTS, counted_run, full_run, open_ended_run
 from dryfit._serving.scheduling.draws import lengths_of, poisson_seconds
 from dryfit._serving.scheduling.figures import Cohort, mean_latency_seconds, outcome_of, ttfts_of
+from dryfit._serving.scheduling.load import Load
 from dryfit._serving.scheduling.outcome import Outcome
+from dryfit._serving.scheduling.policy import Policy
 from dryfit._serving.scheduling.server import Server
+from dryfit._serving.step import StepTimes
 
-_SURELY_SUSTAINED = 0.6  # of the rough rate; above it, a full engine is simulated to find the greatest rate
+_SURELY_SUSTAINED = 0.5  # of the rough rate; above it, a full engine is simulated to find the greatest rate
 _MEASURED_REQUESTS = 256
-_MOST_MEASURED_REQUESTS = 4096
+_MOST_MEASURED_REQUESTS = 2048
 
 
 def poisson_run(server: Server, rate: float) -> Outcome:
@@ -21,7 +27,11 @@ def poisson_run(server: Server, rate: float) -> Outcome:
     most_running = min(server.most_running(when_grown=True), users or math.inf)
     busy_share = rate / server.rough_rate(int(most_running))
     if busy_share > _SURELY_SUSTAINED or users:
-        full = full_run(server, users)
+        lengths_alone = replace(load, rate=None, requests=None)
+        is_recorded = server.record is not None
+        full = (
+            full_run(server, users) if is_recorded else _full(lengths_alone, server.policy, server.pool, server.times)
+        )
         busy_share = rate / full.requests_per_second
         if busy_share >= 1:
             return _overloaded(server, rate, full)
@@ -29,16 +39,23 @@ def poisson_run(server: Server, rate: float) -> Outcome:
     while in_flight < most_running and server.rough_rate(in_flight) < rate:
         in_flight = min(2 * in_flight, int(most_running))
     # A queue's memory grows with the square of 1 / (1 - its busy share), and a run must outlast it.
-    measured = max(int(min(16 / (1 - busy_share) ** 2, _MOST_MEASURED_REQUESTS)), _MEASURED_REQUESTS, 2 * in_flight)
+    measured = max(int(min(10 / (1 - busy_share) ** 2, _MOST_MEASURED_REQUESTS)), _MEASURED_REQUESTS, 2 * in_flight)
     warm_up = 2 * in_flight + measured // 8
     if requests and requests <= max(EXACT_REQUESTS, warm_up + measured):
         return _counted(server, rate, requests)
     warm = list(islice(poisson_seconds(rate, warm_up, load.seed + 1), warm_up))
     seconds = chain(warm, (warm[-1] + later for later in poisson_seconds(rate, measured, load.seed)))
     lengths = chain(islice(lengths_of(load, warm_up), warm_up), lengths_of(load, measured))
-    steady = server.run(zip(seconds, lengths, strict=False), users, warm_up + measured)[warm_up:]
+    gate = users if users and users < warm_up + measured else None  # more users than requests hold none back
+    steady = server.run(zip(seconds, lengths, strict=False), gate, warm_up + measured)[warm_up:]
     achieved = requests / (requests / rate + mean_latency_seconds(steady)) if requests else rate
     return outcome_of([Cohort(ttfts_of(steady), steady, len(steady))], achieved, load.mean_answer_tokens)
+
+
+@lru_cache(maxsize=64)
+def _full(load: Load, policy: Policy, pool: CachePool, times: StepTimes) -> Outcome:
+    """A search tries many rates on one replica, and its greatest is the same for all."""
+    return full_run(Server(load, policy, pool, times), load.concurrency)
 
 
 def _counted(server: Server, rate: float, requests: int) -> Outcome:
