@@ -293,7 +293,7 @@ def fake_cards(monkeypatch):
             monkeypatch.setattr(torch.cuda, name, answer)
         monkeypatch.setattr(torch.backends.cudnn, "version", lambda: 90000)
         monkeypatch.setattr(local_device.devices, "running_on", lambda _: nullcontext())
-        monkeypatch.setattr(local_device, "_best_seconds", lambda *_: 0.001)
+        monkeypatch.setattr(local_device, "GpuStopwatch", lambda: lambda work: 0.001)
         for maker in ("rand", "randn"):
             monkeypatch.setattr(
                 torch, maker, lambda *sizes, **options: torch.empty(*sizes, **options | {"device": "meta"})

@@ -9,6 +9,7 @@ from ._commands.catalog.api import hardware as hardware
 from ._commands.catalog.api import models as models
 from ._commands.catalog.result import Hardware as Hardware
 from ._commands.catalog.result import Models as Models
+from ._commands.correct.api import correct as correct
 from ._commands.memory.api import DoesNotFit as DoesNotFit
 from ._commands.memory.api import memory as memory
 from ._commands.memory.record import record_memory as record_memory
@@ -39,4 +40,5 @@ from ._commands.trace.api import trace as trace
 from ._commands.validate.api import validate as validate
 from ._commands.validate.result import Validation as Validation
 from ._results.calibration import Calibration as Calibration
+from ._results.corrections import Corrections as Corrections
 from ._results.speed import Speed as Speed

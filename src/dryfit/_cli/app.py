@@ -11,6 +11,7 @@ from dryfit._base.exit_status import BAD_INPUT
 from dryfit._commands.bench import cli as bench
 from dryfit._commands.calibrate import cli as calibrate
 from dryfit._commands.catalog import cli as catalog
+from dryfit._commands.correct import cli as correct
 from dryfit._commands.memory import cli as memory
 from dryfit._commands.plan import cli as plan
 from dryfit._commands.profile import cli as profile
@@ -42,6 +43,7 @@ for _command in (
     bench,
     calibrate,
     validate,
+    correct,
     show,
     catalog,
 ):

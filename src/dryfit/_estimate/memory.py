@@ -29,7 +29,8 @@ class Footprint(NamedTuple):
 def capacity_of(program: Program, gpu: Gpu) -> int:
     """Return the bytes that the allocator can reserve: the GPU's usable memory less the CUDA and NCCL contexts."""
     replicas_communicate = program.trace.workload.mode == "train" or bool(program.recorded_steps)
-    return gpu.usable_bytes - context_bytes(gpu, program.mesh, replicas_communicate)
+    capacity = gpu.usable_bytes - context_bytes(gpu, program.mesh, replicas_communicate)
+    return capacity - math.ceil(gpu.correction.withheld_share * max(capacity, 0)) if gpu.correction else capacity
 
 
 def loading_bytes(program: Program) -> int:
@@ -115,6 +116,11 @@ def _limited_replay(
 ) -> Replay | None:
     """Return the replay in which the allocator makes room by emptying its cache, or None if that is not enough."""
     if unlimited_allocated_bytes > 1.1 * capacity:  # beyond that, no other packing can help
+        return None
+    # Less room can by luck pack better, and a correction must never be what makes a run fit.
+    if gpu.correction and not Replay(program, gpu, capacity_of(program, gpu.uncorrected), expandable=expandable).fits(
+        steps
+    ):
         return None
     limited = Replay(program, gpu, capacity, expandable=expandable)
     return limited if limited.fits(steps) else None

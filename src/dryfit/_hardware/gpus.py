@@ -11,6 +11,7 @@ from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, PositiveInt
 
 from dryfit._base.errors import WorkloadError, suggest
 from dryfit._results.calibration import LOCAL, Calibration
+from dryfit._results.corrections import Correction
 from dryfit._workload.precision import DTYPES
 from dryfit._workload.workload import Workload
 
@@ -53,6 +54,15 @@ class Gpu(BaseModel):
     checked_against: str | None = None
     device: Literal["cuda", "cpu", "mps"] = "cuda"  # these two are set only by `dryfit calibrate`
     calibration: Calibration | None = Field(default=None, exclude=True, repr=False)
+    correction: Correction | None = None  # set only by `dryfit correct`
+
+    @property
+    def uncorrected(self) -> "Gpu":
+        return self.model_copy(update={"correction": None}) if self.correction else self
+
+    @property
+    def correction_notes(self) -> list[str]:
+        return [self.correction.note(self.name)] if self.correction else []
 
     @property
     def usable_bytes(self) -> int:

@@ -86,7 +86,8 @@ class PassTable:
                 found += [(row, summary)] if isinstance(summary, PassSummary) else []
         if found:
             self._read(*found[-1])
-        if len(found) == 2 and is_whole and not self.recomputed_share[first] and not self._gpu.calibration:
+        obeys_peak_rate = not (self._gpu.calibration or self._gpu.correction)
+        if len(found) == 2 and is_whole and not self.recomputed_share[first] and obeys_peak_rate:
             # Two batches part the FLOPs of a sample from those that all samples share.
             (small, small_flops), (large, large_flops) = ((self.batch[r], s.least_product_flops) for r, s in found)
             flops = min((large_flops - small_flops) / (large - small), large_flops / large, small_flops / small)

@@ -81,6 +81,9 @@ class ModelSession:
             self.pinned |= fixed_options(self.saved.workload)
             if "hardware" not in given:
                 self.gpus = known_gpus(self.workload.hardware, (self.workload.gpu, *other_gpus))
+        named = {find_gpu(name, self.gpus).id for name in (self.workload.gpu, *other_gpus) if name}
+        predicted_for = self.gpus if consumer.chooses_gpus and not named else named or [DEFAULT_GPU]
+        self.assumptions[:0] = [note for name in sorted(predicted_for) for note in self.gpus[name].correction_notes]
         if self.workload.gpu is not None:  # before the model is built
             self.gpu(self.workload).check_supports(self.workload)
 

@@ -115,7 +115,8 @@ def run(
             rentals = [cheapest_rental(price_list.offers, each.gpu, estimate.trace.workload.gpus) for each in estimates]
             warnings = [*price_list.warnings, *age_warnings(rental[0] for rental in rentals if rental)]
             warnings += (warning for each in estimates[1:] for warning in unit_warnings(each))
-            result = _adding(result, warnings, on_gpus=list(map(on_gpu, estimates, rentals)))
+            notes = [*(note for each in estimates[1:] for note in each.gpu.correction_notes), *result.assumptions]
+            result = _adding(result, warnings, on_gpus=list(map(on_gpu, estimates, rentals)), assumptions=notes)
     write_output(output, result)
     if require_fit and not result.fits:
         raise DoesNotFit(result)

@@ -52,6 +52,7 @@ def run_of(recorded: Recorded, estimate: ScriptEstimate) -> DryRun:
         "assumptions": list(
             dict.fromkeys(
                 [
+                    *estimate.gpu.correction_notes,
                     *_assumptions(recorded),
                     *memory.assumptions,
                     *speed.assumptions[len(estimate.trace.assumptions) + 1 :],

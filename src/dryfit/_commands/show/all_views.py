@@ -5,6 +5,7 @@ import dryfit._commands.bench.log_view
 import dryfit._commands.bench.view
 import dryfit._commands.calibrate.view
 import dryfit._commands.catalog.view
+import dryfit._commands.correct.view
 import dryfit._commands.memory.recording_view
 import dryfit._commands.memory.view
 import dryfit._commands.plan.view

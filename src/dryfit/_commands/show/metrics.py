@@ -21,6 +21,7 @@ from dryfit._commands.validate.result import Validation
 from dryfit._commands.weights.result import Evaluation, ManifestSummary, Packed, Unpacked, Verified, WeightPlan
 from dryfit._results.base import Answer
 from dryfit._results.calibration import Calibration
+from dryfit._results.corrections import Corrections
 from dryfit._results.speed import Speed
 from dryfit._runtime.noise import Quartiles
 
@@ -125,6 +126,12 @@ def metrics_of(result: Answer) -> dict[str, Metric]:
                 )
                 for check in result.checks
                 if check.figure != "capacity_bytes"  # of which more is better
+            }
+        case Corrections():
+            return {
+                f"{part} on {each.card.get('id')}": Metric("number", factor, is_measured=True)
+                for each in result.cards
+                for part, factor in each.correction.time_factors
             }
         case Calibration():
             seconds: defaultdict[str, float] = defaultdict(float)

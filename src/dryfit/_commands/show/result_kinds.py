@@ -22,12 +22,13 @@ from dryfit._commands.validate.result import Validation
 from dryfit._commands.weights.result import Evaluation, ManifestSummary, Packed, Unpacked, Verified, WeightPlan
 from dryfit._results.base import Answer, Record
 from dryfit._results.calibration import Calibration
+from dryfit._results.corrections import Corrections
 from dryfit._results.speed import Speed
 
 OneResult = (
     Bench | BenchLog | Calibration | Comparison | Evaluation | Hardware | ManifestSummary | Memory | MemoryLog | Models
     | Packed | Parts | Plan | Profile | Ranking | Recording | DryRun | Serving | Speed | Split | Unpacked | Verified
-    | WeightPlan | ServeBench | Validation
+    | WeightPlan | ServeBench | Validation | Corrections
 )  # fmt: skip
 
 

@@ -12,7 +12,7 @@ import torch
 
 from dryfit._base.errors import DryfitError, WorkloadError, summarize
 from dryfit._base.libraries import LIBRARIES
-from dryfit._commands.calibrate.local_gpu import local_gpu
+from dryfit._commands.calibrate.local_gpu import Stopwatch, local_gpu
 from dryfit._commands.validate.job import Job, Refusal, Site
 from dryfit._hardware.gpus import GIB, Gpu, find_gpu
 from dryfit._hardware.hardware_file import known_gpus
@@ -20,6 +20,7 @@ from dryfit._report import units
 from dryfit._results.calibration import LOCAL
 from dryfit._results.machine import Machine
 from dryfit._runtime import devices
+from dryfit._runtime.gpu_stopwatch import GpuStopwatch
 from dryfit._runtime.sweep import Clock, Work, timed
 
 _SAME_MEMORY_SHARE = 0.1  # one name can stand for cards of two sizes, as "GeForce RTX 3060" does
@@ -55,6 +56,7 @@ def site_of(job: Job) -> Site:
         site = _cuda_site(device, machine) if device.type == "cuda" else _host_site(device, machine)
         gpu = _card(job, device, site)
     site.card, site.calibration = gpu.model_dump(mode="json", exclude_defaults=True), gpu.calibration
+    site.assumptions += gpu.model_copy(update={"name": "card"}).correction_notes  # its name may be the user's own
     if gpu.calibration:
         site.assumptions.append(f"Times are predicted from your calibration of {gpu.calibration.date[:10]}")
     return site
@@ -120,7 +122,8 @@ def _card(job: Job, device: torch.device, site: Site) -> Gpu:
             own = find_gpu(LOCAL, known_gpus(job.hardware, [LOCAL]))
             if own.calibration and _is_same(own.calibration.machine, machine):
                 return own
-        return local_gpu(device, machine, partial(_best_seconds, device))
+        stopwatch = partial(timed, clock=clock_for(device), synchronize=partial(devices.synchronize, device))
+        return local_gpu(device, machine, partial(_best_seconds, stopwatch))
     total_bytes = torch.cuda.get_device_properties(device).total_memory
     with suppress(WorkloadError):
         listed = find_gpu(machine.name, known_gpus(job.hardware))
@@ -130,16 +133,15 @@ def _card(job: Job, device: torch.device, site: Site) -> Gpu:
         "dryfit's table has no card of this name and size, so it is described from what the device reports and a few "
         "timed products. If it is there under another name, pass --gpu"
     )
-    measured = local_gpu(device, machine, partial(_best_seconds, device))
-    return measured.model_copy(update={"memory_gib": total_bytes / GIB})
+    return local_gpu(device, machine, partial(_best_seconds, GpuStopwatch()))
 
 
 def _is_same(first: Machine, second: Machine) -> bool:
     return (first.device, first.name, first.threads) == (second.device, second.name, second.threads)
 
 
-def _best_seconds(device: torch.device, work: Work) -> float:
-    return min(timed(work, clock_for(device), partial(devices.synchronize, device)) for _ in range(5))
+def _best_seconds(stopwatch: Stopwatch, work: Work) -> float:
+    return min(stopwatch(work) for _ in range(5))
 
 
 def calibrate_briefly(folder: Path) -> None:

@@ -65,6 +65,7 @@ def validation_of(
         device=site.machine.device,
         machine=site.machine,
         card=_public_card(site),
+        calibration_date=site.calibration and site.calibration.date,
         date=datetime.now(UTC).date().isoformat(),
         elapsed_seconds=elapsed_seconds,
         interrupted=interrupted,

@@ -59,6 +59,7 @@ class Validation(Answer):
     device: str
     machine: Machine
     card: dict[str, Any]
+    calibration_date: str | None = None  # of the calibration that its times rest on
     date: str
     elapsed_seconds: NonNegativeFloat
     interrupted: bool

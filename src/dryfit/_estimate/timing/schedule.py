@@ -11,13 +11,14 @@ from dryfit._estimate.timing.device import Device
 from dryfit._estimate.timing.host import host_units
 from dryfit._estimate.timing.kernel_time import Constants, KernelTime, time_kernels
 from dryfit._estimate.timing.offload import offload_seconds
-from dryfit._estimate.timing.products import has_grouped_kernel
+from dryfit._estimate.timing.products import has_grouped_kernel, multiplied_dtype
 from dryfit._hardware.gpus import Gpu
 from dryfit._ir.collectives import group_of
 from dryfit._ir.kinds import waits_for_gpu
 from dryfit._ir.offload import CPU_WORK
 from dryfit._ir.program import Program
 from dryfit._ir.trace import Kernel, Op
+from dryfit._results.corrections import TimeFactors, time_part
 from dryfit._workload.mesh import mesh_of
 from dryfit._workload.workload import Workload
 
@@ -44,13 +45,25 @@ class Span(NamedTuple):
 def times_on(kernels: Iterable[Kernel], device: Device, constants: Constants) -> dict[Kernel, KernelTime]:
     """Return each kernel's time, from the device's calibration if it has one and otherwise from the fitted model."""
     if device.gpu.calibration:
-        return calibrated.kernel_times(kernels, device)
-    return time_kernels(kernels, device, constants)
+        times = calibrated.kernel_times(kernels, device)
+    else:
+        times = time_kernels(kernels, device, constants)
+    return _corrected(times, device.gpu.correction.time_factors) if device.gpu.correction else times
+
+
+def _corrected(times: dict[Kernel, KernelTime], factors: TimeFactors) -> dict[Kernel, KernelTime]:
+    """Scale each kernel's time as the user's own runs on this card suggest."""
+    for kernel, time in times.items():
+        dtype = multiplied_dtype(kernel, kernel.inputs[0].dtype) if kernel.inputs else "float32"
+        if part := time_part(time.work.kind, dtype):
+            times[kernel] = time._replace(seconds=time.seconds * getattr(factors, part))
+    return times
 
 
 def host_unit_seconds(workload: Workload, gpu: Gpu, constants: Constants) -> float:
     """Return the host's time for one ordinary eager op, which is the unit of `host_units`."""
     seconds: float = gpu.calibration.host_op_seconds if gpu.calibration else constants["host"]["op_seconds"]
+    seconds *= gpu.correction.time_factors.host if gpu.correction else 1
     return seconds * (hand_set.AUTOGRAD_COST if workload.mode == "train" else 1)
 
 

@@ -84,7 +84,7 @@ def _widths(
     if gpu.calibration:
         yield hand_set.CALIBRATED_WIDTH, ""
         return
-    if gpu.id in ranges["measured"].get(regime_of(program), ()) and gpu == builtin_gpus()[gpu.id]:
+    if gpu.id in ranges["measured"].get(regime_of(program), ()) and gpu.uncorrected == builtin_gpus()[gpu.id]:
         yield ranges["measured_card"], ""
         return
     yield ranges["other_card"], f"No model like this one was measured on the {gpu.name}, so the range is wider"

@@ -128,6 +128,7 @@ def job_description(job: EmittedJob) -> dict[str, Any]:
         "predicted": {
             "steps": job.steps,
             "step_seconds": job.step_seconds,
+            "is_corrected": job.gpu.correction is not None,
             **job.set_up.model_dump(include={"gpu", "peak_reserved_bytes", "hours", "usd", "usd_per_hour"}),
         },
         "config": spec.content if spec.kind == "config" else None,

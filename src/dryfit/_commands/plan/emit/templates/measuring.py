@@ -38,6 +38,7 @@ class Measuring(transformers.TrainerCallback):
             measured = {
                 "peak_reserved_bytes": max(peaks) or None,
                 "step_seconds": statistics.median(seconds[1:] or seconds),
+                "device": torch.cuda.get_device_name() if has_gpu else None,
             }
             if state.is_world_process_zero:
                 print(self.table(measured), flush=True)

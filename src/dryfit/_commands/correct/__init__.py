@@ -1,0 +1,1 @@
+"""The `correct` command turns a user's measured runs into corrections of later predictions."""
