@@ -17,12 +17,13 @@ from dryfit._models.find_model import find_model
 from dryfit._models.model_spec import ModelSpec
 from dryfit._predict.predict import predict
 from dryfit._predict.session import ModelSession
+from dryfit._results.base import Answer
 from dryfit._results.calibration import LOCAL
 from dryfit._results.corrections import MAX_FACTOR
 from dryfit._results.result_file import parse_result, saved_format
 from dryfit._tables.json_file import json_in
 
-_KINDS = {"dryfit-validation": Validation, "dryfit-bench": Bench}
+_KINDS: dict[str, type[Answer]] = {"dryfit-validation": Validation, "dryfit-bench": Bench}
 _WANTED = "Give a result of validate or bench, or a smoke run's measured.json"
 _UNCORRECTED = "was predicted with corrections, which cannot be corrected again. Make it without them"
 
