@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from dryfit._commands.serve.question import Card, Limits, Question
 from dryfit._commands.serve.search import USER_COUNTS
-from dryfit._commands.serve.servers import Servers, is_queued
+from dryfit._commands.serve.servers import Servers
 from dryfit._commands.serve.splits import Splitting
 from dryfit._hardware.gpus import find_gpu
 from dryfit._hardware.prices import Offer
@@ -20,7 +20,8 @@ def question_of(model, prices, lengths, *, ttft=None, tpot=None, engine="vllm", 
         for name, by_size in prices.items()
     }
     requests = Load((Lengths(*lengths),), **load)
-    return Question(model, requests, Limits(ttft, tpot), cards, Splitting(None, {}), engine_of(engine))
+    limits = Limits(ttft, tpot, without_queue="concurrency" in load and not ttft)
+    return Question(model, requests, limits, cards, Splitting(None, {}), engine_of(engine))
 
 
 def offer(gpu, gpus, usd, **terms):
@@ -38,21 +39,19 @@ def least_cost_by_card(question, most_replicas):
             for replicas in range(1, min(most_replicas, question.most_replicas) + 1):
                 usd = min(math.ceil(replicas / room) * usd for room, usd in machines)
                 share = question.load.on_one_of(replicas)
-                if usd < least.get(card, math.inf) and any(_allowed(question, servers, set_up, share)):
+                if usd < least.get(card, math.inf) and any(
+                    question.limits.are_met_by(server.under(share)) for server in servers.tunings(set_up, share)
+                ):
                     least[card] = usd
         else:
-            counts = [count for count in USER_COUNTS if count <= servers.start(set_up).most_running]
-            loads = [replace(question.load, concurrency=users) for users in counts if question.limits.has_latency]
-            for load in (question.load, *loads):
-                for outcome in _allowed(question, servers, set_up, load):
-                    cost = min(usd / room for room, usd in machines) / outcome.output_tokens_per_second
-                    least[card] = min(cost, least.get(card, math.inf))
+            for tokens_per_second in _throughputs(question, servers, set_up):
+                cost = min(usd / room for room, usd in machines) / tokens_per_second
+                least[card] = min(cost, least.get(card, math.inf))
     return least
 
 
-def _allowed(question, servers, set_up, load):
-    for number, server in enumerate(servers.tunings(set_up, load)):
-        prediction = server.under(load)
-        is_gamed = number and question.has_load and is_queued(prediction)
-        if question.limits.are_met_by(prediction) and not is_gamed:
-            yield prediction.outcome
+def _throughputs(question, servers, set_up):
+    for server in servers.tunings(set_up, question.load):
+        for users in (None, *(count for count in USER_COUNTS if count <= server.most_running)):
+            if question.limits.are_met_by(prediction := server.under(replace(question.load, concurrency=users))):
+                yield prediction.outcome.output_tokens_per_second

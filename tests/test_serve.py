@@ -60,13 +60,19 @@ def test_a_limit_that_is_only_just_met_comes_with_a_safe_deployment(serve):
     assert result.safe.tpot_seconds_high <= just and result.safe.usd_per_hour > first.usd_per_hour
 
 
+def test_with_no_limit_users_are_not_served_by_keeping_them_waiting(serve):
+    found = serve(gpu="l4", **LOAD, concurrency=300).deployments[0]
+    assert found.replicas * found.gpus > 1
+    assert found.ttft_seconds <= 10 or found.replicas * min(found.max_concurrency, found.max_seqs) >= 300
+
+
 def test_a_rate_that_cannot_be_sustained_has_no_latency_unless_it_ends(serve, cli):
-    done = cli("serve", "llama-3-8b", "--gpu", "l4", "--gpus", 1, "--seq", "8k", "--rate", 2, "--json")
+    done = cli("serve", "llama-3-8b", "--gpu", "l4", "--gpus", 1, "--seq", 600, "--rate", 5, "--json")
     endless = json.loads(done.stdout, parse_constant=pytest.fail)["deployments"][0]
     assert not endless["is_sustained"] and endless["ttft_seconds"] is endless["tpot_seconds"] is None
-    assert endless["greatest_rate"] < 2
-    counted = serve(gpu="l4", gpus=1, seq="8k", rate=2, requests=10)
-    assert counted.deployments[0].ttft_seconds > 0 and "cannot sustain --rate 2" in counted.warnings[0]
+    assert endless["greatest_rate"] < 5
+    counted = serve(gpu="l4", gpus=1, seq=600, rate=5, requests=10)
+    assert counted.deployments[0].ttft_seconds > 0 and "cannot sustain --rate 5" in counted.warnings[0]
 
 
 def test_where_nothing_meets_the_limits_the_nearest_is_named(serve, tmp_path):
@@ -86,7 +92,7 @@ def test_the_terminal_answers_first_and_the_page_has_a_chart(untraced, cli, tmp_
     flags = ("--gpu", "l4", "--seq", 600, "--new-tokens", 40, "--concurrency", 4, "--ttft", "2s")
     lines = cli("serve", "llama-3-8b", *flags, "-o", tmp_path / "page.html").stdout.splitlines()
     assert lines[3].split()[:2] == ["Rent", "l4"] and "$0.39 an hour, $285 a month" in lines[4]
-    assert len(lines) <= 32 and any(line.startswith("Start  vllm serve") for line in lines)
+    assert len(lines) <= 32 and any(line.startswith("Start 1  vllm serve") for line in lines)
     assert "Output tokens a second" in (tmp_path / "page.html").read_text()
 
 

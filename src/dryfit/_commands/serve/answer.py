@@ -11,7 +11,7 @@ from dryfit._commands.serve.curve import curve_of
 from dryfit._commands.serve.deployments import deployment_of
 from dryfit._commands.serve.findings import Findings
 from dryfit._commands.serve.launch.source import Source
-from dryfit._commands.serve.question import Candidate, Question
+from dryfit._commands.serve.question import BRIEF_WAIT_SECONDS, Candidate, Question
 from dryfit._commands.serve.result import Alternative, Serving
 from dryfit._commands.serve.splits import Split
 from dryfit._results.base import basis_of
@@ -31,7 +31,6 @@ def serving_of(findings: Findings, source: Source, workload: Workload) -> Servin
             raise _with_advice(error, findings)
     beside = {
         "safe": findings.safe(),
-        "unqueued": findings.unqueued(),
         "remedy": findings.remedy(),
         "nearest": findings.nearest(),
     }
@@ -61,7 +60,11 @@ def serving_of(findings: Findings, source: Source, workload: Workload) -> Servin
         ruled_out=reasons.ruled_out(findings),
         set_ups_searched=sum(1 for _ in question.set_ups()),
         warnings=[
-            *(reasons.lead_warnings(question, deployments[0]) if deployments else ()),
+            *(
+                reasons.lead_warnings(question, deployments[0], others["safe"] or others["remedy"])
+                if deployments
+                else ()
+            ),
             *model.warnings,
         ],
         assumptions=list(dict.fromkeys(_assumptions(question, lead))),
@@ -85,6 +88,8 @@ def _with_advice(error: DryfitError, findings: Findings) -> DryfitError:
 def _assumptions(question: Question, lead: Candidate | None) -> Iterator[str]:
     if question.limits.has_latency:
         yield "The limits apply to the mean over requests; the 99th percentile is shown beside it"
+    if question.limits.without_queue:
+        yield f"With no --ttft, users wait for room in the engine for no more than {BRIEF_WAIT_SECONDS} s on average"
     if not question.has_load:
         as_full = "as full as the limits allow" if lead and lead.prediction.load.concurrency else "full"
         yield f"With no --concurrency or --rate the engine is kept {as_full}, and tokens are priced at that load"

@@ -95,6 +95,9 @@ def serve(  # type: ignore[misc]  # some of its own options have the names of th
     price_list = known_prices(prices, live_prices, session.gpus, spot=spot)
     card = session.given.get("gpu")
     offers = offers_by_card(price_list.offers, session.gpus, card, provider, vendor)
+    # With no limit on the wait, the smallest card would serve any number of users, by keeping them in its queue.
+    without_queue = bool(concurrency and not (ttft or rate or (card and splitting.gpus)))
+    limits = Limits(float(ttft) if ttft else None, float(tpot) if tpot else None, without_queue=without_queue)
     with collector_paused():
         with progress("Tracing the model"):
             served = served_model(session)
@@ -103,7 +106,7 @@ def serve(  # type: ignore[misc]  # some of its own options have the names of th
         question = Question(
             served,
             Load(lengths.lengths, shared_prefix or 0, concurrency, rate, requests, seed or 0),
-            Limits(float(ttft) if ttft else None, float(tpot) if tpot else None),
+            limits,
             {name: Card(session.gpus[name], of_card) for name, of_card in offers.items()},
             splitting,
             served_by,

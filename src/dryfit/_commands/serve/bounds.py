@@ -9,7 +9,7 @@ from bisect import bisect_right
 from collections.abc import Callable
 from functools import cache
 
-from dryfit._commands.serve.question import Limits
+from dryfit._commands.serve.question import BRIEF_WAIT_SECONDS, Limits
 from dryfit._serving.predict import Server
 from dryfit._serving.replica import Settings
 from dryfit._serving.scheduling.closed import REQUESTS_PER_USER
@@ -22,7 +22,6 @@ _RAMP_SLACK = 0.6  # a run of few requests has prompts that stall nobody, and a 
 _PROMPT_STEP_TOKENS = (512, 2048, 16384)
 _MOST_PROMPTS_IN_A_STEP = 16
 _MOST_DECODES = 4096
-MOST_WAITING_SHARE = 0.5  # of its users that a search's own settings may keep in the queue
 
 
 class Bounds:
@@ -64,25 +63,34 @@ class Bounds:
             rate = self.tokens_per_second(limits if is_steady else Limits()) / self._answer_tokens
             margin = self._server.spreads.throughput if limits.with_margin else 1
             return math.ceil(load.rate * margin / rate)
+        if not (limits.ttft_seconds or limits.without_queue):  # then any number of users may wait
+            return 1
         users = min(load.concurrency or 1, load.requests or math.inf)
         return max(math.ceil(users / max(self.users(limits), 1)), 1)
 
-    def tokens_per_second(self, limits: Limits, users: int = _MOST_DECODES) -> float:
-        decodes = min(self._decodes_within(self._sharpened(limits).tpot_seconds), users)
+    def may_run_full(self, limits: Limits) -> bool:
+        running = min(self._server.most_running, self._decodes_under_a_queue())
+        return 2 * self._decodes_within(self._sharpened(limits).tpot_seconds) >= running
+
+    def tokens_per_second(self, limits: Limits) -> float:
+        decodes = self._decodes_within(self._sharpened(limits).tpot_seconds)
         return decodes / self._token_seconds(decodes)
 
     def users(self, limits: Limits) -> float:
-        ttft_seconds, tpot_seconds, *_ = self._sharpened(limits)
-        decodes, load = self._decodes_within(tpot_seconds), self._load
-        most = self._decodes_within(None) if limits.without_queue else math.inf
-        if ttft_seconds:
-            most = min(most, decodes + ttft_seconds * self.tokens_per_second(limits) / self._answer_tokens)
-            rounds = max(load.requests / (load.concurrency or 1), 1) if load.requests else REQUESTS_PER_USER
-            # All users start together, and wait for half of the others' prompts.
-            most = min(most, 2 * rounds * ttft_seconds / self._prompt_seconds)
-        if decodes < MOST_WAITING_SHARE * self._admitted():  # then no queue holds the batch down
-            most = min(most, decodes / (1 - MOST_WAITING_SHARE) + self._reading(decodes))
-        return most
+        """Return the most users. Where the limits say nothing of their wait, it is the most that need not wait."""
+        if ttft_seconds := self._sharpened(limits).ttft_seconds:
+            return self._users_who_wait(ttft_seconds, limits)
+        decodes, at_once = self._decodes_within(self._sharpened(limits).tpot_seconds), self._decodes_within(None)
+        if 2 * decodes < self._decodes_under_a_queue():  # then few users can be at their prompts
+            at_once = min(at_once, 2 * decodes + self._stages)
+        return max(at_once, self._users_who_wait(BRIEF_WAIT_SECONDS, limits)) if limits.without_queue else at_once
+
+    def _users_who_wait(self, ttft_seconds: float, limits: Limits) -> float:
+        load, decodes = self._load, self._decodes_within(self._sharpened(limits).tpot_seconds)
+        waiting = ttft_seconds * self.tokens_per_second(limits) / self._answer_tokens
+        rounds = max(load.requests / (load.concurrency or 1), 1) if load.requests else REQUESTS_PER_USER
+        # All users start together, and then wait for half of the others' prompts.
+        return min(decodes + waiting, 2 * rounds * ttft_seconds / self._prompt_seconds)
 
     def _sharpened(self, limits: Limits) -> Limits:
         if not limits.with_margin:
@@ -109,14 +117,10 @@ class Bounds:
         held = (server.capacity.max_concurrency + 1) * whole_tokens / self._context_tokens * _SLACK / self._slack
         return min(math.ceil(held), self._most_seqs, _MOST_DECODES)
 
-    def _admitted(self) -> float:
-        """Return how many decode at once under a long queue and the server's own settings, at the least."""
-        started = (self._server.running.settings.max_batched_tokens or 1) / (self._prompt_tokens + self._answer_tokens)
-        return min(self._server.most_running, started * self._answer_tokens)
-
-    def _reading(self, decodes: int) -> float:
-        """Return a generous count of the users who are at their prompts."""
-        return decodes * self._prompt_tokens / _PROMPT_STEP_TOKENS[0] / self._answer_tokens + self._stages
+    def _decodes_under_a_queue(self) -> float:
+        """Return how many requests decode at once, at the least, where every step is full of prompts."""
+        step_tokens = _PROMPT_STEP_TOKENS[0] if math.isinf(self._most_tokens) else self._most_tokens
+        return step_tokens * self._answer_tokens / (self._prompt_tokens + self._answer_tokens)
 
     def _even_flow_seconds(self, decodes: int) -> float:
         """Return the time for each token of an answer, with its share of the prompt."""

@@ -34,8 +34,11 @@ def draw_serving(axes: "Axes", serving: Serving) -> None:
         label = f"{units.plural(point.concurrency, 'user')}, the most within the limits"
         axes.axvline(point.output_tokens_per_second, color=INK, linestyle=":", linewidth=0.9, label=label)
     own = [point for point in curve if point.concurrency == lead.concurrency]
-    labelled = list(dict.fromkeys(map(_labelled, [*own, curve[0], curve[-1], *curve])))
-    finish_scatter(axes, labelled, "Output tokens a second", "Mean latency in milliseconds")
+    apart: list[LoadPoint] = []
+    for point in [*own, curve[-1], *curve]:
+        if all(max(point.concurrency, p.concurrency) > 1.4 * min(point.concurrency, p.concurrency) for p in apart):
+            apart.append(point)
+    finish_scatter(axes, list(map(_labelled, apart)), "Output tokens a second", "Mean latency in milliseconds")
     axes.legend(loc="lower left", bbox_to_anchor=(0, 1), ncols=3)
 
 

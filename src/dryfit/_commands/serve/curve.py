@@ -17,6 +17,7 @@ _RESOLUTION = 1.04  # to which the crossing of the limits is found
 
 def curve_of(candidate: Candidate, limits: Limits) -> tuple[list[LoadPoint], int | None]:
     """Return the points, and the most users before a limit is first crossed, if one is."""
+    limits = limits._replace(without_queue=False)
     own_users = candidate.prediction.load.concurrency if not candidate.prediction.load.rate else None
     last = math.ceil(min(_BEYOND_FULL * candidate.prediction.server.most_running, _MOST_USERS))
     counts = {round(max(last, 2) ** (index / (_POINTS - 1))) for index in range(_POINTS)} | {own_users or 1}
@@ -36,12 +37,13 @@ def curve_of(candidate: Candidate, limits: Limits) -> tuple[list[LoadPoint], int
 
 
 def _before(crossed: int, own: Prediction, predictions: dict[int, Prediction], limits: Limits) -> int:
-    """Bisect for the most users below `crossed` that meet the limits. What is tried joins `predictions`."""
+    """Bisect for the most users below `crossed` that meet the limits. That point joins `predictions`."""
     met = max((users for users in predictions if users < crossed), default=0)
     while crossed > max(met + 1, met * _RESOLUTION):
         middle = (met + crossed) // 2
-        predictions[middle] = _with_users(own, middle)
-        met, crossed = (middle, crossed) if limits.are_met_by(predictions[middle]) else (met, middle)
+        met, crossed = (middle, crossed) if limits.are_met_by(_with_users(own, middle)) else (met, middle)
+    if met:
+        predictions[met] = _with_users(own, met)
     return met
 
 

@@ -36,14 +36,12 @@ class Findings:
 
     def safe(self) -> Candidate | None:
         """Return the cheapest that meets the limits at the slow end of its range, if the first just meets them."""
-        return self._stricter(self.question.limits._replace(with_margin=True))
-
-    def unqueued(self) -> Candidate | None:
-        """Return the cheapest that runs all users at once, if the first does not and no limit bounds their wait."""
         limits = self.question.limits
-        if limits.ttft_seconds or not self.question.load.concurrency or self.question.is_pinned:
-            return None
-        return self._stricter(limits._replace(without_queue=True))
+        with_margin = limits._replace(with_margin=True)
+        for first in self.deployments[:1]:
+            if limits.are_met_by(first.prediction) and not with_margin.are_met_by(first.prediction):
+                return self._cheapest(replace(self.question, limits=with_margin))
+        return None
 
     def remedy(self) -> Candidate | None:
         """Return what meets the limits on a pinned set-up's card, if that set-up misses them or does not start."""
@@ -64,6 +62,7 @@ class Findings:
         reached = Limits(
             limits.ttft_seconds and max(limits.ttft_seconds, _AS_NEAR * outcome.ttft_seconds),
             limits.tpot_seconds and max(limits.tpot_seconds, _AS_NEAR * outcome.tpot_seconds),
+            without_queue=limits.without_queue,
         )
         return self._cheapest(replace(question, limits=reached)) or lightest
 
@@ -81,14 +80,6 @@ class Findings:
 
     def _cheapest(self, question: Question, most_cost: float = math.inf) -> Candidate | None:
         return next(cheapest_by_card(question, self.servers, most_cost), None)
-
-    def _stricter(self, limits: Limits) -> Candidate | None:
-        if not self.deployments:
-            return None
-        first = self.deployments[0].prediction
-        if limits.are_met_by(first) or not self.question.limits.are_met_by(first):
-            return None
-        return self._cheapest(replace(self.question, limits=limits))
 
     def _pinned(self, question: Question, like: Candidate | None = None) -> list[Candidate]:
         """Return one replica of each split, or of that of `like`, under the engine's own settings: the best first."""

@@ -16,6 +16,7 @@ from dryfit._serving.replica import Engine, Quant, Replica, Settings
 from dryfit._serving.scheduling.load import Load
 
 MAX_REPLICAS = 10_000
+BRIEF_WAIT_SECONDS = 10
 
 
 class Limits(NamedTuple):
@@ -24,7 +25,7 @@ class Limits(NamedTuple):
     ttft_seconds: float | None = None
     tpot_seconds: float | None = None
     with_margin: bool = False  # at the slow end of the ranges
-    without_queue: bool = False  # the requests of all users run at once
+    without_queue: bool = False  # the requests of all users run at once, or else wait only briefly
 
     @property
     def has_latency(self) -> bool:
@@ -37,7 +38,7 @@ class Limits(NamedTuple):
             return math.inf
         usage = self.usage_by(outcome.ttft_seconds, outcome.tpot_seconds)
         if self.without_queue and (users := prediction.load.concurrency or 0) > prediction.server.most_running:
-            return max(usage, users / prediction.server.most_running)
+            usage = max(usage, min(users / prediction.server.most_running, outcome.ttft_seconds / BRIEF_WAIT_SECONDS))
         if self.with_margin and usage <= 1:
             slow = self.usage_by(prediction.ttft_range.high, prediction.tpot_range.high)
             return slow if prediction.is_safely_sustained else math.inf

@@ -26,15 +26,18 @@ def misses(question: Question, deployment: Deployment) -> str | None:
         for what, flag, limit, seconds, _ in _latencies(question.limits, deployment)
         if seconds is not None and seconds > limit
     ]
-    return in_words(missed) or None
+    return in_words(missed) or (None if deployment.meets_limits else "users wait for room in the engine")
 
 
-def lead_warnings(question: Question, lead: Deployment) -> Iterator[str]:
+def lead_warnings(question: Question, lead: Deployment, better: Deployment | None) -> Iterator[str]:
     """Yield what must be known about the first deployment, the weightiest first."""
+    instead = f". {better.title} {'is safe' if lead.meets_limits else 'would do'}" if better else ""
+    if better and better.usd_per_hour:
+        instead += f", for ${better.usd_per_hour:,.2f} an hour"
     if missed := misses(question, lead):
-        yield f"This set-up misses a limit: {missed}"
+        yield f"This set-up misses a limit: {missed}{instead}"
     elif not lead.meets_limits_safely:
-        yield f"It meets the limits only within its error: {_at_the_slow_end(question.limits, lead)}"
+        yield f"This meets the limits only within its error: {_at_the_slow_end(question.limits, lead)}{instead}"
     at_once = min(lead.max_concurrency, lead.max_seqs) * lead.replicas
     if question.load.concurrency and not question.load.rate and at_once < question.load.concurrency:
         what = "The cache holds" if lead.max_concurrency < lead.max_seqs else "The engine's --max-seqs admits"

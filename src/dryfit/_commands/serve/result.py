@@ -75,6 +75,10 @@ class Deployment(Record):
     def machine(self) -> str:
         return self.gpu if self.gpus == 1 else f"{self.gpus}x {self.gpu}"
 
+    @property
+    def title(self) -> str:
+        return self.machine + (f" ×{self.replicas:,}" if self.replicas > 1 else "")
+
 
 class Alternative(Record):
     """The best deployment with quantized weights or cache. Either changes the answers, so neither is chosen unasked."""
@@ -113,7 +117,6 @@ class Serving(Result):
     is_pinned: bool = False
     deployments: list[Deployment]
     safe: Deployment | None = None  # the cheapest that meets the limits safely, if the first does not
-    unqueued: Deployment | None = None  # the cheapest that runs all users at once, if the first makes some wait
     remedy: Deployment | None = None  # the cheapest on its card that meets the limits, if a pinned set-up does not
     nearest: Deployment | None = None
     alternatives: list[Alternative] = Field(default_factory=list)

@@ -9,17 +9,17 @@ import math
 from collections.abc import Generator, Iterator
 from dataclasses import replace
 
-from dryfit._commands.serve.question import Candidate, Limits, Question
+from dryfit._commands.serve.bounds import Bounds
+from dryfit._commands.serve.question import Candidate, Question
 from dryfit._commands.serve.rentals import Rentals
 from dryfit._commands.serve.servers import Servers
+from dryfit._serving.predict import Prediction, Server
 from dryfit._serving.replica import Replica
 
 Narrowing = Generator[float, None, Candidate | None]
 # The numbers of users that a search without a load tries: every one to 16, and then eight to each doubling.
 USER_COUNTS = (*range(1, 16), *(count << power for power in range(1, 10) for count in range(8, 16)))
 _WORTH_TUNING = 1.05  # a full engine keeps its own settings, unless others give so much more
-_TUNINGS_OF_A_FULL_ENGINE = 2
-_NEARLY_FULL = 0.97
 
 
 def cheapest_by_card(question: Question, servers: Servers, most_cost: float = math.inf) -> Iterator[Candidate]:
@@ -79,30 +79,39 @@ def _fewest_replicas(question: Question, servers: Servers, set_up: Replica) -> N
 
 
 def _fullest_replica(question: Question, servers: Servers, set_up: Replica) -> Narrowing:
-    """Keep the engine full, or else give it the most users with which it meets the limits."""
-    limits, load, rental = question.limits, question.load, rentals_of(question, set_up).best_value()
-    bounds, own = servers.bounds_of_set_up(set_up), servers.start(set_up)
-    if bounds is None or own is None or bounds.rule_out(limits):
+    """Find the tuning that gives the most tokens within the limits. The engine's own has a head start."""
+    limits, rental = question.limits, rentals_of(question, set_up).best_value()
+    bounds = servers.bounds_of_set_up(set_up)
+    if bounds is None or bounds.rule_out(limits):
         return None
-    cost_of_one = rental.cost / rental.room
-    yield cost_of_one / bounds.tokens_per_second(limits)
-    may_be_full = bounds.tokens_per_second(limits) >= servers.bounds(own).tokens_per_second(Limits()) * _NEARLY_FULL
-    if may_be_full and limits.are_met_by(full := own.under(load)):
-        best, to_beat = full, _WORTH_TUNING * full.outcome.output_tokens_per_second
-        promising = sorted(servers.tunings(set_up, load), key=lambda s: -servers.bounds(s).tokens_per_second(limits))
-        for server in promising[:_TUNINGS_OF_A_FULL_ENGINE]:
-            if (bound := servers.bounds(server).tokens_per_second(limits)) > to_beat:
-                yield cost_of_one / bound
-                if limits.are_met_by(tuned := server.under(load)) and tuned.outcome.output_tokens_per_second > to_beat:
-                    best, to_beat = tuned, tuned.outcome.output_tokens_per_second
-        return Candidate(best, rental.room, rental)
-    counts = [count for count in USER_COUNTS if count <= max(min(own.most_running, bounds.users(limits)), 1)]
+    yield rental.cost / rental.room / bounds.tokens_per_second(limits)
+    tunings = list(servers.tunings(set_up, question.load))
+    weights = {server: _WORTH_TUNING if server is tunings[0] else 1 for server in tunings}
+    most = {server: weight * servers.bounds(server).tokens_per_second(limits) for server, weight in weights.items()}
+    best, to_beat = None, 0.0
+    for server in sorted(tunings, key=lambda server: -most[server]):
+        if most[server] <= to_beat:
+            break
+        yield rental.cost / rental.room / most[server]
+        fullest = _fullest(question, server, servers.bounds(server))
+        if fullest and (score := weights[server] * fullest.outcome.output_tokens_per_second) > to_beat:
+            best, to_beat = fullest, score
+    return best and Candidate(best, rental.room, rental)
+
+
+def _fullest(question: Question, server: Server, bounds: Bounds) -> Prediction | None:
+    """Keep the engine full if the limits allow, or else step down to the most users with which it meets them."""
+    limits, load = question.limits, question.load
+    if bounds.rule_out(limits):
+        return None
+    if bounds.may_run_full(limits) and limits.are_met_by(full := server.under(load)):
+        return full
+    counts = [count for count in USER_COUNTS if count <= max(min(server.most_running, bounds.users(limits)), 1)]
     found, low, high, stride = None, 0, len(counts) - 1, 0
     while low <= high:
-        yield cost_of_one / bounds.tokens_per_second(limits, counts[high])
         tried = (low + high + 1) // 2 if found else max(high - stride, low)
-        if prediction := servers.within(limits, set_up, replace(load, concurrency=counts[tried])):
+        if limits.are_met_by(prediction := server.under(replace(load, concurrency=counts[tried]))):
             found, low = prediction, tried + 1
         else:
             high, stride = tried - 1, 2 * stride + 1
-    return found and Candidate(found, rental.room, rental)
+    return found

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from functools import partial
 
 from dryfit._base.errors import DryfitError
-from dryfit._commands.serve.bounds import MOST_WAITING_SHARE, Bounds
+from dryfit._commands.serve.bounds import Bounds
 from dryfit._commands.serve.question import Limits, Question
 from dryfit._serving.predict import Prediction, Server
 from dryfit._serving.replica import Replica
@@ -68,16 +68,10 @@ class Servers:
 
     def within(self, limits: Limits, set_up: Replica, load: Load) -> Prediction | None:
         """Return the prediction of the first tuning that meets the limits."""
-        for number, server in enumerate(self.tunings(set_up, load)):
+        for server in self.tunings(set_up, load):
             if self.bounds(server).allow(limits, load) and limits.are_met_by(prediction := server.under(load)):
-                if not (number and is_queued(prediction)):
-                    return prediction
+                return prediction
         return None
-
-
-def is_queued(prediction: Prediction) -> bool:
-    """Return whether most requests wait. A setting that meets a limit on tokens by such means is no answer."""
-    return prediction.outcome.mean_running < (1 - MOST_WAITING_SHARE) * prediction.outcome.mean_in_flight
 
 
 def _with_limits(set_up: Replica, seqs: int, tokens: int | None) -> Replica:

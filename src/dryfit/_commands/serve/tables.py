@@ -2,16 +2,22 @@
 
 import shlex
 from collections import defaultdict
+from typing import NamedTuple
 
 from dryfit._commands.serve.result import Deployment, Serving
 from dryfit._report import units
 from dryfit._report.document import Table
 
-Labelled = list[tuple[str, Deployment]]
-_TEXT_COLUMNS = ("", "GPU", "Split", "At")
+_TEXT_COLUMNS = ("#", "", "GPU", "Split", "At")
 
 
-def labelled_deployments(serving: Serving) -> Labelled:
+class Row(NamedTuple):
+    number: int  # by which its command is listed
+    label: str
+    deployment: Deployment
+
+
+def deployment_rows(serving: Serving) -> list[Row]:
     """Return the first deployment, those that are worth a look beside it, and then the rest."""
     first, *others = serving.deployments or [None]
     beside = [
@@ -19,18 +25,19 @@ def labelled_deployments(serving: Serving) -> Labelled:
         ("nearest", serving.nearest),
         ("in limits", serving.remedy),
         ("safe", serving.safe),
-        ("no queue", serving.unqueued),
     ]
     rows = [(label, deployment) for label, deployment in beside if deployment]
-    return rows + [("", other) for other in others if other and all(other != shown for _, shown in rows)]
+    rows += [("", other) for other in others if other and all(other != shown for _, shown in rows)]
+    return [Row(number, *row) for number, row in enumerate(rows, 1)]
 
 
-def labelled_alternatives(serving: Serving) -> Labelled:
-    return [(shlex.join(alternative.flags), alternative.deployment) for alternative in serving.alternatives]
+def alternative_rows(serving: Serving, first_number: int) -> list[Row]:
+    numbered = enumerate(serving.alternatives, first_number)
+    return [Row(number, shlex.join(each.flags), each.deployment) for number, each in numbered]
 
 
-def deployment_table(title: str, labelled: Labelled, caption: str = "", *, is_brief: bool = False) -> Table:
-    cells = [_cells(label, deployment, is_brief) for label, deployment in labelled]
+def deployment_table(title: str, rows: list[Row], caption: str = "", *, is_brief: bool = False) -> Table:
+    cells = [{"#": str(row.number), **_cells(row.label, row.deployment, is_brief)} for row in rows]
     columns = [column for column in cells[0] if any(row[column] for row in cells)]
     text_columns = [number for number, column in enumerate(columns) if column in _TEXT_COLUMNS]
     return Table(title, columns, [[row[column] for column in columns] for row in cells], text_columns, caption)
@@ -39,7 +46,7 @@ def deployment_table(title: str, labelled: Labelled, caption: str = "", *, is_br
 def _cells(label: str, of: Deployment, is_brief: bool) -> dict[str, str]:
     cells = {
         "": label,
-        "GPU": of.machine + (f" ×{of.replicas:,}" if of.replicas > 1 else ""),
+        "GPU": of.title,
         "Split": "" if is_brief else of.parallel or "",
         "At": "" if is_brief else of.provider or "",
         "TTFT": _latency(of.ttft_seconds),
@@ -93,11 +100,6 @@ def curve_table(serving: Serving) -> Table:
     columns = ["Users", "TTFT", "TPOT", "Tokens/s", "Limits"]
     shown = len(columns) if serving.ttft_limit_seconds or serving.tpot_limit_seconds else -1
     return Table("As users grow", columns[:shown], [row[:shown] for row in rows], ())
-
-
-def command_table(labelled: Labelled) -> Table:
-    rows = [[f"{label} {deployment.machine}".strip(), deployment.command] for label, deployment in labelled]
-    return Table("What starts one replica", ["Deployment", "Command"], rows, (0, 1))
 
 
 def ruled_out_table(serving: Serving) -> Table:

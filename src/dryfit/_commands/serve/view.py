@@ -1,6 +1,5 @@
 """Builds the report of `serve`: in full, and as summaries that fit one screen."""
 
-import shlex
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
@@ -18,7 +17,7 @@ _CAPTION = (
 )
 _QUANTIZED = "Quantized, which changes the answers"
 # How many deployments, alternatives and warnings each summary shows, from the longest to the shortest.
-_SUMMARY_SIZES = ((6, 3, 4), (5, 3, 3), (4, 3, 2), (3, 3, 2), (3, 2, 2), (2, 2, 2), (2, 0, 2), (0, 0, 2))
+_SUMMARY_SIZES = ((4, 3, 4), (4, 2, 3), (3, 2, 3), (3, 1, 3), (3, 1, 2), (2, 1, 2), (2, 0, 2), (1, 0, 2))
 
 
 @view_of(Serving)
@@ -34,7 +33,9 @@ def _whole(serving: Serving) -> Document:
     document, lead = document_for(serving, "serving"), serving.lead
     document.subtitle = _question(serving)
     document.headline = [("" if number else "No answer", line) for number, line in enumerate(serving.explanation)]
-    deployments, alternatives = tables.labelled_deployments(serving), tables.labelled_alternatives(serving)
+    deployments = tables.deployment_rows(serving)
+    alternatives = tables.alternative_rows(serving, len(deployments) + 1)
+    document.closing = _next_steps(serving, deployments + alternatives)
     if deployments:
         document.tables.append(tables.deployment_table("", deployments, _CAPTION))
     if alternatives:
@@ -43,11 +44,8 @@ def _whole(serving: Serving) -> Document:
         document.headline += _answer(serving, lead)
         document.warnings = list(dict.fromkeys([*serving.warnings, *lead.warnings]))
         document.tables += [tables.memory_table(lead), tables.curve_table(serving)]
-        document.closing = _next_steps(serving, lead)
     if serving.curve:
         document.chart = lambda axes: draw_serving(axes, serving)
-    if deployments[1:] or alternatives:
-        document.tables.append(tables.command_table(deployments + alternatives))
     if serving.ruled_out:
         document.tables.append(tables.ruled_out_table(serving))
     document.records = [deployment.model_dump() for deployment in serving.deployments or filter(None, [lead])]
@@ -55,7 +53,8 @@ def _whole(serving: Serving) -> Document:
 
 
 def _summary(serving: Serving, whole: Document, rows: int, alternatives: int, warnings: int) -> Document:
-    labelled = tables.labelled_deployments(serving)[:rows] + tables.labelled_alternatives(serving)[:alternatives]
+    labelled = tables.deployment_rows(serving)[:rows]
+    labelled += tables.alternative_rows(serving, len(labelled) + 1)[:alternatives]
     caption = "Quantizing changes the answers, and so is left to you." if alternatives and serving.alternatives else ""
     is_worth_a_table = len(labelled) > (serving.lead is not None)
     unshown = len(whole.warnings[warnings:])
@@ -66,7 +65,10 @@ def _summary(serving: Serving, whole: Document, rows: int, alternatives: int, wa
         headline=whole.headline,
         tables=[tables.deployment_table("", labelled, caption, is_brief=True)] if is_worth_a_table else [],
         warnings=whole.warnings[:warnings],
-        closing=[*whole.closing, ("More", f"--verbose or -o serve.html: {more}memory, the curve, each command")],
+        closing=[
+            *_next_steps(serving, labelled),
+            ("More", f"--verbose or -o serve.html: {more}every table, the curve"),
+        ],
     )
 
 
@@ -84,9 +86,7 @@ def _question(serving: Serving) -> str:
 def _answer(serving: Serving, lead: Deployment) -> Iterator[tuple[str, str]]:
     yield "Nearest" if not serving.deployments else "Set-up" if serving.is_pinned else "Rent", _place(lead)
     if lead.usd_per_hour and lead.usd_per_month:
-        million = _ranged(lead, "usd_per_million_tokens", units.dollars)
-        hour, month = f"${lead.usd_per_hour:,.2f}", units.dollars(lead.usd_per_month)
-        yield "Cost", f"{hour} an hour, {month} a month; a million tokens {million}"
+        yield "Cost", f"${lead.usd_per_hour:,.2f} an hour, {units.dollars(lead.usd_per_month)} a month"
     if not lead.is_sustained:
         most = units.digits(lead.greatest_rate or 0)
         yield "Overload", f"it serves at most {most} requests a second, so the queue keeps growing"
@@ -98,12 +98,15 @@ def _answer(serving: Serving, lead: Deployment) -> Iterator[tuple[str, str]]:
             p99 = units.duration(getattr(lead, f"{key}_p99") or 0)
             within = f"; limit {units.duration(limit)}" if limit else ""
             yield label, f"mean {_ranged(lead, key, units.duration)}{within}; p99 {p99}"
-    users = f" for {units.plural(lead.concurrency, 'user')}" if lead.concurrency and not serving.concurrency else ""
-    most_users = f"; in limits up to {units.plural(serving.most_users, 'user')}" if serving.most_users else ""
-    yield "Tokens/s", _ranged(lead, "output_tokens_per_second", units.digits) + (users or most_users)
-    each = " a replica" if lead.replicas > 1 else ""
-    held = f"{units.plural(lead.max_concurrency, 'request')}{each}"
-    yield "Cache", f"holds {held}; the longest context is {lead.longest_context_tokens:,} tokens"
+    tokens = _ranged(lead, "output_tokens_per_second", units.digits, " a second")
+    price = f"; {_ranged(lead, 'usd_per_million_tokens', units.dollars, ' a million')}" if lead.usd_per_hour else ""
+    yield "Tokens", tokens + price
+    if lead.concurrency and not serving.concurrency:
+        yield "Users", f"{lead.concurrency:,} at once, which these figures are for"
+    elif serving.most_users:
+        yield "Users", f"up to {serving.most_users:,} at once within the limits"
+    held = units.plural(lead.max_concurrency, "request") + (" a replica" if lead.replicas > 1 else "")
+    yield "Cache", f"holds {held}; contexts of up to {lead.longest_context_tokens:,} tokens"
 
 
 def _place(lead: Deployment) -> str:
@@ -117,15 +120,16 @@ def _place(lead: Deployment) -> str:
     return f"{place}{machines} at {lead.provider} ({'spot ' if lead.is_spot else ''}price {date})"
 
 
-def _ranged(deployment: Deployment, key: str, spell: Callable[[float], str]) -> str:
+def _ranged(deployment: Deployment, key: str, spell: Callable[[float], str], unit: str = "") -> str:
     central, low, high = (getattr(deployment, key + suffix) for suffix in ("", "_low", "_high"))
     if low is None or low == high:
-        return spell(central)
-    return f"{spell(central)} ({spell(low)} to {'no end' if high is None else spell(high)})"
+        return spell(central) + unit
+    return f"{spell(central)}{unit} ({spell(low)} to {'no end' if high is None else spell(high)})"
 
 
-def _next_steps(serving: Serving, lead: Deployment) -> list[tuple[str, str]]:
+def _next_steps(serving: Serving, rows: list[tables.Row]) -> list[tuple[str, str]]:
+    """Return the command that starts one replica of each row, and what --emit wrote."""
+    steps = [(f"Start {row.number}" if rows[1:] else "Start", row.deployment.command) for row in rows]
     if emitted := serving.emitted:
-        wrote = ("Wrote", f"{emitted.folder}: {shlex.join(emitted.files)}")
-        return [("Start", lead.command), wrote, ("Launch", emitted.command)]
-    return [("Start", lead.command)]
+        steps += [("Wrote", f"{emitted.folder}: {', '.join(emitted.files)}"), ("Launch", emitted.command)]
+    return steps

@@ -32,7 +32,7 @@ def best_match(run: ServedRun, saved: Sequence[tuple[str, Serving]]) -> Match | 
 
 
 def _deployments(serving: Serving) -> list[Deployment]:
-    others = (serving.nearest, serving.safe, serving.unqueued, serving.remedy)
+    others = (serving.nearest, serving.safe, serving.remedy)
     return [*serving.deployments, *filter(None, others), *(each.deployment for each in serving.alternatives)]
 
 
