@@ -12,13 +12,18 @@ _SCALED_ROTARY_TYPES = ("linear", "dynamic", "yarn")  # the other types' configs
 def decoder_facts(model: Any) -> dict[str, Any]:
     config = model.config.get_text_config(decoder=True)
     with suppress(ValueError, TypeError):  # a setting of another meaning must not fail the commands that need none
+        layer_types = setting(config, "layer_types") or [None] * setting(config, "num_hidden_layers", default=0)
+        selected_tokens = _selected_tokens(config)
         decoder = Decoder(
             model_type=model.config.model_type,
             hidden_size=setting(config, "hidden_size"),
             is_encoder_decoder=bool(setting(model.config, "is_encoder_decoder")),
             states_dtype=setting(model.config, "dtype") is not None,
-            windows=_windows(config),
-            selected_tokens=setting(config, "index_topk", "indexer_budget") or None,
+            windows=_windows(config, layer_types),
+            selected_tokens=selected_tokens,
+            full_layers=[
+                index for index, kind in enumerate(layer_types) if selected_tokens and kind == "full_attention"
+            ],
             recurrent_dtype=_recurrent_dtype(config),
             scaled_context_tokens=_scaled_context_tokens(config, context_length(model)),
         )
@@ -26,9 +31,8 @@ def decoder_facts(model: Any) -> dict[str, Any]:
     return {}
 
 
-def _windows(config: Any) -> list[Window | None]:
+def _windows(config: Any, layer_types: list[str | None]) -> list[Window | None]:
     """Return each layer's window, by the rule that transformers' cache follows."""
-    layer_types = setting(config, "layer_types") or [None] * setting(config, "num_hidden_layers", default=0)
     own_configs = setting(config, "per_layer_config", default=())
     windows = [
         _window(own_configs[index] if index < len(own_configs) else config, layer_type)
@@ -43,6 +47,11 @@ def _window(config: Any, layer_type: str | None) -> Window | None:
         if (layer_type is None or word in layer_type) and tokens > 0:
             return Window(tokens=tokens, is_chunked=word == "chunked")
     return None
+
+
+def _selected_tokens(config: Any) -> int | None:
+    in_blocks = setting(config, "index_topk_blocks", default=0) * setting(config, "index_block_size", default=0)
+    return setting(config, "index_topk", "indexer_budget") or in_blocks or None
 
 
 def _recurrent_dtype(config: Any) -> str | None:

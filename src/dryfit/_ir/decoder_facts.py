@@ -20,6 +20,7 @@ class Decoder(BaseModel, defer_build=True):
     states_dtype: bool = True  # or else the weights are in float32 only because that is torch's default
     windows: list[Window | None] = []  # of each layer
     selected_tokens: PositiveInt | None = None  # by sparse attention
+    full_layers: list[int] = []  # that attend to every token, in a model with sparse attention
     recurrent_dtype: str | None = None
     scaled_context_tokens: PositiveInt | None = None  # where rotary scaling reaches beyond the stated context
 

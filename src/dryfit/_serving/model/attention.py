@@ -28,7 +28,7 @@ class Append(NamedTuple):
 def mark_attention(flow: Dataflow) -> None:
     """Give their roles to the two products of attention that is not fused, and to an indexer's product."""
     for scores in having("mixing", flow.nodes):
-        if scores.role != "mixing" or not flow.cache_reads(scores.with_upstream()):
+        if scores.role != "mixing" or not flow.caches_multiplied(scores):
             continue
         after = flow.in_order(scores.downstream())
         softmax = next((node for node in after if kind_of(node.op.kernel) == "softmax"), None)
@@ -104,8 +104,7 @@ def _expansion(flow: Dataflow, appends: Sequence[Append], sizes: _Sizes) -> Node
     after = [node for append in appends for node in having("projection", append.node.downstream())]
     before = [node for append in appends for node in having("projection", append.node.upstream())]
     for node in (*after, *(node for node in before if stream.isdisjoint(node.sources) and not node.reads_input)):
-        product = product_of(node.op.kernel)
-        if product.k < flow.hidden_size and product.n > sizes.heads * sizes.value_size:
+        if product_of(node.op.kernel).n > sizes.heads * sizes.value_size:
             return node
     return None
 

@@ -106,6 +106,12 @@ class Dataflow:
         caches = [(storage, spec) for storage, spec in read if self.is_cache(storage) and spec.is_float and spec.shape]
         return dict(sorted(caches, key=lambda cache: cache[1].nbytes))
 
+    def caches_multiplied(self, product: Node) -> dict[int, TensorSpec]:
+        """Return the cache tensors that a product's factors are made of, other than by a convolution."""
+        before = product.with_upstream()
+        convolving = {each for node in having("convolution", before) for each in node.with_upstream()}
+        return self.cache_reads(node for node in before if node not in convolving)
+
     def module_name(self, node: Node) -> str:
         return self.trace.module_name(node.op)
 

@@ -23,6 +23,15 @@ class Placement(NamedTuple):
     is_of_indexer: bool = False
 
 
+class _Fusion(NamedTuple):
+    """What products must have in common to be fused."""
+
+    storages: tuple[int, ...]
+    inputs: int
+    place: Placement
+    shares_weight: bool
+
+
 class Placements:
     """The place of each of a layer's products."""
 
@@ -93,25 +102,29 @@ def fused_projections(
     flow: Dataflow, places: Placements, attention: Attention | None, counted: Collection[Parameter]
 ) -> tuple[Projection, ...]:
     """Return the layer's products as an engine fuses them. `counted` holds the weights that earlier layers hold."""
-    groups: dict[object, list[Node]] = {}
-    seen = set(counted)
-    for node in having("projection", flow.nodes):
-        assert node.weight is not None
-        read = tuple(storage for storage in node.op.reads if storage not in flow.weights)
-        groups.setdefault((read, product_of(node.op.kernel).k, places.of[node], node.weight in seen), []).append(node)
-        seen.add(node.weight)
     projections, kv_outputs = [], _kv_outputs(attention)
-    for key, nodes in groups.items():
-        *_, inputs, place, shares_weight = key  # type: ignore[misc]
-        outputs = sum(node.weight.spec.numel for node in nodes if node.weight) // inputs
-        names = tuple(node.weight.name.removesuffix(".weight") for node in nodes if node.weight)
+    for (_, inputs, place, shares_weight), nodes in _fused(flow, places, counted).items():
+        weights = [node.weight for node in nodes if node.weight]
+        outputs = sum(weight.spec.numel for weight in weights) // inputs
+        names = tuple(weight.name.removesuffix(".weight") for weight in weights)
         own_kv_outputs = 0
-        if attention and kv_outputs and place == ("attention", "outputs", False) and _fills_cache(flow, nodes):
+        if attention and place == Placement("attention", "outputs") and _fills_cache(flow, nodes):
             queries = attention.heads * attention.key_size
             own_kv_outputs = min(kv_outputs, outputs - queries if outputs > queries else outputs)
             kv_outputs -= own_kv_outputs
         projections.append(Projection(place.part, inputs, outputs, place.split, own_kv_outputs, names, shares_weight))
     return tuple(projections)
+
+
+def _fused(flow: Dataflow, places: Placements, counted: Collection[Parameter]) -> dict[_Fusion, list[Node]]:
+    groups: dict[_Fusion, list[Node]] = {}
+    seen: set[Parameter | None] = set(counted)
+    for node in having("projection", flow.nodes):
+        read = tuple(storage for storage in node.op.reads if storage not in flow.weights)
+        fusion = _Fusion(read, product_of(node.op.kernel).k, places.of[node], node.weight in seen)
+        groups.setdefault(fusion, []).append(node)
+        seen.add(node.weight)
+    return groups
 
 
 def _kv_outputs(attention: Attention | None) -> int:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from dryfit._ir.decoder_facts import Decoder, Window
+from dryfit._ir.decoder_facts import Decoder
 from dryfit._serving.model.served_model import Layer
 
 _NO_WINDOWS = "The config's windows could not be matched to the layers, so each is taken to attend to every token"
@@ -13,24 +13,21 @@ def with_reach(
     blocks: Sequence[Sequence[Layer]], decoder: Decoder, context_tokens: int | None
 ) -> tuple[list[Layer], list[str]]:
     """Return the blocks' layers, and a warning for each limit that had to be left out."""
-    warnings = []
-    if decoder.windows and len(decoder.windows) != len(blocks):
-        decoder, warnings = decoder.model_copy(update={"windows": []}), [_NO_WINDOWS]
-    has_indexer = any(layer.attention and layer.attention.index_heads for block in blocks for layer in block)
-    if has_indexer != bool(decoder.selected_tokens):
-        warnings.append(_NOT_SPARSE)
-    selected_tokens = (decoder.selected_tokens or context_tokens) if has_indexer else None
-    windows = decoder.windows or [None] * len(blocks)
-    windows = [None if window and context_tokens and window.tokens >= context_tokens else window for window in windows]
-    pairs = zip(blocks, windows, strict=True)
-    return [_limited(layer, window, selected_tokens) for block, window in pairs for layer in block], warnings
-
-
-def _limited(layer: Layer, window: Window | None, selected_tokens: int | None) -> Layer:
-    if (attention := layer.attention) is None:
-        return layer
-    if window:
-        attention = attention._replace(window_tokens=window.tokens, is_chunked=window.is_chunked)
-    if attention.index_heads or not window:  # a layer without an indexer reads what an earlier one picked
-        attention = attention._replace(selected_tokens=selected_tokens)
-    return layer._replace(attention=attention)
+    is_matched = len(decoder.windows) == len(blocks)
+    layers, is_picked = [], False
+    for index, block in enumerate(blocks):
+        window = decoder.windows[index] if is_matched else None
+        for layer in block:
+            if attention := layer.attention:
+                if window and not (context_tokens and window.tokens >= context_tokens):
+                    attention = attention._replace(window_tokens=window.tokens, is_chunked=window.is_chunked)
+                if attention.index_heads:
+                    is_picked = True
+                    attention = attention._replace(selected_tokens=decoder.selected_tokens or context_tokens)
+                elif is_picked and not window and index not in decoder.full_layers:  # it reuses an earlier pick
+                    attention = attention._replace(selected_tokens=decoder.selected_tokens)
+            layers.append(layer._replace(attention=attention))
+    lacks_count = is_picked and not decoder.selected_tokens
+    lacks_indexer = decoder.selected_tokens and not is_picked and len(decoder.full_layers) < len(blocks)
+    doubts = {_NO_WINDOWS: decoder.windows and not is_matched, _NOT_SPARSE: lacks_count or lacks_indexer}
+    return layers, [warning for warning, holds in doubts.items() if holds]

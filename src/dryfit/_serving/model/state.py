@@ -22,7 +22,7 @@ def fixed_caches(flow: Dataflow, appends: Sequence[Append], shared: Collection[i
     for node in flow.nodes:
         old_bytes = sum(storages[storage].nbytes for storage in node.op.reads if storage in caches)
         new_bytes = sum(storages[storage].nbytes for storage in node.op.allocates if flow.is_cache(storage))
-        if 0 < old_bytes < new_bytes and not having("convolution", node.downstream()):
+        if 0 < old_bytes < new_bytes and not _slides(node, flow.trace.workload.seq):
             raise Unreadable(f"{flow.module_name(node)} has a cache that grows, and that attention does not read")
     return caches
 
@@ -30,18 +30,17 @@ def fixed_caches(flow: Dataflow, appends: Sequence[Append], shared: Collection[i
 def mark_scans(flow: Dataflow, caches: Collection[int]) -> None:
     """Give their role to the products with a state, in a layer that runs its recurrence as plain ops."""
     for node in having("mixing", flow.nodes):
-        if not flow.cache_reads(_operands_of(node)).keys().isdisjoint(caches):
+        if not flow.caches_multiplied(node).keys().isdisjoint(caches):
             node.role = "scan"
     for node in having("mixing", flow.nodes):
-        if flow.cache_reads(_operands_of(node)) and not having("index", node.upstream()):
+        if flow.caches_multiplied(node) and not having("index", node.upstream()):
             raise Unreadable(f"{flow.module_name(node)} multiplies by its cache in a way that no engine's kernel does")
 
 
-def _operands_of(product: Node) -> list[Node]:
-    """Return the product and the glue before it, less what only feeds a convolution."""
-    before = product.with_upstream()
-    convolving = {each for node in having("convolution", before) for each in node.with_upstream()}
-    return [node for node in before if node not in convolving]
+def _slides(node: Node, prompt_tokens: int | None) -> bool:
+    """Return whether this op adds the token to a convolution's last inputs, whose last axis counts the tokens."""
+    old, new = node.op.kernel.inputs[0].shape, node.op.kernel.outputs[0].shape
+    return old[:-1] == new[:-1] and old[-1] != prompt_tokens
 
 
 def state_of(flow: Dataflow, caches: dict[int, TensorSpec], prefill: Sequence[Op], dtype: str) -> State | None:
