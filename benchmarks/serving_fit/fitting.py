@@ -70,7 +70,7 @@ class Linearized:
 
 
 def converged(runs: Sequence[Run]) -> Linearized:
-    """Return the runs' errors near the best constants. Each round simulates them again, as schedules move with times."""
+    """Return the runs' errors near the best constants. Schedules move with times, so each round simulates anew."""
     problem = Linearized(runs, priors())
     for _ in range(_ROUNDS - 1):
         problem = Linearized(runs, problem.solve())

@@ -32,7 +32,7 @@ def _mesh_share(gpu: Gpu, ranks: int) -> float:
 
 
 def _link_factor(link: str, ranks: int, card: Card) -> float:
-    """The kernel model's PCIe between many cards goes through the host, as it must on GeForce. Servers have switches."""
+    """The kernel model sends PCIe traffic among many cards through the host. Only GeForce cards always must."""
     gpu = card.device.gpu
     if link == "nvlink":
         return card.constants["nvlink_factor"] / _mesh_share(gpu, ranks)

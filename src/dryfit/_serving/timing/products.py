@@ -81,16 +81,17 @@ def _expected_greatest(ranks: int) -> float:
     return 0.75 * math.log(ranks) ** 0.85
 
 
-def _slowest_rank(experts: Experts, ranks: int, correlation: float) -> tuple[Seconds, Seconds]:
+def busiest_rank(experts: Experts, ranks: int, correlation: float) -> tuple[Seconds, Seconds]:
     """Return the experts that the busiest rank touches, and the rows that it multiplies by them."""
     held, chance = experts.total / ranks, experts.chosen / experts.total
     touched = touched_experts(experts.total, experts.chosen, correlation) / ranks
     rows = TOKENS * experts.chosen / ranks
     deviations = _expected_greatest(ranks) * math.sqrt(1 - 1 / ranks)
+    tail = deviations**2 / 6  # small counts are skewed upwards
     row_variance = rows * (1 - chance) * (1 + (TOKENS - 1) * correlation)
     return (
-        np.minimum(touched + deviations * np.sqrt(touched * np.maximum(1 - touched / held, 0)), held),
-        np.minimum(rows + deviations * np.sqrt(row_variance), TOKENS * min(experts.chosen, held)),
+        np.minimum(touched + tail + deviations * np.sqrt(touched * np.maximum(1 - touched / held, 0)), held),
+        np.minimum(rows + tail + deviations * np.sqrt(row_variance), TOKENS * min(experts.chosen, held)),
     )
 
 
@@ -105,7 +106,7 @@ def _expert_kernel(weights: WeightFormat, replica: Replica) -> str:
 def experts_seconds(experts: Experts, weights: WeightFormat, replica: Replica, card: Card) -> Seconds:
     """Return the time of a layer's routed experts. `experts` counts those of all ranks, at one rank's widths."""
     constants, kernel = card.constants, _expert_kernel(weights, replica)
-    touched, rows = _slowest_rank(experts, replica.expert, constants["routing_correlation"])
+    touched, rows = busiest_rank(experts, replica.expert, constants["routing_correlation"])
     tile = np.clip(rows / touched, *_TILE_ROWS)
     padded_rows = np.maximum(rows + touched * tile / 2 - touched * _TILE_ROWS[0] / 2, touched * tile)
     factors = constants[f"{kernel}_expert_memory_factor"], constants[f"{kernel}_expert_compute_factor"]

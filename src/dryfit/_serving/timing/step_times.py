@@ -24,7 +24,8 @@ class _TabulatedTimes:
         self._host = host_of(replica, constants)
         self._exposed_share = constants["exposed_host_share"] if self._host.is_overlapped else 1.0
         self._tokenizing_seconds = constants["tokenizing_seconds"]
-        delivery_seconds = constants[f"{replica.engine.name}_delivery_steps"] * self.step_seconds(0, 0, [Chunk(1, 0)])
+        eager_seconds = self._stages[-1].eager_launches * self._host.launch_seconds
+        delivery_seconds = constants[f"{replica.engine.name}_delivery_passes"] * eager_seconds
         self._admission_seconds = constants["admission_seconds"] + delivery_seconds
 
     def step_seconds(self, decodes: int, mean_context_tokens: float, chunks: Sequence[Chunk] = ()) -> float:
@@ -34,7 +35,7 @@ class _TabulatedTimes:
         is_whole = not chunks and tokens <= host.whole_graph_tokens
         is_piecewise = tokens <= host.piecewise_graph_tokens
         if is_whole or is_piecewise:
-            tokens = padded_tokens(tokens)
+            tokens = min(padded_tokens(tokens), host.whole_graph_tokens or host.piecewise_graph_tokens)
         host_seconds = host.step_seconds + (decodes + len(chunks)) * host.request_seconds
         exposed_seconds = host_seconds * self._exposed_share
         slowest = 0.0
