@@ -113,8 +113,11 @@ def experts_seconds(experts: Experts, weights: WeightFormat, replica: Replica, c
     routing_seconds = constants[f"{kernel}_routing_seconds"] * card.latency_factor
     routing_seconds *= (experts.total / _USUAL_EXPERTS) ** constants["routing_growth"]
     routing_seconds *= constants["amd_routing_factor"] if replica.gpu.vendor == "amd" else 1
-    # Rows are gathered, pass through the activation, and are weighed and summed.
-    streamed_bytes = 2 * rows * (2 * experts.inputs + experts.up_outputs + experts.down_inputs)
+    # Rows are gathered, pass through the activation, and are weighed and summed. The Triton and Marlin kernels of
+    # vLLM and SGLang keep room for other ranks' rows too.
+    is_compact = kernel == "generated" or replica.engine.name == "trtllm"
+    row_elements = constants["expert_row_passes"] * experts.inputs + 2 * (experts.up_outputs + experts.down_inputs)
+    streamed_bytes = 2 * (rows if is_compact else TOKENS * experts.chosen) * row_elements
     seconds = routing_seconds + streamed_bytes * card.byte_seconds
     for shape in ((experts.inputs, experts.up_outputs), (experts.down_inputs, experts.inputs)):
         seconds += _even_seconds(shape, touched, padded_rows, weights, card, factors, kernel == "expanding")

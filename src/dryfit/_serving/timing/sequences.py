@@ -63,7 +63,9 @@ def attention_costs(attention: Attention, replica: Replica, card: Card) -> Seque
     head_flops = decode_head_flops = 2 * (attention.key_size + attention.value_size)
     launch_seconds = rates.launch_seconds + card.kernel_seconds  # the second writes the cache
     owned = attention._replace(shares_cache=False, index_heads=0, index_size=0)
-    loading_seconds = reading_seconds = cache_bytes_per_token(owned, replica) * byte_seconds
+    loading_seconds = reading_seconds = (
+        cache_bytes_per_token(owned, replica) + constants["paging_bytes"]
+    ) * byte_seconds
     if attention.latent_size is not None:
         decode_head_flops = 2 * (2 * attention.latent_size - attention.rotary_size)
         launch_seconds += constants["latent_seconds"] * card.latency_factor
