@@ -40,10 +40,10 @@ def _set_up_differences(run: ServedRun, deployment: Deployment) -> Iterator[str]
     """Without metadata a run does not say what it ran on, so only the model's name can differ."""
     predicted = set_up_of(deployment.bench_command)
     if not run.set_up and run.model and run.model not in deployment.bench_command:
-        yield f"the model {predicted.get('model', 'of the prediction')} and {run.model}"
+        yield f"the model {predicted.get('model', 'of the prediction')} against {run.model}"
     for key in predicted | run.set_up if run.set_up else ():
         if predicted.get(key) != run.set_up.get(key):
-            yield f"{key} {predicted.get(key, 'unset')} and {run.set_up.get(key, 'unset')}"
+            yield f"{key} {predicted.get(key, 'unset')} against {run.set_up.get(key, 'unset')}"
 
 
 def _shares(run: ServedRun, serving: Serving, deployment: Deployment) -> Iterator[tuple[float, list[str]]]:
