@@ -45,4 +45,4 @@ class Card(NamedTuple):
 
     def compute_factor_of(self, weights: WeightFormat) -> float:
         kind = "expanded" if is_expanded(weights) else {4: "four_bit", 8: "eight_bit"}.get(compute_bits(weights))
-        return self.compute_factor * self.constants[f"{kind or 'product'}_compute_factor"]
+        return self.compute_factor * (self.constants[f"{kind}_compute_factor"] if kind else 1)

@@ -8,7 +8,8 @@ from dryfit._serving.replica import Replica
 from dryfit._serving.timing.constants import Constants
 
 _VLLM_WHOLE_GRAPHS = (0, 11)  # before it, the rewritten engine replayed pieces in decodes too
-_ATTENTION_LAUNCHES, _INDEXER_LAUNCHES = 4, 15  # with the Python around them
+# The host's work, with the Python around it, in launches of a plain kernel. These are judgements.
+_ATTENTION_LAUNCHES, _LATENT_LAUNCHES, _INDEXER_LAUNCHES, _SCAN_LAUNCHES, _EXPERT_LAUNCHES = 4, 10, 15, 32, 20
 # No run measures these versions, so their factors on the host's work are judgements. vLLM's first engine scheduled,
 # sampled and detokenized in one loop, and until 0.6 served HTTP there too.
 _OLD_VLLM_FACTORS = (((0, 6), 4.5), (VLLM_V1, 2.5))
@@ -52,13 +53,13 @@ def padded_tokens(tokens: int) -> int:
     return -(-tokens // multiple) * multiple
 
 
-def launches_of(layer: Layer, quantized_inputs: int, replica: Replica, constants: Constants) -> tuple[float, float]:
+def launches_of(layer: Layer, quantized_inputs: int) -> tuple[float, float]:
     """Return the host's work for a layer, in launches of a plain kernel: without a graph, and with piecewise ones."""
-    between_pieces = constants["scan_launches"] if layer.state else 0.0
+    between_pieces = _SCAN_LAUNCHES if layer.state else 0.0
     if attention := layer.attention:
-        between_pieces += _ATTENTION_LAUNCHES + constants["latent_launches"] * bool(attention.latent_size)
+        between_pieces += _ATTENTION_LAUNCHES + _LATENT_LAUNCHES * bool(attention.latent_size)
         between_pieces += _INDEXER_LAUNCHES * bool(attention.index_heads)
     within_pieces = len(layer.projections) + len(layer.elementwise) + quantized_inputs
-    within_pieces += 2 * layer.all_reduces * (replica.tensor > 1)
-    experts = constants["expert_launches"] if layer.experts else 0.0
+    within_pieces += 2 * layer.all_reduces
+    experts = _EXPERT_LAUNCHES if layer.experts else 0.0
     return between_pieces + within_pieces + experts, between_pieces + bool(between_pieces)

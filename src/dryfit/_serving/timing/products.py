@@ -24,13 +24,13 @@ _TILE_ROWS = (8, 128)  # the least and the most that grouped kernels pad an expe
 
 
 def projection_seconds(projection: Projection, weights: WeightFormat, card: Card) -> Seconds:
-    shape, memory_factor = (projection.inputs, projection.outputs), card.constants["product_memory_factor"]
+    shape = (projection.inputs, projection.outputs)
     if is_expanded(weights):  # such kernels deal narrow tiles evenly, where the kernel model would pad wide ones
         is_marlin = card.device.gpu.capability != 90  # Hopper has Machete
-        return _even_seconds(shape, np.ones_like(TOKENS), TOKENS, weights, card, (memory_factor, 1), is_marlin)
+        return _even_seconds(shape, np.ones_like(TOKENS), TOKENS, weights, card, (1, 1), is_marlin)
     seconds, memory, compute = product_times(*shape, weights, card.device)
     share = compute_share(memory, compute)
-    seconds = seconds * ((1 - share) * memory_factor * card.memory_factor + share * card.compute_factor_of(weights))
+    seconds = seconds * ((1 - share) * card.memory_factor + share * card.compute_factor_of(weights))
     seconds = np.maximum(seconds, np.maximum(memory, compute))
     if compute_bits(weights) < 16:  # the input is quantized first, by a kernel that half of the time is fused
         seconds += (card.kernel_seconds + 3 * TOKENS * projection.inputs * card.byte_seconds) / 2
@@ -109,7 +109,7 @@ def experts_seconds(experts: Experts, weights: WeightFormat, replica: Replica, c
     touched, rows = busiest_rank(experts, replica.expert, constants["routing_correlation"])
     tile = np.clip(rows / touched, *_TILE_ROWS)
     padded_rows = np.maximum(rows + touched * tile / 2 - touched * _TILE_ROWS[0] / 2, touched * tile)
-    factors = constants[f"{kernel}_expert_memory_factor"], constants[f"{kernel}_expert_compute_factor"]
+    factors = constants["expert_memory_factor"], constants[f"{kernel}_expert_compute_factor"]
     routing_seconds = constants[f"{kernel}_routing_seconds"] * card.latency_factor
     routing_seconds *= (experts.total / _USUAL_EXPERTS) ** constants["routing_growth"]
     routing_seconds *= constants["amd_routing_factor"] if replica.gpu.vendor == "amd" else 1

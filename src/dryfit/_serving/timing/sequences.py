@@ -3,9 +3,10 @@
 import math
 from typing import NamedTuple
 
+from dryfit._estimate.timing.device import Device
 from dryfit._ir.trace import ITEM_BYTES
 from dryfit._serving.engines import TRTLLM_PYTORCH
-from dryfit._serving.formats import cache_bytes_per_token
+from dryfit._serving.formats import cache_bytes_per_token, index_bytes_per_token
 from dryfit._serving.model.served_model import Attention, State
 from dryfit._serving.replica import Replica
 from dryfit._serving.timing.card import Card
@@ -15,6 +16,9 @@ from dryfit._serving.timing.kernels import attention_rates, has_newer_attention,
 
 _MASKED_TILE_TOKENS = 64  # that a row computes beyond the diagonal, on average
 _LEAST_QUERY_ROWS = 16  # of a tile, which the query heads of one key head share in a decode
+_SCALAR_PEAK_SHARE = 0.4  # of the fp32 rate, in a decode without tensor cores
+_LATENT_KERNELS, _SCAN_KERNELS = 4, 6  # the further small kernels of such a layer
+_SCORE_BYTES = 8  # an indexer writes each score in fp32, and reads it again
 _SCAN_PEAK_SHARE = 0.3  # as in the kernel model's scans
 _SCAN_PASSES = 4  # over a token's channels: the convolution, the chunks' states, and the output
 
@@ -39,9 +43,9 @@ class SequenceCosts(NamedTuple):
 
 def _cache_factor(is_latent: bool, replica: Replica, constants: Constants) -> float:
     """Return how much slower than weights the cache is read. FlashAttention gains little from an fp8 one."""
-    factor = constants["latent_attention_factor" if is_latent else "decode_attention_factor"]
-    is_flash = replica.engine.name != "trtllm" and replica.gpu.capability == 90
-    return factor * constants[f"{'flash_' * is_flash}fp8_cache_factor"] if replica.has_fp8_cache else factor
+    is_flash_fp8 = replica.has_fp8_cache and replica.engine.name != "trtllm" and replica.gpu.capability == 90
+    factor = constants["latent_attention_factor"] if is_latent else 1
+    return factor * (constants["flash_fp8_cache_factor"] if is_flash_fp8 else 1)
 
 
 def _decodes_on_tensor_cores(replica: Replica) -> bool:
@@ -50,43 +54,41 @@ def _decodes_on_tensor_cores(replica: Replica) -> bool:
     return (replica.gpu.capability or 90) >= (89 if is_built_engine else 80)
 
 
-def attention_costs(attention: Attention, replica: Replica, card: Card) -> SequenceCosts:
-    constants, device = card.constants, card.device
-    is_latent = attention.latent_size is not None
-    # Latent attention decodes with its projections absorbed, as multi-query attention over the cached vector.
-    kv_heads = 1 if is_latent else attention.kv_heads
-    rates = attention_rates(attention.heads, kv_heads, attention.key_size, device)
-    prompt_factor = constants[f"{'newer_' * has_newer_attention(device)}prompt_attention_factor"]
-    flop_seconds = max(card.compute_factor * prompt_factor / rates.flops_per_second, 1 / peak_flops(device, "float16"))
-    byte_seconds = card.reading_byte_seconds(_cache_factor(is_latent, replica, constants))
-
-    head_flops = decode_head_flops = 2 * (attention.key_size + attention.value_size)
-    launch_seconds = rates.launch_seconds + card.kernel_seconds  # the second writes the cache
-    owned = attention._replace(shares_cache=False, index_heads=0, index_size=0)
-    loading_seconds = reading_seconds = (
-        cache_bytes_per_token(owned, replica) + constants["paging_bytes"]
-    ) * byte_seconds
-    if attention.latent_size is not None:
-        decode_head_flops = 2 * (2 * attention.latent_size - attention.rotary_size)
-        launch_seconds += constants["latent_seconds"] * card.latency_factor
-        if attention.selected_tokens:  # sparse kernels keep the projections absorbed for prompts too
-            head_flops = decode_head_flops
-        else:  # the cached part of a prompt is expanded into keys and values again
-            loading_seconds += attention.latent_size * attention.heads * head_flops * flop_seconds
+def _decode_flop_seconds(heads: int, kv_heads: int, replica: Replica, device: Device) -> float:
+    """Return the time for one FLOP of each query head in a decode."""
     if _decodes_on_tensor_cores(replica):
-        rows = max(attention.heads, kv_heads * _LEAST_QUERY_ROWS)
-        decoding_seconds = rows * decode_head_flops / peak_flops(device, "float16")
-    else:
-        scalar_rate = constants["scalar_attention_share"] * peak_flops(device, "float32")
-        decoding_seconds = attention.heads * decode_head_flops / scalar_rate
-    pair_seconds = attention.heads * head_flops * flop_seconds
-    decode_token_seconds = blended(reading_seconds, decoding_seconds)
+        return max(heads, kv_heads * _LEAST_QUERY_ROWS) / peak_flops(device, "float16")
+    return heads / (_SCALAR_PEAK_SHARE * peak_flops(device, "float32"))
+
+
+def attention_costs(attention: Attention, replica: Replica, card: Card) -> SequenceCosts:
+    constants, device, heads, latent_size = card.constants, card.device, attention.heads, attention.latent_size
+    kv_heads = 1 if latent_size else attention.kv_heads
+    rates = attention_rates(heads, kv_heads, attention.key_size, device)
+    prompt_factor = constants["newer_prompt_attention_factor"] if has_newer_attention(device) else 1
+    flop_seconds = max(card.compute_factor * prompt_factor / rates.flops_per_second, 1 / peak_flops(device, "float16"))
+    byte_seconds = card.reading_byte_seconds(_cache_factor(bool(latent_size), replica, constants))
+    token_bytes = cache_bytes_per_token(attention._replace(shares_cache=False, index_size=0), replica)
+    reading_seconds = token_bytes * byte_seconds + constants["paging_cycles"] / device.sm_cycles_per_second
+
+    launch_seconds = rates.launch_seconds + card.kernel_seconds  # the second writes the cache
+    prompt_flops = decode_flops = 2 * (attention.key_size + attention.value_size)  # of one head, for a pair of tokens
+    loading_seconds = reading_seconds
+    if latent_size:  # it decodes with its projections absorbed, as multi-query attention over the cached vector
+        decode_flops = 2 * (2 * latent_size - attention.rotary_size)
+        launch_seconds += _LATENT_KERNELS * card.kernel_seconds
+        if attention.selected_tokens:  # sparse kernels keep them absorbed for prompts too
+            prompt_flops = decode_flops
+        else:  # the cached part of a prompt is expanded into keys and values again
+            loading_seconds += latent_size * heads * prompt_flops * flop_seconds
+    pair_seconds = heads * prompt_flops * flop_seconds
+    decode_seconds = blended(reading_seconds, decode_flops * _decode_flop_seconds(heads, kv_heads, replica, device))
     reach = attention.selected_tokens or attention.window_tokens or math.inf
-    readings = [Reading(reach, decode_token_seconds, pair_seconds, loading_seconds)]
+    readings = [Reading(reach, decode_seconds, pair_seconds, loading_seconds)]
     if attention.index_heads:  # an indexer scores every earlier token in fp8, and the best are picked
         launch_seconds += constants["indexer_seconds"] * card.latency_factor
-        index_seconds = (attention.index_size + 4 + 8) * byte_seconds
-        scoring_seconds = attention.index_heads * attention.index_size * flop_seconds + 8 * card.byte_seconds
+        index_seconds = (index_bytes_per_token(attention) + _SCORE_BYTES) * byte_seconds
+        scoring_seconds = attention.index_heads * attention.index_size * flop_seconds + _SCORE_BYTES * card.byte_seconds
         readings.append(Reading(math.inf, index_seconds, scoring_seconds, index_seconds))
     token_seconds = _MASKED_TILE_TOKENS * pair_seconds + 2 * reading_seconds
     return SequenceCosts(launch_seconds, rates.request_seconds, token_seconds, tuple(readings))
@@ -94,13 +96,12 @@ def attention_costs(attention: Attention, replica: Replica, card: Card) -> Seque
 
 def scan_costs(state: State, card: Card) -> SequenceCosts:
     """A decode reads and writes its request's whole state. A prompt is scanned in chunks."""
-    constants = card.constants
     state_bytes = state.recurrent_elements * ITEM_BYTES[state.recurrent_dtype] + 2 * state.convolution_elements
-    byte_seconds = max(card.byte_seconds * constants["state_update_factor"], 1 / card.device.bytes_per_second)
+    byte_seconds = max(card.byte_seconds, 1 / card.device.bytes_per_second)
     rate = _SCAN_PEAK_SHARE * peak_flops(card.device, "float16" if state.chunk_tokens > 1 else "float32")
     token_seconds = 2 * _SCAN_PASSES * state.channels * card.byte_seconds + state.scan_flops / rate
-    launch_seconds = constants["scan_seconds"] * card.latency_factor
-    return SequenceCosts(launch_seconds, 2 * state_bytes * byte_seconds, token_seconds * constants["scan_factor"])
+    token_seconds *= card.constants["scan_factor"]
+    return SequenceCosts(_SCAN_KERNELS * card.kernel_seconds, 2 * state_bytes * byte_seconds, token_seconds)
 
 
 def pairs_within(tokens: float, reach_tokens: float) -> float:

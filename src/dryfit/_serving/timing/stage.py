@@ -21,6 +21,7 @@ from dryfit._serving.timing.sequences import Reading, SequenceCosts, attention_c
 from dryfit._workload.mesh import Group
 
 _ACTIVATION_BYTES = 2
+_SAMPLER_BYTES = 20  # for each logit: a copy to fp32, a softmax and a draw
 _SAMPLER_KERNELS = 12  # with those that prepare the next step's input
 
 
@@ -72,7 +73,7 @@ def stage_of(layers: Mapping[Layer, int], has_head: bool, model: ServedModel, re
         if layer.state:
             sequences[scan_costs(layer.state, card)] += count
         quantized_inputs = sum(compute_bits(weights) < 16 for weights in formats)
-        launches += count * np.array(launches_of(layer, quantized_inputs, replica, card.constants))
+        launches += count * np.array(launches_of(layer, quantized_inputs))
         by_tokens += count * seconds
     by_samples = _head_seconds(model, replica, card) if has_head else np.zeros_like(TOKENS)
     return Stage(Curve(by_tokens), Curve(by_samples), _summed(sequences), *launches.tolist())
@@ -88,7 +89,7 @@ def _head_seconds(model: ServedModel, replica: Replica, card: Card) -> Seconds:
     logits = model.head.outputs
     product = projection_seconds(local_head(model, replica), weight_format("head", model, replica), card)
     gather = exchange_seconds("all_gather", logits * _ACTIVATION_BYTES, Group(("tensor",), replica.tensor, 1), card)
-    sampled_bytes = TOKENS * logits * card.constants["sampler_bytes"]
+    sampled_bytes = TOKENS * logits * _SAMPLER_BYTES
     return product + gather + _SAMPLER_KERNELS * card.kernel_seconds + sampled_bytes * card.byte_seconds
 
 

@@ -12,6 +12,8 @@ from dryfit._serving.timing.constants import Constants, serving_constants
 from dryfit._serving.timing.host import host_of, padded_tokens
 from dryfit._serving.timing.stage import stage_of
 
+_TOKENIZING_SECONDS = 2e-6  # for each token, with a fast tokenizer on one core
+
 
 class _TabulatedTimes:
     def __init__(self, model: ServedModel, replica: Replica, constants: Constants) -> None:
@@ -23,7 +25,6 @@ class _TabulatedTimes:
         self._stages.append(stage_of(last, True, model, replica, card))
         self._host = host_of(replica, constants)
         self._exposed_share = constants["exposed_host_share"] if self._host.is_overlapped else 1.0
-        self._tokenizing_seconds = constants["tokenizing_seconds"]
         eager_seconds = self._stages[-1].eager_launches * self._host.launch_seconds
         delivery_seconds = constants[f"{replica.engine.name}_delivery_passes"] * eager_seconds
         self._admission_seconds = constants["admission_seconds"] + delivery_seconds
@@ -48,7 +49,7 @@ class _TabulatedTimes:
         return slowest + exposed_seconds
 
     def admission_seconds(self, prompt_tokens: int) -> float:
-        return self._admission_seconds + prompt_tokens * self._tokenizing_seconds
+        return self._admission_seconds + prompt_tokens * _TOKENIZING_SECONDS
 
 
 def step_times(model: ServedModel, replica: Replica, constants: Constants | None = None) -> StepTimes:
