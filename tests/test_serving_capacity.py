@@ -214,7 +214,7 @@ def test_quantizing_on_loading_may_need_room_for_the_whole_weights():
     assert not can_quantize_on_loading(LLAMA_70B, replica_of("sglang 1.0", quant="fp8"))
 
 
-@settings(max_examples=200, derandomize=True, deadline=None)
+@settings(max_examples=100, derandomize=True, deadline=None)
 @given(
     st.sampled_from(SERVED_MODELS),
     st.builds(

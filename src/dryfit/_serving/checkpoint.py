@@ -6,7 +6,7 @@ import re
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from functools import lru_cache
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, get_args
 
 from pydantic import ValidationError
 
@@ -21,6 +21,7 @@ from dryfit._transform.quantizers.quantizer import Loading
 from dryfit._transform.quantizers.scheme import WHOLE, Scheme
 
 WeightPart = Part | Literal["experts"]
+WEIGHT_PARTS: tuple[WeightPart, ...] = (*get_args(Part), "experts")
 
 _LAYER_NUMBER = re.compile(r"(?<=\.)\d+(?=\.)")
 _LISTS_EACH_EXPERT = ("gptq", "awq", "fbgemm_fp8")  # as a linear layer

@@ -1,13 +1,12 @@
 """Refuses what a card or an engine cannot run, by name and with the next step."""
 
 from collections.abc import Iterator
-from typing import get_args
 
 from dryfit._base.errors import WorkloadError
-from dryfit._serving.checkpoint import Stored, WeightPart
+from dryfit._serving.checkpoint import WEIGHT_PARTS, Stored, WeightPart
 from dryfit._serving.engines import VLLM_EXTENSIBLE_CACHE
 from dryfit._serving.formats import reads_fp8_cache, stored_as
-from dryfit._serving.model.served_model import Part, ServedModel
+from dryfit._serving.model.served_model import ServedModel
 from dryfit._serving.replica import EngineName, Quant, Replica
 from dryfit._serving.sharding import check_divides, local_layer
 
@@ -70,7 +69,7 @@ def _dtype_problems(model: ServedModel, replica: Replica) -> Iterator[str]:
 
 def _weight_problems(model: ServedModel, replica: Replica) -> Iterator[str]:
     gpu, engine = replica.gpu, replica.engine
-    for part in (*get_args(Part), "experts"):
+    for part in WEIGHT_PARTS:
         if (stored := stored_as(part, model, replica)) is None:
             continue
         quant, least = stored.quant, _LEAST_CAPABILITY[engine.name][stored.quant]

@@ -3,13 +3,13 @@
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import NamedTuple, get_args
+from typing import NamedTuple
 
 from dryfit._estimate.allocator import unsplit_bytes
 from dryfit._ir.trace import ITEM_BYTES
-from dryfit._serving.checkpoint import WeightPart
+from dryfit._serving.checkpoint import WEIGHT_PARTS, WeightPart
 from dryfit._serving.formats import WeightFormat, checkpoint_quant, weight_format
-from dryfit._serving.model.served_model import Experts, Layer, Part, ServedModel
+from dryfit._serving.model.served_model import Experts, Layer, ServedModel
 from dryfit._serving.replica import Replica
 from dryfit._serving.sharding import local_head, local_layer, stages
 from dryfit._transform.editing import ceil_div
@@ -28,7 +28,7 @@ class Stage(NamedTuple):
 
 
 def loaded_stages(model: ServedModel, replica: Replica) -> list[Stage]:
-    formats = {part: weight_format(part, model, replica) for part in (*get_args(Part), "experts")}
+    formats = {part: weight_format(part, model, replica) for part in WEIGHT_PARTS}
     local = {layer: local_layer(layer, replica) for layer in set(model.layers)}
     loaded = []
     for number, layers in enumerate(stages(model, replica)):

@@ -42,6 +42,7 @@ _LATENT_PREFILL_TOKENS = 65_536  # the most cached tokens that latent attention 
 _INDEX_BUFFER_CONTEXTS = 40
 _SORTED_BYTES_PER_LOGIT, _STREAMED_BYTES_PER_LOGIT = 36, 12  # besides the logits themselves
 _VLLM_STREAMED_SAMPLER = (0, 17)
+_VLLM_KEEPS_WORKSPACE = (0, 12)
 _VLLM_TUNES_EMBEDDING = (0, 13)
 
 
@@ -126,7 +127,8 @@ def _most_index_bytes(stage: Stage) -> int:
 
 def _keeps_expert_workspace(replica: Replica, stage: Stage) -> bool:
     """vLLM's modular expert kernels share one lasting workspace. Those for 4-bit weights allocate in each call."""
-    return replica.engine.name == "vllm" and stage.experts_format.quant not in ("int4", "mxfp4")
+    has_workspace = replica.engine.name == "vllm" and replica.engine.version >= _VLLM_KEEPS_WORKSPACE
+    return has_workspace and stage.experts_format.quant not in ("int4", "mxfp4")
 
 
 def _expert_elements(experts: Experts | None) -> int:
