@@ -11,11 +11,11 @@ from dryfit._serving.scheduling.request import Request
 
 
 class Cohort(NamedTuple):
-    """Simulated requests that stand for `count` real ones."""
+    """Simulated requests that stand for so many real ones."""
 
     first_tokens: Sequence[float]  # seconds from sending to the first token
     answers: Sequence[Request]  # for what follows the first token
-    count: float
+    requests: float
 
 
 def ttfts_of(requests: Sequence[Request], added_seconds: float = 0.0) -> list[float]:
@@ -27,9 +27,9 @@ def mean_latency_seconds(requests: Sequence[Request]) -> float:
 
 
 def outcome_of(cohorts: Sequence[Cohort], requests_per_second: float, answer_tokens: float) -> Outcome:
-    cohorts = [cohort for cohort in cohorts if cohort.count > 0]
-    total = sum(cohort.count for cohort in cohorts)
-    ttft, ttft_p99 = _mean_and_p99([(cohort.first_tokens, cohort.count) for cohort in cohorts])
+    cohorts = [cohort for cohort in cohorts if cohort.requests > 0]
+    total = sum(cohort.requests for cohort in cohorts)
+    ttft, ttft_p99 = _mean_and_p99([(cohort.first_tokens, cohort.requests) for cohort in cohorts])
     tpots, decoding_seconds, running_seconds, preemptions = [], 0.0, 0.0, 0.0
     for _, answers, count in cohorts:
         spans = [request.finished_seconds - request.first_token_seconds for request in answers]

@@ -1,6 +1,7 @@
 """Loads in which requests arrive at random, whether or not the earlier ones are answered."""
 
 import math
+from collections.abc import Hashable
 from dataclasses import replace
 from functools import lru_cache
 from itertools import chain, islice
@@ -27,11 +28,7 @@ def poisson_run(server: Server, rate: float) -> Outcome:
     most_running = min(server.most_running(when_grown=True), users or math.inf)
     busy_share = rate / server.rough_rate(int(most_running))
     if busy_share > _SURELY_SUSTAINED or users:
-        lengths_alone = replace(load, rate=None, requests=None)
-        is_recorded = server.record is not None
-        full = (
-            full_run(server, users) if is_recorded else _full(lengths_alone, server.policy, server.pool, server.times)
-        )
+        full = _full(server)
         busy_share = rate / full.requests_per_second
         if busy_share >= 1:
             return _overloaded(server, rate, full)
@@ -52,9 +49,15 @@ def poisson_run(server: Server, rate: float) -> Outcome:
     return outcome_of([Cohort(ttfts_of(steady), steady, len(steady))], achieved, load.mean_answer_tokens)
 
 
-@lru_cache(maxsize=64)
-def _full(load: Load, policy: Policy, pool: CachePool, times: StepTimes) -> Outcome:
+def _full(server: Server) -> Outcome:
     """A search tries many rates on one replica, and its greatest is the same for all."""
+    if server.record is not None or not isinstance(server.times, Hashable):
+        return full_run(server, server.load.concurrency)
+    return _remembered_full(replace(server.load, rate=None, requests=None), server.policy, server.pool, server.times)
+
+
+@lru_cache(maxsize=64)
+def _remembered_full(load: Load, policy: Policy, pool: CachePool, times: StepTimes) -> Outcome:
     return full_run(Server(load, policy, pool, times), load.concurrency)
 
 
