@@ -17,6 +17,7 @@ socket.socket.connect = socket.getaddrinfo = refuse_network
 
 import sky  # noqa: E402
 from sky.clouds import CloudImplementationFeatures as Features  # noqa: E402
+from sky.serve import serve_utils  # noqa: E402
 from sky.utils import registry  # noqa: E402
 
 
@@ -25,6 +26,8 @@ def check(path):
     task.validate_name()
     task.expand_and_validate_workdir()
     task.expand_and_validate_file_mounts()
+    if task.service:
+        serve_utils.validate_service_task(task, pool=False)
     (resources,) = task.resources
     if resources.cloud is None:
         return

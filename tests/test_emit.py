@@ -16,6 +16,7 @@ from accelerate.commands.config.config_args import load_config_from_file
 from accelerate.commands.launch import _validate_launch_command, launch_command_parser
 from accelerate.utils import prepare_multi_gpu_env
 from accelerate.utils.deepspeed import HfDeepSpeedConfig
+from launch_cases import replica_of, site_of
 from small_models import LLAMA, LLAMA_PARAMS, TINY_LLAMA
 
 import dryfit
@@ -27,6 +28,7 @@ from dryfit._commands.plan.emit.request import EmitRequest
 from dryfit._commands.plan.emit.scripts import setup_script
 from dryfit._commands.plan.emit.sizes import checkpoint_bytes, download_bytes
 from dryfit._commands.plan.emit.sky_task import sky_yaml
+from dryfit._commands.serve.launch.sky_task import sky_yaml as serving_sky_yaml
 from dryfit._hardware.prices import builtin_offers, provider_offer
 from dryfit._hardware.providers import cloud_named
 from dryfit._predict.session import ModelSession
@@ -126,6 +128,14 @@ def moved(job, offer, nodes=1, bucket=None, has_data=True):
     return job._replace(request=request, workload=workload, offer=offer)
 
 
+def serving_tasks(offer):
+    """Return the tasks of `serve` for one replica, for several, and for one on two machines, with secrets set."""
+    gpu, gpus = (offer.gpu, offer.gpus) if offer else ("l4", 8)
+    for pipeline, replicas in ((1, 1), (1, 3), (2, 1)):
+        site = site_of(replica_of(gpu=gpu, tensor=gpus, pipeline=pipeline), replicas=replicas, offer=offer)
+        yield serving_sky_yaml(site).replace(": null", ": secret")
+
+
 def write_catalogs(home, offers):
     for cloud in {offer.skypilot_cloud for offer in offers} - {None}:
         (folder := home / ".sky/catalogs/v8" / cloud).mkdir(parents=True)
@@ -195,6 +205,8 @@ def test_skypilots_parser_and_each_clouds_rules_accept_every_task(job, tmp_path)
                 assert (resources["infra"], resources.get("use_spot", False)) == (offer.skypilot_cloud, offer.is_spot)
                 assert ("network_tier" in resources) == (nodes > 1 and offer.needs_best_network_tier)
             tasks[text] = tmp_path / f"{len(tasks)}.yaml" if text not in tasks else tasks[text]
+        for text in serving_tasks(offer) if kind not in kinds_seen else ():
+            tasks.setdefault(text, tmp_path / f"{len(tasks)}.yaml")
         kinds_seen.add(kind)
     broken = "resources: {infra: runpod, accelerators: L4:1}\nnum_nodes: 2\n"  # the schema alone accepts it
     tasks[broken] = tmp_path / "broken.yaml"
@@ -216,6 +228,7 @@ def test_skypilots_parser_and_each_clouds_rules_accept_every_task(job, tmp_path)
         "STOP": clouds.CANNOT_STOP,
         "AUTODOWN": clouds.CANNOT_REMOVE_ITSELF,
         "STORAGE_MOUNTING": clouds.CANNOT_MOUNT,
+        "OPEN_PORTS": clouds.CANNOT_OPEN_PORTS,
     }
     for feature, ours in tables.items():
         assert ours == {name for name, lacks in answer["unsupported"].items() if feature in lacks and cloud_named(name)}

@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from launch_cases import AWKWARD, HUB, USERS, replica_of, words_of, write_programs
-from served_models import LLAMA_8B, QWEN3_MOE
+from served_models import LLAMA_8B, LLAMA_70B, QWEN3_MOE
 
 from dryfit._commands.serve.launch.benchmark import bench_command
 from dryfit._commands.serve.launch.commands import command_warnings, start_command
@@ -84,6 +84,10 @@ def test_no_command_serves_16_bits_for_a_quantized_prediction(engine, quant):
     else:
         assert HUB.checkpoint not in line and f"/path/to/{quant}-checkpoint" in line and quant in warnings[0]
         assert HUB.checkpoint not in bench_command(HUB, LLAMA_8B, replica, USERS)
+
+
+def test_an_engine_that_would_first_load_more_than_fits_needs_an_fp8_checkpoint():
+    assert "/path/to/fp8-checkpoint" in start_command(HUB, LLAMA_70B, replica_of("sglang", quant="fp8"))
 
 
 def test_a_quantized_checkpoint_is_served_as_it_is_and_not_in_another_format():

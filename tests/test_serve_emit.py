@@ -94,6 +94,12 @@ def test_a_port_is_opened_only_to_the_gateway_and_the_machines_hold_all_replicas
     assert task["resources"]["disk_size"] * 1e9 > 2 * LLAMA_70B.params + 50e9
 
 
+def test_nothing_is_rented_for_amd_until_an_image_is_named(tmp_path):
+    line, programs = sky_command(site_of(replica_of(gpu="mi300x"))), write_programs(tmp_path, names=["sky"])
+    assert not in_shell(line, programs).stdout
+    assert words_of(line, programs, IMAGE="a/b:c")[-3:] == ["--image-id", "docker:a/b:c", "sky.yaml"]
+
+
 def test_a_local_checkpoint_is_uploaded_and_its_path_is_in_no_command():
     task = yaml.safe_load(sky_yaml(site_of(replica_of(), source=Source(AWKWARD, AWKWARD))))
     assert task["file_mounts"] == {"~/inputs/checkpoint": AWKWARD} and "secrets" not in task

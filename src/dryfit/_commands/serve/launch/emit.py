@@ -91,12 +91,12 @@ def _script_cautions(site: Site) -> Iterator[str]:
         yield f"Nothing starts until CHECKPOINT names the {site.weights.wanted}: a Hub id, or an absolute path"
     if site.has_gateway:
         yield "Set API_KEY first, which clients must send. It travels as plain HTTP until you add TLS"
-    if site.replica.gpu.vendor == "amd":
-        yield f"setup.sh installs nothing for AMD. Use an image with {site.replica.engine.title} for ROCm"
 
 
 def _rental_cautions(site: Site) -> Iterator[str]:
     yield f"The machines are BILLED UNTIL `{ending_command(site)}`"
+    if site.needs_image:
+        yield f"Set IMAGE first, to a Docker image with {site.replica.engine.title} for ROCm. PyPI has no such build"
     if site.is_service:
         yield "SkyServe's controller is another machine, which the price leaves out"
     elif site.clusters > 1:
@@ -108,6 +108,8 @@ def _rental_cautions(site: Site) -> Iterator[str]:
 
 
 def _own_cautions(site: Site, is_own: bool) -> Iterator[str]:
+    if site.needs_image:
+        yield f"Install {site.replica.engine.title} for ROCm first. PyPI has no such build, so setup.sh only checks it"
     if site.offer and not is_own:
         yield f"SkyPilot cannot rent these machines at {site.offer.provider}. Rent them, and copy the folder there"
     if site.nodes > 1:

@@ -24,7 +24,7 @@ class _Script(Template):
 def setup_script(site: Site) -> str:
     engine = site.replica.engine
     install = _install(engine)
-    if site.replica.gpu.vendor == "amd":
+    if site.needs_image:
         lack = f"PyPI has no build for AMD. Run this folder in an image with {engine.title} for ROCm."
         install = f"python3 -c 'import {engine.name}' || {{ echo {shlex.quote(lack)} >&2; exit 1; }}"
     return _filled("setup.sh", engine=engine.title, install=install, bench_package=_package(engine_of("vllm")))

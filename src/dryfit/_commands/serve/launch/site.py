@@ -56,6 +56,11 @@ class Site(NamedTuple):
         return cloud_of(self.offer, self.gpus_per_node, self.nodes)
 
     @property
+    def needs_image(self) -> bool:
+        """Whether the user must bring the engine, since PyPI has builds for CUDA only."""
+        return self.replica.gpu.vendor == "amd"
+
+    @property
     def has_gateway(self) -> bool:
         return self.deployment.replicas > 1
 

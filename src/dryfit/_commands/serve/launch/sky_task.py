@@ -10,6 +10,7 @@ from dryfit._commands.serve.launch.site import ENGINE_PORT, GATEWAY_PORT, Site
 from dryfit._ir.trace import ITEM_BYTES
 
 _UPLOADED = "inputs/checkpoint"  # in the machine's home
+_USERS_IMAGE = '--image-id "docker:${IMAGE:?}"'  # the shell stops here, before anything is rented
 _IDLE_MINUTES = 30  # in which to read why the server failed
 _SYSTEM_BYTES = 100 * 10**9  # an allowance for the machine's image, the engine, the benchmark, and compiled kernels
 _HOST_BYTES_PER_REPLICA = 12 * 2**30  # an allowance: weights stream to the GPU, and are not held
@@ -19,7 +20,8 @@ _DOWNLOAD_BYTES_PER_SECOND = 50e6
 
 def sky_command(site: Site) -> str:
     launch = "sky serve up -n" if site.is_service else "sky launch -c"
-    return " ".join([launch, cluster_name_of(site.folder), *_variable_flags(site, _secrets(site)), "sky.yaml"])
+    flags = [*_variable_flags(site, _secrets(site)), *[_USERS_IMAGE] * site.needs_image]
+    return " ".join([launch, cluster_name_of(site.folder), *flags, "sky.yaml"])
 
 
 def ending_command(site: Site) -> str:
@@ -96,6 +98,8 @@ def _remarks(site: Site) -> Iterator[str]:
         yield "HF_TOKEN is read from your shell. Where nothing is gated or private, it may be set to nothing."
     if site.weights.wanted:
         yield "CHECKPOINT is read from your shell: a Hub id, or a path that you add to `file_mounts`."
+    if site.needs_image:
+        yield f"IMAGE is a Docker image with {site.replica.engine.title} for ROCm, and with no entrypoint of its own."
     if site.has_gateway:
         yield "API_KEY is read from your shell, and clients send it. Make one with: openssl rand -hex 24"
     if site.cloud is None:

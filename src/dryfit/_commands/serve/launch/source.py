@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from dryfit._models.architectures import builtin_models
 from dryfit._models.model_spec import ModelSpec
+from dryfit._serving.capacity.stage import can_quantize_on_loading
 from dryfit._serving.formats import uses_own_checkpoint
 from dryfit._serving.model.served_model import ServedModel
 from dryfit._serving.replica import Replica
@@ -48,7 +49,7 @@ def weights_for(source: Source, model: ServedModel, replica: Replica) -> Weights
     """Return the weights that have the replica's format, or a placeholder with which no engine starts."""
     quant = None if uses_own_checkpoint(model, replica) else replica.quant
     # Later releases can make some other formats on loading too, but of other layers than the usual checkpoints have.
-    is_on_loading = quant == "fp8" and not model.quantization and replica.engine.name != "trtllm"
+    is_on_loading = can_quantize_on_loading(model, replica)
     if quant and not is_on_loading:
         wanted = f"{quant} checkpoint"
     elif source.checkpoint:

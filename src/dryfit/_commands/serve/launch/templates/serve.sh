@@ -11,7 +11,7 @@ replicas=@@replicas gpus=@@gpus first_port=${PORT:-@@engine_port}
 
 fail() { echo "$1" >&2; exit 1; }
 [[ ${API_KEY:-} =~ ^[A-Za-z0-9._-]{16,}$ ]] || fail 'Set API_KEY to 16 or more letters and digits: openssl rand -hex 24'
-command -v nginx >/dev/null && command -v curl >/dev/null || fail 'Run first: bash setup.sh gateway'
+hash nginx curl || fail 'Run first: bash setup.sh gateway'
 IFS=, read -ra cards <<<"${CUDA_VISIBLE_DEVICES:-$(seq -s, 0 $((replicas * gpus - 1)))}"
 [ "${#cards[@]}" -ge $((replicas * gpus)) ] || fail "CUDA_VISIBLE_DEVICES must name $((replicas * gpus)) GPUs."
 
