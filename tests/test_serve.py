@@ -92,7 +92,7 @@ def test_the_terminal_answers_first_and_the_page_has_a_chart(untraced, cli, tmp_
     flags = ("--gpu", "l4", "--seq", 600, "--new-tokens", 40, "--concurrency", 4, "--ttft", "2s")
     lines = cli("serve", "llama-3-8b", *flags, "-o", tmp_path / "page.html").stdout.splitlines()
     assert lines[3].split()[:2] == ["Rent", "l4"] and "$0.39 an hour, $285 a month" in lines[4]
-    assert len(lines) <= 32 and any(line.startswith("Start 1  vllm serve") for line in lines)
+    assert len(lines) <= 32 and any(line.startswith("Start  vllm serve") for line in lines)
     assert "Output tokens a second" in (tmp_path / "page.html").read_text()
 
 

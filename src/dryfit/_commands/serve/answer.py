@@ -60,6 +60,7 @@ def serving_of(findings: Findings, source: Source, workload: Workload) -> Servin
         ruled_out=reasons.ruled_out(findings),
         set_ups_searched=sum(1 for _ in question.set_ups()),
         warnings=[
+            *reasons.unit_warnings(question.limits),
             *(
                 reasons.lead_warnings(question, deployments[0], others["safe"] or others["remedy"])
                 if deployments

@@ -1,7 +1,7 @@
 """Bounds on what one replica can serve, whatever its scheduler does. They prune a search, and are never shown.
 
 Requests are served best as an even flow: b of them decode in every step, and the prompts that replace them are read in
-steps of whichever size costs least. Little's law turns the largest b within the limits into a most of users or arrivals.
+steps of whichever size costs least. Little's law turns the largest b within the limits into users, or into arrivals.
 """
 
 import math
@@ -45,7 +45,7 @@ class Bounds:
         self._token_seconds = cache(self._even_flow_seconds)
         self._decodes_within = cache(self._most_decodes_within)
         self._prompt_seconds = self._slack * min(map(self._prompt_seconds_in, _PROMPT_STEP_TOKENS))
-        self.ttft_seconds = self._slack * self._step_seconds(0, 0, [Chunk(self._prompt_tokens, 0)]) / self._stages
+        self.ttft_seconds = self._slack * self._step_seconds(0, 0, [Chunk(self._prompt_tokens, 0)])
         lone_seconds = self._stages * self._step_seconds(1, self._context_tokens)
         self.tpot_seconds = self._slack * lone_seconds if self._answer_tokens > 1 else 0.0
 

@@ -24,8 +24,7 @@ class Findings:
         self.question, self.servers = question, Servers(question)
         if question.names_card and not question.is_pinned and not self.has_starting_set_up():
             # No machine on offer is large enough, but whoever names a card may have more of them.
-            own = {name: Card(card.gpu, ()) for name, card in question.cards.items()}
-            self.question = replace(question, cards=own)
+            self.question = _on_own_machines(question)
         if question.is_pinned:
             self.deployments = self._pinned(self.question)
         else:
@@ -48,7 +47,8 @@ class Findings:
         question = self.question
         if not question.is_pinned or (self.deployments and question.limits.are_met_by(self.deployments[0].prediction)):
             return None
-        return self._cheapest(question) or self._cheapest(replace(question, splitting=Splitting(None, {})))
+        of_any_size = replace(question, splitting=Splitting(None, {}))
+        return next(filter(None, map(self._cheapest, (question, of_any_size, _on_own_machines(of_any_size)))), None)
 
     def nearest(self) -> Candidate | None:
         """Return the deployment that misses the limits by least, if none meets them."""
@@ -109,6 +109,10 @@ class Findings:
         for _, set_up in sorted(bounded, key=lambda pair: pair[0])[:_NEAREST_TRIED]:
             if server := self.servers.start(set_up):
                 yield Candidate(server.under(load), replicas, rentals_of(question, set_up).cheapest(replicas))
+
+
+def _on_own_machines(question: Question) -> Question:
+    return replace(question, cards={name: Card(card.gpu, ()) for name, card in question.cards.items()})
 
 
 def _quantized(question: Question, lead: Candidate | None) -> Iterator[tuple[list[str], Question]]:

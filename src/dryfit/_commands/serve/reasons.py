@@ -31,9 +31,7 @@ def misses(question: Question, deployment: Deployment) -> str | None:
 
 def lead_warnings(question: Question, lead: Deployment, better: Deployment | None) -> Iterator[str]:
     """Yield what must be known about the first deployment, the weightiest first."""
-    instead = f". {better.title} {'is safe' if lead.meets_limits else 'would do'}" if better else ""
-    if better and better.usd_per_hour:
-        instead += f", for ${better.usd_per_hour:,.2f} an hour"
+    instead = _instead(question, better, "is safe" if lead.meets_limits else "would do") if better else ""
     if missed := misses(question, lead):
         yield f"This set-up misses a limit: {missed}{instead}"
     elif not lead.meets_limits_safely:
@@ -45,6 +43,20 @@ def lead_warnings(question: Question, lead: Deployment, better: Deployment | Non
     elif lead.preemptions_per_request > _MANY_PREEMPTIONS:
         share = f"{100 * lead.preemptions_per_request:.0f} times in 100 requests"
         yield f"The cache runs full: the engine drops a request and computes it again {share}"
+
+
+def _instead(question: Question, better: Deployment, verdict: str) -> str:
+    if question.has_load:
+        return f". {better.title} {verdict}" + (f", for ${usd:,.2f} an hour" if (usd := better.usd_per_hour) else "")
+    price = f", for {units.dollars(usd)} a million tokens" if (usd := better.usd_per_million_tokens) else ""
+    return f". {better.title} {verdict} with {units.digits(better.running_requests)} requests at once{price}"
+
+
+def unit_warnings(limits: Limits) -> Iterator[str]:
+    """Warn of a limit so loose that milliseconds were probably meant."""
+    for flag, seconds, most in (("--ttft", limits.ttft_seconds, 200), ("--tpot", limits.tpot_seconds, 5)):
+        if seconds and seconds >= most:
+            yield f"{flag} is {seconds:g} seconds. If you mean milliseconds, write {seconds:g}ms"
 
 
 def _at_the_slow_end(limits: Limits, deployment: Deployment) -> str:

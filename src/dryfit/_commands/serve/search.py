@@ -6,6 +6,7 @@ Only the set-up with the lowest such bound is advanced, so those that cannot win
 
 import heapq
 import math
+from bisect import bisect_left, bisect_right
 from collections.abc import Generator, Iterator
 from dataclasses import replace
 
@@ -19,6 +20,8 @@ from dryfit._serving.replica import Replica
 Narrowing = Generator[float, None, Candidate | None]
 # The numbers of users that a search without a load tries: every one to 16, and then eight to each doubling.
 USER_COUNTS = (*range(1, 16), *(count << power for power in range(1, 10) for count in range(8, 16)))
+# Those of replicas: every one to 32, and then sixteen to each doubling, which is far finer than the error.
+_REPLICA_COUNTS = (*range(1, 32), *(count << power for power in range(1, 10) for count in range(16, 32)))
 _WORTH_TUNING = 1.05  # a full engine keeps its own settings, unless others give so much more
 
 
@@ -63,18 +66,20 @@ def _fewest_replicas(question: Question, servers: Servers, set_up: Replica) -> N
     bounds = servers.bounds_of_set_up(set_up)
     if bounds is None or bounds.rule_out(limits):
         return None
-    fewest, stride, found = min(bounds.replicas_for(limits, question.load), most), 0, None
-    while fewest <= most:
-        yield (least_cost := rentals.cheapest(fewest).cost)
+    counts = [*_REPLICA_COUNTS[: bisect_left(_REPLICA_COUNTS, most)], most]
+    low, high = bisect_left(counts, min(bounds.replicas_for(limits, question.load), most)), len(counts) - 1
+    found, stride = None, 0
+    while low <= high:
+        yield (least_cost := rentals.cheapest(counts[low]).cost)
         if found and found.rental.cost <= least_cost:
             break
-        tried = (fewest + most) // 2 if found else min(fewest + stride, most)
-        rental = rentals.cheapest(tried)
-        replicas = min(rental.room, question.most_replicas)
+        tried = (low + high) // 2 if found else min(low + stride, high)
+        rental = rentals.cheapest(counts[tried])
+        replicas = min(rental.room, most)
         if prediction := servers.within(limits, set_up, question.load.on_one_of(replicas)):
-            found, most = Candidate(prediction, replicas, rental), tried - 1
+            found, high = Candidate(prediction, replicas, rental), tried - 1
         else:
-            fewest, stride = replicas + 1, max(2 * stride, fewest // 4)
+            low, stride = bisect_right(counts, replicas), max(2 * stride, min(low // 4, 2))
     return found
 
 

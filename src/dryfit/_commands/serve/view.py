@@ -84,7 +84,8 @@ def _question(serving: Serving) -> str:
 
 
 def _answer(serving: Serving, lead: Deployment) -> Iterator[tuple[str, str]]:
-    yield "Nearest" if not serving.deployments else "Set-up" if serving.is_pinned else "Rent", _place(lead)
+    verb = "Rent" if lead.provider and not serving.is_pinned else "Set-up"
+    yield verb if serving.deployments else "Nearest", _place(lead)
     if lead.usd_per_hour and lead.usd_per_month:
         yield "Cost", f"${lead.usd_per_hour:,.2f} an hour, {units.dollars(lead.usd_per_month)} a month"
     if not lead.is_sustained:
