@@ -1,5 +1,6 @@
 """Sums requests up as `vllm bench serve` does. A simulated request may stand for many."""
 
+import math
 from collections.abc import Sequence
 from statistics import fmean
 from typing import NamedTuple
@@ -68,4 +69,5 @@ def _mean_and_p99(parts: Sequence[tuple[Sequence[float], float]]) -> tuple[float
     # A value that stands for several requests fills all of their ranks.
     ends = weights.cumsum()
     ranks = np.column_stack([ends - weights, ends - np.minimum(weights, 1)]).ravel()
-    return float(values @ weights / ends[-1]), float(np.interp(0.99 * ranks[-1], ranks, values.repeat(2)))
+    mean, p99 = float(values @ weights / ends[-1]), float(np.interp(0.99 * ranks[-1], ranks, values.repeat(2)))
+    return mean, mean if math.isclose(mean, p99) else p99  # rounding must not put it below the mean of equal values
