@@ -1,7 +1,7 @@
 """Keeps the rows of `dryfit validate` on this machine, and rehearses its CUDA branch where there is no GPU.
 
 python benchmarks/validation.py here [SAVED.json]
-python benchmarks/validation.py rehearsal [GPU...]
+python benchmarks/validation.py rehearsal GPU [CHECK...]
 
 A rehearsal gives the code that measures a check to `dryfit run`, on a card that is not there. That shows that the code
 runs on "cuda", and that it runs the very step that was predicted. It says nothing of a real card.
@@ -37,22 +37,24 @@ def here(saved=None):
     write(f"validation_{result.device}.csv", [row | machine for row in rounded])
 
 
-def rehearsal(*names):
+def rehearsal(gpu_name, *names):
+    """Replace the rows of these checks on this card, and keep the others."""
     from dryfit._commands.validate.sizing import sized
 
-    rows = []
-    for gpu in map(find_gpu, names or ["h100-sxm"]):
-        for spec in SUITE:
-            if spec.sizes[0].model is None:  # the script's prediction is a dry run already
-                continue
-            predicted = sized(spec, gpu, gpu.usable_bytes)
-            argv = ["as-script", spec.name, predicted.model.name, predicted.workload.model_dump_json()]
-            run = dryfit.run(__file__, argv, gpu=gpu.id, gpus=spec.ranks, torchrun=spec.ranks > 1, steps=100)
-            ours, rehearsed = predicted.footprint.peak_allocated_bytes, run.peak_allocated_bytes
-            row = {"gpu": gpu.id, "check": spec.name, "predicted_bytes": ours, "rehearsed_bytes": rehearsed}
-            rows.append(row | {"error": round(ours / rehearsed - 1, 4)})
-            print(rows[-1], flush=True)
-    write("validation_rehearsal.csv", rows)
+    with (RESULTS / "validation_rehearsal.csv").open() as file:
+        rows = {(row["gpu"], row["check"]): row for row in csv.DictReader(file)}
+    gpu = find_gpu(gpu_name)
+    for spec in [CHECKS[name] for name in names] or SUITE:
+        if spec.sizes[0].model is None:  # the script's prediction is a dry run already
+            continue
+        predicted = sized(spec, gpu, gpu.usable_bytes)
+        argv = ["as-script", spec.name, predicted.model.name, predicted.workload.model_dump_json()]
+        run = dryfit.run(__file__, argv, gpu=gpu.id, gpus=spec.ranks, torchrun=spec.ranks > 1, steps=100)
+        ours, rehearsed = predicted.footprint.peak_allocated_bytes, run.peak_allocated_bytes
+        row = {"gpu": gpu.id, "check": spec.name, "predicted_bytes": ours, "rehearsed_bytes": rehearsed}
+        rows[gpu.id, spec.name] = row | {"error": round(ours / rehearsed - 1, 4) or 0.0}
+        print(rows[gpu.id, spec.name], flush=True)
+    write("validation_rehearsal.csv", list(rows.values()))
 
 
 def as_script(name, model_name, workload_json):

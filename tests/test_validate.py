@@ -6,6 +6,7 @@ import os
 import signal
 import socket
 import time
+import weakref
 from contextlib import nullcontext
 from functools import partial
 from itertools import product
@@ -17,6 +18,7 @@ import pytest
 import torch
 
 import dryfit
+from dryfit._capture.source import Example, Source
 from dryfit._commands.validate import api, local_device, measuring, one_check, runner
 from dryfit._commands.validate.anonymous import anonymous
 from dryfit._commands.validate.isolation import Fault, run_apart
@@ -29,6 +31,8 @@ from dryfit._containment.process import Ending
 from dryfit._estimate.memory import Footprint
 from dryfit._hardware.gpus import GIB, find_gpu
 from dryfit._results.machine import Machine
+from dryfit._runtime.real_model import materialized
+from dryfit._workload.workload import Workload
 
 CPU = Machine(device="cpu", name="Some CPU", threads=1, system="Linux x86_64", versions={"torch": "2.11"})
 H100 = CPU.model_copy(update={"device": "cuda", "name": "NVIDIA H100 80GB HBM3"})
@@ -93,6 +97,16 @@ def test_running_out_of_memory_keeps_the_prediction_and_is_called_a_false_fit(ch
     assert result.runs[0].reason == "OutOfMemoryError: CUDA out of memory in <path>"
     shared = reported({"tiny": Finding(status="out of memory", lost_room=True)})
     assert not shared.runs[0].is_false_fit and "another program" in shared.warnings[0]
+
+
+def test_a_weight_that_is_replaced_in_a_real_run_is_freed():
+    """FSDP replaces each weight by its shard. A copy that lived on put the whole model on every GPU."""
+    source = Source(torch.nn.Linear(2, 2), lambda _: Example())
+    with materialized(source, Workload(model=""), torch.device("cpu"), copies_weights=True):
+        whole = weakref.ref(source.model.weight)
+        source.model.weight = torch.nn.Parameter(torch.ones(1, 2))
+        assert whole() is None
+    assert source.model.weight.shape == (2, 2)
 
 
 def test_the_script_is_measured_and_timed(monkeypatch):

@@ -117,10 +117,9 @@ def _limited_replay(
     """Return the replay in which the allocator makes room by emptying its cache, or None if that is not enough."""
     if unlimited_allocated_bytes > 1.1 * capacity:  # beyond that, no other packing can help
         return None
-    # Less room can by luck pack better, and a correction must never be what makes a run fit.
-    if gpu.correction and not Replay(program, gpu, capacity_of(program, gpu.uncorrected), expandable=expandable).fits(
-        steps
-    ):
-        return None
+    if gpu.correction:  # less room can by luck pack better, and a correction must never be what makes a run fit
+        uncorrected = Replay(program, gpu, capacity_of(program, gpu.uncorrected), expandable=expandable)
+        if not uncorrected.fits(steps):
+            return None
     limited = Replay(program, gpu, capacity, expandable=expandable)
     return limited if limited.fits(steps) else None

@@ -12,7 +12,7 @@ from dryfit._base.errors import ModelError
 from dryfit._capture.adapt import adapt
 from dryfit._capture.shape_rules import channels_last_format
 from dryfit._capture.source import Example, Source
-from dryfit._capture.stand_in import Cast, parameter_like, standing_in, weight_dtypes
+from dryfit._capture.stand_in import Cast, parameter_like, snapshot, standing_in, weight_dtypes
 from dryfit._capture.values import is_inexact, view_of
 from dryfit._workload.workload import Workload
 
@@ -79,7 +79,10 @@ def materialized(
     cast = Cast.of(source, new_dtype)
     twins = _RealTwins(device, weight_device or device, cast, workload.channels_last, copies_weights, shared)
     example = source.example(workload)
+    # standing_in holds every twin until it ends, and FSDP moves each whole to the GPU before it shards it.
     with standing_in(source.model, twins):
+        with_twins = snapshot(source.model)
+    with with_twins():
         example.assumptions += adapt(source.model, workload, new_dtype, twins.weight_device)
         example.replace_tensors(twins)
         yield example

@@ -14,6 +14,11 @@ def _blocks(width: int, layers: int, feed_forward: int) -> dict[str, int]:
     return sizes | {"num_attention_heads": width // 64}
 
 
+def _key_heads(width: int) -> int:
+    """The narrow models, for CPUs, group no queries. Before torch 2.14, a CPU fused those in fp32 and CUDA did not."""
+    return width // (256 if width >= 512 else 64)
+
+
 def resnet(width: int, depths: list[int]) -> ModelSpec:
     sizes = {"embedding_size": width, "hidden_sizes": [width * 2**stage for stage in range(2, 6)], "depths": depths}
     name = f"ResNet-{3 * sum(depths) + 2} of width {width}"
@@ -35,11 +40,11 @@ def bert(width: int, layers: int, vocabulary: int) -> ModelSpec:
 
 
 def llama(width: int, layers: int, vocabulary: int) -> ModelSpec:
-    sizes = _blocks(width, layers, 11 * width // 4) | {"num_key_value_heads": max(width // 256, 1)}
+    sizes = _blocks(width, layers, 11 * width // 4) | {"num_key_value_heads": _key_heads(width)}
     return _transformers(f"Llama {layers}x{width}", "llama", "LlamaForCausalLM", vocab_size=vocabulary, **sizes)
 
 
 def mixtral(width: int, layers: int, vocabulary: int) -> ModelSpec:
-    sizes = _blocks(width, layers, 2 * width) | {"num_key_value_heads": max(width // 256, 1)}
+    sizes = _blocks(width, layers, 2 * width) | {"num_key_value_heads": _key_heads(width)}
     sizes |= {"num_local_experts": 8, "num_experts_per_tok": 2, "vocab_size": vocabulary}
     return _transformers(f"Mixtral {layers}x{width}", "mixtral", "MixtralForCausalLM", **sizes)

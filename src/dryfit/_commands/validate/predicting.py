@@ -9,7 +9,8 @@ from dryfit._commands.run.launch import record_script
 from dryfit._commands.validate.job import Claim
 from dryfit._commands.validate.result import Figure
 from dryfit._commands.validate.suite import Size, predicts_time
-from dryfit._estimate.memory import Footprint, error_of_fit
+from dryfit._estimate.memory import Footprint, cudnn_scratch_at_peak, error_of_fit
+from dryfit._estimate.replay import default_steps
 from dryfit._hardware.gpus import DEFAULT_GPU, Gpu, find_gpu
 from dryfit._ir.program import Program
 from dryfit._ir.script_record import ScriptJob
@@ -89,6 +90,10 @@ class SizePredictor:
             if program.trace.workload.mode == "generate":  # dryfit says that a growing cache leaves more reserved
                 del nbytes["peak_reserved_bytes"]
         claims = {figure: Claim(value, value * (1 - share), value * (1 + share)) for figure, value in nbytes.items()}
+        # dryfit states cuDNN's scratch beside a peak, as something that may come on top.
+        scratch = cudnn_scratch_at_peak(program, self._gpu, default_steps(program), expandable=False)
+        for peak in claims.keys() - {"capacity_bytes"}:
+            claims[peak] = claims[peak]._replace(high=claims[peak].high + scratch)
         if speed is not None:
             claims["step_seconds"] = Claim(speed.step_seconds, speed.step_seconds_low, speed.step_seconds_high)
         by_kind = speed.seconds_by_kind if speed else {}

@@ -59,7 +59,8 @@ def _at_largest_batch(size: Size, predict: Predict, free_bytes: int) -> Predicte
     def within_margin(batch: int) -> Footprint:
         footprint = at(batch).footprint
         room = int(min(free_bytes, footprint.capacity_bytes) * (1 - at(batch).error_share))
-        return footprint._replace(fits=footprint.peak_reserved_bytes <= room, capacity_bytes=room)
+        fits = footprint.peak_reserved_bytes <= room and not footprint.needs_retries
+        return footprint._replace(fits=fits, capacity_bytes=room)
 
     batch = largest_fitting(within_margin, _MAX_FILLING_BATCH)
     return at(batch) if batch else None

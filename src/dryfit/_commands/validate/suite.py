@@ -16,7 +16,7 @@ class Size(NamedTuple):
 
 
 class CheckSpec(NamedTuple):
-    """The definition of a check. On a GPU it runs at one of `sizes`, each about twice the work of the one before."""
+    """The definition of a check. On a GPU it runs at one of `sizes`, which rise, mostly by doubling."""
 
     name: str
     options: Mapping[str, Any]
