@@ -4,8 +4,9 @@ from collections.abc import Callable, Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
+from dryfit._ir.folding import NotFoldable, repeats_of
 from dryfit._ir.kinds import kind_of
-from dryfit._ir.trace import ENTER, EXIT, Op, Phase, Trace
+from dryfit._ir.trace import ENTER, EXIT, HOST, Op, Phase, Trace
 from dryfit._serving.model.unreadable import Unreadable
 
 
@@ -46,7 +47,21 @@ def decode_step(trace: Trace) -> DecodeStep:
     blocks = [
         Block(module, decode[span], prefills.get(module, ())) for module, span in zip(modules, spans, strict=True)
     ]
+    _check_caches_are_read(trace, blocks)
     return DecodeStep(before, blocks, after)
+
+
+def _check_caches_are_read(trace: Trace, blocks: Sequence[Block]) -> None:
+    """A cache that the prompt fills and the decode step ignores would be missing from the layers."""
+    read = {storage for block in blocks for op in block.decode for storage in op.reads}
+    freed = {storage for op in trace.ops if op.phase == "prefill" for storage in op.frees}
+    for op in (op for block in blocks for op in block.prefill):
+        for storage, spec in zip(op.writes, op.kernel.outputs, strict=False):
+            is_filled = storage != HOST and trace.storages[storage].role == "cache" and spec.is_float and spec.numel > 1
+            if is_filled and storage not in read and storage not in freed:
+                if repeats_of(trace):  # some models ask their last layer whether there is a state
+                    raise NotFoldable
+                raise Unreadable(f"{trace.module_name(op)} fills a cache that it does not read as it decodes")
 
 
 def by_attention(trace: Trace, block: Block) -> list[Sequence[Op]]:

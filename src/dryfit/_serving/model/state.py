@@ -2,10 +2,11 @@
 
 import math
 from collections.abc import Collection, Sequence
+from dataclasses import replace
 
 from dryfit._ir.flops import matrix_flops
 from dryfit._ir.kinds import kind_of
-from dryfit._ir.trace import Op, TensorSpec
+from dryfit._ir.trace import Kernel, Op, TensorSpec
 from dryfit._serving.model.attention import Append
 from dryfit._serving.model.dataflow import Dataflow, Node, having, operands
 from dryfit._serving.model.served_model import State
@@ -78,8 +79,13 @@ def _scan_work(flow: Dataflow, scans: Sequence[Node], prefill: Sequence[Op]) -> 
     if not kernels:
         return sum(matrix_flops(node.op.kernel) or 0 for node in scans) // flow.batch, 1
     chunk_tokens = kernels[0].arguments.get("chunk_size", 1)
-    prompt_tokens = flow.trace.workload.seq or 1
-    # Lightning attention's last block is as short as its tokens, and the other scans pad theirs.
-    is_padded = "block_attention" not in kernels[0].name
-    tokens = math.ceil(prompt_tokens / chunk_tokens) * chunk_tokens if is_padded else prompt_tokens
-    return sum(matrix_flops(kernel) or 0 for kernel in kernels) // (flow.batch * tokens), chunk_tokens
+    tokens = math.ceil((flow.trace.workload.seq or 1) / chunk_tokens) * chunk_tokens
+    return sum(matrix_flops(_padded(kernel, tokens)) or 0 for kernel in kernels) // (flow.batch * tokens), chunk_tokens
+
+
+def _padded(scan: Kernel, tokens: int) -> Kernel:
+    """Fill the last block of lightning attention, as the other scans fill their last chunk."""
+    if "block_attention" not in scan.name:
+        return scan
+    batch, heads, _, head_size = (query := scan.tensor("query")).shape
+    return replace(scan, inputs=(query._replace(shape=(batch, heads, tokens, head_size)),), input_names=("query",))
