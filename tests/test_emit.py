@@ -228,7 +228,7 @@ def test_skypilots_parser_and_each_clouds_rules_accept_every_task(job, tmp_path)
         "STOP": clouds.CANNOT_STOP,
         "AUTODOWN": clouds.CANNOT_REMOVE_ITSELF,
         "STORAGE_MOUNTING": clouds.CANNOT_MOUNT,
-        "OPEN_PORTS": clouds.CANNOT_OPEN_PORTS,
+        "OPEN_PORTS": clouds.CANNOT_OPEN_PORTS - {"ibm"},  # which says so only when it is asked
     }
     for feature, ours in tables.items():
         assert ours == {name for name, lacks in answer["unsupported"].items() if feature in lacks and cloud_named(name)}

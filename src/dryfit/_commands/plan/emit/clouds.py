@@ -5,5 +5,5 @@ CANNOT_STOP = frozenset(
 )
 CANNOT_REMOVE_ITSELF = frozenset({"hyperbolic", "primeintellect", "verda", "yotta"})
 CANNOT_MOUNT = frozenset({"hyperbolic", "runpod", "seeweb", "shadeform", "vast", "verda", "yotta"})
-CANNOT_OPEN_PORTS = frozenset({"hyperbolic", "mithril", "verda", "vsphere"})
+CANNOT_OPEN_PORTS = frozenset({"hyperbolic", "ibm", "mithril", "verda"})
 OWN_STORES = {"aws": "s3", "gcp": "gcs", "azure": "azure"}  # which need no credentials beyond the cloud's

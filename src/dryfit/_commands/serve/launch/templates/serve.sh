@@ -32,9 +32,9 @@ done
 
 cat >"$private/nginx.conf" <<END
 daemon off;
+$([ "$(id -u)" != 0 ] || echo "user nobody $(id -gn nobody);")
 pid nginx.pid;
 error_log stderr;
-worker_rlimit_nofile 65536;
 events { worker_connections 32768; }
 http {
     access_log off;
@@ -57,6 +57,7 @@ http {
     }
 }
 END
+ulimit -n hard || true  # each request holds two sockets
 nginx -p "$private" -c nginx.conf &
 pids+=($!)
 wait -n || true
