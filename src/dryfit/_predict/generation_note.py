@@ -4,6 +4,7 @@ import shlex
 
 from dryfit._ir.decoder_facts import decoder_of
 from dryfit._ir.trace import Trace
+from dryfit._models.architectures import builtin_models
 from dryfit._predict.session import ModelSession
 from dryfit._workload.workload import Workload
 
@@ -26,10 +27,10 @@ def serve_command(session: ModelSession, trace: Trace, set_up: Workload | None =
     With `set_up`, it is for that GPU, and for as many users as the batch has rows.
     """
     decoder, asked, spec = decoder_of(trace), trace.workload, session.spec
-    is_named = spec.kind in ("config", "factory") or (spec.kind == "trace" and not trace.has_adapters)
+    is_named = spec.kind in ("config", "factory") or (spec.kind == "trace" and spec.name.lower() in builtin_models())
     if asked.mode != "generate" or decoder is None or decoder.is_encoder_decoder or not is_named:
         return None
-    options: dict[str, object] = {"--revision": spec.kind == "config" and asked.revision}
+    options: dict[str, object] = {"--revision": asked.revision}
     options |= {"--seq": asked.seq, "--new-tokens": asked.new_tokens}
     if set_up is not None and set_up.gpu is not None:
         gpu = session.gpu(set_up)

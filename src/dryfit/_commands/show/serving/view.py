@@ -117,7 +117,7 @@ def _draw_checks(axes: "Axes", runs: list[ServedRun], *, is_numbered: bool) -> N
             low, high = check.predicted_low / check.predicted, check.predicted_high / check.predicted
             axes.barh(place, high - low, 0.5, low, color=PALETTE[3], alpha=0.4, label="Predicted range")
         is_outside, ratio = check.is_in_range is False, check.measured / check.predicted
-        label = "Measured, outside it" if is_outside else "Measured"
+        label = "Measured, out of range" if is_outside else "Measured"
         axes.plot(ratio, place, "D" if is_outside else "o", color=PALETTE[6 if is_outside else 0], label=label)
     axes.axvline(1, color=INK, linewidth=1)
     axes.set_yticks(
