@@ -45,7 +45,8 @@ class Bounds:
         self._token_seconds = cache(self._even_flow_seconds)
         self._decodes_within = cache(self._most_decodes_within)
         self._prompt_seconds = self._slack * min(map(self._prompt_seconds_in, _PROMPT_STEP_TOKENS))
-        self.ttft_seconds = self._slack * self._step_seconds(0, 0, [Chunk(self._prompt_tokens, 0)])
+        first_step_seconds = self._step_seconds(0, 0, [Chunk(self._prompt_tokens, 0)])
+        self.ttft_seconds = self._slack * (first_step_seconds + server.times.admission_seconds(self._prompt_tokens))
         lone_seconds = self._stages * self._step_seconds(1, self._context_tokens)
         self.tpot_seconds = self._slack * lone_seconds if self._answer_tokens > 1 else 0.0
 

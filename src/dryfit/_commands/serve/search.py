@@ -68,7 +68,7 @@ def _fewest_replicas(question: Question, servers: Servers, set_up: Replica) -> N
         return None
     counts = [*_REPLICA_COUNTS[: bisect_left(_REPLICA_COUNTS, most)], most]
     low, high = bisect_left(counts, min(bounds.replicas_for(limits, question.load), most)), len(counts) - 1
-    found, stride = None, 0
+    found, stride, lone_user = None, 0, replace(question.load, concurrency=1, rate=None, requests=None)
     while low <= high:
         yield (least_cost := rentals.cheapest(counts[low]).cost)
         if found and found.rental.cost <= least_cost:
@@ -78,6 +78,8 @@ def _fewest_replicas(question: Question, servers: Servers, set_up: Replica) -> N
         replicas = min(rental.room, most)
         if prediction := servers.within(limits, set_up, question.load.on_one_of(replicas)):
             found, high = Candidate(prediction, replicas, rental), tried - 1
+        elif not (found or servers.within(limits, set_up, lone_user)):
+            return None
         else:
             low, stride = bisect_right(counts, replicas), max(2 * stride, min(low // 4, 2))
     return found
