@@ -3,6 +3,7 @@
 import shlex
 from collections.abc import Iterator, Sequence
 from functools import partial
+from typing import Any
 
 from dryfit._base.errors import DryfitError
 from dryfit._commands.serve.api import serve
@@ -39,7 +40,7 @@ def beside_own_prediction(bench: ServeBench) -> ServeBench:
     return _with_runs(bench, checked)
 
 
-def load_options(run: ServedRun) -> dict[str, float | None]:
+def load_options(run: ServedRun) -> dict[str, Any]:
     """Return the keywords that give `serve` the load that was measured."""
     lengths = {"seq": max(round(run.seq), 1), "new_tokens": max(round(run.new_tokens), 1)}
     return {**lengths, "concurrency": run.concurrency, "rate": run.rate, "requests": run.requests}

@@ -5,7 +5,7 @@ from dryfit._commands.show.metric import Metric, Pairs
 from dryfit._commands.show.serving.checks import beside_saved
 from dryfit._commands.show.serving.result import FIGURE_NAMES, Figure, ServeBench, ServedRun
 
-_NAMES = FIGURE_NAMES | {"output_tokens_per_second": "time for 1,000 output tokens"}
+_NAMES: dict[Figure, str] = {**FIGURE_NAMES, "output_tokens_per_second": "time for 1,000 output tokens"}
 
 
 def serving_metrics(serving: Serving) -> dict[str, Metric]:

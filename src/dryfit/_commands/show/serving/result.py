@@ -66,8 +66,9 @@ class ServeBench(Result):
 
 
 def load_in_words(concurrency: int | None, rate: float | None) -> str:
-    users = concurrency and f"{concurrency:,} user{'s' * (concurrency != 1)}"
-    return " and ".join(filter(None, (users, rate and f"{rate:,.4g} requests a second"))) or "a full queue"
+    parts = [f"{concurrency:,} user{'s' * (concurrency != 1)}"] if concurrency else []
+    parts += [f"{rate:,.4g} requests a second"] if rate else []
+    return " and ".join(parts) or "a full queue"
 
 
 def of_run(run: ServedRun, runs: int, warning: str) -> str:
