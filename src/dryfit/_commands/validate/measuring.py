@@ -29,6 +29,7 @@ from dryfit._workload.mesh import mesh_of
 
 _HOST = torch.device("cpu")
 _MEMORY_STEPS = 3  # the optimizer's state appears in the first, and DDP makes its buckets anew in the second
+_HOST_MEMORY_STEPS = 2  # where there is no allocator to settle
 _TIMING_SECONDS = {"cuda": 2.0, "cpu": 0.6, "mps": 1.0}
 _SCRIPT_WARM_UP_STEPS = 2
 _MAX_SCRIPT_TIMINGS = 50
@@ -56,7 +57,9 @@ def measure_model(predicted: Predicted, device: torch.device) -> Iterator[Stage]
                 torch.cuda.empty_cache()  # of the passes that found DDP's unused weights and fp16's loss scale
             with passes.settings():
                 with meter:
-                    for _ in range(_MEMORY_STEPS):
+                    for _ in range(
+                        _MEMORY_STEPS if mesh.replicate > 1 or device.type == "cuda" else _HOST_MEMORY_STEPS
+                    ):
                         passes.step()
                     yield Stage(_memory(meter, device), [])
                 if "step_seconds" in predicted.claims:
