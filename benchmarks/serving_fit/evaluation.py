@@ -73,7 +73,10 @@ def fitted_widths(results: Sequence[Result]) -> dict[str, dict[str, float]]:
     def width(alike: Sequence[Result]) -> float:
         return round(_quantile(alike, lambda result: abs(math.log(result.ratio)), HELD_SHARE), 3)
 
-    return {kind: {figure: width(groups[kind][figure]) for figure in COLUMNS} for kind in sorted(groups)}
+    widths = {kind: {figure: width(groups[kind][figure]) for figure in COLUMNS} for kind in sorted(groups)}
+    for by_figure in widths.values():  # most throughputs are of full, tuned engines, which are the easiest to predict
+        by_figure["throughput"] = max(by_figure["throughput"], by_figure["tpot"])
+    return widths
 
 
 def write_table(path: Path, results: Sequence[Result], widths: dict) -> None:

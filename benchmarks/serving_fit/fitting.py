@@ -14,6 +14,8 @@ from serving_fit.runs import Run
 _USUAL_ERRORS = {"tpot": 0.12, "throughput": 0.12, "ttft": 0.3}
 # Runs of one source share their faults, so they count as fewer than they are.
 _INDEPENDENT_SHARE = 0.4
+# Whoever is promised too much speed rents too few GPUs, so such errors count for more.
+_OPTIMISM_COSTS = {"tpot": 1.5, "throughput": 1.5, "ttft": 1.0}
 _PRIOR_DEVIATIONS = 5  # between a constant's bounds
 _MISQUEUED_FACTOR = 5
 _ROUNDS = 4
@@ -57,11 +59,13 @@ class Linearized:
         low, high = np.log(_stated("low")), np.log(_stated("high"))
         kept = np.array([keeps(run) and run not in self._misqueued for run, _ in self.figures])
         usual = np.array([_USUAL_ERRORS[name] for _, name in self.figures])[kept]
+        optimism = np.array([_OPTIMISM_COSTS[name] for _, name in self.figures])[kept]
         weights = np.array([_weight(run, name) for run, name in self.figures])[kept]
         errors, slopes = self.errors[kept], self.slopes[kept]
 
         def residuals(logs: np.ndarray) -> np.ndarray:
             scaled = (errors + np.log(np.maximum(1 + slopes @ np.expm1(logs - start), 0.1))) / usual
+            scaled = np.where(scaled < 0, scaled * optimism, scaled)
             student = np.sign(scaled) * np.sqrt(4 * weights * np.log1p(scaled**2 / 3))  # with 3 degrees of freedom
             return np.concatenate([student, (logs - prior) * _PRIOR_DEVIATIONS / (high - low)])
 
