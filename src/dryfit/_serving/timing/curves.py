@@ -31,7 +31,8 @@ class Curve:
 
 def blended(memory_seconds: Time, compute_seconds: Time) -> Time:
     """Return the time of a kernel whose reads overlap its arithmetic, the longer nearly hiding the shorter."""
-    return (memory_seconds**_BLEND + compute_seconds**_BLEND) ** (1 / _BLEND)
+    seconds: Time = (memory_seconds**_BLEND + compute_seconds**_BLEND) ** (1 / _BLEND)
+    return seconds
 
 
 def compute_share(memory_seconds: Seconds, compute_seconds: Seconds) -> Seconds:

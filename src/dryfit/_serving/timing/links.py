@@ -44,7 +44,8 @@ def exchange_seconds(name: CollectiveName, token_bytes: int, group: Group, card:
     if group.ranks == 1:
         return np.zeros_like(TOKENS)
     seconds, link = _nccl_seconds(name, token_bytes, group, card.device.gpu)
-    return seconds[0] + (seconds - seconds[0]) * _link_factor(link, group.ranks, card)
+    latency = float(seconds[0])
+    return latency + (seconds - latency) * _link_factor(link, group.ranks, card)
 
 
 def all_reduce_seconds(token_bytes: int, replica: Replica, card: Card) -> Seconds:

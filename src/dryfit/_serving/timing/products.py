@@ -73,12 +73,13 @@ def touched_experts(total: int, chosen: int, correlation: float) -> Seconds:
     both = 1 / correlation - 1
     misses = both * (1 - chosen / total)
     start = math.lgamma(both) - math.lgamma(misses)
-    return total * (1 - np.exp([start + math.lgamma(misses + size) - math.lgamma(both + size) for size in SIZES]))
+    log_missed = (start + math.lgamma(misses + size) - math.lgamma(both + size) for size in SIZES)
+    return np.array([-total * math.expm1(logarithm) for logarithm in log_missed])
 
 
 def _expected_greatest(ranks: int) -> float:
     """Return about how many standard deviations the greatest of so many normal draws lies above their mean."""
-    return 0.75 * math.log(ranks) ** 0.85
+    return 0.75 * math.pow(math.log(ranks), 0.85)
 
 
 def busiest_rank(experts: Experts, ranks: int, correlation: float) -> tuple[Seconds, Seconds]:
@@ -118,7 +119,7 @@ def experts_seconds(experts: Experts, weights: WeightFormat, replica: Replica, c
     is_compact = kernel == "generated" or replica.engine.name == "trtllm"
     row_elements = constants["expert_row_passes"] * experts.inputs + 2 * (experts.up_outputs + experts.down_inputs)
     streamed_bytes = 2 * (rows if is_compact else TOKENS * experts.chosen) * row_elements
-    seconds = routing_seconds + streamed_bytes * card.byte_seconds
+    seconds: Seconds = routing_seconds + streamed_bytes * card.byte_seconds
     for shape in ((experts.inputs, experts.up_outputs), (experts.down_inputs, experts.inputs)):
         seconds += _even_seconds(shape, touched, padded_rows, weights, card, factors, kernel == "expanding")
     return seconds
