@@ -2,7 +2,7 @@
 
     ./run python benchmarks/fit_serving.py MEASUREMENTS
 
-It starts from the priors, so a second run gives the same constants. It takes about three minutes on one core, after
+It starts from the priors, so a second run gives the same constants. It takes about three CPU-minutes, after
 each model has been traced once.
 """
 
