@@ -6,6 +6,7 @@ import shlex
 
 import pytest
 from served_models import LLAMA_8B
+from small_models import TINY_LLAMA
 
 import dryfit
 
@@ -79,6 +80,16 @@ def test_where_nothing_meets_the_limits_the_nearest_is_named(serve, tmp_path):
     result = serve(gpu="l4", **LOAD, concurrency=2, tpot="1ms", emit=tmp_path / "job")
     assert not result.deployments and "over --tpot 1.00 ms" in result.explanation[0]
     assert result.nearest.parallel == "tensor=2" and not (tmp_path / "job").exists()
+
+
+def test_lengths_come_from_a_data_set_and_emit_predicts_the_same_replica(untraced, config_file, tmp_path):
+    rows = [{"prompt": "word " * words, "completion": "word " * 16} for words in (80, 880)]
+    (tmp_path / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+    options = {"gpu": "l4", "parallel": "tensor", "quant": "fp8", "kv_dtype": "fp8", "emit": tmp_path / "job"}
+    result = dryfit.serve(config_file(TINY_LLAMA), data=tmp_path / "rows.jsonl", concurrency=6, **options)
+    assert result.workload.seq == pytest.approx(5 * 480 / 4, rel=0.02)  # with no tokenizer, four bytes are a token
+    (predicted,) = dryfit.show(tmp_path / "job/prediction.json").deployments
+    assert predicted.command == result.deployments[0].command
 
 
 def test_a_card_without_a_price_is_served_and_one_that_is_too_small_says_what_would_start(serve):

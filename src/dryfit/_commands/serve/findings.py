@@ -6,7 +6,7 @@ from dataclasses import replace
 from itertools import islice
 
 from dryfit._commands.serve.question import Candidate, Card, Limits, Question
-from dryfit._commands.serve.search import cheapest_by_card, preference, rentals_of
+from dryfit._commands.serve.search import cheapest_by_card, rentals_of
 from dryfit._commands.serve.servers import Servers
 from dryfit._commands.serve.splits import Splitting
 from dryfit._serving.formats import checkpoint_quant
@@ -55,7 +55,7 @@ class Findings:
         if self.deployments:
             return None
         question, limits = self.question, self.question.limits
-        lightest = min(self._lightest(), key=lambda candidate: preference(question, candidate), default=None)
+        lightest = min(self._lightest(), key=lambda candidate: limits.usage(candidate.prediction), default=None)
         if lightest is None or not lightest.prediction.outcome.is_sustained:
             return lightest
         outcome = lightest.prediction.outcome

@@ -47,12 +47,15 @@ def cheapest_by_card(question: Question, servers: Servers, most_cost: float = ma
         except StopIteration as finished:
             if candidate := finished.value:
                 found[index] = candidate
-                heapq.heappush(queue, (question.cost(candidate), preference(question, candidate), index))
+                is_tuned = candidate.prediction.server is not servers.start(set_ups[index])
+                heapq.heappush(queue, (question.cost(candidate), _preference(question, candidate, is_tuned), index))
 
 
-def preference(question: Question, candidate: Candidate) -> tuple[float, ...]:
-    """Order deployments of one cost: by how little of the limits they use, and then by the time of an answer."""
-    return question.limits.usage(candidate.prediction), candidate.prediction.outcome.latency_seconds
+def _preference(question: Question, candidate: Candidate, is_tuned: bool) -> tuple[float, ...]:
+    """Order deployments of one cost: the safe ones, the simple ones, and then by how little of the limits they use."""
+    prediction, limits = candidate.prediction, question.limits
+    is_close = not limits._replace(with_margin=True).are_met_by(prediction)
+    return is_close, candidate.replica.pipeline, is_tuned, limits.usage(prediction), prediction.outcome.latency_seconds
 
 
 def rentals_of(question: Question, set_up: Replica) -> Rentals:

@@ -9,6 +9,7 @@ from dryfit._report import units
 from dryfit._report.document import Table
 
 _TEXT_COLUMNS = ("#", "", "GPU", "Split", "At")
+_DETAILS = ("Split", "At", "Range of $/M", "Limits")
 
 
 class Row(NamedTuple):
@@ -43,6 +44,20 @@ def deployment_table(title: str, rows: list[Row], caption: str = "", *, is_brief
     return Table(title, columns, [[row[column] for column in columns] for row in cells], text_columns, caption)
 
 
+def narrowed(table: Table) -> list[Table]:
+    """Return a table of deployments as two that each fit a terminal: the figures, and then the rest."""
+
+    def part(title: str, caption: str, *, has_details: bool) -> Table:
+        kept = [n for n, column in enumerate(table.columns) if column == "#" or (column in _DETAILS) == has_details]
+        text_columns = [place for place, number in enumerate(kept) if number in table.text_columns]
+        rows = [[row[number] for number in kept] for row in table.rows]
+        return Table(title, [table.columns[number] for number in kept], rows, text_columns, caption)
+
+    if not set(_DETAILS) & set(table.columns):
+        return [table]
+    return [part(table.title, "", has_details=False), part("", table.caption, has_details=True)]
+
+
 def _cells(label: str, of: Deployment, is_brief: bool) -> dict[str, str]:
     cells = {
         "": label,
@@ -57,7 +72,7 @@ def _cells(label: str, of: Deployment, is_brief: bool) -> dict[str, str]:
     }
     if not is_brief:
         low, high = of.usd_per_million_tokens_low, of.usd_per_million_tokens_high
-        cells["Range"] = f"{units.digits(low, 2)}–{units.digits(high, 2)}" if low and high else ""
+        cells["Range of $/M"] = f"{units.digits(low, 2)}–{units.digits(high, 2)}" if low and high and low < high else ""
         cells["Limits"] = "" if of.meets_limits_safely else "just met" if of.meets_limits else "missed"
     return cells
 
@@ -100,6 +115,11 @@ def curve_table(serving: Serving) -> Table:
     columns = ["Users", "TTFT", "TPOT", "Tokens/s", "Limits"]
     shown = len(columns) if serving.ttft_limit_seconds or serving.tpot_limit_seconds else -1
     return Table("As users grow", columns[:shown], [row[:shown] for row in rows], ())
+
+
+def command_table(rows: list[Row]) -> Table:
+    cells = [[str(row.number), row.deployment.command] for row in rows]
+    return Table("What starts one replica", ["#", "Command"], cells, (0, 1))
 
 
 def ruled_out_table(serving: Serving) -> Table:

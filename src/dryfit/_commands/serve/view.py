@@ -22,33 +22,37 @@ _SUMMARY_SIZES = ((4, 3, 4), (4, 2, 3), (3, 2, 3), (3, 1, 3), (3, 1, 2), (2, 1, 
 
 @view_of(Serving)
 def serving_document(serving: Serving) -> Document:
-    """Return the whole report. A terminal shows a summary of it, unless the result is verbose."""
-    document = _whole(serving)
-    if serving.verbose:
-        return document
-    return replace(document, summaries=[_summary(serving, document, *sizes) for sizes in _SUMMARY_SIZES])
-
-
-def _whole(serving: Serving) -> Document:
-    document, lead = document_for(serving, "serving"), serving.lead
-    document.subtitle = _question(serving)
-    document.headline = [("" if number else "No answer", line) for number, line in enumerate(serving.explanation)]
+    """Return the whole report. A terminal shows a summary of it, or all of it in narrower tables."""
     deployments = tables.deployment_rows(serving)
     alternatives = tables.alternative_rows(serving, len(deployments) + 1)
-    document.closing = _next_steps(serving, deployments + alternatives)
-    if deployments:
-        document.tables.append(tables.deployment_table("", deployments, _CAPTION))
-    if alternatives:
-        document.tables.append(tables.deployment_table(_QUANTIZED, alternatives))
-    if lead is not None:
+    rows, lead = deployments + alternatives, serving.lead
+    wide = [
+        tables.deployment_table(title, some, caption)
+        for title, some, caption in (("", deployments, _CAPTION), (_QUANTIZED, alternatives, ""))
+        if some
+    ]
+    details = [tables.memory_table(lead), tables.curve_table(serving)] if lead else []
+    details += [tables.ruled_out_table(serving)] if serving.ruled_out else []
+    whole = replace(
+        _headed(serving),
+        tables=[*wide, *([tables.command_table(rows)] if rows[len(deployments[:1]) :] else []), *details],
+        closing=_next_steps(serving, deployments[:1]),
+        records=[deployment.model_dump() for deployment in serving.deployments or filter(None, [lead])],
+        chart=(lambda axes: draw_serving(axes, serving)) if serving.curve else None,
+    )
+    if not serving.verbose:
+        return replace(whole, summaries=[_summary(serving, whole, *sizes) for sizes in _SUMMARY_SIZES])
+    narrow = [part for table in wide for part in tables.narrowed(table)]
+    return replace(whole, summaries=[replace(whole, tables=narrow + details, closing=_next_steps(serving, rows))])
+
+
+def _headed(serving: Serving) -> Document:
+    document = document_for(serving, "serving")
+    document.subtitle = _question(serving)
+    document.headline = [("" if number else "No answer", line) for number, line in enumerate(serving.explanation)]
+    if lead := serving.lead:
         document.headline += _answer(serving, lead)
         document.warnings = list(dict.fromkeys([*serving.warnings, *lead.warnings]))
-        document.tables += [tables.memory_table(lead), tables.curve_table(serving)]
-    if serving.curve:
-        document.chart = lambda axes: draw_serving(axes, serving)
-    if serving.ruled_out:
-        document.tables.append(tables.ruled_out_table(serving))
-    document.records = [deployment.model_dump() for deployment in serving.deployments or filter(None, [lead])]
     return document
 
 
@@ -104,7 +108,7 @@ def _answer(serving: Serving, lead: Deployment) -> Iterator[tuple[str, str]]:
     yield "Tokens", tokens + price
     if lead.concurrency and not serving.concurrency:
         yield "Users", f"{lead.concurrency:,} at once, which these figures are for"
-    elif serving.most_users:
+    elif serving.most_users and not serving.rate:
         yield "Users", f"up to {serving.most_users:,} at once within the limits"
     held = units.plural(lead.max_concurrency, "request") + (" a replica" if lead.replicas > 1 else "")
     yield "Cache", f"holds {held}; contexts of up to {lead.longest_context_tokens:,} tokens"
