@@ -1,6 +1,7 @@
 """Chooses the kernel for scaled_dot_product_attention as CUDA does. The meta device always takes the math kernel."""
 
 import math
+from functools import partial
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -116,7 +117,9 @@ def scaled_dot_product_attention(
             _switched_off(),
             gpu.has_transformer_engine,
         )
-        backend = gpu.choose(lambda capability: choose_backend(call, capability), lambda chosen: chosen == "math")
+        if call not in gpu.attention_backends:
+            gpu.attention_backends[call] = gpu.choose(partial(choose_backend, call), lambda chosen: chosen == "math")
+        backend = gpu.attention_backends[call]
 
     if backend == "math":
         return aten.scaled_dot_product_attention(

@@ -6,6 +6,7 @@ import sys
 from collections import Counter
 from collections.abc import Iterable
 from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch.utils.hooks import RemovableHandle
@@ -35,6 +36,16 @@ MAX_TRACE_OPS = 4_000_000
 
 class TooManyOps(BaseException):
     """The trace passed MAX_TRACE_OPS. It is a BaseException, so that no `except Exception` lets the run go on."""
+
+
+class OpPattern(NamedTuple):
+    """An op whose storages are places in a list."""
+
+    kernel: Kernel
+    reads: list[int]
+    writes: list[int]
+    allocates: list[int]
+    frees: list[int]
 
 
 class Log:
@@ -136,6 +147,20 @@ class Log:
         phase, call, node = self._position(kernel)
         self.ops.append(Op(kernel, phase, call, reads, tuple(writes), tuple(allocates), (), node))
 
+    def repeat(self, patterns: list[OpPattern], operands: list[int], allocated_bytes: list[int]) -> list[int]:
+        """Append ops that add no autograd node. Return their storages: the operands, and a new one for each size."""
+        self._collect_after_imports()
+        first = len(self.storage_bytes)
+        self.storage_bytes += allocated_bytes
+        storages = [*operands, *range(first, len(self.storage_bytes))]
+        at = storages.__getitem__
+        phase, call, node = self._position(patterns[0].kernel)
+        for kernel, reads, writes, allocates, frees in patterns:
+            self.count_op()
+            used = tuple(map(at, reads)), tuple(map(at, writes)), tuple(map(at, allocates)), tuple(map(at, frees))
+            self.ops.append(Op(kernel, phase, call, *used, node))
+        return storages
+
     def resized(self, tensor: torch.Tensor) -> None:
         storage = self.storage_of(tensor)
         if storage != HOST:
@@ -151,8 +176,8 @@ class Log:
         self.append(ENTER, inputs)
 
     def exit(self, outputs: list[torch.Tensor]) -> None:
-        shapes = tuple(tuple(tensor.shape) for tensor in outputs)
-        self.calls[self.call] = self.calls[self.call]._replace(output_shapes=shapes)
+        module, input_shapes, _ = self.calls[self.call]
+        self.calls[self.call] = Call(module, input_shapes, tuple([tuple(tensor.shape) for tensor in outputs]))
         self.append(EXIT, tuple(map(self.storage_of, outputs)))
         self.open_calls.pop()
 

@@ -61,7 +61,13 @@ def plain_tensors(value: Any) -> list[Tensor]:
     if isinstance(value, Tensor):
         return [value]
     items = value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else ()
-    return [tensor for item in items for tensor in plain_tensors(item)]
+    found: list[Tensor] = []
+    for item in items:
+        if type(item) is Tensor:
+            found.append(item)
+        elif type(item) not in PLAIN_TYPES:
+            found += plain_tensors(item)
+    return found
 
 
 def packed_sequences(value: Any) -> list[PackedSequence]:

@@ -13,6 +13,7 @@ from dryfit._capture.askers import PRETENCE
 from dryfit._capture.assumptions import Assumed
 from dryfit._capture.cuda_api import FIRST_GPU
 from dryfit._capture.log import Log
+from dryfit._capture.repeated_calls import REPEATABLE, RepeatedCalls
 from dryfit._capture.torch_private import run_backward, tree_map_only, unrecorded
 from dryfit._capture.values import is_unknown, meta_like
 
@@ -38,10 +39,12 @@ def to_host(tensor: Tensor) -> Tensor:
 
 
 class PythonCalls(TorchFunctionMode):
-    def __init__(self, log: Log, *, is_building: bool = False) -> None:
+    def __init__(self, log: Log, *, is_building: bool = False, repeats_calls: bool = False) -> None:
         super().__init__()
         self._log = log
         self._is_building = is_building
+        self._repeated = RepeatedCalls(log)
+        self._repeatable = REPEATABLE if repeats_calls else frozenset()
         self._outside_weights: dict[Tensor, Tensor] = {}
         reads = (Tensor.tolist, Tensor.numpy, Tensor.__array__, Tensor.__format__)
         self._handlers: dict[Any, _Handler] = {
@@ -64,7 +67,10 @@ class PythonCalls(TorchFunctionMode):
         kwargs = kwargs or {}
         if "device" in kwargs:
             kwargs["device"] = _on_meta(kwargs["device"])
-        if len(args) > 1:
+        if not torch.is_grad_enabled():
+            if func in self._repeatable and func not in self._handlers:
+                return self._repeated.run(func, args, kwargs)
+        elif len(args) > 1:
             for argument in args:
                 if isinstance(argument, Tensor) and argument.requires_grad and self._is_foreign(argument):
                     args = tree_map_only(Tensor, self._trainable_on_device, args)
@@ -114,7 +120,7 @@ class PythonCalls(TorchFunctionMode):
         if len(args) <= position or isinstance(args[position], Tensor):
             return func(*args, **kwargs)
         device = kwargs.get("device") or (args[0].device if position else torch.get_default_device())
-        data = tree_map_only(Tensor, to_host, args[position])
+        data = args[position] if _is_plain(args[position]) else tree_map_only(Tensor, to_host, args[position])
         requires_grad = kwargs.pop("requires_grad", False)
         built = func(*args[:position], data, *args[position + 1 :], **kwargs | {"device": "cpu"})
         return built.to(device).requires_grad_(requires_grad)
@@ -126,6 +132,8 @@ class PythonCalls(TorchFunctionMode):
             index = tuple(map(_index_tensor, index)) if type(index) is tuple else _index_tensor(index)
             if assigned and isinstance(assigned[0], int | float):
                 assigned = [torch.tensor(assigned[0], dtype=tensor.dtype, device="cpu")]
+        if func in self._repeatable and not torch.is_grad_enabled():
+            return self._repeated.run(func, (tensor, index), {})
         return func(tensor, index, *assigned)
 
     def _move(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -160,6 +168,11 @@ class PythonCalls(TorchFunctionMode):
         if pretence and args[0].is_meta and pretence.convinces(sys._getframe(1)):
             return _ON_THE_GPU[func]
         return func(*args)
+
+
+def _is_plain(data: Any) -> bool:
+    """Whether it is a number or a flat list of them, which spares it the slow search for tensors."""
+    return all(type(item) in (bool, int, float) for item in (data if type(data) is list else [data]))
 
 
 def _index_tensor(index: Any) -> Any:

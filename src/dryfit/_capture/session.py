@@ -91,7 +91,7 @@ class RecordingSession:
             stack.callback(self._calls.remove_hooks)
             stack.callback(self.log.close)
             stack.enter_context(torch_private.KERNEL_LAYER.on())
-            stack.enter_context(PythonCalls(self.log))
+            stack.enter_context(PythonCalls(self.log, repeats_calls=True))
             stack.enter_context(Recorder(self.log))
             self._undo = stack.pop_all()
         return self

@@ -12,6 +12,7 @@ from unittest.mock import patch
 import torch
 import torch.fx.experimental.proxy_tensor  # torch.autocast looks this up whenever a function mode is active
 from torch._ops import OpOverload
+from torch.autograd import forward_ad
 from torch.autograd.graph import _engine_run_backward
 from torch.utils._foreach_utils import _get_foreach_kernels_supported_devices
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes, _get_current_dispatch_mode
@@ -23,6 +24,7 @@ _C: Any = torch._C
 
 without_function_modes: Callable[[], AbstractContextManager[None]] = _C.DisableTorchFunction
 unrecorded: Callable[[], AbstractContextManager[Any]] = _disable_current_modes
+without_dispatch_modes: Callable[[], AbstractContextManager[None]] = _C._DisableTorchDispatch
 below_autograd: Callable[[], AbstractContextManager[None]] = _C._AutoDispatchBelowAutograd
 
 
@@ -77,6 +79,18 @@ def without_layers() -> Iterator[None]:
 
 def is_recording() -> bool:
     return _get_current_dispatch_mode() is not None
+
+
+def is_dispatch_plain() -> bool:
+    """Return whether a call from a function mode meets one dispatch mode, and nothing else that changes its ops."""
+    return bool(
+        _C._len_torch_dispatch_stack() == 1
+        and not _C._len_torch_function_stack()
+        and not _C._is_any_autocast_enabled()
+        and not _C._are_functorch_transforms_active()
+        and not torch.is_inference_mode_enabled()
+        and forward_ad._current_level < 0
+    )
 
 
 def top_dispatch_mode() -> object:

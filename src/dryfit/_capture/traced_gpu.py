@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Hashable
 from contextvars import ContextVar
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from dryfit._capture.log import Log
 from dryfit._hardware.gpus import KERNEL_FAMILIES, Gpu
@@ -26,6 +26,7 @@ class TracedGpu:
         self.is_compiled = is_compiled  # whether the real run has all of its code under torch.compile
         self.has_transformer_engine = has_transformer_engine  # it calls cuDNN for more shapes than torch does
         self.called_sdpa = False
+        self.attention_backends: dict[Hashable, Any] = {}  # as chosen so far, by call
         self._gpu = gpu
         self._same_on = self._alike_on = tuple(KERNEL_FAMILIES)
         self._bandwidth_gbs: float | None = None

@@ -5,17 +5,16 @@ from typing import Annotated, Any, Unpack
 
 from pydantic import Field
 
+from dryfit._base.collector import collector_paused
 from dryfit._base.errors import WorkloadError
 from dryfit._commands.profile.counts import profile_of
 from dryfit._commands.profile.result import MAX_DEPTH, Profile
 from dryfit._commands.profile.view import View, profile_document
 from dryfit._console.command import command
 from dryfit._console.shared_options import Output
-from dryfit._estimate.timing.device import Device
-from dryfit._estimate.timing.kernel_time import fitted_constants
-from dryfit._estimate.timing.schedule import times_on
+from dryfit._hardware.gpus import Gpu
 from dryfit._ir.flops import USER_RULES
-from dryfit._ir.trace import Kernel
+from dryfit._ir.trace import Kernel, Trace
 from dryfit._predict.session import Loss, ModelSession
 from dryfit._report.output import check_destinations, write_output
 from dryfit._transform.fp8 import in_fp8
@@ -49,6 +48,7 @@ _PROFILE = Consumer(
 
 
 @command(_PROFILE)
+@collector_paused()
 def profile(
     model: object,
     *,
@@ -71,15 +71,23 @@ def profile(
         session.warnings.append(f"FSDP only made the weights 16-bit: {_ONE_GPU}")
     recorded, seconds = quantize(in_fp8(recompute_selectively(session.trace(session.workload)))), None
     if session.workload.gpu is not None:
-        device = Device.running(recorded.workload, session.gpu(session.workload))
-        times = times_on(dict.fromkeys(op.kernel for op in recorded.ops), device, fitted_constants())
-        seconds = {kernel: time.seconds for kernel, time in times.items()}
+        seconds = _kernel_seconds(recorded, session.gpu(session.workload))
         recorded = recorded.assuming(
             "Times are predicted for each eager kernel on one GPU; `dryfit speed` gives a step"
         )
     result = session.with_warnings(profile_of(recorded, depth, seconds))
     write_output(output, result, lambda _: profile_document(result, by, depth))
     return result
+
+
+def _kernel_seconds(trace: Trace, gpu: Gpu) -> dict[Kernel, float]:
+    from dryfit._estimate.timing.device import Device  # counting alone does not wait for the time model
+    from dryfit._estimate.timing.kernel_time import fitted_constants
+    from dryfit._estimate.timing.schedule import times_on
+
+    kernels = dict.fromkeys(op.kernel for op in trace.ops)
+    times = times_on(kernels, Device.running(trace.workload, gpu), fitted_constants())
+    return {kernel: time.seconds for kernel, time in times.items()}
 
 
 def register_flops(op: object, rule: Callable[[Kernel], int] | None) -> None:

@@ -54,9 +54,10 @@ def profile_of(trace: Trace, depth: int | None = None, seconds: Mapping[Kernel, 
     operator_calls: Counter[str] = Counter()
     kinds: dict[str, str] = {}
     total = _Sum()
+    repeats = {phase: _exact(trace.repeats(phase)) for phase in {phase for _, phase, _ in runs}}
     for (kernel, phase, module), count in runs.items():
         kind, flops, elementwise_flops, bytes_moved = work[kernel]
-        times = count * Fraction(trace.repeats(phase)).limit_denominator()  # exact, however large the counts
+        times = count * repeats[phase]
         flops = int(flops * times)
         part = _Sum(
             *((flops, 0) if phase in FORWARD_PHASES else (0, flops)),
@@ -95,6 +96,11 @@ def profile_of(trace: Trace, depth: int | None = None, seconds: Mapping[Kernel, 
         layers=_layers(trace, by_module, total, depth, is_timed),
         operators=sorted(operators, key=lambda row: (-row.flops_share, -row.bytes_moved, row.name)),
     )
+
+
+def _exact(repeats: float) -> int | Fraction:
+    """Return a number whose products are exact, however large the counts."""
+    return int(repeats) if repeats == int(repeats) else Fraction(repeats).limit_denominator()
 
 
 def _layers(trace: Trace, own: list[_Sum], total: _Sum, max_depth: int | None, is_timed: bool) -> list[Layer]:

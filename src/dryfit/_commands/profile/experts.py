@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from string import digits
 from typing import NamedTuple
 
-from dryfit._commands.profile.routing import Choice, Product, Routing
+from dryfit._commands.profile.routing import Choice, Product, Routing, may_route
 from dryfit._ir.module_tree import children_of, parameters_under
 from dryfit._ir.trace import Trace
 
@@ -39,6 +39,8 @@ class _Share(NamedTuple):
 
 def active_parameters(trace: Trace) -> int:
     """Count the active parameters. A model with no experts has all of its parameters active."""
+    if not may_route(trace):
+        return sum(parameter.spec.numel for parameter in trace.parameters)
     routing = Routing(trace)
     found = [(group, share) for group in _groups(trace, routing) if (share := _share(trace, routing, group))]
     # Beside experts that get only their own rows, those that get all rows are shared ones.

@@ -76,7 +76,7 @@ class Routing:
         floats = [storage for storage, spec in zip(op.reads, kernel.inputs, strict=False) if spec.is_float]
         gathers = kind_of(kernel) == "gather"
         gathered_at = max((self._gathered_at.get(storage, _NEVER) for storage in floats), default=_NEVER)
-        if (gathers and kernel.name != "aten.embedding") or "offs" in kernel.input_names:
+        if _picks_rows(kernel):
             gathered_at = index
         if floats and all(storage in weights for storage in floats):
             if not gathers or len(kernel.inputs[0].shape) > 2:  # the rows of a table are activations
@@ -105,6 +105,15 @@ class Routing:
         picked = (of_whole[0].outputs[0].shape if is_cut else indices)[axis]
         is_choice = picked < options or (kernel.name != "aten.sort" and options > 0)
         return Choice(index, picked, options, is_maximum=False) if is_choice else None
+
+
+def may_route(trace: Trace) -> bool:
+    """Whether any op chooses among scores or picks rows. Without one, every token meets every weight."""
+    return any(_may_choose(kernel) or _picks_rows(kernel) for kernel in {op.kernel for op in trace.ops})
+
+
+def _picks_rows(kernel: Kernel) -> bool:
+    return (kind_of(kernel) == "gather" and kernel.name != "aten.embedding") or "offs" in kernel.input_names
 
 
 def _may_choose(kernel: Kernel) -> bool:
