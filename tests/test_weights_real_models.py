@@ -9,7 +9,9 @@ from small_models import TINY_LLAMA, from_config
 
 from dryfit import weights
 from dryfit._commands.weights.chat_config import chat_config_of
+from dryfit._commands.weights.configs import read_or_default
 from dryfit._commands.weights.find_source import find_source
+from dryfit._commands.weights.tokenizer_files import Tokenizer
 from dryfit._transform.cache_schemes import find_scheme
 
 CHATML = (
@@ -49,7 +51,8 @@ def test_the_conversation_template_builds_the_tokenizers_prompt(tmp_path):
     ids = {"bos_token_id": made.bos_token_id, "eos_token_id": made.eos_token_id, "vocab_size": len(made)}
     from_config(TINY_LLAMA | ids | {"rope_theta": 100000}).save_pretrained(tmp_path)
     source = find_source(tmp_path, keep_names=False)
-    chat, warnings = chat_config_of(source.folder, source.architecture, find_scheme("q4f16_1"), None)
+    stated = read_or_default(Tokenizer, source.folder / "tokenizer.json")
+    chat, warnings = chat_config_of(source.folder, stated, source.architecture, find_scheme("q4f16_1"), None)
     template, tokenizer = chat["conv_template"], transformers.AutoTokenizer.from_pretrained(source.folder)
     messages = [{"role": role, "content": role * 2} for role in ("user", "assistant", "user")]
     prompt = template["system_template"].format(system_message=template["system_message"])

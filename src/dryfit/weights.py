@@ -6,6 +6,7 @@ from typing import Annotated, Any
 
 from pydantic import BeforeValidator, Field, ValidateAs
 
+from dryfit._base.collector import collector_paused
 from dryfit._base.errors import WorkloadError
 from dryfit._base.files import write_atomically
 from dryfit._base.text_file import read_text
@@ -74,6 +75,7 @@ def plan(
 
 
 @command()
+@collector_paused()
 def pack(
     model: Place,
     directory: Place,

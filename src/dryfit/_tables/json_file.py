@@ -4,6 +4,7 @@ import json
 import re
 from collections import Counter
 from collections.abc import Callable
+from itertools import chain
 from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
@@ -55,10 +56,10 @@ def json_in(path: object, text: str, *, as_config: Callable[[dict[str, Any]], An
         raise DryfitError(f"{path} holds more than one JSON value, or has lost its start. Keep one whole value in it.")
     level = [content]
     for _ in range(MAX_NESTING + 1):
-        containers = [item.values() if type(item) is dict else item for item in level if type(item) in (dict, list)]
-        if not containers:
+        if {dict, list}.isdisjoint(map(type, level)):
             return content
-        level = [child for container in containers for child in container]
+        containers = [item.values() if type(item) is dict else item for item in level if type(item) in (dict, list)]
+        level = list(chain.from_iterable(containers))
     raise too_deep
 
 
@@ -72,7 +73,10 @@ def check_version(path: object, content: Any, kind: type[BaseModel]) -> None:
 
 def read_as(kind: type[Model], path: FilePath) -> Model:
     """Read a JSON file and validate it as a pydantic model."""
-    content = json_in(path, read_text(path), as_config=dict)
+    return validated_as(kind, path, json_in(path, read_text(path), as_config=dict))
+
+
+def validated_as(kind: type[Model], path: FilePath, content: Any) -> Model:
     check_version(path, content, kind)
     try:
         return kind.model_validate(content)

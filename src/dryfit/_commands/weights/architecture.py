@@ -53,7 +53,7 @@ class UnsupportedModel(ModelError):
 
 
 class _Rope(BaseModel):
-    model_config = ConfigDict(strict=True)
+    model_config = ConfigDict(strict=True, defer_build=True)
 
     rope_type: str = Field(default="default", validation_alias=AliasChoices("rope_type", "type"))
     rope_theta: _Positive | None = None

@@ -41,10 +41,9 @@ class _Generation(BaseModel):
 
 
 def chat_config_of(
-    folder: Path, architecture: Architecture, scheme: CacheScheme, conversation: str | None
+    folder: Path, tokenizer: Tokenizer, architecture: Architecture, scheme: CacheScheme, conversation: str | None
 ) -> tuple[dict[str, Any], list[str]]:
     """Return the content of mlc-chat-config.json, and warnings about it."""
-    tokenizer = read_or_default(Tokenizer, folder / "tokenizer.json")
     generation = read_or_default(_Generation, folder / "generation_config.json")
     files, chat_template = [name for name in TOKENIZER_FILES if is_present(folder / name)], read_chat_template(folder)
     warnings = []

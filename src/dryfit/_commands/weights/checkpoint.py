@@ -71,7 +71,7 @@ class SavedTensor:
             yield first, self.rows(first, min(first + step, stop))
 
 
-class _Index(BaseModel):
+class _Index(BaseModel, defer_build=True):
     weight_map: dict[str, str] = Field(min_length=1)
 
 

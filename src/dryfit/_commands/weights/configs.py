@@ -50,11 +50,11 @@ _PlainTensor = tuple[
 ]
 
 
-class _StopTokens(BaseModel):
+class _StopTokens(BaseModel, defer_build=True):
     stop_token_ids: TokenIds = []
 
 
-class ChatConfig(BaseModel):
+class ChatConfig(BaseModel, defer_build=True):
     """The fields of mlc-chat-config.json that dryfit reads. Files from 2023 have few of them."""
 
     model_type: str | None = None

@@ -2,6 +2,7 @@
 
 import re
 import time
+from functools import partial
 from pathlib import Path
 
 from dryfit._base.folders import staged_folder
@@ -17,10 +18,11 @@ from dryfit._commands.weights.result import Method, Packed
 from dryfit._commands.weights.shards import write_shards
 from dryfit._commands.weights.source import SourceModel
 from dryfit._commands.weights.target_folder import ReplacementRule, check_room
-from dryfit._commands.weights.tokenizer_files import copy_tokenizer
+from dryfit._commands.weights.tokenizer_files import TOKENIZER_NAME, Tokenizer, copy_tokenizer
 from dryfit._models.hub import COMPANION_FILES, TOKENIZER_FILES
 from dryfit._report.progress import progress
 from dryfit._results.base import basis_of
+from dryfit._tables.json_file import validated_as
 from dryfit._transform.cache_schemes import CacheScheme
 
 _OWN_FILES = {
@@ -63,14 +65,9 @@ def pack_cache(
     started, refines = time.perf_counter(), method == "refined"
     layout = lay_out(source.weights(legacy=scheme.legacy), scheme)
     manifest = layout.manifest()
-    texts, assumptions, warnings = _configs_of(source, scheme, method, conversation)
-    is_quantized = any(stored.is_quantized for stored in layout.stored)
-    if scheme.bits and not is_quantized:
-        warnings.append("Nothing was quantized: no matrix has a name that ends in .weight")
 
     with staged_folder(target, cache_replacement_rule(force, source.folder).check) as folder:
         check_room(target, folder, manifest.nbytes)
-        copy_tokenizer(source.folder, folder)
         adjustments = head_adjustments(source, scheme) if refines else {}
         bands = [
             band
@@ -84,12 +81,18 @@ def pack_cache(
                 advance(band.source_bytes)
                 return blocks
 
-            manifest = write_shards(folder, manifest, bands, blocks_of, threads)
+            describe = partial(_describe, source, folder, scheme, method, conversation)
+            manifest, (texts, assumptions, warnings) = write_shards(
+                folder, manifest, bands, blocks_of, threads, describe
+            )
         # The manifests come last, so that even the hidden folder of a killed run does not pass for a cache.
         for name, text in (texts | _manifest_texts(manifest)).items():
             (folder / name).write_text(text, encoding="utf-8")
         files = sorted(path.name for path in folder.iterdir())
 
+    is_quantized = any(stored.is_quantized for stored in layout.stored)
+    if scheme.bits and not is_quantized:
+        warnings.append("Nothing was quantized: no matrix has a name that ends in .weight")
     if refines and is_quantized and not scheme.is_asymmetric:
         assumptions.append(_SIGNED_NOTE)
     if adjustments:
@@ -113,17 +116,19 @@ def pack_cache(
     )
 
 
-def _configs_of(
-    source: SourceModel, scheme: CacheScheme, method: Method, conversation: str | None
+def _describe(
+    source: SourceModel, folder: Path, scheme: CacheScheme, method: Method, conversation: str | None
 ) -> tuple[dict[str, str], list[str], list[str]]:
-    """Return the text of each config file by name, with assumptions and warnings."""
+    """Copy the tokenizer to `folder`. Return the text of each config file by name, with assumptions and warnings."""
+    stated_tokenizer = copy_tokenizer(source.folder, folder)
     assumptions, warnings = format_notes([scheme], source.config.get("model_type")), list(source.warnings)
     origin, texts = Origin(quant=scheme.name, method=method, config=dict(source.config)), {}
     if source.architecture is None:
         origin.plain_tensors = {name: (tensor.shape, tensor.dtype) for name, tensor in sorted(source.tensors.items())}
         warnings.append(f"This is a plain cache: TVM loads it, but it has no {CHAT_CONFIG_NAME} for MLC or WebLLM")
     else:
-        chat, chat_warnings = chat_config_of(source.folder, source.architecture, scheme, conversation)
+        tokenizer = validated_as(Tokenizer, source.folder / TOKENIZER_NAME, stated_tokenizer)
+        chat, chat_warnings = chat_config_of(source.folder, tokenizer, source.architecture, scheme, conversation)
         texts[CHAT_CONFIG_NAME] = json_text(chat)
         warnings += chat_warnings
         if conversation is None and (guess := chat["conv_template"]["name"]) != PLAIN:

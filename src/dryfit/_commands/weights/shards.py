@@ -6,12 +6,15 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
+from typing import TypeVar
 
 import numpy as np
 
 from dryfit._base.folders import flush
 from dryfit._commands.weights.encoding import Band, RecordBlock
 from dryfit._commands.weights.manifest import Manifest
+
+Extra = TypeVar("Extra")
 
 
 def md5_of(path: Path) -> str:
@@ -35,8 +38,12 @@ def write_shards(
     bands: Sequence[Band],
     encode: Callable[[Band], Iterable[RecordBlock]],
     threads: int,
-) -> Manifest:
-    """Encode the bands into shard files, and return the manifest with their md5s."""
+    meanwhile: Callable[[], Extra],
+) -> tuple[Manifest, Extra]:
+    """Encode the bands into shard files. Return the manifest with their md5s, and the result of `meanwhile`.
+
+    That runs on this thread while the others wait for their kernel to compile, and an error in it stops them.
+    """
     places = {record.name: (shard.path, record.offset) for shard in manifest.shards for record in shard.records}
     unwritten_bytes = {shard.path: shard.nbytes for shard in manifest.shards}
     md5s: dict[str, str] = {}
@@ -57,12 +64,14 @@ def write_shards(
     for name in unwritten_bytes:
         (folder / name).touch()
     with workers(1) as disk, workers(threads) as pool:  # the first only waits for the disk
-        list(pool.map(write, bands))
+        written = pool.map(write, bands)
+        extra = meanwhile()
+        list(written)
         for flushed in flushes:
             flushed.result()
     assert not any(unwritten_bytes.values())
     shards = [s.model_copy(update={"md5": md5s.get(s.path) or md5_of(folder / s.path)}) for s in manifest.shards]
-    return manifest.model_copy(update={"shards": shards})
+    return manifest.model_copy(update={"shards": shards}), extra
 
 
 def _write_block(path: Path, offset: int, block: RecordBlock) -> None:

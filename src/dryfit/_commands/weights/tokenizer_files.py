@@ -1,6 +1,7 @@
 """Reads what MLC needs from the tokenizer's files, and copies them."""
 
 import shutil
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any
 
@@ -12,13 +13,15 @@ from dryfit._commands.weights.configs import TokenId, check_fetched, is_present,
 from dryfit._models.hub import COMPANION_FILES, TOKENIZER_FILES
 from dryfit._tables.json_file import json_in
 
+TOKENIZER_NAME = "tokenizer.json"
 
-class _AddedToken(BaseModel):
+
+class _AddedToken(BaseModel, defer_build=True):
     id: TokenId
     content: str
 
 
-class _Vocabulary(BaseModel):
+class _Vocabulary(BaseModel, defer_build=True):
     vocab: dict[str, Any] | list[Any] = []  # a Unigram model has a list of pieces with their scores
 
 
@@ -37,8 +40,10 @@ class Tokenizer(BaseModel):
         """The number of distinct tokens, with the added ones, or 0 if the vocabulary is not known."""
         if self.model is None or not self.model.vocab:
             return 0
-        pieces = {str(piece[0] if isinstance(piece, list) and piece else piece) for piece in self.model.vocab}
-        return len(pieces | {token.content for token in self.added_tokens})
+        pieces: Collection[str] = self.model.vocab
+        if isinstance(pieces, list):
+            pieces = {str(piece[0] if isinstance(piece, list) and piece else piece) for piece in pieces}
+        return len(pieces) + len({token.content for token in self.added_tokens if token.content not in pieces})
 
     @property
     def adds_special_tokens(self) -> bool:
@@ -72,7 +77,7 @@ def _steps(stage: dict[str, Any] | None, kind: str) -> list[dict[str, Any]]:
     return found
 
 
-class _NamedTemplate(BaseModel):
+class _NamedTemplate(BaseModel, defer_build=True):
     name: str
     template: str
 
@@ -92,24 +97,30 @@ def read_chat_template(folder: Path) -> str:
     return next((entry for entry in stated if entry.name == "default"), stated[0]).template
 
 
-def copy_tokenizer(source: Path, target: Path) -> None:
-    """Copy the tokenizer's files and check each, since a damaged one would otherwise fail only in the runtime."""
+def copy_tokenizer(source: Path, target: Path) -> Any:
+    """Copy the tokenizer's files and check each, since a damaged one would otherwise fail only in the runtime.
+
+    Return what tokenizer.json holds, which is too slow to parse twice, or {} if there is none.
+    """
+    contents = {}
     for path in filter(is_present, (source / name for name in (*TOKENIZER_FILES, *COMPANION_FILES))):
         check_fetched(path)
         if path.suffix == ".json":  # rewritten, for the tokenizers library stops at a byte-order mark
-            (target / path.name).write_bytes(_bare_object(path).encode())
+            text, contents[path.name] = _bare_object(path)
+            (target / path.name).write_bytes(text.encode())
             continue
         if path.suffix != ".model":
             read_text(path)  # which refuses what is empty or binary
         elif not path.stat().st_size:
             raise ModelError(f"{path} is empty. Fetch it again.")
         shutil.copyfile(path, target / path.name)
+    return contents.get(TOKENIZER_NAME, {})
 
 
-def _bare_object(path: Path) -> str:
-    """Return the file's text if it is one JSON object with no title or code fence, as runtimes require."""
+def _bare_object(path: Path) -> tuple[str, Any]:
+    """Return the file's text and content if it is one JSON object with no title or code fence, as runtimes require."""
     text = read_text(path)
-    json_in(path, text, as_config=dict)
+    content = json_in(path, text, as_config=dict)
     if not (text.lstrip().startswith("{") and text.rstrip().endswith("}")):
         raise ModelError(f"{path} must hold one JSON object and nothing else. Fetch or write it again.")
-    return text
+    return text, content
