@@ -7,17 +7,20 @@ import traceback
 from collections.abc import Iterator
 
 import typer
-from rich.console import Console
 
 from dryfit._base.errors import DryfitError
 from dryfit._base.exit_status import BAD_INPUT
+from dryfit._report.document import Document
 from dryfit._report.progress import progress
-from dryfit._report.terminal import plain, to_terminal
 from dryfit._report.views import Layout, document_of
 from dryfit._results.base import Answer
 
 
 def print_error(message: str) -> None:
+    from rich.console import Console
+
+    from dryfit._report.terminal import plain
+
     Console(stderr=True, highlight=False).print(plain("Error:", "bold red"), plain(message), soft_wrap=True)
 
 
@@ -38,10 +41,16 @@ def working(debug: bool, *, spinner: bool = True) -> Iterator[None]:
         raise typer.Exit(BAD_INPUT) from error
 
 
+def _as_text(document: Document) -> str:
+    from dryfit._report.terminal import to_terminal  # --json does not wait for rich
+
+    return to_terminal(document)
+
+
 def print_result(result: Answer, as_json: bool, layout: Layout = document_of) -> None:
     """Print the result as JSON or as text. A closed pipe, as from `head`, does not change the exit status."""
     try:
-        print(result.to_json() if as_json else to_terminal(layout(result)), flush=True)
+        print(result.to_json() if as_json else _as_text(layout(result)), flush=True)
     except OSError as error:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Python flushes once more as it exits
         if not isinstance(error, BrokenPipeError):

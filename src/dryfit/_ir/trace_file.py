@@ -38,7 +38,7 @@ class _StoredStorage(NamedTuple):
     stream: int = 0
 
 
-class _StoredTrace(BaseModel):
+class _StoredTrace(BaseModel, defer_build=True):
     format: Literal["dryfit-trace"]
     format_version: int = Field(ge=1, le=FORMAT_VERSION)
     versions: dict[str, str]

@@ -51,7 +51,7 @@ class _Warned(Protocol):
 
 
 Measured = TypeVar("Measured", bound=_Warned)
-_STORED = TypeAdapter(Distribution)
+_STORED = TypeAdapter(Distribution, config={"defer_build": True})
 
 
 def assumed_distribution(mean_tokens: int, cap_tokens: int) -> Distribution:

@@ -19,7 +19,7 @@ class PartsInfo(BaseModel):
     element, without attention's products. `times` are seconds. `params` counts a tied weight in each part that uses it.
     """
 
-    model_config = ConfigDict(allow_inf_nan=False)
+    model_config = ConfigDict(allow_inf_nan=False, defer_build=True)
 
     shapes: list[Annotated[list[_Size], Field(max_length=16)]]
     flops: Annotated[

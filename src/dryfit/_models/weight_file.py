@@ -5,7 +5,7 @@ import stat
 from pathlib import Path
 from typing import Annotated, NamedTuple
 
-from pydantic import BaseModel, Field, TypeAdapter, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError
 
 from dryfit._base.errors import ModelError, first_problem
 from dryfit._base.text_file import MAX_FILE_BYTES, refuse_lfs_pointer
@@ -16,13 +16,13 @@ _FIRST_READ_BYTES = 2**17  # holds nearly every header, which spares a second re
 _Size = Annotated[int, Field(ge=0, lt=2**63)]
 
 
-class _Entry(BaseModel):
+class _Entry(BaseModel, defer_build=True):
     dtype: str
     shape: Annotated[tuple[_Size, ...], Field(max_length=64)]
     data_offsets: tuple[_Size, _Size]
 
 
-class _Header(BaseModel, extra="allow"):
+class _Header(BaseModel, extra="allow", defer_build=True):
     __pydantic_extra__: dict[str, _Entry]
     metadata: object = Field(None, alias="__metadata__")
 
@@ -41,7 +41,7 @@ class StoredTensor(NamedTuple):
         return math.prod(self.shape)
 
 
-STORED_TENSORS = TypeAdapter(dict[str, StoredTensor])
+STORED_TENSORS = TypeAdapter(dict[str, StoredTensor], config=ConfigDict(defer_build=True))
 
 
 class WeightFile(NamedTuple):

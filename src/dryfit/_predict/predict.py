@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import cached_property
+from typing import TYPE_CHECKING
 
 from dryfit._estimate.host_memory import offloaded_bytes
 from dryfit._estimate.memory import Footprint, fits_with_cudnn_scratch, footprint_of, largest_cudnn_scratch
@@ -10,12 +11,14 @@ from dryfit._estimate.timing.schedule import Span
 from dryfit._hardware.gpus import Gpu
 from dryfit._ir.program import Program
 from dryfit._ir.trace import Trace
-from dryfit._pipeline.pipeline import Pipeline
 from dryfit._predict.host_memory import host_bytes
 from dryfit._predict.shared_work import SharedWork
 from dryfit._results.speed import Speed
 from dryfit._transform.generation import with_vllm
 from dryfit._workload.mesh import mesh_of
+
+if TYPE_CHECKING:
+    from dryfit._pipeline.pipeline import Pipeline
 
 
 def predict(trace: Trace, gpu: Gpu, shared: SharedWork | None = None) -> "Prediction":
@@ -33,10 +36,12 @@ class Prediction:
         self._trace, self._gpu, self._shared = trace, gpu, shared
 
     @cached_property
-    def pipeline(self) -> Pipeline | None:
+    def pipeline(self) -> "Pipeline | None":
         """The model cut into stages, or None if the workload has no pipeline."""
         if mesh_of(self._trace.workload).pipeline == 1:
             return None
+        from dryfit._pipeline.pipeline import Pipeline  # few workloads have one, and all would wait for it
+
         return Pipeline(self._shared.chain(self._trace, self._gpu))
 
     @cached_property

@@ -3,17 +3,19 @@
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
 from dataclasses import replace
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from dryfit._hardware.gpus import Gpu
 from dryfit._ir.folding import unfolded
 from dryfit._ir.program import Program
 from dryfit._ir.quantization_facts import checkpoint_method, lacking_formats
 from dryfit._ir.trace import Trace
-from dryfit._pipeline.chain import Chain
 from dryfit._transform.program import as_stored, loop_of
 from dryfit._workload.habits.splitting import SplittingHabits
 from dryfit._workload.mesh import mesh_of
+
+if TYPE_CHECKING:
+    from dryfit._pipeline.chain import Chain
 
 _MOST_KEPT_OPS = 1_200_000  # about 400 MB
 
@@ -42,8 +44,10 @@ class SharedWork:
         program = self._once(key, trace, lambda: loop_of(self.whole_pass(trace), fusing=fusing))
         return replace(program, trace=_labelled(program.trace, trace))
 
-    def chain(self, trace: Trace, gpu: Gpu) -> Chain:
+    def chain(self, trace: Trace, gpu: Gpu) -> "Chain":
         """Return the model's pieces on as many GPUs as its pipeline has stages."""
+        from dryfit._pipeline.chain import Chain  # only a pipeline waits for it
+
         stages = mesh_of(trace.workload).pipeline
         return Chain([(self._unfolded(trace), gpu)] * stages, stored=self.whole_pass(trace), as_trainer_cuts=True)
 

@@ -4,9 +4,10 @@ import json
 from contextlib import suppress
 from typing import Any
 
-from pydantic import TypeAdapter
+from pydantic import ConfigDict, TypeAdapter
 
 from dryfit._base.cache import Cache
+from dryfit._base.collector import collector_paused
 from dryfit._base.errors import DryfitError, WorkloadError
 from dryfit._hardware.gpus import Gpu
 from dryfit._ir.context_share import as_share_of, local_length
@@ -20,7 +21,7 @@ from dryfit._workload.pass_dtypes import dependence_on_later_stages
 from dryfit._workload.workload import CAPTURE_FIELDS, Workload
 
 _NAMED_KINDS = ("config", "sentence", "diffusers", "timm", "torchvision", "uniskip")
-_CHOICES = TypeAdapter(list[KernelChoice])
+_CHOICES = TypeAdapter(list[KernelChoice], config=ConfigDict(defer_build=True))
 
 
 def holds_for(choice: KernelChoice, gpu: Gpu) -> bool:
@@ -68,7 +69,8 @@ class Traces:
 
     def _capture(self, key: tuple[Any, ...], workload: Workload, gpu: Gpu, folded: bool) -> Trace:
         if self._tracer is None:
-            from dryfit._capture.tracer import Tracer
+            with collector_paused():  # importing torch makes a great many objects and no garbage
+                from dryfit._capture.tracer import Tracer
 
             self._tracer = Tracer(self._spec)
         trace: Trace = self._tracer(workload, gpu, folded=folded)

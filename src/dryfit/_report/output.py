@@ -7,7 +7,6 @@ from pathlib import Path
 from dryfit._base.errors import DryfitError
 from dryfit._base.files import write_atomically
 from dryfit._base.input_files import refuse_input_as_output
-from dryfit._hardware.hardware_file import calibration_path
 from dryfit._report.charts import draw
 from dryfit._report.document import Document
 from dryfit._report.page import to_html
@@ -37,6 +36,8 @@ def check_destinations(output: Destination, *others: Destination, inputs: Sequen
     if len(set(map(os.path.realpath, paths))) < len(paths):
         raise DryfitError(f"{paths[-1]} is named for two outputs. Give each a file of its own.")
     for path in paths:
+        from dryfit._hardware.hardware_file import calibration_path  # `weights` needs no GPUs otherwise
+
         if not os.path.isdir(Path(path).parent):  # noqa: PTH112  (Path.is_dir raises for a very long name)
             raise DryfitError(f"Cannot write {path}: there is no folder {Path(path).parent}. Make it first.")
         refuse_input_as_output(path, [*inputs, calibration_path()] if inputs else [])

@@ -6,8 +6,10 @@ import re
 import time
 from collections.abc import Iterable
 from functools import lru_cache
+from typing import TYPE_CHECKING
 
-import regex
+if TYPE_CHECKING:
+    import regex
 
 MATCHING_SECONDS = 5  # of CPU, for all the patterns of one checkpoint
 MAX_COUNTED_REPEATS = 100_000  # the product of a pattern's {n}, which compiling writes out
@@ -75,6 +77,8 @@ def _skip_pattern(entry: str, boundary: str) -> str:
 
 @lru_cache(maxsize=4096)
 def _compiled(pattern: str) -> "regex.Pattern[str]":
+    import regex  # few checkpoints have patterns, and every command would wait for it
+
     try:
         counts = re.findall(r"\{(\d+)", re.sub(r"\s", "", pattern))
         if math.prod(max(int(count), 1) for count in counts) > MAX_COUNTED_REPEATS:
