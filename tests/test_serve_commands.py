@@ -4,6 +4,7 @@ import json
 import math
 import shlex
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import given
@@ -17,9 +18,10 @@ from dryfit._commands.serve.launch.metadata import serve_options, set_up_of
 from dryfit._commands.serve.launch.source import Source, source_of
 from dryfit._models.find_model import find_model
 from dryfit._models.headers import Headers
-from dryfit._models.model_spec import Adapter
+from dryfit._models.model_spec import Adapter, ModelSpec
 from dryfit._serving.replica import Settings
 from dryfit._serving.scheduling.load import Lengths, Load
+from dryfit._workload.workload import Workload
 
 FP8_CHECKPOINT = replace(LLAMA_8B, quantization={"quant_method": "modelopt", "quant_algo": "FP8"})
 EVERYTHING = {
@@ -42,6 +44,12 @@ def test_a_built_in_name_becomes_its_hub_id_and_the_engines_defaults_need_no_fla
     source = source_of(find_model("llama-3-8b"))
     assert start_command(source, LLAMA_8B, replica_of()) == "vllm serve meta-llama/Meta-Llama-3-8B"
     assert command_warnings(source, LLAMA_8B, replica_of()) == []
+
+
+def test_a_saved_trace_names_a_checkpoint_only_if_it_is_of_a_built_in_model():
+    for name, checkpoint in (("llama-3-8b", HUB.checkpoint), ("LlamaForCausalLM", None)):
+        trace = SimpleNamespace(workload=Workload(model=name))
+        assert source_of(ModelSpec("saved.trace", "trace", trace)).checkpoint == checkpoint
 
 
 def test_each_engine_gets_every_setting_in_its_own_words(programs):

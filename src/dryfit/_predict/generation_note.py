@@ -1,5 +1,6 @@
 """Says what --mode generate models, and spells out the `serve` command that models an engine instead."""
 
+import os
 import shlex
 
 from dryfit._ir.decoder_facts import decoder_of
@@ -27,7 +28,7 @@ def serve_command(session: ModelSession, trace: Trace, set_up: Workload | None =
     With `set_up`, it is for that GPU, and for as many users as the batch has rows.
     """
     decoder, asked, spec = decoder_of(trace), trace.workload, session.spec
-    is_named = spec.kind in ("config", "factory") or (spec.kind == "trace" and spec.name.lower() in builtin_models())
+    is_named = spec.kind in ("config", "factory") or (spec.kind == "trace" and _can_be_found(asked.model))
     if asked.mode != "generate" or decoder is None or decoder.is_encoder_decoder or not is_named:
         return None
     options: dict[str, object] = {"--revision": asked.revision}
@@ -38,4 +39,9 @@ def serve_command(session: ModelSession, trace: Trace, set_up: Workload | None =
             options |= {"--gpu": gpu.id, "--hardware": set_up.hardware}
         options["--concurrency"] = set_up.micro_batch
     words = [word for flag, value in options.items() if value for word in (flag, str(value))]
-    return shlex.join(["dryfit", "serve", spec.name, *words])
+    return shlex.join(["dryfit", "serve", asked.model, *words])
+
+
+def _can_be_found(name: str) -> bool:
+    """Whether the name that a saved trace keeps is a MODEL, and not the class of a module that Python passed."""
+    return not name.isidentifier() or name.lower() in builtin_models() or os.path.exists(name)  # noqa: PTH110

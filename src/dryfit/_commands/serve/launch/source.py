@@ -35,7 +35,10 @@ class Weights(NamedTuple):
 
 def source_of(spec: ModelSpec, revision: str | None = None) -> Source:
     if spec.kind == "trace":  # which keeps only the name that it was made from
-        return Source(None, builtin_models().get(spec.name.lower(), {}).get("source"))
+        name = spec.content.workload.model
+        return (
+            Source(name, builtin["source"]) if (builtin := builtin_models().get(name.lower())) else Source(None, None)
+        )
     if spec.kind != "config":
         return Source(None, None)
     if spec.adapter:
