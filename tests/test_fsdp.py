@@ -260,7 +260,9 @@ VARIANTS = {
 
 
 @pytest.mark.parametrize("name", VARIANTS)
-def test_mixed_bf16_has_the_collectives_and_the_peak_of_torchs_run(fake_ranks, name):
+def test_mixed_bf16_has_the_collectives_and_the_peak_of_torchs_run(fake_ranks, name, monkeypatch):
+    # On a CPU without bf16 instructions, oneDNN takes fp32 scratch for each product, which no GPU would.
+    monkeypatch.setattr(torch.backends.mkldnn, "enabled", False)
     model = from_config(TINY_LLAMA | {"hidden_size": 128, "num_hidden_layers": 3}, attn_implementation="eager")
     inputs = TOKENS | {"use_cache": False}
     options = {"precision": "mixed-bf16", "parallel": f"fsdp={RANKS}", "optimizer": "none"} | VARIANTS[name]
