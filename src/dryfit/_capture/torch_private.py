@@ -45,9 +45,9 @@ class DispatchLayer:
         self._key_name = key_name
         self._key = _C._parse_dispatch_key(key_name)
         self._keys = _C.DispatchKeySet(self._key)
-        self._fallback = torch.library.Library("_", "IMPL")
-        self._fallback.fallback(torch.library.fallthrough_kernel, key_name)
+        self._fallback: torch.library.Library | None = None
         self._kernels = torch.library.Library("aten", "IMPL")
+        self._waiting: list[tuple[OpOverload, Callable[..., Any]]] = []
 
     def register(self, op: OpOverload, kernel: Callable[..., Any]) -> None:
         """Register a kernel for `op`. It runs with the layer off, so calling `op` inside it reaches torch's own."""
@@ -56,9 +56,20 @@ class DispatchLayer:
             with self.off(), without_function_modes():
                 return kernel(*args, **kwargs)
 
-        self._kernels.impl(op, run, self._key_name)
+        self._waiting.append((op, run))
+        if self._fallback is not None:
+            self._install()
+
+    def _install(self) -> None:
+        """Tell torch of the layer. That is slow, so it waits until the layer is first used."""
+        if self._fallback is None:
+            self._fallback = torch.library.Library("_", "IMPL")
+            self._fallback.fallback(torch.library.fallthrough_kernel, self._key_name)
+        while self._waiting:
+            self._kernels.impl(*self._waiting.pop(), self._key_name)
 
     def on(self) -> AbstractContextManager[None]:
+        self._install()
         guard: AbstractContextManager[None] = _C._IncludeDispatchKeyGuard(self._key)
         return guard
 
