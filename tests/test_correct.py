@@ -127,7 +127,9 @@ def test_nor_does_an_allocator_that_packs_better_with_less_room(trace, monkeypat
 
 
 def test_a_validation_is_fitted_on_its_own_card_or_calibration(saved, tmp_path):
-    on_gpu = stored("validation", device="cuda", card=L4.model_dump(mode="json", exclude_defaults=True), calibration_date=None)
+    on_gpu = stored(
+        "validation", device="cuda", card=L4.model_dump(mode="json", exclude_defaults=True), calibration_date=None
+    )
     (card,) = dryfit.correct(saved(on_gpu)).cards
     assert card.card["id"] == "l4" and [run.name for run in card.timed_runs] == ["decoder", "generation"]
     errors = [
@@ -172,6 +174,13 @@ def test_a_file_that_is_no_evidence_gets_one_line(cli, saved, content, words, mo
     monkeypatch.setenv("XDG_DATA_HOME", str(tmp_path))
     run = cli("correct", saved(content))
     assert (run.exit_code, run.stderr.count("\n")) == (2, 1) and words in run.stderr
+
+
+def test_corrections_of_another_release_say_so(saved):
+    content = dryfit.correct(saved(SMOKE)).to_dict()
+    assert "measure again" not in dryfit.speed(TRACE, gpu="l4", hardware=saved(content)).assumptions[0]
+    content["cards"][0]["correction"]["dryfit_version"] = "0.0.1"
+    assert "dryfit 0.0.1, so measure again" in dryfit.speed(TRACE, gpu="l4", hardware=saved(content)).assumptions[0]
 
 
 def test_a_file_of_corrections_cannot_be_edited_into_adding_memory(saved):

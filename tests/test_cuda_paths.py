@@ -1,5 +1,6 @@
 """The branches that only a GPU takes, run against fakes of torch's CUDA interfaces."""
 
+import os
 import weakref
 from contextlib import nullcontext
 from types import SimpleNamespace
@@ -16,6 +17,7 @@ import dryfit
 from dryfit._capture import torch_private
 from dryfit._commands.calibrate.local_gpu import local_gpu
 from dryfit._commands.memory import recorder as recording
+from dryfit._dry_run.real_gpus import hide_real_gpus
 from dryfit._estimate.timing.calibrated import kernel_times
 from dryfit._estimate.timing.device import Device
 from dryfit._hardware.gpus import find_gpu
@@ -197,3 +199,18 @@ def test_the_callers_own_weights_on_the_gpu_are_not_the_runs(allocators):
     with recording.MemoryRecorder(model, Workload(model=""), held_bytes=held_bytes) as recorder:
         model(torch.ones(4))
     assert (recorder.result.peak_allocated_bytes, recorder.result.peak_reserved_bytes) == (1000 - 64, 2000 - 64)
+
+
+def test_a_dry_run_starts_cuda_with_no_device_and_keeps_the_scripts_variables(monkeypatch):
+    """bitsandbytes and Triton hear the truth in a dry run, and so would have used a real card."""
+    visible_at_start = []
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "0,1")
+    monkeypatch.setenv("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
+    monkeypatch.setattr(
+        torch._C,
+        "_cuda_getDeviceCount",
+        lambda: visible_at_start.append(os.environ["CUDA_VISIBLE_DEVICES"]) or 0,
+        raising=False,
+    )
+    hide_real_gpus()
+    assert visible_at_start == ["-1"] and os.environ["CUDA_VISIBLE_DEVICES"] == "0,1"

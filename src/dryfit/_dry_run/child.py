@@ -18,12 +18,14 @@ from dryfit._base.errors import summarize
 from dryfit._capture.askers import is_users_file
 from dryfit._dry_run import torch_internals
 from dryfit._dry_run.failures import is_limit, print_traceback
+from dryfit._dry_run.real_gpus import hide_real_gpus
 from dryfit._dry_run.script_session import ScriptSession
 from dryfit._ir.script_record import JOB_FILE, RECORD_FILE, TRACE_FILE, Ending, Line, ScriptJob, ScriptRecord
 from dryfit._ir.trace_file import trace_text
 
 
 def run_job(folder: Path) -> NoReturn:
+    hide_real_gpus()
     job = ScriptJob.model_validate_json((folder / JOB_FILE).read_bytes())
     job.mailbox = job.mailbox or str(folder / "ranks")
     own_process, stopping = os.getpid(), threading.Lock()

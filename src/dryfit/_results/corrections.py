@@ -1,5 +1,6 @@
 """The result of `correct`, which --hardware takes: for each card, what a user's own runs say of the predictions."""
 
+from importlib.metadata import version
 from typing import Annotated, Any, Literal
 
 from pydantic import Field, PositiveInt
@@ -39,12 +40,15 @@ class Correction(Record):
     runs: PositiveInt
     time_factors: TimeFactors
     withheld_share: Annotated[float, Field(ge=0, le=MAX_WITHHELD_SHARE)]  # of what the allocator could reserve
+    dryfit_version: str | None = None  # whose predictions the factors multiply
 
     def note(self, gpu_name: str) -> str:
         factors = self.time_factors.model_dump().values()
         changes = f"its times are multiplied by {min(factors):.2f} to {max(factors):.2f}"
         if self.withheld_share:
             changes += f", and {self.withheld_share:.1%} of its memory is withheld and counted as context"
+        if self.dryfit_version not in (None, version("dryfit")):
+            changes += f". That was fitted to the predictions of dryfit {self.dryfit_version}, so measure again"
         return f"The {gpu_name} is corrected by {self.runs} of your own runs: {changes}"
 
 

@@ -1,6 +1,7 @@
 """Fits one card's correction to the runs that were measured on it."""
 
 from collections.abc import Sequence
+from importlib.metadata import version
 
 import numpy as np
 
@@ -39,6 +40,7 @@ def corrected_card(gpu: Gpu, runs: Sequence[Evidence]) -> CorrectedCard:
             runs=len(runs),
             time_factors=TimeFactors(**dict(zip(TimeFactors.model_fields, factors.tolist(), strict=False))),
             withheld_share=min(withheld_share(gpu, runs), MAX_WITHHELD_SHARE),
+            dryfit_version=version("dryfit"),
         ),
         timed_runs=[
             CorrectingRun(

@@ -23,7 +23,8 @@ def corrections_document(result: Corrections) -> Document:
         {"gpu": name, "runs": each.runs, **each.time_factors.model_dump(), "withheld_share": each.withheld_share}
         for name, each in zip(names, corrections, strict=True)
     ]
-    document.closing = [("Use it", "Save it with -o FILE.json, and give other commands --hardware FILE.json")]
+    flags = f"--hardware FILE.json --gpu {names[0] if len(names) == 1 else 'GPU'}"
+    document.closing = [("Use it", f"Save it with -o FILE.json, and give other commands {flags}")]
     return document
 
 

@@ -121,10 +121,12 @@ def serve(  # type: ignore[misc]  # some of its own options have the names of th
         with progress("Searching"):
             findings = Findings(question)
             result = serving_of(findings, source, asked)
+    is_corrected = any(session.gpus[name].correction for name in offers)
+    unused = ["Your corrections are of PyTorch's own steps, and do not change these figures"] if is_corrected else []
     result = result.model_copy(
         update={
             "data": data and str(data),
-            "warnings": [*result.warnings, *lengths.warnings, *price_list.warnings],
+            "warnings": [*result.warnings, *lengths.warnings, *price_list.warnings, *unused],
             "assumptions": [*lengths.assumptions, *result.assumptions],
             "verbose": verbose,
         }
