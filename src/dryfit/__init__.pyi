@@ -32,6 +32,7 @@ from ._commands.show.comparison_result import Comparison as Comparison
 from ._commands.show.result import MemoryLog as MemoryLog
 from ._commands.show.result import Parts as Parts
 from ._commands.show.result_kinds import Files as Files
+from ._commands.show.serving.result import ServeBench as ServeBench
 from ._commands.speed.api import speed as speed
 from ._commands.split.api import pipeline_schedule as pipeline_schedule
 from ._commands.split.api import split as split
