@@ -10,6 +10,7 @@ from small_models import meta_blocks
 
 import dryfit
 from dryfit._base.errors import NewerFormat, SequenceTooShort
+from dryfit._serving.capacity.starting import DoesNotStart
 
 
 def error_classes():
@@ -23,7 +24,7 @@ def error_classes():
 def test_every_error_survives_pickling_with_its_message_and_notes():
     result = dryfit.memory(meta_blocks(), input="256", gpu="l4")
     arguments = {NewerFormat: ("a.json", "format version 9"), dryfit.DoesNotFit: (result,)}
-    arguments[SequenceTooShort] = ("the message", 9)
+    arguments[SequenceTooShort] = arguments[DoesNotStart] = ("the message", 9)
     kinds = list(error_classes())
     assert {dryfit.DryfitError, *arguments} < set(kinds)
     for kind in kinds:
