@@ -176,6 +176,11 @@ def test_a_file_that_is_no_evidence_gets_one_line(cli, saved, content, words, mo
     assert (run.exit_code, run.stderr.count("\n")) == (2, 1) and words in run.stderr
 
 
+def test_a_plans_one_screen_says_that_it_is_corrected(cli, saved):
+    hardware = saved(dryfit.correct(saved(SMOKE)).to_dict())
+    assert "L4 is corrected by 1" in cli("plan", TRACE, "--gpu", "l4", "--gpus", "1", "--hardware", hardware).stdout
+
+
 def test_corrections_of_another_release_say_so(saved):
     content = dryfit.correct(saved(SMOKE)).to_dict()
     assert "measure again" not in dryfit.speed(TRACE, gpu="l4", hardware=saved(content)).assumptions[0]

@@ -5,9 +5,9 @@ import tomllib
 from collections.abc import Mapping
 from functools import cache
 from importlib.resources import files
-from typing import Literal
+from typing import Annotated, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, PositiveFloat, PositiveInt
+from pydantic import BaseModel, ConfigDict, Field, PositiveInt
 
 from dryfit._base.errors import WorkloadError, suggest
 from dryfit._results.calibration import LOCAL, Calibration
@@ -20,6 +20,7 @@ GIB = 2**30
 KERNEL_FAMILIES = {"sm60": 60, "sm70": 70, "sm80": 80, "sm86": 86, "sm90": 90, "sm100": 100, "sm120": 120}
 DEFAULT_GPU = "a100-sxm-80gb"
 
+_Figure = Annotated[float, Field(gt=0, le=1e18)]  # as in any table that is read
 _BRAND_WORDS = re.compile(r"nvidia|geforce|tesla|amd|radeon|instinct|generation")
 
 
@@ -33,23 +34,23 @@ class Gpu(BaseModel):
     aliases: tuple[str, ...] = ()
     architecture: str = ""
     capability: PositiveInt | None = None
-    memory_gib: PositiveFloat
-    usable_gib: PositiveFloat | None = None
-    bandwidth_gbs: PositiveFloat
+    memory_gib: _Figure
+    usable_gib: _Figure | None = None
+    bandwidth_gbs: _Figure
     sms: PositiveInt
-    boost_mhz: PositiveFloat
-    l2_mib: PositiveFloat
-    watts: PositiveFloat
-    fp32_tflops: PositiveFloat
-    fp32_matrix_tflops: PositiveFloat | None = None
-    tf32_tflops: PositiveFloat | None = None
-    fp16_tflops: PositiveFloat | None = None
-    bf16_tflops: PositiveFloat | None = None
-    fp8_tflops: PositiveFloat | None = None
-    fp4_tflops: PositiveFloat | None = None
+    boost_mhz: _Figure
+    l2_mib: _Figure
+    watts: _Figure
+    fp32_tflops: _Figure
+    fp32_matrix_tflops: _Figure | None = None
+    tf32_tflops: _Figure | None = None
+    fp16_tflops: _Figure | None = None
+    bf16_tflops: _Figure | None = None
+    fp8_tflops: _Figure | None = None
+    fp4_tflops: _Figure | None = None
     pcie_generation: PositiveInt = 4
-    link_gbs: PositiveFloat | None = None
-    purchase_usd: PositiveFloat | None = None
+    link_gbs: _Figure | None = None
+    purchase_usd: _Figure | None = None
     caveat: str = ""
     checked_against: str | None = None
     device: Literal["cuda", "cpu", "mps"] = "cuda"  # these two are set only by `dryfit calibrate`

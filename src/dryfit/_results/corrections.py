@@ -10,6 +10,8 @@ from dryfit._results.calibration import Calibration
 
 MAX_FACTOR = 20
 MAX_WITHHELD_SHARE = 0.9
+IS_CORRECTED = "is corrected by"
+_LEAST_SHOWN_SHARE = 0.0005
 Factor = Annotated[float, Field(ge=1 / MAX_FACTOR, le=MAX_FACTOR)]
 
 
@@ -45,11 +47,11 @@ class Correction(Record):
     def note(self, gpu_name: str) -> str:
         factors = self.time_factors.model_dump().values()
         changes = f"its times are multiplied by {min(factors):.2f} to {max(factors):.2f}"
-        if self.withheld_share:
+        if self.withheld_share >= _LEAST_SHOWN_SHARE:
             changes += f", and {self.withheld_share:.1%} of its memory is withheld and counted as context"
         if self.dryfit_version not in (None, version("dryfit")):
             changes += f". That was fitted to the predictions of dryfit {self.dryfit_version}, so measure again"
-        return f"The {gpu_name} is corrected by {self.runs} of your own runs: {changes}"
+        return f"The {gpu_name} {IS_CORRECTED} {self.runs} of your own runs: {changes}"
 
 
 class CorrectingRun(Record):

@@ -13,6 +13,7 @@ from dryfit._report import units
 from dryfit._report.document import Document, Table, document_for
 from dryfit._report.lengths import lengths_lines
 from dryfit._report.views import view_of
+from dryfit._results.corrections import IS_CORRECTED
 
 _FIXED_BATCH = "the model's own generate on a fixed batch, and not as a serving engine would"
 _LAYER_ROWS = 60
@@ -86,7 +87,9 @@ def _summary(plan: Plan, whole: Document, rows: int, reasons: int, warnings: int
         ],
         tables=tables,
         warnings=whole.warnings[:warnings],
-        assumptions=whole.assumptions[:assumptions],
+        assumptions=[
+            note for place, note in enumerate(whole.assumptions) if place < assumptions or IS_CORRECTED in note
+        ],
         closing=[*whole.closing, ("More", f"--verbose or -o plan.html: {more}every card, and all assumptions")],
     )
 

@@ -39,6 +39,8 @@ def validation_document(result: Validation) -> Document:
         document.chart = lambda axes: _draw(axes, result.checks)
     if any(check.risks_false_fit for check in memory) or any(run.reason for run in result.runs):
         document.closing = [("Report it", "with the file from -o validation.json, which holds nothing personal")]
+    if result.device == "cuda" and not all(check.in_range for check in result.checks):
+        document.closing.append(("Correct it", "dryfit correct validation.json -o my-card.json"))
     return document
 
 
