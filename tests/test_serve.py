@@ -67,6 +67,21 @@ def test_with_no_limit_users_are_not_served_by_keeping_them_waiting(serve):
     assert found.ttft_seconds <= 10 or found.replicas * min(found.max_concurrency, found.max_seqs) >= 300
 
 
+def test_a_shared_prefix_is_held_once_so_that_more_users_run(serve):
+    result = serve(gpu="l4", gpus=1, seq=2048, shared_prefix=1920, new_tokens=64, concurrency=60, max_seqs=64)
+    (pinned,) = result.deployments
+    assert pinned.max_concurrency == (pinned.kv_cache_tokens - 1920) // (128 + 64) >= 60
+    assert pinned.running_requests > 50 and not any("wait for others" in warning for warning in result.warnings)
+
+
+def test_an_fp8_cache_that_was_not_asked_for_is_on_the_first_screen_and_can_be_turned_off(serve, cli):
+    flags = ("--gpu", "l4", "--gpus", 1, "--quant", "nvfp4", "--concurrency", 2)
+    assert "--kv-dtype bf16 turns it off" in " ".join(cli("serve", "llama-3-8b", *flags).stdout.split())
+    (whole,) = serve(**ONE_L4, quant="nvfp4", kv_dtype="bf16", concurrency=2).deployments
+    assert whole.kv_dtype == "bf16" and "--kv-cache-dtype bfloat16" in whole.command
+    assert not any("fp8" in warning for warning in whole.warnings)
+
+
 def test_a_rate_that_cannot_be_sustained_has_no_latency_unless_it_ends(serve, cli):
     done = cli("serve", "llama-3-8b", "--gpu", "l4", "--gpus", 1, "--seq", 600, "--rate", 5, "--json")
     endless = json.loads(done.stdout, parse_constant=pytest.fail)["deployments"][0]

@@ -177,6 +177,12 @@ def test_only_what_must_change_does(model, replica, changed):
     assert {name for name in Settings._fields if getattr(found, name) != getattr(replica.settings, name)} == changed
 
 
+@pytest.mark.parametrize("tokens", range(1500, 4000, 350))
+def test_batching_is_not_given_up_for_a_few_megabytes(tokens):
+    tight = replica_of("vllm 0.35", "rtx-4090", pipeline=2, quant="int4")
+    assert startable(LLAMA_70B, tight, tokens).settings.max_seqs >= 8
+
+
 def test_a_prompt_must_fit_in_one_step_of_an_engine_that_does_not_chunk():
     assert startable(LLAMA_8B, replica_of("trtllm 1.0"), 22_000, 20_000).settings.max_batched_tokens >= 20_000
     assert startable(LLAMA_8B, replica_of("trtllm 1.0"), 22_000, 2000).settings == Settings()

@@ -34,7 +34,7 @@ def compressed(weights, inputs=None, model=LLAMA_8B, **others):
 
 def test_releases_are_read_as_numbers():
     assert engine_of("vllm", "v0.9.1rc2").version < engine_of("vllm", "0.10").version < engine_of("vllm").version
-    assert not release_warnings(engine_of("trtllm", "0.12"))
+    assert not release_warnings(engine_of("trtllm", "0.12")) and not release_warnings(engine_of("vllm", "0.36"))
     assert "newer" in release_warnings(engine_of("vllm", "1.4"))[0]
     assert "older" in release_warnings(engine_of("sglang", "0.2"))[0]
 

@@ -169,6 +169,14 @@ def test_a_rate_that_cannot_be_sustained_has_no_latency():
     assert simulate(replace(load, rate=0.24), replica, AMPLE, SECOND_A_STEP).is_sustained
 
 
+def test_a_long_run_beyond_the_greatest_rate_waits_as_a_fluid_does():
+    load, replica = load_of(10, 1, rate=2, requests=100_000), replica_of("vllm 0.12", seqs=1)
+    outcome = simulate(load, replica, AMPLE, SECOND_A_STEP)
+    last_wait_seconds = 100_000 * (1 - 1 / 2)
+    assert not outcome.is_sustained
+    assert outcome[:2] == pytest.approx((last_wait_seconds / 2, 0.99 * last_wait_seconds), rel=0.01)
+
+
 def test_arrivals_that_wait_for_a_user_are_not_yet_timed():
     load = load_of(10, 4, rate=100, concurrency=1, requests=20)
     outcome = simulate(load, replica_of("vllm 0.12"), AMPLE, SECOND_A_STEP)
@@ -200,7 +208,7 @@ pools = st.sampled_from([AMPLE, CachePool(900, 16)])
 def test_users_obey_littles_law(lengths, replica, pool, users):
     outcome = simulate(Load((lengths,), concurrency=users), replica, pool, TIMES)
     latency = outcome.ttft_seconds + (lengths.answer_tokens - 1) * outcome.tpot_seconds
-    assert outcome.output_tokens_per_second / lengths.answer_tokens * latency == pytest.approx(users, rel=0.06)
+    assert outcome.output_tokens_per_second / lengths.answer_tokens * latency == pytest.approx(users)
     assert outcome.mean_running <= min(outcome.mean_in_flight, 1.05 * 32 * replica.pipeline)
 
 

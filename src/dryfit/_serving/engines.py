@@ -7,6 +7,7 @@ from dryfit._base.errors import WorkloadError, suggest
 from dryfit._serving.replica import TITLES, Engine, EngineName, Replica, Settings
 
 NEWEST: dict[EngineName, tuple[int, int]] = {"vllm": (0, 35), "sglang": (1, 0), "trtllm": (1, 2)}
+_LAST_WITH_THESE_RULES = NEWEST | {"vllm": (0, 36)}  # whose defaults and sizing of the cache have not changed since
 OLDEST: dict[EngineName, tuple[int, int]] = {"vllm": (0, 8), "sglang": (0, 5), "trtllm": (0, 12)}
 
 VLLM_V1 = (0, 8)  # the rewritten engine became the default
@@ -50,10 +51,9 @@ def engine_of(name: str, version: str | None = None) -> Engine:
 
 def release_warnings(engine: Engine) -> tuple[str, ...]:
     """Return a warning if the release lies outside those whose rules are known."""
-    nearest = engine._replace(version=min(max(engine.version, OLDEST[engine.name]), NEWEST[engine.name]))
-    if nearest == engine:
+    if OLDEST[engine.name] <= engine.version <= _LAST_WITH_THESE_RULES[engine.name]:
         return ()
-    side = "newer" if engine.version > nearest.version else "older"
+    side = "newer" if engine.version > NEWEST[engine.name] else "older"
     return (f"{engine.title} is {side} than any release that dryfit knows, so the nearest rules stand in for its own",)
 
 

@@ -78,7 +78,7 @@ def _compute_dtype(stored: Stored, replica: Replica) -> str:
 
 
 def with_default_cache(model: ServedModel, replica: Replica) -> tuple[Replica, tuple[str, ...]]:
-    """Return the replica with the cache that its engine picks unasked, and an assumption if that is fp8."""
+    """Return the replica with the cache that its engine picks unasked, and the reason if that is fp8."""
     engine, is_own = replica.engine, uses_own_checkpoint(model, replica)
     is_sparse = any(layer.attention and layer.attention.selected_tokens for layer in model.layers)
     if replica.has_fp8_cache or not reads_fp8_cache(model, replica):

@@ -5,11 +5,13 @@ from functools import cached_property
 from typing import NamedTuple
 
 from dryfit._serving.capacity.capacity import Capacity, capacity_of
+from dryfit._serving.capacity.pools import requests_held
 from dryfit._serving.capacity.starting import startable
 from dryfit._serving.model.served_model import ServedModel
 from dryfit._serving.replica import Replica
 from dryfit._serving.scheduling.load import MAX_RATE, Load
 from dryfit._serving.scheduling.outcome import Outcome
+from dryfit._serving.scheduling.policy import policy_of
 from dryfit._serving.scheduling.simulate import simulate
 from dryfit._serving.step import StepTimes
 from dryfit._serving.timing.ranges import Spreads, spreads
@@ -32,6 +34,10 @@ class Server:
         self.replica = startable(model, replica, load.longest_request_tokens, load.longest_prompt_tokens)
         request_tokens = round(load.mean_prompt_tokens + load.mean_answer_tokens)
         self.capacity: Capacity = capacity_of(model, self.replica, request_tokens)
+        self.held_requests = self.capacity.max_concurrency  # whole ones, with a shared prefix stored once
+        if load.shared_prefix_tokens and policy_of(self.replica, self.capacity.pool, load).caches_prefixes:
+            prefix_tokens = min(load.shared_prefix_tokens, int(load.mean_prompt_tokens) - 1)
+            self.held_requests = int(requests_held(self.capacity.pool, request_tokens, prefix_tokens))
         self.running = self.replica.with_settings(self.capacity.settings)
         self._predictions: dict[tuple[object, ...], Prediction] = {}
 
@@ -46,7 +52,7 @@ class Server:
     @property
     def most_running(self) -> int:
         """How many whole requests it runs at once."""
-        return max(min(self.capacity.max_concurrency, self.running.settings.max_seqs or 1), 1)
+        return max(min(self.held_requests, self.running.settings.max_seqs or 1), 1)
 
     def under(self, load: Load) -> "Prediction":
         """Predict a load whose lengths are those that the server was started for."""

@@ -2,7 +2,6 @@
 
 import shlex
 from collections.abc import Iterator
-from dataclasses import replace
 from functools import partial
 
 from dryfit._base.errors import DryfitError
@@ -16,7 +15,6 @@ from dryfit._commands.serve.result import Alternative, Serving
 from dryfit._commands.serve.splits import Split
 from dryfit._results.base import basis_of
 from dryfit._serving.capacity.starting import DoesNotStart
-from dryfit._serving.formats import with_default_cache
 from dryfit._workload.workload import Workload
 
 _BASIS = basis_of(predicted=("deployments", "curve", "most_users"))
@@ -101,8 +99,6 @@ def _assumptions(question: Question, lead: Candidate | None) -> Iterator[str]:
             yield f"{lead.rental.gpus} of {lead.replica.gpu.id} have no known price together (--prices gives one)"
         else:
             yield "Prices are for the machines alone, all day, with no spare replica; tokens are those of the answers"
-        if question.has_fp8_cache is None:
-            yield from with_default_cache(question.model, replace(lead.replica, has_fp8_cache=False))[1]
         yield from lead.prediction.outcome.assumptions
         yield from lead.prediction.server.capacity.assumptions
     yield from question.model.assumptions

@@ -94,10 +94,7 @@ class Bounds:
         return min(decodes + waiting, 2 * rounds * ttft_seconds / self._prompt_seconds)
 
     def _sharpened(self, limits: Limits) -> Limits:
-        if not limits.with_margin:
-            return limits
-        spreads, (ttft_seconds, tpot_seconds, *_) = self._server.spreads, limits
-        return Limits(ttft_seconds and ttft_seconds / spreads.ttft, tpot_seconds and tpot_seconds / spreads.tpot)
+        return limits.for_means_on(self._server)
 
     def _most_decodes_within(self, tpot_seconds: float | None) -> int:
         most = self._decodes_among(self._held_by(self._server), tpot_seconds)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 from dryfit._commands.serve.launch.benchmark import bench_command
@@ -13,14 +14,14 @@ from dryfit._commands.serve.result import Deployment
 from dryfit._commands.serve.splits import NODE_GPUS, Split
 from dryfit._hardware.prices import age_warning
 from dryfit._report import units
-from dryfit._serving.formats import checkpoint_quant
+from dryfit._serving.formats import checkpoint_quant, with_default_cache
 from dryfit._serving.predict import Prediction
 
 HOURS_IN_A_MONTH = 730
 _PRECISIONS = {dtype: precision for precision, dtype in DTYPES.items()}
 _CAPACITY_KEYS = (
-    *("weight_bytes", "peak_bytes", "graph_bytes", "other_bytes", "kv_cache_bytes", "kv_cache_tokens"),
-    *("max_concurrency", "longest_context_tokens"),
+    *("weight_bytes", "peak_bytes", "graph_bytes", "other_bytes"),
+    *("kv_cache_bytes", "kv_cache_tokens", "longest_context_tokens"),
 )
 
 
@@ -40,6 +41,7 @@ def deployment_of(question: Question, source: Source, candidate: Candidate) -> D
         kv_dtype="fp8" if replica.has_fp8_cache else _PRECISIONS[replica.dtype],
         **server.running.settings._asdict(),
         **{key: getattr(server.capacity, key) for key in _CAPACITY_KEYS},
+        max_concurrency=server.held_requests,
         concurrency=question.load.concurrency or (users and users * candidate.replicas),
         is_sustained=outcome.is_sustained,
         **_latencies(prediction),
@@ -55,7 +57,7 @@ def deployment_of(question: Question, source: Source, candidate: Candidate) -> D
         **_prices(candidate, throughput, low, high),
         command=start_command(source, model, replica, _nodes(candidate), prediction.load.longest_prompt_tokens),
         bench_command=bench_command(source, model, replica, prediction.load),
-        warnings=list(dict.fromkeys(_warnings(source, candidate))),
+        warnings=list(dict.fromkeys(_warnings(question, source, candidate))),
     )
 
 
@@ -92,8 +94,11 @@ def _prices(candidate: Candidate, throughput: float, low: float, high: float) ->
     }
 
 
-def _warnings(source: Source, candidate: Candidate) -> Iterator[str]:
+def _warnings(question: Question, source: Source, candidate: Candidate) -> Iterator[str]:
     server, rental, replica = candidate.prediction.server, candidate.rental, candidate.replica
+    if question.has_fp8_cache is None:
+        for why in with_default_cache(server.model, replace(replica, has_fp8_cache=False))[1]:
+            yield f"{why}. That changes the answers, and --kv-dtype {_PRECISIONS[replica.dtype]} turns it off"
     yield from command_warnings(source, server.model, replica, _nodes(candidate))
     yield from server.capacity.warnings
     if idle := rental.gpus - candidate.replicas * replica.gpus:

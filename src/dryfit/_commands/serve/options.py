@@ -136,7 +136,9 @@ ServedQuant = Annotated[
 ]
 KvDtype = Annotated[
     Literal["auto", "fp8", "bf16", "fp16"] | None,
-    Option("The cache's dtype.", default="auto, which is the model's", synonyms=_CACHE_DTYPES, group="precision"),
+    Option(
+        "The cache's dtype.", default="auto, which is the engine's choice", synonyms=_CACHE_DTYPES, group="precision"
+    ),
 ]
 
 ReplicaGpus = Annotated[

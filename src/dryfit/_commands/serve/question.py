@@ -11,7 +11,7 @@ from dryfit._hardware.gpus import Gpu
 from dryfit._hardware.prices import Offer
 from dryfit._serving.formats import with_default_cache
 from dryfit._serving.model.served_model import ServedModel
-from dryfit._serving.predict import Prediction
+from dryfit._serving.predict import Prediction, Server
 from dryfit._serving.replica import Engine, Quant, Replica, Settings
 from dryfit._serving.scheduling.load import Load
 
@@ -47,6 +47,13 @@ class Limits(NamedTuple):
     def usage_by(self, ttft_seconds: float, tpot_seconds: float) -> float:
         pairs = ((ttft_seconds, self.ttft_seconds), (tpot_seconds, self.tpot_seconds))
         return max((seconds / limit for seconds, limit in pairs if limit), default=0.0)
+
+    def for_means_on(self, server: Server) -> "Limits":
+        """Return the limits that the means must keep, if the slow ends of their ranges must keep these."""
+        if not self.with_margin:
+            return self
+        spreads, (ttft_seconds, tpot_seconds, *_) = server.spreads, self
+        return Limits(ttft_seconds and ttft_seconds / spreads.ttft, tpot_seconds and tpot_seconds / spreads.tpot)
 
     def are_met_by(self, prediction: Prediction) -> bool:
         return self.usage(prediction) <= 1

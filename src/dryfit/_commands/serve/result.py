@@ -33,7 +33,7 @@ class Deployment(Record):
     other_bytes: int
     kv_cache_bytes: int
     kv_cache_tokens: int
-    max_concurrency: int  # requests of this load's length that the cache holds
+    max_concurrency: int  # requests of this load's length that the cache holds, with a shared prefix stored once
     longest_context_tokens: int  # with which the engine would start
     concurrency: int | None  # the users that it was run for
     is_sustained: bool

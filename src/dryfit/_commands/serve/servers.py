@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import partial
 
 from dryfit._base.errors import DryfitError
@@ -13,7 +14,9 @@ from dryfit._serving.scheduling.load import Load
 
 # A small budget of tokens stalls decoding less and leaves more cache. A large one reads prompts sooner.
 _BATCHED_TOKENS = (512, 2048, 8192)
+_LONG_PROMPT_TOKENS = 8192
 _FEWEST_SEQS, _MOST_SEQS = 16, 2048
+_TRIAL_RUNS = ((32, 1.5), (160, 1.3))  # so many requests, and how far their means may lie above a whole run's
 
 
 class Servers:
@@ -21,6 +24,9 @@ class Servers:
 
     def __init__(self, question: Question) -> None:
         self._model, self._load = question.model, question.load
+        # Cutting a long prompt very fine is slow to simulate, and gains little but the pace of others' answers.
+        is_long = not question.limits.tpot_seconds and self._load.mean_prompt_tokens > _LONG_PROMPT_TOKENS
+        self._batched_tokens = _BATCHED_TOKENS[1:] if is_long else _BATCHED_TOKENS
         self._started: dict[Replica, Server | DryfitError] = {}
         self._bounds: dict[tuple[Server, bool], Bounds] = {}
 
@@ -55,11 +61,11 @@ class Servers:
             return
         yield own
         # Slots that are never used cost cache, since the engine sets aside their logits and graphs.
-        wanted = min(load.concurrency or math.inf, 1.5 * own.capacity.max_concurrency)
+        wanted = min(load.concurrency or math.inf, 1.5 * own.held_requests)
         seqs = min(2 ** math.ceil(math.log2(max(wanted, _FEWEST_SEQS))), _MOST_SEQS)
         own_seqs, own_tokens = own.running.settings.max_seqs or 1, own.running.settings.max_batched_tokens
         is_limited = own.most_running < min(load.concurrency or math.inf, _MOST_SEQS)
-        for tokens in (None, *_BATCHED_TOKENS):
+        for tokens in (None, *self._batched_tokens):
             if tokens == own_tokens or (tokens is None and (seqs == own_seqs or not is_limited)):
                 continue
             server = self.start(_with_limits(set_up, min(seqs, (tokens or 2 * seqs) // 2), tokens))
@@ -69,9 +75,29 @@ class Servers:
     def within(self, limits: Limits, set_up: Replica, load: Load) -> Prediction | None:
         """Return the prediction of the first tuning that meets the limits."""
         for server in self.tunings(set_up, load):
-            if self.bounds(server).allow(limits, load) and limits.are_met_by(prediction := server.under(load)):
+            is_likely = self.bounds(server).allow(limits, load) and not _is_far_off(server, limits, load)
+            if is_likely and limits.are_met_by(prediction := server.under(load)):
                 return prediction
         return None
+
+
+def _is_far_off(server: Server, limits: Limits, load: Load) -> bool:
+    """Return whether a few arrivals at an idle server already miss the limits by more than their noise.
+
+    Near the greatest rate a whole run takes thousands. A mostly shared prompt is not tried, as its first use is slow.
+    """
+    if not (load.rate and limits.has_latency) or 2 * load.shared_prefix_tokens > load.mean_prompt_tokens:
+        return False
+    for requests, noise in _TRIAL_RUNS:
+        if load.requests and load.requests <= 2 * requests:
+            return False
+        outcome = server.under(replace(load, requests=requests)).outcome
+        usage = limits.for_means_on(server).usage_by(outcome.ttft_seconds, outcome.tpot_seconds)
+        if usage > noise or not outcome.is_sustained:
+            return True
+        if usage < 1 / noise**2:  # then a longer trial would pass too
+            return False
+    return False
 
 
 def _with_limits(set_up: Replica, seqs: int, tokens: int | None) -> Replica:

@@ -39,9 +39,16 @@ def alternative_rows(serving: Serving, first_number: int) -> list[Row]:
 
 def deployment_table(title: str, rows: list[Row], caption: str = "", *, is_brief: bool = False) -> Table:
     cells = [{"#": str(row.number), **_cells(row.label, row.deployment, is_brief)} for row in rows]
+    for row, of_row in zip(rows, cells, strict=True):
+        if is_brief and not row.label and any(_differ_by_split(row.deployment, other.deployment) for other in rows):
+            of_row[""] = row.deployment.parallel or ""
     columns = [column for column in cells[0] if any(row[column] for row in cells)]
     text_columns = [number for number, column in enumerate(columns) if column in _TEXT_COLUMNS]
     return Table(title, columns, [[row[column] for column in columns] for row in cells], text_columns, caption)
+
+
+def _differ_by_split(one: Deployment, other: Deployment) -> bool:
+    return one.title == other.title and one.parallel != other.parallel
 
 
 def narrowed(table: Table) -> list[Table]:

@@ -7,7 +7,7 @@ from dryfit._estimate.allocator import MIB
 from dryfit._serving.capacity.budget import Budget, budget_of, default_fraction
 from dryfit._serving.capacity.cache_pool import CacheGroup, CachePool
 from dryfit._serving.capacity.notes import assumptions_of, warnings_of
-from dryfit._serving.capacity.pools import blocks_held, pools_of
+from dryfit._serving.capacity.pools import pools_of, requests_held
 from dryfit._serving.capacity.stage import loaded_stages
 from dryfit._serving.capacity.working_memory import FITTED, Overheads, working_memory
 from dryfit._serving.engines import step_limits
@@ -100,13 +100,9 @@ class Sizing:
         """Return the pool, and the stage that limits it."""
         return self._pools.pool(fit.replica, [budget.cache_bytes for budget in fit.budgets], self.request_tokens)
 
-    def requests_held(self, pool: CachePool) -> float:
-        held = pool.blocks / blocks_held(pool, self.request_tokens)
-        return held if pool.max_requests is None else min(held, pool.max_requests)
-
     def capacity(self, fit: Fit) -> Capacity:
         pool, stage = self.pool(fit)
-        budget, requests = fit.budgets[stage], self.requests_held(pool)
+        budget, requests = fit.budgets[stage], requests_held(pool, self.request_tokens)
         working, is_plain = budget.working, pool.groups == (CacheGroup("full"),)
         return Capacity(
             weight_bytes=budget.weight_bytes,

@@ -41,6 +41,13 @@ def blocks_held(pool: CachePool, tokens: int) -> int:
     return sum(map(of_group, pool.groups))
 
 
+def requests_held(pool: CachePool, tokens: int, shared_prefix_tokens: int = 0) -> float:
+    """Return how many requests of this length fit. They share a prefix's whole blocks in the layers with no window."""
+    shared_blocks = shared_prefix_tokens // pool.block_tokens * pool.groups.count(CacheGroup("full"))
+    held = (pool.blocks - shared_blocks) / (blocks_held(pool, tokens) - shared_blocks)
+    return held if pool.max_requests is None else min(held, pool.max_requests)
+
+
 class _SharedPool:
     """vLLM's. Every stage has as many blocks as the poorest, and one of them is a placeholder."""
 

@@ -7,6 +7,7 @@ from itertools import product
 from dryfit._base.errors import WorkloadError
 from dryfit._report.units import size
 from dryfit._serving.capacity.capacity import Fit, Sizing
+from dryfit._serving.capacity.pools import requests_held
 from dryfit._serving.capacity.stage import rounded_up
 from dryfit._serving.engines import VLLM_EXTENSIBLE_CACHE, step_limits, traits_of
 from dryfit._serving.model.served_model import ServedModel
@@ -15,6 +16,7 @@ from dryfit._serving.support import check_runs
 
 _HIGHEST_FRACTION = 0.97
 _FEWEST_STEP_TOKENS = 512
+_FEWEST_STEP_REQUESTS = 8  # fewer free only megabytes and end all batching, unless each holds a large state
 _ROUND_TOKENS = 256
 _WORTHWHILE_GAIN = 1.25  # in running requests
 # What may change, in the order in which it is tried: the requests of a step, the fraction, and the tokens of a step.
@@ -94,7 +96,8 @@ def _tried(
     if frees_tokens and given.max_batched_tokens is None and traits_of(engine).chunks_prompts:
         token_choices = [*_halves(tokens, max(_FEWEST_STEP_TOKENS, given.max_seqs or 0))]
     if frees_seqs and given.max_seqs is None:
-        seq_choices += _halves(seqs, 1)
+        has_states = any(layer.state for layer in sizing.model.layers)
+        seq_choices += _halves(seqs, 1 if has_states else _FEWEST_STEP_REQUESTS)
     sets_own_fraction = engine.name == "vllm" and engine.version >= VLLM_EXTENSIBLE_CACHE
     fits = {}
     for step_tokens, step_seqs in product(token_choices, seq_choices):
@@ -150,7 +153,7 @@ def _with_context_that_fits(sizing: Sizing, settings: Settings) -> tuple[Setting
 
 
 def _running_requests(sizing: Sizing, fit: Fit) -> int:
-    return min(int(sizing.requests_held(sizing.pool(fit)[0])), fit.replica.settings.max_seqs or 0)
+    return min(int(requests_held(sizing.pool(fit)[0], sizing.request_tokens)), fit.replica.settings.max_seqs or 0)
 
 
 def _room_bytes(fit: Fit) -> int:

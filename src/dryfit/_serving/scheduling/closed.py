@@ -10,7 +10,7 @@ from itertools import chain, islice, repeat
 from statistics import fmean
 
 from dryfit._serving.scheduling.draws import lengths_of
-from dryfit._serving.scheduling.figures import Cohort, mean_latency_seconds, outcome_of, ttfts_of
+from dryfit._serving.scheduling.figures import Cohort, delayed, mean_latency_seconds, outcome_of, ttfts_of
 from dryfit._serving.scheduling.load import Lengths
 from dryfit._serving.scheduling.outcome import Outcome
 from dryfit._serving.scheduling.request import Request
@@ -63,7 +63,8 @@ def open_ended_run(server: Server, users: int) -> Outcome:
     ]
     outcome = outcome_of(cohorts, steady_rate, _mean_answer_tokens(steady))
     # With the opening, requests take another time than in the steady rounds, and all users are busy all the while.
-    return _at_rate(outcome, min(users / outcome.latency_seconds, steady_rate))
+    # A queue that outlasts the opening makes that time look short, since it leaves out those who still wait at the end.
+    return _at_rate(delayed(outcome, max(users / steady_rate - outcome.latency_seconds, 0)), users)
 
 
 def full_run(server: Server, users: int | None = None) -> Outcome:
@@ -105,10 +106,11 @@ def _rest_of_burst(opening: Sequence[Request], steady: Sequence[Request], count:
     return Cohort(waits, steady, count)
 
 
-def _at_rate(outcome: Outcome, requests_per_second: float) -> Outcome:
-    factor = requests_per_second / outcome.requests_per_second
+def _at_rate(outcome: Outcome, users: int) -> Outcome:
+    """Return the outcome at the rate that Little's law gives for so many users."""
+    factor = users / outcome.mean_in_flight
     return outcome._replace(
-        requests_per_second=requests_per_second,
+        requests_per_second=factor * outcome.requests_per_second,
         output_tokens_per_second=factor * outcome.output_tokens_per_second,
         mean_running=factor * outcome.mean_running,
         mean_in_flight=factor * outcome.mean_in_flight,

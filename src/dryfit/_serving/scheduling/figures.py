@@ -57,6 +57,17 @@ def outcome_of(cohorts: Sequence[Cohort], requests_per_second: float, answer_tok
     )
 
 
+def delayed(outcome: Outcome, mean_seconds: float, p99_seconds: float = 0.0) -> Outcome:
+    """Return the outcome with a longer wait in the queue."""
+    ttft_seconds = outcome.ttft_seconds + mean_seconds
+    return outcome._replace(
+        ttft_seconds=ttft_seconds,
+        ttft_seconds_p99=max(outcome.ttft_seconds_p99 + p99_seconds, ttft_seconds),
+        latency_seconds=outcome.latency_seconds + mean_seconds,
+        mean_in_flight=outcome.mean_in_flight + outcome.requests_per_second * mean_seconds,
+    )
+
+
 def _mean_and_p99(parts: Sequence[tuple[Sequence[float], float]]) -> tuple[float, float]:
     """With a weight of 1 for each value, the percentile is numpy's, which the benchmark reports."""
     parts = [(values, count) for values, count in parts if values]

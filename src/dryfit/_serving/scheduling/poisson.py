@@ -10,7 +10,7 @@ from statistics import fmean
 from dryfit._serving.capacity.cache_pool import CachePool
 from dryfit._serving.scheduling.closed import EXACT_REQUESTS, counted_run, full_run, open_ended_run
 from dryfit._serving.scheduling.draws import lengths_of, poisson_seconds
-from dryfit._serving.scheduling.figures import Cohort, mean_latency_seconds, outcome_of, ttfts_of
+from dryfit._serving.scheduling.figures import Cohort, delayed, mean_latency_seconds, outcome_of, ttfts_of
 from dryfit._serving.scheduling.load import Load
 from dryfit._serving.scheduling.outcome import Outcome
 from dryfit._serving.scheduling.policy import Policy
@@ -20,6 +20,7 @@ from dryfit._serving.step import StepTimes
 _SURELY_SUSTAINED = 0.5  # of the rough rate; above it, a full engine is simulated to find the greatest rate
 _MEASURED_REQUESTS = 256
 _MOST_MEASURED_REQUESTS = 2048
+_MOST_OVERLOADED_REQUESTS = 4 * EXACT_REQUESTS  # that are simulated
 
 
 def poisson_run(server: Server, rate: float) -> Outcome:
@@ -73,10 +74,14 @@ def _counted(server: Server, rate: float, requests: int) -> Outcome:
 def _overloaded(server: Server, rate: float, full: Outcome) -> Outcome:
     """The queue grows for as long as requests come, so there are latencies only if they stop, or wait unsent."""
     users, requests = server.load.concurrency, server.load.requests
-    if requests and requests <= 4 * EXACT_REQUESTS:
+    if requests and requests <= _MOST_OVERLOADED_REQUESTS:
         outcome = _counted(server, rate, requests)
     elif users:
         outcome = counted_run(server, users, requests) if requests else open_ended_run(server, users)
+    elif requests:  # each further request waits longer than the one before by as much as it came too early
+        further_seconds = (requests - _MOST_OVERLOADED_REQUESTS) * (1 / full.requests_per_second - 1 / rate)
+        opening = _counted(server, rate, _MOST_OVERLOADED_REQUESTS)
+        outcome = delayed(opening, further_seconds / 2, 0.99 * further_seconds)
     else:
         endless = ("ttft_seconds", "ttft_seconds_p99", "latency_seconds", "mean_in_flight")
         outcome = full._replace(**dict.fromkeys(endless, math.inf))  # type: ignore[arg-type]
