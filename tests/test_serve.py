@@ -97,6 +97,14 @@ def test_where_nothing_meets_the_limits_the_nearest_is_named(serve, tmp_path):
     assert result.nearest.parallel == "tensor=2" and not (tmp_path / "job").exists()
 
 
+def test_a_load_beyond_the_most_replicas_says_so(serve):
+    assert "stops at 10,000 replicas" in serve(gpu="l4", parallel="tensor", **LOAD, rate=1e6).explanation[1]
+
+
+def test_users_who_get_no_request_are_not_said_to_wait(serve):
+    assert not serve(**ONE_L4, concurrency=500, requests=5).warnings
+
+
 def test_lengths_come_from_a_data_set_and_emit_predicts_the_same_replica(untraced, config_file, tmp_path):
     rows = [{"prompt": "word " * words, "completion": "word " * 16} for words in (80, 880)]
     (tmp_path / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))

@@ -34,6 +34,7 @@ def cheapest(**asked):
         (LLAMA_8B, PRICES, {"concurrency": 12, "tpot": 0.05, "engine": "sglang"}),
         (LLAMA_70B, {"h200-sxm": {2: 8.0}}, {"concurrency": 16, "ttft": 0.3}),
         (GPT_OSS, {"h100-sxm": {1: 3.0}}, {"rate": 4, "tpot": 0.008}),
+        (LLAMA_8B, {"l40s": {1: 1.0}}, {"rate": 6, "tpot": 0.04, "engine": "sglang"}),
     ],
 )
 def test_each_cards_cheapest_is_that_of_an_exhaustive_search(model, prices, asked):

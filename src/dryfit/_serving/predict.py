@@ -12,7 +12,7 @@ from dryfit._serving.replica import Replica
 from dryfit._serving.scheduling.load import MAX_RATE, Load
 from dryfit._serving.scheduling.outcome import Outcome
 from dryfit._serving.scheduling.policy import policy_of
-from dryfit._serving.scheduling.simulate import simulate
+from dryfit._serving.scheduling.simulate import simulate, simulate_trial
 from dryfit._serving.step import StepTimes
 from dryfit._serving.timing.ranges import Spreads, spreads
 from dryfit._serving.timing.step_times import step_times
@@ -61,6 +61,10 @@ class Server:
             outcome = simulate(load, self.running, self.capacity.pool, self.times)
             self._predictions[key] = Prediction(self, load, outcome)
         return self._predictions[key]
+
+    def trial(self, load: Load, requests: int) -> Outcome:
+        """Run a load's first arrivals. It prunes a search, and is never shown."""
+        return simulate_trial(load, self.running, self.capacity.pool, self.times, requests)
 
 
 @dataclass(frozen=True)

@@ -1,12 +1,13 @@
 """Says in words why an answer is as it is: what is missed, what is close, and what was ruled out."""
 
+import math
 from collections import Counter
 from collections.abc import Iterator
 
 from dryfit._base.errors import DryfitError, WorkloadError
 from dryfit._commands.plan.result import RuledOut
 from dryfit._commands.serve.findings import MOST_CARDS, Findings
-from dryfit._commands.serve.question import Limits, Question
+from dryfit._commands.serve.question import MAX_REPLICAS, Limits, Question
 from dryfit._commands.serve.result import Deployment
 from dryfit._report import units
 from dryfit._serving.capacity.starting import DoesNotStart
@@ -37,9 +38,10 @@ def lead_warnings(question: Question, lead: Deployment, better: Deployment | Non
     elif not lead.meets_limits_safely:
         yield f"This meets the limits only within its error: {_at_the_slow_end(question.limits, lead)}{instead}"
     at_once = min(lead.max_concurrency, lead.max_seqs) * lead.replicas
-    if question.load.concurrency and not question.load.rate and at_once < question.load.concurrency:
+    users = min(question.load.concurrency or 0, question.load.requests or math.inf)
+    if not question.load.rate and at_once < users:
         what = "The cache holds" if lead.max_concurrency < lead.max_seqs else "The engine's --max-seqs admits"
-        yield f"{what} {at_once:,} whole requests, so some of the {question.load.concurrency:,} users wait for others"
+        yield f"{what} {at_once:,} whole requests, so some of the {users:,} users wait for others"
     elif lead.preemptions_per_request > _MANY_PREEMPTIONS:
         share = f"{100 * lead.preemptions_per_request:.0f} times in 100 requests"
         yield f"The cache runs full: the engine drops a request and computes it again {share}"
@@ -84,6 +86,8 @@ def why_none(findings: Findings, nearest: Deployment | None) -> list[str]:
     lines = [f"Nothing meets the limits. In the nearest, {misses(question, nearest)}"]
     if nearest.is_sustained and nearest.running_requests < 2 * nearest.replicas:
         lines.append("That is about as fast as a lone request goes, so more replicas would not help")
+    elif question.has_load and question.most_replicas == MAX_REPLICAS and 2 * nearest.replicas > MAX_REPLICAS:
+        lines.append(f"The search stops at {MAX_REPLICAS:,} replicas. Ask about a part of the load, and multiply")
     return lines
 
 

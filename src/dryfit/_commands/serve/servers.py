@@ -2,12 +2,12 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import replace
 from functools import partial
 
 from dryfit._base.errors import DryfitError
 from dryfit._commands.serve.bounds import Bounds
 from dryfit._commands.serve.question import Limits, Question
+from dryfit._commands.serve.trials import failed_trial, is_beyond_tuning
 from dryfit._serving.predict import Prediction, Server
 from dryfit._serving.replica import Replica
 from dryfit._serving.scheduling.load import Load
@@ -16,7 +16,6 @@ from dryfit._serving.scheduling.load import Load
 _BATCHED_TOKENS = (512, 2048, 8192)
 _LONG_PROMPT_TOKENS = 8192
 _FEWEST_SEQS, _MOST_SEQS = 16, 2048
-_TRIAL_RUNS = ((32, 1.5), (160, 1.3))  # so many requests, and how far their means may lie above a whole run's
 
 
 class Servers:
@@ -75,29 +74,14 @@ class Servers:
     def within(self, limits: Limits, set_up: Replica, load: Load) -> Prediction | None:
         """Return the prediction of the first tuning that meets the limits."""
         for server in self.tunings(set_up, load):
-            is_likely = self.bounds(server).allow(limits, load) and not _is_far_off(server, limits, load)
-            if is_likely and limits.are_met_by(prediction := server.under(load)):
-                return prediction
+            if not self.bounds(server).allow(limits, load):
+                continue
+            missed = failed_trial(server, limits, load)
+            if missed is None and limits.are_met_by(server.under(load)):
+                return server.under(load)
+            if is_beyond_tuning(missed or server.under(load), limits):
+                break
         return None
-
-
-def _is_far_off(server: Server, limits: Limits, load: Load) -> bool:
-    """Return whether a few arrivals at an idle server already miss the limits by more than their noise.
-
-    Near the greatest rate a whole run takes thousands. A mostly shared prompt is not tried, as its first use is slow.
-    """
-    if not (load.rate and limits.has_latency) or 2 * load.shared_prefix_tokens > load.mean_prompt_tokens:
-        return False
-    for requests, noise in _TRIAL_RUNS:
-        if load.requests and load.requests <= 2 * requests:
-            return False
-        outcome = server.under(replace(load, requests=requests)).outcome
-        usage = limits.for_means_on(server).usage_by(outcome.ttft_seconds, outcome.tpot_seconds)
-        if usage > noise or not outcome.is_sustained:
-            return True
-        if usage < 1 / noise**2:  # then a longer trial would pass too
-            return False
-    return False
 
 
 def _with_limits(set_up: Replica, seqs: int, tokens: int | None) -> Replica:

@@ -9,7 +9,7 @@ from dryfit._report import units
 from dryfit._report.document import Table
 
 _TEXT_COLUMNS = ("#", "", "GPU", "Split", "At")
-_DETAILS = ("Split", "At", "Range of $/M", "Limits")
+_DETAILS = ("Split", "At", "$/M range", "Limits")
 
 
 class Row(NamedTuple):
@@ -79,8 +79,8 @@ def _cells(label: str, of: Deployment, is_brief: bool) -> dict[str, str]:
     }
     if not is_brief:
         low, high = of.usd_per_million_tokens_low, of.usd_per_million_tokens_high
-        cells["Range of $/M"] = f"{units.digits(low, 2)}–{units.digits(high, 2)}" if low and high and low < high else ""
-        cells["Limits"] = "" if of.meets_limits_safely else "just met" if of.meets_limits else "missed"
+        cells["$/M range"] = f"{units.digits(low, 2)}–{units.digits(high, 2)}" if low and high and low < high else ""
+        cells["Limits"] = "" if of.meets_limits_safely else "barely" if of.meets_limits else "missed"
     return cells
 
 

@@ -22,9 +22,9 @@ _PROMPT_TOKENS = 22  # the decode step then attends to 23, which is no layer's s
 _CACHE_KEY = "served model"
 _STORED = TypeAdapter(ServedModel)
 _NO_DECODERS = {
-    "sentence": "an embedding model",
+    **dict.fromkeys(("sentence", "uniskip"), "an embedding model"),
     "diffusers": "a diffusion model",
-    **dict.fromkeys(("timm", "torchvision", "uniskip"), "an image model"),
+    **dict.fromkeys(("timm", "torchvision"), "an image model"),
 }
 
 

@@ -40,7 +40,7 @@ def poisson_run(server: Server, rate: float) -> Outcome:
     measured = max(int(min(10 / (1 - busy_share) ** 2, _MOST_MEASURED_REQUESTS)), _MEASURED_REQUESTS, 2 * in_flight)
     warm_up = 2 * in_flight + measured // 8
     if requests and requests <= max(EXACT_REQUESTS, warm_up + measured):
-        return _counted(server, rate, requests)
+        return counted_arrivals(server, rate, requests)
     warm = list(islice(poisson_seconds(rate, warm_up, load.seed + 1), warm_up))
     seconds = chain(warm, (warm[-1] + later for later in poisson_seconds(rate, measured, load.seed)))
     lengths = chain(islice(lengths_of(load, warm_up), warm_up), lengths_of(load, measured))
@@ -62,7 +62,8 @@ def _remembered_full(load: Load, policy: Policy, pool: CachePool, times: StepTim
     return full_run(Server(load, policy, pool, times), load.concurrency)
 
 
-def _counted(server: Server, rate: float, requests: int) -> Outcome:
+def counted_arrivals(server: Server, rate: float, requests: int) -> Outcome:
+    """Return the figures of so many arrivals at an idle server, whether or not it could sustain their rate."""
     load = server.load
     due = zip(poisson_seconds(rate, requests, load.seed), lengths_of(load, requests), strict=False)
     everyone = server.run(islice(due, requests), load.concurrency and min(load.concurrency, requests), requests)
@@ -75,12 +76,12 @@ def _overloaded(server: Server, rate: float, full: Outcome) -> Outcome:
     """The queue grows for as long as requests come, so there are latencies only if they stop, or wait unsent."""
     users, requests = server.load.concurrency, server.load.requests
     if requests and requests <= _MOST_OVERLOADED_REQUESTS:
-        outcome = _counted(server, rate, requests)
+        outcome = counted_arrivals(server, rate, requests)
     elif users:
         outcome = counted_run(server, users, requests) if requests else open_ended_run(server, users)
     elif requests:  # each further request waits longer than the one before by as much as it came too early
         further_seconds = (requests - _MOST_OVERLOADED_REQUESTS) * (1 / full.requests_per_second - 1 / rate)
-        opening = _counted(server, rate, _MOST_OVERLOADED_REQUESTS)
+        opening = counted_arrivals(server, rate, _MOST_OVERLOADED_REQUESTS)
         outcome = delayed(opening, further_seconds / 2, 0.99 * further_seconds)
     else:
         endless = ("ttft_seconds", "ttft_seconds_p99", "latency_seconds", "mean_in_flight")

@@ -6,7 +6,7 @@ from dryfit._serving.replica import Replica
 from dryfit._serving.scheduling.closed import REQUESTS_PER_USER, counted_run, full_run, open_ended_run
 from dryfit._serving.scheduling.load import Load
 from dryfit._serving.scheduling.outcome import Outcome, Steps
-from dryfit._serving.scheduling.poisson import poisson_run
+from dryfit._serving.scheduling.poisson import counted_arrivals, poisson_run
 from dryfit._serving.scheduling.policy import Policy, policy_of
 from dryfit._serving.scheduling.server import Server
 from dryfit._serving.step import StepTimes
@@ -27,6 +27,11 @@ def simulate(
     else:
         outcome = full_run(server)
     return outcome._replace(assumptions=tuple(_assumptions(load, replica, policy)))
+
+
+def simulate_trial(load: Load, replica: Replica, pool: CachePool, times: StepTimes, requests: int) -> Outcome:
+    """Run only the first arrivals of a load with a rate. This does not find out whether that can be sustained."""
+    return counted_arrivals(Server(load, policy_of(replica, pool, load), pool, times), load.rate or 0, requests)
 
 
 def _assumptions(load: Load, replica: Replica, policy: Policy) -> list[str]:
