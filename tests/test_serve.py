@@ -61,6 +61,14 @@ def test_a_limit_that_is_only_just_met_comes_with_a_safe_deployment(serve):
     assert result.safe.tpot_seconds_high <= just and result.safe.usd_per_hour > first.usd_per_hour
 
 
+def test_a_limit_that_only_the_benchmark_would_miss_is_warned_of(serve):
+    drifting, in_step = (serve(**ONE_L4, concurrency=8, requests=n).deployments[0].ttft_seconds for n in (None, 80))
+    between = (drifting + in_step) / 2
+    assert "--requests 80 plans for that" in serve(**ONE_L4, concurrency=8, ttft=between).warnings[-1]
+    assert not serve(**ONE_L4, concurrency=8, ttft=between, requests=80).deployments[0].meets_limits
+    assert not serve(**ONE_L4, concurrency=8, ttft=3 * in_step).warnings
+
+
 def test_with_no_limit_users_are_not_served_by_keeping_them_waiting(serve):
     found = serve(gpu="l4", **LOAD, concurrency=300).deployments[0]
     assert found.replicas * found.gpus > 1

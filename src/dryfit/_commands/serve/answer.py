@@ -64,6 +64,7 @@ def serving_of(findings: Findings, source: Source, workload: Workload) -> Servin
                 if deployments
                 else ()
             ),
+            *(reasons.benchmark_warnings(question.limits, lead) if lead else ()),
             *model.warnings,
         ],
         assumptions=list(dict.fromkeys(_assumptions(question, lead))),

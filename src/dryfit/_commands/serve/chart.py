@@ -25,7 +25,8 @@ def draw_serving(axes: "Axes", serving: Serving) -> None:
         if limit:
             axes.axhline(1e3 * limit, color=color, linestyle="--", linewidth=0.9, label=f"{name}'s limit")
         if central := getattr(lead, key):
-            low, high = (1e3 * (getattr(lead, f"{key}_{end}") or central) for end in ("low", "high"))
+            top = max(central, limit or 0, *seconds)  # for a range with no end
+            low, high = 1e3 * getattr(lead, f"{key}_low"), 1e3 * (getattr(lead, f"{key}_high") or top)
             axes.vlines(lead.output_tokens_per_second, low, high, color=PALETTE[-1], alpha=0.5, linewidth=2)
             label = "this load, with its range" if key == "ttft_seconds" else None
             axes.plot(lead.output_tokens_per_second, 1e3 * central, "o", color=PALETTE[-1], markersize=5, label=label)

@@ -3,11 +3,13 @@
 import math
 from collections import Counter
 from collections.abc import Iterator
+from dataclasses import replace
 
 from dryfit._base.errors import DryfitError, WorkloadError
 from dryfit._commands.plan.result import RuledOut
 from dryfit._commands.serve.findings import MOST_CARDS, Findings
-from dryfit._commands.serve.question import MAX_REPLICAS, Limits, Question
+from dryfit._commands.serve.launch.benchmark import bench_requests
+from dryfit._commands.serve.question import MAX_REPLICAS, Candidate, Limits, Question
 from dryfit._commands.serve.result import Deployment
 from dryfit._report import units
 from dryfit._serving.capacity.starting import DoesNotStart
@@ -47,6 +49,20 @@ def lead_warnings(question: Question, lead: Deployment, better: Deployment | Non
         yield f"The cache runs full: the engine drops a request and computes it again {share}"
 
 
+def benchmark_warnings(limits: Limits, lead: Candidate) -> Iterator[str]:
+    """Warn where the usual benchmark would miss a limit that real users, whose answers differ in length, do not."""
+    load = lead.prediction.load
+    is_open_ended = load.concurrency and not (load.rate or load.requests)
+    if not (limits.ttft_seconds and is_open_ended and len(load.lengths) == 1 and limits.are_met_by(lead.prediction)):
+        return
+    seconds = lead.prediction.server.under(replace(load, requests=bench_requests(load))).outcome.ttft_seconds
+    if seconds > limits.ttft_seconds:
+        yield (
+            "If all answers are equally long, as in a benchmark, users stay in step and the first token takes "
+            f"{units.duration(seconds)}. --requests {bench_requests(load) * lead.replicas} plans for that"
+        )
+
+
 def _instead(question: Question, better: Deployment, verdict: str) -> str:
     if question.has_load:
         return f". {better.title} {verdict}" + (f", for ${usd:,.2f} an hour" if (usd := better.usd_per_hour) else "")
@@ -67,7 +83,8 @@ def _at_the_slow_end(limits: Limits, deployment: Deployment) -> str:
         for what, _, limit, _, high in _latencies(limits, deployment)
         if high is not None and high > limit
     ]
-    return in_words(over) or "it may not sustain the rate"
+    is_rate_in_doubt = not over or deployment.ttft_seconds_high is None
+    return in_words(over + ["it may not sustain the rate"] * is_rate_in_doubt)
 
 
 def _latencies(limits: Limits, of: Deployment) -> Iterator[tuple[str, str, float, float | None, float | None]]:

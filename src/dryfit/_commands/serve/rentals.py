@@ -18,7 +18,9 @@ class Rental(NamedTuple):
 
     @property
     def usd_per_hour(self) -> float | None:
-        return self.offer and round(self.offer.usd_per_hour * self.instances, 6)  # so that equal prices are equal
+        if self.offer is None:
+            return None
+        return round(self.offer.usd_per_hour * self.instances, 6)  # so that equal prices are equal
 
     @property
     def cost(self) -> float:

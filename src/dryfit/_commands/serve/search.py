@@ -106,7 +106,7 @@ def _fullest_replica(question: Question, servers: Servers, set_up: Replica) -> N
         fullest = _fullest(question, server, servers.bounds(server))
         if fullest and (score := weights[server] * fullest.outcome.output_tokens_per_second) > to_beat:
             best, to_beat = fullest, score
-    return best and Candidate(best, rental.room, rental)
+    return Candidate(best, rental.room, rental) if best else None
 
 
 def _fullest(question: Question, server: Server, bounds: Bounds) -> Prediction | None:

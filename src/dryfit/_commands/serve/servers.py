@@ -47,7 +47,7 @@ class Servers:
         if (server := self.start(set_up)) and (server, True) not in self._bounds:
             roomiest = partial(self.start, _with_limits(set_up, _FEWEST_SEQS, _BATCHED_TOKENS[0]))
             self._bounds[server, True] = Bounds(server, self._load, roomiest, set_up.settings)
-        return server and self._bounds[server, True]
+        return self._bounds[server, True] if server else None
 
     def bounds(self, server: Server) -> Bounds:
         if (server, False) not in self._bounds:

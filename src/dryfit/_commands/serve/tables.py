@@ -20,7 +20,7 @@ class Row(NamedTuple):
 
 def deployment_rows(serving: Serving) -> list[Row]:
     """Return the first deployment, those that are worth a look beside it, and then the rest."""
-    first, *others = serving.deployments or [None]
+    first, others = next(iter(serving.deployments), None), serving.deployments[1:]
     beside = [
         ("pinned" if serving.is_pinned else "cheapest", first),
         ("nearest", serving.nearest),
@@ -28,7 +28,7 @@ def deployment_rows(serving: Serving) -> list[Row]:
         ("safe", serving.safe),
     ]
     rows = [(label, deployment) for label, deployment in beside if deployment]
-    rows += [("", other) for other in others if other and all(other != shown for _, shown in rows)]
+    rows += [("", other) for other in others if all(other != shown for _, shown in rows)]
     return [Row(number, *row) for number, row in enumerate(rows, 1)]
 
 

@@ -116,7 +116,7 @@ def _answer(serving: Serving, lead: Deployment) -> Iterator[tuple[str, str]]:
 
 def _place(lead: Deployment) -> str:
     replicas = f"{lead.replicas:,} replicas of " if lead.replicas > 1 else ""
-    formats = [lead.parallel, lead.quant and f"{lead.quant} weights", lead.kv_dtype == "fp8" and "fp8 cache"]
+    formats = [lead.parallel, lead.quant and f"{lead.quant} weights", "fp8 cache" if lead.kv_dtype == "fp8" else None]
     place = f"{replicas}{lead.machine}" + (f" ({', '.join(filter(None, formats))})" if any(formats) else "")
     if lead.provider is None:
         return f"{place}, with no known price"
