@@ -4,7 +4,7 @@
     ./run python benchmarks/fit_speed.py MEASUREMENTS --check
 
 It fits nine times: five without a fifth of the model families, three without a third of the cards, and once with
-everything, which is what ships. Tracing takes about 15 minutes on two cores, once; the rest about 20.
+everything, which is what ships. Tracing takes about 10 minutes on two cores, once; the rest about 10.
 """
 
 import argparse
@@ -18,7 +18,7 @@ from pathlib import Path
 import torch
 from speed_fit import evaluation, provenance, summary
 from speed_fit.dataset import Sample, by_model, load_samples
-from speed_fit.fitting import fit, fit_collectives
+from speed_fit.fitting import System, fit, fit_collectives, fit_system
 from speed_fit.folds import Fold, folds_of
 
 from dryfit._estimate.timing.constants_file import constants_text
@@ -28,9 +28,9 @@ ROOT = Path(__file__).parents[1]
 SAMPLES: list[Sample] = []  # workers inherit them, which spares copying gigabytes
 
 
-def fit_without(fold: Fold, collectives: dict[str, float]) -> dict:
+def fit_without(fold: Fold, system: System) -> dict:
     kept = [sample for sample in SAMPLES if not fold.leaves_out(sample.group, sample.gpu)]
-    return fit(kept, collectives) | {"range": evaluation.unfitted_ranges(kept)}
+    return fit(kept, system) | {"range": evaluation.unfitted_ranges(kept)}
 
 
 def check(measurements: Path) -> None:
@@ -62,8 +62,8 @@ def main() -> None:
     SAMPLES.extend(load_samples(options.measurements, options.traces, options.jobs))
     folds = folds_of(SAMPLES)
     runs = [sample.run for sample in SAMPLES if sample.run and sample.table != "lambda"]
+    fitter = partial(fit_without, system=fit_system(SAMPLES, fit_collectives(options.measurements)))
     with ProcessPoolExecutor(options.jobs, multiprocessing.get_context("fork")) as pool:
-        fitter = partial(fit_without, collectives=fit_collectives(options.measurements))
         shipped, *trials = pool.map(fitter, [Fold("group", frozenset()), *folds])
         predictor = partial(evaluation.predict, folder=options.traces, fits=list(zip(folds, trials, strict=True)))
         predictions = [p for group in pool.map(predictor, by_model(runs), chunksize=8) for p in group]

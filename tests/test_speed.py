@@ -16,7 +16,8 @@ from dryfit._estimate.timing.device import Device
 from dryfit._estimate.timing.kernel_time import fitted_constants, time_kernels
 from dryfit._hardware.gpus import builtin_gpus, find_gpu
 from dryfit._ir.collectives import collective
-from dryfit._ir.trace import Kernel, TensorSpec
+from dryfit._ir.trace import Kernel, Op, TensorSpec
+from dryfit._transform.compiling.layouts import with_chosen_layout
 from dryfit._workload.mesh import Mesh
 
 
@@ -188,3 +189,44 @@ def test_the_chrome_trace_lays_the_step_end_to_end(config_file, tmp_path):
     compute = spans["compute"]
     assert all(a["ts"] + a["dur"] <= b["ts"] + 1e-6 for a, b in zip(compute, compute[1:], strict=False))  # noqa: RUF007
     assert compute[-1]["ts"] + compute[-1]["dur"] == pytest.approx(speed.step_seconds * 1e6)
+
+
+def kernel_time(kernel, gpu):
+    return time_kernels([kernel], Device(gpu), fitted_constants())[kernel]
+
+
+def test_a_norm_first_copies_an_input_that_is_not_row_major():
+    rows = TensorSpec.dense((64, 3136, 96), "float32")
+    plain, permuted = (
+        kernel_time(Kernel("aten.native_layer_norm", (spec,), ("input",), (rows,)), find_gpu("rtx-3090"))
+        for spec in (rows, rows._replace(strides=(3136 * 96, 1, 3136)))
+    )
+    assert (plain.launches, permuted.launches) == (1, 2)
+    assert permuted.seconds - plain.seconds > 2 * rows.nbytes / 936.2e9
+
+
+def test_a_card_that_was_never_measured_is_timed_by_its_specification_alone():
+    measured = find_gpu("l4")
+    one, another = (measured.model_copy(update={"id": name}) for name in ("one", "another"))
+    seconds = [product_seconds(gpu, 4096, 4096, 4096, "float32") for gpu in (one, another, measured)]
+    assert seconds[0] == seconds[1] != seconds[2] == pytest.approx(seconds[0], rel=0.3)
+
+
+@pytest.mark.parametrize(
+    ("convolutions", "in_inference", "in_training"),  # as (outputs, groups), each from 128 channels
+    [
+        ([(128, 1), (128, 128)], True, True),
+        ([(128, 1), (128, 32)], True, False),
+        ([(128, 2)], False, False),
+        ([(64, 1)], True, False),
+    ],
+)
+def test_compiled_convolutions_get_inductors_layout(convolutions, in_inference, in_training):
+    ops = []
+    for outputs, groups in convolutions:
+        shapes = ((8, 128, 16, 16), (outputs, 128 // groups, 3, 3), (8, outputs, 14, 14))
+        image, weight, output = (TensorSpec.dense(shape, "float16") for shape in shapes)
+        kernel = Kernel("aten.convolution", (image, weight), ("input", "weight"), (output,), {"groups": groups})
+        ops.append(Op(kernel, "forward"))
+    for is_training, expected in ((False, in_inference), (True, in_training)):
+        assert {"channels_last" in op.kernel.arguments for op in with_chosen_layout(ops, is_training)} == {expected}

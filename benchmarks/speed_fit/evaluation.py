@@ -18,6 +18,7 @@ from speed_fit.runs import Run, lambda_runs
 from speed_fit.traces import traced
 
 COVERAGE = 0.8
+MANY_RUNS = 200
 
 
 class Prediction(NamedTuple):
@@ -66,15 +67,24 @@ def predict(runs: list[Run], folder: Path, fits: list[tuple[Fold, dict]]) -> lis
 
 
 def fitted_widths(predictions: list[Prediction]) -> dict[str, float]:
-    """Return the least widths that hold 80% of left-out runs. A table's weight is the square root of its size."""
-    widths = {}
-    for name, is_measured in (("measured_card", True), ("other_card", False)):
-        chosen = [p for p in predictions if p.is_card_measured == is_measured]
-        sizes = Counter(p.run.table for p in chosen)
-        needed = [math.sqrt(max(math.log1p(p.error) ** 2 - p.base_width**2, 0)) for p in chosen]
-        weights = [sizes[p.run.table] ** -0.5 for p in chosen]
-        widths[name] = round(float(np.quantile(needed, COVERAGE, weights=weights, method="inverted_cdf")), 3)
-    return widths
+    """Return the least widths that hold 80% of left-out runs.
+
+    A new card's errors lean one way, so its width must also hold 80% on each left-out card that has many runs.
+    """
+    measured, others = ([p for p in predictions if p.is_card_measured == flag] for flag in (True, False))
+    by_card = defaultdict(list)
+    for p in others:
+        by_card[p.run.options["gpu"]].append(p)
+    groups = [others, *(chosen for chosen in by_card.values() if len(chosen) >= MANY_RUNS)]
+    return {"measured_card": _least_width(measured), "other_card": max(map(_least_width, groups))}
+
+
+def _least_width(predictions: list[Prediction]) -> float:
+    """A table's weight is the square root of its size."""
+    sizes = Counter(p.run.table for p in predictions)
+    needed = [math.sqrt(max(math.log1p(p.error) ** 2 - p.base_width**2, 0)) for p in predictions]
+    weights = [sizes[p.run.table] ** -0.5 for p in predictions]
+    return round(float(np.quantile(needed, COVERAGE, weights=weights, method="inverted_cdf")), 3)
 
 
 def ddp_scaling_errors(measurements: Path, folder: Path, constants: dict) -> dict[str, list[float]]:

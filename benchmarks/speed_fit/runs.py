@@ -1,8 +1,9 @@
 """Reads the measured whole-model runs, each with the workload that reproduces it."""
 
 import csv
+import hashlib
 import json
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -12,14 +13,14 @@ import timm
 from dryfit._hardware.gpus import builtin_gpus
 from speed_fit.provenance import path_of
 
-MODELS_PER_FAMILY = 16
+MODELS_PER_FAMILY = 6
 
 
 class Run(NamedTuple):
     """One measured step time, with the model and the options that reproduce it."""
 
     table: str
-    group: str  # runs of one group are left out together: a timm family, a model, a size
+    group: str  # runs of one group are left out together: a timm family, a size, a model on a card
     model: str | dict  # a name, or a transformers config
     options: dict
     seconds: float
@@ -36,20 +37,20 @@ def all_runs(measurements: Path) -> list[Run]:
 
 
 def timm_runs(measurements: Path) -> Iterator[Run]:
-    """Read timm's runs. Large families are thinned evenly, so that none outweighs the rest."""
+    """Read timm's runs. Large families are thinned, so that none outweighs the rest.
+
+    The models that are in most tables come first, and a hash of the name decides among those.
+    """
     family_of = {name: family for family in timm.list_modules() for name in timm.list_models(module=family)}
     tables = {table: read(measurements, table) for table in ("timm_train", "timm_infer_eager", "timm_infer_compiled")}
+    appearances = Counter(name for rows in tables.values() for name in {row["model"] for row in rows} & {*family_of})
+    families = defaultdict(list)
+    for name in sorted(appearances, key=lambda name: (-appearances[name], hashlib.sha256(name.encode()).digest())):
+        families[family_of[name]].append(name)
+    kept = {name for names in families.values() for name in names[:MODELS_PER_FAMILY]}
     for table, rows in tables.items():
-        families = defaultdict(list)
-        for name in sorted({row["model"] for row in rows} & family_of.keys()):
-            families[family_of[name]].append(name)
-        kept = {
-            names[index * len(names) // min(len(names), MODELS_PER_FAMILY)]
-            for names in families.values()
-            for index in range(min(len(names), MODELS_PER_FAMILY))
-        }
         for row in rows:
-            if row["model"] not in kept or row["precision"] == "amp_bf16":  # which repeats amp_fp16
+            if row["model"] not in kept or row["precision"] != "amp_fp16":  # which the bf16 rows repeat
                 continue
             options = {
                 "mode": row["mode"],
@@ -87,7 +88,8 @@ def neusight_runs(measurements: Path) -> Iterator[Run]:
         if row["parallel"]:
             options |= {"gpus": 4, "parallel": "ddp" if row["parallel"] == "dp4" else "tensor"}
             options["batch"] //= 4 if row["parallel"] == "dp4" else 1
-        yield Run("neusight", row["model"], config, options, float(row["step_ms"]) / 1000, row)
+        pair = f"{row['model']} on {options['gpu']}"
+        yield Run("neusight", pair, config, options, float(row["step_ms"]) / 1000, row)
 
 
 def llm_training_runs(measurements: Path) -> Iterator[Run]:

@@ -51,13 +51,25 @@ def traced(runs: list[Run], folder: Path) -> Iterator[tuple[Run, Trace]]:
         if is_image:
             trace = replace(_with_batch(trace, run.options["batch"]), workload=trace.workload.replace(**run.options))
         if run.table == "llm_train":
+            trace = _with_flash_attention(trace)
             trace = replace(trace, workload=trace.workload.replace(precision=run.options["precision"]))
         yield run, trace
 
 
 def _is_the_measured_model(trace: Trace, run: Run) -> bool:
+    """Some of timm's runs first merged branches and norms into convolutions, which barely changes the count."""
     millions = sum(parameter.spec.numel for parameter in trace.parameters) / 1e6
-    return "params_m" not in run.row or abs(millions - float(run.row["params_m"])) <= 0.01 + 0.01 * millions
+    return "params_m" not in run.row or abs(millions - float(run.row["params_m"])) <= 0.006 + 0.0005 * millions
+
+
+def _with_flash_attention(trace: Trace) -> Trace:
+    """MPT ran FlashAttention on H100s too, where torch would now pick cuDNN's faster kernel."""
+    renamed = {
+        kernel: replace(kernel, name=kernel.name.replace("cudnn_attention", "flash_attention"))
+        for kernel in {op.kernel for op in trace.ops}
+        if "cudnn_attention" in kernel.name
+    }
+    return replace(trace, ops=[op.running(renamed.get(op.kernel, op.kernel)) for op in trace.ops])
 
 
 def _with_batch(trace: Trace, batch: int) -> Trace:

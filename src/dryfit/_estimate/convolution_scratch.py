@@ -2,7 +2,7 @@
 
 import math
 
-from dryfit._estimate.timing.streaming import is_channels_last
+from dryfit._estimate.channels_last import is_channels_last
 from dryfit._ir.trace import Kernel, TensorSpec
 
 _CONVOLUTIONS = ("aten.convolution", "aten._convolution", "aten.convolution_backward")
@@ -13,11 +13,11 @@ def is_convolution(kernel: Kernel) -> bool:
     return kernel.name in _CONVOLUTIONS
 
 
-def layout_copy_bytes(kernel: Kernel) -> list[int]:
-    """Return the sizes of the inputs that torch first copies, since they are not in the convolution's layout."""
+def copied_for_convolution(kernel: Kernel) -> list[TensorSpec]:
+    """Return the inputs that torch first copies, since they are not in the convolution's layout."""
     inputs = kernel.inputs[: 3 if kernel.name.endswith("backward") else 2]
     channels_last = _runs_channels_last(kernel)
-    return [spec.numel * spec.item_bytes for spec in inputs if not _is_in_order(spec, channels_last)]
+    return [spec for spec in inputs if not _is_in_order(spec, channels_last)]
 
 
 def cudnn_scratch_bytes(kernel: Kernel) -> int:

@@ -3,9 +3,8 @@
 import math
 
 from dryfit._estimate.allocator import MIB
-from dryfit._estimate.convolution_scratch import is_convolution, layout_copy_bytes
+from dryfit._estimate.operand_copies import copied_operands
 from dryfit._hardware.gpus import Gpu
-from dryfit._ir.flops import factor_positions
 from dryfit._ir.kinds import kind_of
 from dryfit._ir.trace import Kernel, TensorSpec
 from dryfit._workload.mesh import Mesh
@@ -48,15 +47,7 @@ def scratch_bytes(kernel: Kernel) -> list[int]:
         return _attention_backward_scratch(kernel)
     if name == "_softmax_backward_data":  # the product of the gradient and the output
         return [_dense_bytes(kernel.inputs[0])]
-    if name in ("_softmax", "_log_softmax", "_log_softmax_backward_data", "native_layer_norm"):
-        return [_dense_bytes(spec) for spec in kernel.inputs[:1] if not _is_contiguous(spec)]
-    if name == "native_layer_norm_backward":
-        return [_dense_bytes(spec) for spec in kernel.inputs[:2] if not _is_contiguous(spec)]
-    if is_convolution(kernel):
-        return layout_copy_bytes(kernel)
-    if factors := factor_positions(kernel):
-        return [_dense_bytes(kernel.inputs[factor]) for factor in factors if not _suits_cublas(kernel.inputs[factor])]
-    return []
+    return [_dense_bytes(spec) for spec in copied_operands(kernel)]
 
 
 def _attention_backward_scratch(kernel: Kernel) -> list[int]:
@@ -73,15 +64,3 @@ def _attention_backward_scratch(kernel: Kernel) -> list[int]:
 
 def _dense_bytes(spec: TensorSpec) -> int:
     return spec.numel * spec.item_bytes
-
-
-def _is_contiguous(spec: TensorSpec) -> bool:
-    """Return whether a tensor is row-major. It goes by the order of the strides, which sharding an axis preserves."""
-    strides = [stride for size, stride in zip(spec.shape, spec.strides, strict=True) if size > 1]
-    return not strides or (strides == sorted(strides, reverse=True) and strides[-1] == 1)
-
-
-def _suits_cublas(spec: TensorSpec) -> bool:
-    """Return whether cuBLAS can read a matrix in place, without a contiguous copy."""
-    strides = [stride for size, stride in zip(spec.shape[-2:], spec.strides[-2:], strict=True) if size > 1]
-    return len(strides) < 2 or (1 in strides and 0 not in strides)

@@ -6,6 +6,7 @@ from typing import Any
 
 from dryfit._ir.trace import HOST, Kernel, Op, Phase, TensorSpec, Trace
 from dryfit._ir.work import Work, work_by_kernel
+from dryfit._transform.compiling.layouts import with_chosen_layout
 from dryfit._transform.compiling.regions import EAGER, compiles_blocks_only, graphs_of_modules, is_fusable
 
 _COUNTED_KINDS = ("reduction", "norm", "softmax", "pooling", "copy", "gather")
@@ -39,7 +40,7 @@ def fuse(trace: Trace) -> Trace:
         elif op.kernel.trait != "view":
             ops.append(op)
     end_run(len(trace.ops))
-    return replace(trace, ops=ops)
+    return replace(trace, ops=with_chosen_layout(ops, trace.workload.mode == "train"))
 
 
 def _graph_of(op: Op) -> Phase:

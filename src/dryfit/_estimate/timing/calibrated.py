@@ -7,11 +7,12 @@ from functools import lru_cache
 
 import numpy as np
 
+from dryfit._estimate.channels_last import is_channels_last
 from dryfit._estimate.timing import hand_set
 from dryfit._estimate.timing.device import Device
 from dryfit._estimate.timing.host import host_units
 from dryfit._estimate.timing.kernel_time import KernelTime, fitted_constants, time_kernels
-from dryfit._estimate.timing.streaming import is_channels_last, style_of
+from dryfit._estimate.timing.streaming import style_of
 from dryfit._hardware.gpus import Gpu
 from dryfit._ir.flops import factor_positions, product_of
 from dryfit._ir.trace import Kernel

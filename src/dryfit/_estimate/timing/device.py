@@ -10,6 +10,7 @@ from dryfit._hardware.gpus import Gpu
 from dryfit._workload.workload import Workload
 
 _HBM_CAPABILITIES = (None, 60, 70, 80, 90, 100, 103)
+_HALVED_FLOPS_PER_CYCLE = 768  # of one SM: between the 512 of a GeForce and the 1,024 of its workstation twin
 
 
 class Device(NamedTuple):
@@ -20,15 +21,23 @@ class Device(NamedTuple):
     tf32_convolution: bool = True  # torch's default
     is_compiled: bool = False
     operands_cached: bool = False  # true of a kernel timed in a loop; in a model, weights come from memory
+    is_training: bool = False
 
     @classmethod
     def running(cls, workload: Workload, gpu: Gpu) -> "Device":
         """Return the GPU with the settings of a workload."""
-        return cls(gpu, tf32_matmul=workload.dtypes.allows_tf32, is_compiled=workload.compile)
+        is_training = workload.mode == "train"
+        return cls(gpu, workload.dtypes.allows_tf32, is_compiled=workload.compile, is_training=is_training)
 
     @property
     def bytes_per_second(self) -> float:
         return self.gpu.bandwidth_gbs * 1e9
+
+    @property
+    def sustained_slowdown(self) -> float:
+        """The factor on tensor-core kernels' times. It is not fitted, and a calibration has measured it already."""
+        applies = self.is_training and not self.gpu.calibration
+        return hand_set.SUSTAINED_SLOWDOWN.get(self.gpu.capability, 1) if applies else 1
 
     @property
     def has_hbm(self) -> bool:
@@ -61,22 +70,27 @@ class Device(NamedTuple):
         They enter the model linearly, so that it extrapolates safely to GPUs that were never measured.
         """
         gpu = self.gpu
-        rates = gpu.fp32_tflops, self.sm_cycles_per_second, self.bytes_per_second, rate
-        return _card_features(gpu.capability, gpu.watts, *rates, on_tensor_cores)
+        rates = gpu.fp32_tflops, gpu.fp16_tflops, self.sm_cycles_per_second, self.bytes_per_second, rate
+        return _card_features(gpu.capability, gpu.watts, gpu.boost_mhz, *rates, on_tensor_cores)
 
 
 @lru_cache(maxsize=1024)  # every launch asks, and these few numbers hash faster than a Gpu does
 def _card_features(
     capability: int | None,
     watts: float,
+    boost_mhz: float,
     fp32_tflops: float,
+    fp16_tflops: float | None,
     sm_cycles_per_second: float,
     bytes_per_second: float,
     rate: float,
     on_tensor_cores: bool,
 ) -> tuple[float, ...]:
-    full_power = hand_set.FULL_POWER.get(capability or 0)
-    power_deficit = min(max(math.log(full_power * fp32_tflops / watts), 0.0), 1.0) if full_power else 0.0
+    watts_per_tflops, at_mhz = hand_set.FULL_POWER.get(capability or 0, (0, 1))
+    needed_watts = watts_per_tflops * fp32_tflops * boost_mhz / at_mhz
+    needed_watts *= 1 if on_tensor_cores else hand_set.PLAIN_POWER_SHARE.get(capability or 0, 1)
+    power_deficit = min(math.log(max(needed_watts / watts, 1)), 1.0)
+    is_halved = (capability or 0) >= 75 and (fp16_tflops or 0) * 1e12 < _HALVED_FLOPS_PER_CYCLE * sm_cycles_per_second
     flops_per_sm_cycle = rate / sm_cycles_per_second
     return CARD(
         power_deficit=power_deficit,
@@ -84,9 +98,12 @@ def _card_features(
         tensor_power_deficit_squared=power_deficit**2 if on_tensor_cores else 0.0,
         log_tensor_flops_per_sm_cycle=math.log(flops_per_sm_cycle / 1024) / 2 if on_tensor_cores else 0.0,
         log_bytes_per_sm_cycle=math.log(bytes_per_second / sm_cycles_per_second / 6),
+        is_tensor_halved=on_tensor_cores and is_halved,
+        is_fp32_doubled=not on_tensor_cores and (capability or 0) >= 86,
         has_hbm=capability in _HBM_CAPABILITIES,
         is_amd=capability is None,
         is_before_volta=(capability or 80) < 70,
         is_tensor_before_ampere=on_tensor_cores and (capability or 80) < 80,
         is_tensor_from_hopper=on_tensor_cores and capability in (90, 100, 103),
+        is_tensor=on_tensor_cores,
     )

@@ -26,11 +26,14 @@ CARD = Features(
     "tensor_power_deficit_squared",
     "log_tensor_flops_per_sm_cycle",
     "log_bytes_per_sm_cycle",
+    "is_tensor_halved",  # on a GeForce, which therefore reaches its peak easily
+    "is_fp32_doubled",  # with no more room to issue instructions, so that the peak is out of reach
     "has_hbm",
     "is_amd",
     "is_before_volta",
     "is_tensor_before_ampere",
     "is_tensor_from_hopper",  # on data-centre cards
+    "is_tensor",
 )
 _TILING = ("log_compute_to_memory", "log_waves", "log_padding")
 MATMUL = Features(
@@ -46,6 +49,7 @@ MATMUL = Features(
     "cached_share",
     "is_off_16_bytes",  # a row's length, which rules out the widest loads
     "is_off_4_bytes",  # which rules out all vector loads
+    "is_depth_off_16_bytes",
     "is_left_transposed",
     "is_right_transposed",
     "has_bias",
@@ -67,6 +71,7 @@ _ANY_CONVOLUTION = (
     "is_input_off_4_bytes",
     "is_output_off_16_bytes",
     "is_output_off_4_bytes",
+    "is_beyond_32_bit_offsets",
 )
 CONVOLUTION = Features(
     *_ANY_CONVOLUTION,
@@ -75,6 +80,9 @@ CONVOLUTION = Features(
     "log_output_channels",
     "is_grouped",
     "has_grouped_kernel",
+    "log_groups",
+    "is_patchwise",  # its windows do not overlap
+    "needs_transposes",  # to channels-last and back, for tensor cores
     "is_input_off_8_channels",
     "is_input_off_32_channels",
     "is_output_off_32_channels",
@@ -88,6 +96,7 @@ DEPTHWISE = Features(
     "is_3x3_or_5x5",
     "is_7x7",
     "is_oblong",
+    "is_torchs_kernel",  # and not cuDNN's
 )
 ATTENTION = Features(
     "log_compute_to_memory",
@@ -99,6 +108,8 @@ ATTENTION = Features(
     "is_decoding",
     "backward_slowdown",
     "is_efficient_kernel",
+    "is_causal",
+    "log_padding",
     "has_mask",
     "cached_share",
 )
@@ -119,6 +130,12 @@ STREAMING = Features(
     "log_inner_channels",
     "is_row_off_4_elements",
     "log_channels_per_sm",
+    "log_axes",  # that are left when neighbours are merged. Each costs a division for every element
+    "has_slow_cast",  # inside a kernel that computes offsets
+    "has_gaps",
+    "is_outer_reduction",
+    "log_reuse_distance",  # in a transpose, the elements written before the source's next one is needed
+    "log_source_stride",
     "cached_share",
 )
 FUSED = Features(

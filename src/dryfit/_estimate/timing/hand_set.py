@@ -15,10 +15,17 @@ OVERLAP_SHARPNESS = 2.5  # how sharply the longer of compute and memory hides th
 COMPUTE_FLOORS = {"matmul": 0.9, "attention": 1, "convolution": 0.4, "depthwise": 0.3, "streaming": 0, "fused": 0}
 MEMORY_FLOOR = 0.8  # the same for its memory time, before that is held to the bus's rate. Judgement
 USABLE_L2_SHARE = 0.5  # the rest holds other data. Judgement
-# Watts for each fp32 TFLOP/s on the highest-powered GPU of each capability. One with less cannot hold its clock.
-# Specifications, in gpus.toml. The B300 has the B200's SMs
-FULL_POWER = {60: 26.2, 61: 22.0, 70: 19.1, 75: 18.6, 80: 20.5, 86: 9.8, 89: 5.45, 90: 10.5, 100: 13.4, 120: 5.5}
-FULL_POWER[103] = FULL_POWER[100]
+# Watts for each fp32 TFLOP/s, and the clock in MHz, on the highest-powered GPU of each capability. A slower clock needs
+# less voltage, and so fewer watts in proportion. One with fewer still cannot hold its clock.
+# Specifications, in gpus.toml
+FULL_POWER = {
+    **{60: (26.2, 1329), 61: (22.0, 1582), 70: (19.1, 1530), 75: (18.6, 1545), 80: (20.5, 1410)},
+    **{86: (9.8, 1695), 89: (5.45, 2520), 90: (10.5, 1980), 100: (13.4, 1965), 120: (5.5, 2407)},
+}
+FULL_POWER[103] = FULL_POWER[100]  # the B300 has the B200's SMs
+# These chips' watts are sized for their tensor cores, and other kernels draw this share. Set from NeuSight's fp32
+# products, which reach the same rate on A100s of 250 W and of 300 W
+PLAIN_POWER_SHARE = {70: 0.65, 80: 0.65}
 
 # ---- Products, convolutions and attention
 
@@ -41,6 +48,11 @@ ROWWISE_RATE = 0.8
 # of Qwen3 at 8k to 64k tokens
 SLOWDOWN_FADES_KEYS = (16_384, 65_536)
 LEAST_SLOWDOWN = 0.15
+# The fit knows these chips almost only from short timings of single kernels. Training's tensor-core kernels take this
+# much longer, probably since the clock falls at the power limit. Set from whole steps of Megatron on B200s
+SUSTAINED_SLOWDOWN: dict[int | None, float] = {100: 1.2, 103: 1.2}
+# AMD's cards were timed only in fp32. This keeps an MI300X's large 16-bit products under half of its peak. Judgement
+SUSTAINED_SLOWDOWN[None] = 1.4
 
 # ---- Memory-bound kernels
 

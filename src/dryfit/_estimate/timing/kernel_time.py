@@ -9,16 +9,23 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from dryfit._estimate.channels_last import is_channels_last
+from dryfit._estimate.operand_copies import copied_operands
 from dryfit._estimate.timing import hand_set, products
 from dryfit._estimate.timing.constants_file import read_constants
 from dryfit._estimate.timing.device import Device
+from dryfit._estimate.timing.features import CARD
 from dryfit._estimate.timing.launch import Family, Launch
 from dryfit._estimate.timing.scans import scan_launches
-from dryfit._estimate.timing.streaming import streaming_launches
+from dryfit._estimate.timing.streaming import copy_launches, streaming_launches
 from dryfit._ir.trace import Kernel
 from dryfit._ir.work import Work, work_of
 
 Constants = Mapping[str, Any]
+MATRIX_FAMILIES = ("matmul", "convolution", "attention")
+# A GPU that was measured has offsets to the corrections for each of these: what its specification does not explain.
+UNITS = ("memory", "plain_cores", "tensor_cores")
+_NO_OFFSETS = ((0.0,) * 4,) * len(UNITS)
 
 
 @cache
@@ -31,6 +38,13 @@ def launches_of(kernel: Kernel, work: Work, device: Device) -> list[Launch]:
     """Return the launches that a kernel makes on the GPU. Views, synchronizations and collectives make none."""
     if work.kind in ("free", "sync", "communication") or not work.bytes_moved:
         return []
+    copied = [] if device.is_compiled else copied_operands(kernel)  # a compiled graph lays them out as it makes them
+    channels_last = work.kind == "convolution" and any(map(is_channels_last, kernel.outputs))
+    copies = [launch for spec in copied for launch in copy_launches(spec, channels_last, device)]
+    return copies + _own_launches(kernel, work, device)
+
+
+def _own_launches(kernel: Kernel, work: Work, device: Device) -> list[Launch]:
     match work.kind:
         case "matmul":
             return products.matmul_launches(kernel, work, device)
@@ -45,14 +59,21 @@ def launches_of(kernel: Kernel, work: Work, device: Device) -> list[Launch]:
     return streaming_launches(kernel, work, device)
 
 
-def corrected_seconds(arrays: Any, family: Family, net: Mapping[str, Any], ideal: Any, shape: Any, card: Any) -> Any:
+def units_of(family: Family, card: Any) -> Any:
+    """Return, for each row of GPU features, the index in `UNITS` of what the launch mainly uses."""
+    return (family in MATRIX_FAMILIES) * (1 + card[:, CARD.names.index("is_tensor")].astype(int))
+
+
+def corrected_seconds(
+    arrays: Any, family: Family, net: Mapping[str, Any], ideal: Any, shape: Any, card: Any, offsets: Any
+) -> Any:
     """Apply a family's fitted network to launches' ideal times. `arrays` is numpy to predict, and torch to fit.
 
     Compute and memory overlap, and a further share of the memory time does not: layout conversions, split sums.
     """
     shape = arrays.clip(shape, net["lowest"], net["highest"])  # hold the correction still beyond what was measured
     hidden = arrays.tanh(shape @ net["hidden"] + net["hidden_bias"])
-    factors = arrays.exp(hidden @ net["output"] + shape @ net["direct"] + card @ net["card"] + net["bias"])
+    factors = arrays.exp(hidden @ net["output"] + shape @ net["direct"] + card @ net["card"] + net["bias"] + offsets)
     microseconds = ideal * 1e6 + 1e-6  # keeps the powers below within float32's range
     compute = microseconds[:, 0] * (hand_set.COMPUTE_FLOORS[family] + factors[:, 0])
     memory = microseconds[:, 1] * (hand_set.MEMORY_FLOOR + factors[:, 1])
@@ -93,9 +114,13 @@ def time_kernels(kernels: Iterable[Kernel], device: Device, constants: Constants
         for launch in launches_of(kernel, work[kernel], device):
             by_family[launch.family].append((kernel, launch))
     times = {kernel: KernelTime(work[kernel], 0.0, 0, False) for kernel in work}
+    offsets = np.asarray(constants["offsets"].get(device.gpu.id, _NO_OFFSETS))
     for family, pairs in by_family.items():
         net = {name: np.asarray(values) for name, values in constants["kernels"][family].items()}
-        seconds = corrected_seconds(np, family, net, *as_arrays([launch for _, launch in pairs])).tolist()
+        ideal, shape, card = as_arrays([launch for _, launch in pairs])
+        units = units_of(family, card)
+        seconds = corrected_seconds(np, family, net, ideal, shape, card, offsets[units])
+        seconds = (seconds * np.where(units == UNITS.index("tensor_cores"), device.sustained_slowdown, 1)).tolist()
         for (kernel, launch), each in zip(pairs, seconds, strict=True):
             so_far = times[kernel]
             computes = bool(so_far.work.flops) and launch.compute_seconds > launch.memory_seconds

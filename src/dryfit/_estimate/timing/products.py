@@ -4,11 +4,12 @@ import math
 from functools import lru_cache
 from typing import NamedTuple
 
+from dryfit._estimate.channels_last import is_channels_last
 from dryfit._estimate.timing import hand_set
 from dryfit._estimate.timing.device import Device
 from dryfit._estimate.timing.features import ATTENTION, CONVOLUTION, DEPTHWISE, MATMUL
 from dryfit._estimate.timing.launch import Launch, scale
-from dryfit._estimate.timing.streaming import is_channels_last, streaming_launch
+from dryfit._estimate.timing.streaming import streaming_launch
 from dryfit._ir.flops import Product, factor_positions, product_of, rnn_matrices
 from dryfit._ir.trace import Kernel, TensorSpec
 from dryfit._ir.work import Work
@@ -22,6 +23,7 @@ class _Operands(NamedTuple):
     is_left_transposed: bool = False
     is_right_transposed: bool = False
     has_bias: bool = False
+    is_depth_off_16_bytes: bool = False
 
 
 _PLAIN_OPERANDS = _Operands()
@@ -83,6 +85,7 @@ def _product_launch(
         cached_share=cached,
         is_off_16_bytes=operands.is_off_16_bytes,
         is_off_4_bytes=operands.is_off_4_bytes,
+        is_depth_off_16_bytes=operands.is_depth_off_16_bytes,
         is_left_transposed=operands.is_left_transposed,
         is_right_transposed=operands.is_right_transposed,
         has_bias=operands.has_bias,
@@ -125,6 +128,7 @@ def matmul_launches(kernel: Kernel, work: Work, device: Device) -> list[Launch]:
         is_left_transposed=left.strides[-1] != 1,
         is_right_transposed=right.strides[-1] != 1,
         has_bias=len(kernel.inputs) > 2,
+        is_depth_off_16_bytes=product.k * left.item_bytes % 16 != 0,
     )
     if "offs" in kernel.input_names and not has_grouped_kernel(kernel, device):
         return [
@@ -169,10 +173,11 @@ def _convolution_launch(
     nbytes = image.nbytes + weight.nbytes + output.nbytes
     memory = nbytes / device.bytes_per_second
     input_pixel_bytes, output_pixel_bytes = image.shape[1] * image.item_bytes, output.shape[1] * image.item_bytes
+    channels_last = kernel.arguments.get("channels_last") or any(map(is_channels_last, (image, weight, output)))
     common: dict[str, float] = {
         "is_input_gradient": direction == "input",
         "is_weight_gradient": direction == "weight",
-        "is_channels_last": is_channels_last(image) or is_channels_last(weight),
+        "is_channels_last": channels_last,
         "is_compiled": device.is_compiled,
         "is_fp32": image.dtype == "float32",
         "log_window": scale(window, 9),
@@ -186,6 +191,7 @@ def _convolution_launch(
         "is_input_off_4_bytes": input_pixel_bytes % 4 != 0,
         "is_output_off_16_bytes": output_pixel_bytes % 16 != 0,
         "is_output_off_4_bytes": output_pixel_bytes % 4 != 0,
+        "is_beyond_32_bit_offsets": max(image.numel, output.numel) >= 2**31,
     }
     if inward == 1 and groups > 1:
         rate = device.gpu.fp32_tflops * 1e12
@@ -198,6 +204,7 @@ def _convolution_launch(
             is_3x3_or_5x5=window in (9, 25),
             is_7x7=window == 49,
             is_oblong=len(set(weight.shape[2:])) > 1,
+            is_torchs_kernel=not (channels_last or _prefers_cudnn_depthwise(kernel, image, weight)),
         )
         return Launch("depthwise", compute, memory, features, device.features(rate, False))
 
@@ -217,6 +224,9 @@ def _convolution_launch(
         log_output_channels=scale(outward, 128),
         is_grouped=groups > 1,
         has_grouped_kernel=groups > 1 and inward in (4, 8, 16, 32),  # the widths that cuDNN has kernels for
+        log_groups=scale(groups, 1),
+        is_patchwise=1 < window <= stride,
+        needs_transposes=on_tensor_cores and not channels_last and area > 1 and window * stride > 1,
         is_input_off_8_channels=inward % 8 != 0,
         is_input_off_32_channels=inward % 32 != 0,
         is_output_off_32_channels=outward % 32 != 0,
@@ -225,6 +235,16 @@ def _convolution_launch(
     # Grouped kernels put several groups in one tile, so the padding of a single group overstates their work.
     compute = (math.sqrt(busy_flops * product.flops) if groups > 1 else busy_flops) / rate
     return Launch("convolution", compute, memory, features, device.features(rate, on_tensor_cores))
+
+
+def _prefers_cudnn_depthwise(kernel: Kernel, image: TensorSpec, weight: TensorSpec) -> bool:
+    """Return whether torch hands a channels-first depthwise convolution to cuDNN, and does not run its own kernel."""
+    stride, dilation = (max(kernel.arguments.get(name, (1,))) for name in ("stride", "dilation"))
+    channels, width = image.shape[1], image.shape[-1]
+    if image.dtype != "float16" or dilation > 1 or channels < 32 or width < 7:
+        return False
+    is_wide = channels >= 512 or (channels >= 256 and width >= 28)
+    return weight.shape[2:] in ((1, 1), (3, 3), (5, 5)) and (stride == 1 or (stride == 2 and is_wide))
 
 
 def attention_launches(kernel: Kernel, work: Work, device: Device) -> list[Launch]:
@@ -260,6 +280,8 @@ def attention_launches(kernel: Kernel, work: Work, device: Device) -> list[Launc
         is_decoding=is_decoding,
         backward_slowdown=slowdown,
         is_efficient_kernel="efficient" in kernel.name,
+        is_causal=is_causal,
+        log_padding=0 if is_decoding else scale(padding, 1),
         has_mask="attn_bias" in kernel.input_names,
         cached_share=cached,
     )

@@ -3,13 +3,16 @@
 import math
 import re
 from functools import cache
+from itertools import pairwise
+from typing import NamedTuple
 
+from dryfit._estimate.channels_last import is_channels_last
 from dryfit._estimate.timing import hand_set
 from dryfit._estimate.timing.device import Device
 from dryfit._estimate.timing.features import FUSED, STREAMING, STYLES
 from dryfit._estimate.timing.launch import Launch, scale
 from dryfit._ir.trace import Kernel, TensorSpec
-from dryfit._ir.work import Work
+from dryfit._ir.work import Work, work_of
 
 _STYLE_FLAGS = {style: {f"is_{each}": each == style for each in STYLES} for style in STYLES}
 _STYLES_BY_NAME = {
@@ -30,8 +33,18 @@ _STYLES_BY_KIND = {"pooling": "average_pool", "reduction": "reduce", "softmax": 
 _COSTLY_MATH = re.compile(r"gelu|silu|mish|tanh$|sigmoid|exp|erf|log|pow|sin|cos|softplus|elu")
 
 
-def is_channels_last(spec: TensorSpec) -> bool:
-    return len(spec.shape) > 3 and spec.strides[1] == 1 and spec.shape[1] > 1 and math.prod(spec.shape[2:]) > 1
+class Access(NamedTuple):
+    """How a kernel walks through its operands. The fields are features of the same names."""
+
+    log_axes: float = 0
+    has_slow_cast: bool = False
+    has_gaps: bool = False
+    is_outer_reduction: bool = False
+    log_reuse_distance: float = 0
+    log_source_stride: float = 0
+
+
+_PLAIN_ACCESS = Access()
 
 
 def _innermost_axis(spec: TensorSpec) -> int:
@@ -100,6 +113,47 @@ def _row_length(style: str, kernel: Kernel, largest: TensorSpec) -> float:
     return largest.shape[_innermost_axis(largest)] if largest.shape else 1
 
 
+def _access(style: str, kernel: Kernel, largest: TensorSpec) -> Access:
+    if style not in ("strided", "transpose", "reduce", "cat") or not (kernel.outputs and largest.shape):
+        return _PLAIN_ACCESS
+    has_gaps = not all(_is_dense(spec) for spec in kernel.inputs if 0 not in spec.strides)
+    if style == "cat":  # which copies its inputs one by one, unless all have one layout
+        return Access(has_gaps=has_gaps or len({_innermost_axis(spec) for spec in kernel.inputs}) > 1)
+    if style == "reduce":
+        rank = len(largest.shape)
+        axes = kernel.arguments.get("dim") or range(rank)
+        reduced = {axis % rank - rank for axis in ([axes] if isinstance(axes, int) else axes)}
+        return Access(has_gaps=has_gaps, is_outer_reduction=_innermost_axis(largest) not in reduced)
+    output = kernel.outputs[0]
+    strides = [_broadcast_strides(spec, len(output.shape)) for spec in kernel.inputs if spec.numel > 1]
+    order = _axis_order(output)
+    breaks = sum(any(each[b] != each[a] * output.shape[a] for each in strides) for a, b in pairwise(order))
+    has_cast = len({spec.dtype for spec in kernel.inputs + kernel.outputs if spec.numel > 1}) > 1
+    access = Access(scale(1 + breaks, 2) * 2, has_cast, has_gaps)
+    source = max(strides, key=lambda each: each[order[0]], default=None) if order else None
+    if style != "transpose" or not source or not source[order[0]]:
+        return access
+    innermost = min((axis for axis in order if source[axis]), key=source.__getitem__)
+    return access._replace(
+        log_reuse_distance=scale(output.strides[innermost], 256), log_source_stride=scale(source[order[0]], 256)
+    )
+
+
+def _broadcast_strides(spec: TensorSpec, rank: int) -> list[int]:
+    strides = [stride if size > 1 else 0 for size, stride in zip(spec.shape, spec.strides, strict=True)]
+    return [0] * (rank - len(strides)) + strides
+
+
+def copy_launches(spec: TensorSpec, to_channels_last: bool, device: Device) -> list[Launch]:
+    """Return the launch that copies a tensor into a dense layout."""
+    dense = TensorSpec.dense(spec.shape, spec.dtype)
+    if to_channels_last:
+        batch, *sides, channels = TensorSpec.dense((spec.shape[0], *spec.shape[2:], spec.shape[1]), spec.dtype).strides
+        dense = dense._replace(strides=(batch, channels, *sides))
+    copy = Kernel("aten.clone", (spec,), ("self",), (dense,), trait="pointwise")
+    return streaming_launches(copy, work_of(copy), device)
+
+
 def streaming_launches(kernel: Kernel, work: Work, device: Device) -> list[Launch]:
     if kernel.name == "dryfit.fused":
         return [_fused_launch(kernel, work, device)]
@@ -107,7 +161,7 @@ def streaming_launches(kernel: Kernel, work: Work, device: Device) -> list[Launc
     nbytes = work.bytes_moved + hand_set.REREADS.get(style, 0) * largest.nbytes
     window = math.prod(kernel.arguments.get("kernel_size", (1,))) / math.prod(kernel.arguments.get("stride") or (1,))
     traits = (bool(_COSTLY_MATH.search(kernel.name)), scale(max(window, 1), 1), _row_length(style, kernel, largest))
-    return [streaming_launch(style, largest, nbytes, device, *traits)]
+    return [streaming_launch(style, largest, nbytes, device, *traits, _access(style, kernel, largest))]
 
 
 def streaming_launch(
@@ -118,6 +172,7 @@ def streaming_launch(
     has_costly_math: bool = False,
     overlap: float = 0,
     row_length: float = 256,
+    access: Access = _PLAIN_ACCESS,
 ) -> Launch:
     """Return the launch of a memory-bound kernel that moves `nbytes`.
 
@@ -132,6 +187,7 @@ def streaming_launch(
     has_channels_inside = is_channels_last(largest) or ("batch_norm" in style and len(largest.shape) == 2)
     features = STREAMING(
         **_STYLE_FLAGS[style],
+        **access._asdict(),
         has_channels_inside=is_laid_out and has_channels_inside,
         is_below_32_bits=largest.item_bytes < 4,
         has_costly_math=has_costly_math,
