@@ -230,3 +230,10 @@ def test_compiled_convolutions_get_inductors_layout(convolutions, in_inference, 
         ops.append(Op(kernel, "forward"))
     for is_training, expected in ((False, in_inference), (True, in_training)):
         assert {"channels_last" in op.kernel.arguments for op in with_chosen_layout(ops, is_training)} == {expected}
+
+
+@pytest.mark.parametrize("mode", ["train", "infer"])
+def test_large_products_on_an_mi300x_stay_under_half_of_its_peak(mode):
+    layer = torch.nn.Linear(8192, 8192, bias=False, device="meta", dtype=torch.bfloat16)
+    rows = torch.empty(8192, 8192, device="meta", dtype=torch.bfloat16)
+    assert dryfit.speed(layer, args=(rows,), mode=mode, gpu="mi300x").mfu < 0.5

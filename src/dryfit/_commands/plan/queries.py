@@ -23,6 +23,7 @@ Answer = Callable[[Query], int | None]
 _FRONT_STEP = 0.75  # each point of the front takes at most this share of the next one's time
 _SECONDS_TO_RULE_OUT_A_PASS = 0.02  # at the least
 _NEAR_RIVAL = 1.5  # times the best score
+_MOST_FOR_SIMPLICITY = 1.15  # times the best score; a wider range is mostly an error that rival set-ups share
 _LONGEST_BUDGET_SECONDS = 45
 _SHARE_FOR_LONG_PROOFS = 0.4  # of the budget; a trainer's many passes and GRPO's loose bounds seldom let one end
 _OVERDRAFT = 1.6  # times the budget, while nothing at all was found to fit
@@ -129,7 +130,8 @@ class Queries:
             return None
         measured_cards = [*search.speeds[best].measured_on, search.candidates.machines[best].gpu.id]
         is_trusted = self._on_cards(measured_cards if search.is_measured(best) else self.cards)
-        _, most_score = search.score_range(best, self.winner.score)
+        _, slow_score = search.score_range(best, self.winner.score)
+        most_score = min(slow_score, _MOST_FOR_SIMPLICITY * search.scores[self.winner.score, best])
         query = self.winner._replace(most_score=most_score)
         # Where the best stays within a limit even at the slow end of its range, a simpler one must too.
         slow_usd, slow_seconds = (search.score_range(best, score)[1] for score in (COST, TIME))

@@ -21,23 +21,18 @@ class Device(NamedTuple):
     tf32_convolution: bool = True  # torch's default
     is_compiled: bool = False
     operands_cached: bool = False  # true of a kernel timed in a loop; in a model, weights come from memory
-    is_training: bool = False
+    sustained_slowdown: float = 1  # a factor on tensor-core kernels' times, which is not fitted
 
     @classmethod
     def running(cls, workload: Workload, gpu: Gpu) -> "Device":
         """Return the GPU with the settings of a workload."""
-        is_training = workload.mode == "train"
-        return cls(gpu, workload.dtypes.allows_tf32, is_compiled=workload.compile, is_training=is_training)
+        slowdowns = hand_set.TRAINING_SLOWDOWN if workload.mode == "train" else hand_set.SUSTAINED_SLOWDOWN
+        slowdown = 1 if gpu.calibration else slowdowns.get(gpu.capability, 1)  # a calibration has measured it already
+        return cls(gpu, workload.dtypes.allows_tf32, is_compiled=workload.compile, sustained_slowdown=slowdown)
 
     @property
     def bytes_per_second(self) -> float:
         return self.gpu.bandwidth_gbs * 1e9
-
-    @property
-    def sustained_slowdown(self) -> float:
-        """The factor on tensor-core kernels' times. It is not fitted, and a calibration has measured it already."""
-        applies = self.is_training and not self.gpu.calibration
-        return hand_set.SUSTAINED_SLOWDOWN.get(self.gpu.capability, 1) if applies else 1
 
     @property
     def has_hbm(self) -> bool:

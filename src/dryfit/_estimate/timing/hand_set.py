@@ -48,11 +48,11 @@ ROWWISE_RATE = 0.8
 # of Qwen3 at 8k to 64k tokens
 SLOWDOWN_FADES_KEYS = (16_384, 65_536)
 LEAST_SLOWDOWN = 0.15
+# AMD's cards were timed only in fp32. This keeps an MI300X's large 16-bit products under half of its peak. Judgement
+SUSTAINED_SLOWDOWN: dict[int | None, float] = {None: 1.4}
 # The fit knows these chips almost only from short timings of single kernels. Training's tensor-core kernels take this
 # much longer, probably since the clock falls at the power limit. Set from whole steps of Megatron on B200s
-SUSTAINED_SLOWDOWN: dict[int | None, float] = {100: 1.2, 103: 1.2}
-# AMD's cards were timed only in fp32. This keeps an MI300X's large 16-bit products under half of its peak. Judgement
-SUSTAINED_SLOWDOWN[None] = 1.4
+TRAINING_SLOWDOWN = SUSTAINED_SLOWDOWN | {100: 1.2, 103: 1.2}
 
 # ---- Memory-bound kernels
 
