@@ -4,6 +4,8 @@ import math
 from bisect import bisect_left, bisect_right, insort
 from collections import defaultdict
 
+from dryfit._base.rounding import rounded_up
+
 MIB = 2**20
 _MIN_BLOCK_BYTES = 512
 _LARGEST_SMALL_REQUEST = MIB
@@ -130,7 +132,7 @@ class Allocator:
         if pool.is_small:
             size = _SMALL_SEGMENT
         else:
-            size = _MEDIUM_SEGMENT if size < _SMALLEST_OWN_SEGMENT else _round_up(size, 2 * MIB)
+            size = _MEDIUM_SEGMENT if size < _SMALLEST_OWN_SEGMENT else rounded_up(size, 2 * MIB)
         if self.reserved_bytes + size > self.capacity_bytes:
             self._retry()
         self._reserve(size)
@@ -183,7 +185,7 @@ class ExpandableAllocator(Allocator):
     def allocate(self, nbytes: int, stream: int = 0) -> Block:
         block = super().allocate(nbytes, stream)
         page_bytes, mapped = _page_bytes(block.pool), self._mapped[block.pool]
-        first, end = block.address // page_bytes, _round_up(block.address + block.size, page_bytes) // page_bytes
+        first, end = block.address // page_bytes, rounded_up(block.address + block.size, page_bytes) // page_bytes
         try:
             if block.size > self.capacity_bytes:
                 raise OutOfMemory
@@ -202,7 +204,7 @@ class ExpandableAllocator(Allocator):
         for pool, mapped in self._mapped.items():
             page_bytes = _page_bytes(pool)
             for size, address, _ in pool.free:
-                first, end = _round_up(address, page_bytes) // page_bytes, (address + size) // page_bytes
+                first, end = rounded_up(address, page_bytes) // page_bytes, (address + size) // page_bytes
                 if first < end:
                     self.reserved_bytes -= mapped.count(first, end) * page_bytes
                     mapped.put(first, end, False)
@@ -216,10 +218,6 @@ class ExpandableAllocator(Allocator):
 
 def _page_bytes(pool: Pool) -> int:
     return _SMALL_SEGMENT if pool.is_small else _MEDIUM_SEGMENT
-
-
-def _round_up(size: int, multiple: int) -> int:
-    return -(-size // multiple) * multiple
 
 
 def _is_whole_segment(block: Block) -> bool:

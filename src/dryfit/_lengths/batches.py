@@ -13,6 +13,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from dryfit._base.errors import WorkloadError
+from dryfit._base.rounding import rounded_up
 from dryfit._lengths.distribution import Distribution
 from dryfit._results.lengths import Lengths
 from dryfit._workload.habits.batching import BatchingHabits
@@ -69,7 +70,7 @@ class Batches:
         longest = self.distribution.longest_tokens
         if self.packs or self._habits.pad_to == "cap" or longest is None:
             return self.cap_tokens
-        return min(_rounded_up(longest, math.lcm(self._habits.pad_multiple, _LENGTH_STEP)), self.cap_tokens)
+        return min(rounded_up(longest, math.lcm(self._habits.pad_multiple, _LENGTH_STEP)), self.cap_tokens)
 
     @cached_property
     def samples_per_row(self) -> float:
@@ -86,7 +87,7 @@ class Batches:
         lengths, shortest = [self.longest_row_tokens], np.quantile(self._padded_tokens(1), _LEAST_SHAPE_SHARE)
         while len(lengths) < _MOST_SHAPES and lengths[-1] > max(shortest, _LENGTH_STEP):
             is_last = len(lengths) == _MOST_SHAPES - 1
-            lengths.append(_rounded_up(min(lengths[-1] / 2, shortest) if is_last else lengths[-1] / 2, _LENGTH_STEP))
+            lengths.append(rounded_up(min(lengths[-1] / 2, shortest) if is_last else lengths[-1] / 2, _LENGTH_STEP))
         return [Shape(length) for length in reversed(lengths)]
 
     def _packed_shape(self) -> Shape:
@@ -134,7 +135,7 @@ class Batches:
         habits, batch = self._habits, min(batch, _MOST_DRAWN_BATCH)
         if batch not in self._padded:
             group = batch * _GROUPED_BATCHES if habits.group_by_length else batch
-            count = _rounded_up(max(_DRAWS, _LEAST_DRAWN_BATCHES * batch), group)
+            count = rounded_up(max(_DRAWS, _LEAST_DRAWN_BATCHES * batch), group)
             tokens = self._own_tokens if habits.pad_to == "none" else self._tokens
             seeded = np.random.default_rng(0)
             drawn = seeded.permutation(np.resize(seeded.permutation(tokens), count))
@@ -159,10 +160,6 @@ class Batches:
             truncated_share=self._truncated_share,
             overlong_share=float((self._whole > self.cap_tokens).mean()),
         )
-
-
-def _rounded_up(tokens: float, multiple: int) -> int:
-    return math.ceil(tokens / multiple) * multiple
 
 
 def _best_fit_rows(tokens: Floats, cap_tokens: int) -> float:

@@ -108,8 +108,3 @@ class Prediction:
             return self.outcome
         rate = min(self.load.rate * self.server.spreads.throughput, MAX_RATE)
         return self.server.under(replace(self.load, rate=rate)).outcome
-
-
-def predict_serving(model: ServedModel, replica: Replica, load: Load) -> Prediction:
-    """Predict one replica under one load. A search keeps the `Server`, and tries many loads on it."""
-    return Server(model, replica, load).under(load)

@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import cache
 
 from dryfit._base.errors import WorkloadError
-from dryfit._hardware.gpus import Gpu
+from dryfit._hardware.gpus import GIB, Gpu
 from dryfit._ir.kinds import kind_of
 from dryfit._ir.program import Part, Program
 from dryfit._ir.trace import EMPTY_CACHE, GENERATION_PHASES, LIFETIME, Kernel, Label, Op, Trace
@@ -14,7 +14,6 @@ from dryfit._workload.habits.objective import ObjectiveHabits
 
 VLLM_WEIGHTS_FACT = "vllm_weight_bytes"  # of the whole model in 16 bits, with any adapters merged
 _VLLM_POOL = 8  # a stream of its own, since training reuses none of vLLM's blocks
-_GIB = 2**30
 
 
 def as_generated(trace: Trace, ops: list[Op]) -> list[Op]:
@@ -85,6 +84,6 @@ def _check_weights_fit(trace: Trace, gpu: Gpu, share_bytes: int) -> None:
             f"Raise --habit vllm_memory_share above {least:g}" if least < 1 else "Raise --habit vllm_tensor_parallel"
         )
         raise WorkloadError(
-            f"vLLM's share of the {gpu.name}, {share_bytes / _GIB:.3g} GiB, cannot hold its {weight_bytes / _GIB:.3g} "
+            f"vLLM's share of the {gpu.name}, {share_bytes / GIB:.3g} GiB, cannot hold its {weight_bytes / GIB:.3g} "
             f"GiB of weights. {advice}, or use --habit vllm=server."
         )

@@ -5,9 +5,10 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from dryfit._base.rounding import rounded_up
 from dryfit._ir.trace import ITEM_BYTES
 from dryfit._serving.capacity.cache_pool import CacheGroup
-from dryfit._serving.capacity.stage import Stage, rounded_up
+from dryfit._serving.capacity.stage import Stage
 from dryfit._serving.engines import VLLM_EXTENSIBLE_CACHE, traits_of
 from dryfit._serving.formats import cache_bytes_per_token
 from dryfit._serving.model.served_model import Layer, State

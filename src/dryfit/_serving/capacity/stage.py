@@ -5,6 +5,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
+from dryfit._base.rounding import rounded_up
 from dryfit._estimate.allocator import unsplit_bytes
 from dryfit._ir.trace import ITEM_BYTES
 from dryfit._serving.checkpoint import WEIGHT_PARTS, WeightPart
@@ -53,10 +54,6 @@ def can_quantize_on_loading(model: ServedModel, replica: Replica) -> bool:
         return True
     whole_bytes = max(stage.weight_bytes for stage in loaded_stages(model, replace(replica, quant=None)))
     return whole_bytes <= _LOADABLE_SHARE * replica.gpu.usable_bytes
-
-
-def rounded_up(value: int, multiple: int) -> int:
-    return ceil_div(value, multiple) * multiple
 
 
 def _layer_bytes(layer: Layer, formats: Mapping[WeightPart, WeightFormat], replica: Replica) -> float:

@@ -5,10 +5,10 @@ from collections.abc import Iterator
 from itertools import product
 
 from dryfit._base.errors import WorkloadError
+from dryfit._base.rounding import rounded_up
 from dryfit._report.units import size
 from dryfit._serving.capacity.capacity import Fit, Sizing
 from dryfit._serving.capacity.pools import requests_held
-from dryfit._serving.capacity.stage import rounded_up
 from dryfit._serving.engines import VLLM_EXTENSIBLE_CACHE, step_limits, traits_of
 from dryfit._serving.model.served_model import ServedModel
 from dryfit._serving.replica import Replica, Settings

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from dryfit._base.rounding import rounded_up
 from dryfit._serving.engines import TRTLLM_PYTORCH, VLLM_V1, graph_tokens, traits_of
 from dryfit._serving.model.served_model import Layer
 from dryfit._serving.replica import Replica
@@ -49,8 +50,7 @@ def padded_tokens(tokens: int) -> int:
     """Return the size of the graph that a step replays: 1, 2, 4, then eights, and above 256 sixteens."""
     if tokens <= 4:
         return 4 if tokens == 3 else tokens
-    multiple = 8 if tokens <= 256 else 16
-    return -(-tokens // multiple) * multiple
+    return rounded_up(tokens, 8 if tokens <= 256 else 16)
 
 
 def launches_of(layer: Layer, quantized_inputs: int) -> tuple[float, float]:
