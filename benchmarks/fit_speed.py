@@ -4,7 +4,7 @@
     ./run python benchmarks/fit_speed.py MEASUREMENTS --check
 
 It fits nine times: five without a fifth of the model families, three without a third of the cards, and once with
-everything, which is what ships. Tracing takes about 10 minutes on two cores, once; the rest about 10.
+everything, which is what ships. Tracing takes about 20 minutes on two cores, once; the rest about 20.
 """
 
 import argparse

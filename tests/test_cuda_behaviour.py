@@ -231,3 +231,19 @@ def test_an_import_during_the_first_trace_keeps_no_tensor_alive(tmp_path, monkey
     model, x = Net(forward, body=blocks(1)), torch.ones(512, 256)
     first, second = (dryfit.trace(model, args=(x,)) for _ in range(2))
     assert [op.frees for op in first.ops] == [op.frees for op in second.ops]
+
+
+def test_a_constructor_may_ask_about_autocast_as_it_runs_a_layer(monkeypatch):
+    timm = pytest.importorskip("timm")
+    monkeypatch.setattr(timm.layers.fast_norm, "_USE_FAST_NORM", True)  # its norms then ask, and stay in 16 bits
+    trace = dryfit.trace("timm:vit_tiny_r_s16_p8_224", mode="infer", precision="amp-fp16", no_cache=True)
+    assert {op.kernel.inputs[0].dtype for op in trace.ops if op.kernel.name == "aten.native_group_norm"} == {"float16"}
+
+
+def test_a_group_norm_copies_a_channels_last_input():
+    """CUDA's kernel reads only channels-first."""
+    first, last = (
+        dryfit.memory(nn.GroupNorm(4, 64), input="64x64x64", batch=8, mode="infer", channels_last=is_last)
+        for is_last in (False, True)
+    )
+    assert last.peak_allocated_bytes - first.peak_allocated_bytes == 8 * 64**3 * 4

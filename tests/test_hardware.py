@@ -23,6 +23,7 @@ from dryfit._hardware.price_file import known_prices
         ("Tesla V100-SXM2-32GB", "v100-sxm2-32gb"),
         ("A6000", "rtx-a6000"),
         ("AMD Instinct MI300X", "mi300x"),
+        ("AMD Instinct MI325X", "mi325x"),
         ("NVIDIA A10G", "a10g"),
         ("NVIDIA L40", "l40"),
         ("NVIDIA H100 NVL", "h100-nvl"),

@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from small_models import Net, linear
+from small_models import MINI_MOE, Net, linear
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 import dryfit
@@ -112,3 +112,19 @@ def test_a_gpu_is_described_from_the_table_or_else_from_its_properties(monkeypat
     card = local_gpu(torch.device("cuda"), machine, lambda _: 2 * 4096**3 / 8e12)
     assert (card.capability, card.sms, card.boost_mhz, round(card.bf16_tflops)) == expected
     assert (card.id, card.usable_gib) == ("local", 79)
+
+
+def test_a_real_run_of_a_mixture_reaches_every_expert_and_meets_no_special_token():
+    import transformers
+
+    config = transformers.AutoConfig.for_model(**MINI_MOE | {"pad_token_id": 7, "eos_token_id": [3, 9]})
+    model, tokens, experts = transformers.AutoModelForCausalLM.from_config(config), set(), set()
+
+    def note(seen, tensor):
+        seen.update([] if tensor.is_meta else tensor.flatten().tolist())
+
+    model.model.embed_tokens.register_forward_pre_hook(lambda _, args: note(tokens, args[0]))
+    model.model.layers[0].mlp.experts.register_forward_pre_hook(lambda _, args: note(experts, args[1]))
+    dryfit.bench(model, seq=256, batch=4, mode="infer", time_budget=1e-3, device="cpu")
+    assert tokens == set(range(4, 64)) - {7, 9}
+    assert experts == {0, 1, 2, 3}

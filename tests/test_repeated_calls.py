@@ -5,6 +5,7 @@ import torch
 from small_models import MINI_LLAMA, MINI_MOE, MINI_T5, Net
 from torch import nn
 from torch.nn import functional
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import dryfit
 from dryfit._capture import python_calls
@@ -87,6 +88,20 @@ def _in_inference_mode(self, x, y):
         return plain, self.layer(x)
 
 
+def _under_other_attention_kernels(self, x, y):
+    query, key = (each.half()[None] for each in (x, y))
+
+    def attend(*kernels):
+        with sdpa_kernel(list(kernels)):
+            return [functional.scaled_dot_product_attention(query, key, key * 1) for _ in range(2)]
+
+    return attend(SDPBackend.FLASH_ATTENTION), attend(SDPBackend.MATH), attend(SDPBackend.EFFICIENT_ATTENTION)
+
+
+def _casts_that_copy_or_not(self, x, y):
+    return [each.to(dtype).mul_(2) for each in (x, y, x) for dtype in (torch.float32, torch.float16, torch.int64)]
+
+
 def _views_keep_their_base(self, x, y):
     kept = [(each * 2)[:1].expand(3, -1, -1) for each in (x, y, x)]
     return [each.reshape(-1) for each in kept], kept.pop().transpose(0, 1)
@@ -102,6 +117,8 @@ def _views_keep_their_base(self, x, y):
         _under_autocast,
         _with_gradients,
         _in_inference_mode,
+        _under_other_attention_kernels,
+        _casts_that_copy_or_not,
         _views_keep_their_base,
     ],
 )

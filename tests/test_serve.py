@@ -146,6 +146,7 @@ def test_the_terminal_answers_first_and_the_page_has_a_chart(untraced, cli, tmp_
         ({"mode": "train"}, "generation only"),
         ({"ttft": "soon"}, "such as 2s or 50ms"),
         ({"tpot": 0}, "--tpot cannot be 0"),
+        ({"concurrency": "0"}, "--concurrency cannot be 0: "),
         ({"quant": "nf4"}, "Use int4"),
         ({"engine_version": 0.1}, "should be a text"),
         ({"tokenizer": "gpt2"}, "needs --data"),

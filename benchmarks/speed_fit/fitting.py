@@ -20,7 +20,7 @@ from speed_fit.single_ops import timed_collectives
 TABLES = {
     "timm_train": (32, 1.5),
     "timm_infer_eager": (48, 1.5),
-    "timm_infer_compiled": (24, 0.6),
+    "timm_infer_compiled": (40, 1.0),
     "lambda": (12, 0.5),
     "neusight": (16, 0.8),
     "llm_train": (8, 0.5),
@@ -32,9 +32,9 @@ TABLES = {
     "ops_conv_fp32": (128, 0.15),
     "ops_vector_fp32": (128, 0.15),
 }
-STEPS, ROUGH_STEPS = 1800, 200
-LEARNING_RATE = 0.025
-SMOOTH_ERROR = 0.04  # below this the loss is quadratic, and above it linear
+STEPS, ROUGH_STEPS = 4000, 300
+LEARNING_RATE = 0.018
+SMOOTH_ERROR = 0.03  # below this the loss is quadratic, and above it linear
 _FIRST_OP_SECONDS = 9e-6
 
 
@@ -76,8 +76,8 @@ def fit_system(samples: list[Sample], collectives: dict[str, float]) -> System:
     waiting = {id(sample): _scheduled_seconds(sample, rough)[1] for sample in scheduled}
     rough = fit(samples, System(constants, waiting), ROUGH_STEPS)
     generating, sharded = ([s for s in scheduled if s.table == table] for table in ("hf_generate", "llm_train"))
-    _fit_one(rough, "host", "op_seconds", np.arange(6e-6, 11e-6, 0.5e-6), generating[::2])
-    _fit_one(rough, "collectives", "contention", np.arange(0, 0.45, 0.1), sharded[::5])
+    _fit_one(rough, "host", "op_seconds", np.arange(6e-6, 16e-6, 0.5e-6), generating[::2])
+    _fit_one(rough, "collectives", "contention", np.arange(0, 0.95, 0.1), sharded[::5])
     return System(constants, {id(sample): _scheduled_seconds(sample, rough)[1] for sample in scheduled})
 
 

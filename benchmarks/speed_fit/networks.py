@@ -7,9 +7,12 @@ from dryfit._estimate.timing.features import CARD
 from dryfit._estimate.timing.kernel_time import MATRIX_FAMILIES, UNITS, corrected_seconds, units_of
 from speed_fit.dataset import Sample
 
-HIDDEN_UNITS = {"matmul": 16, "convolution": 24, "depthwise": 12, "attention": 8, "streaming": 16, "fused": 6}
-RIDGE = {"hidden": 2.5e-4, "output": 1.5e-3, "direct": 1.3e-3, "card": 2e-2}
-SHARED_RIDGE = 3e-3
+HIDDEN_UNITS = {"matmul": 16, "convolution": 24, "depthwise": 12, "attention": 8, "streaming": 16, "fused": 12}
+SHAPE_RIDGE = {"hidden": 6e-5, "output": 4e-4, "direct": 4e-4}
+# Language models use these families at sizes, and on cards, that few whole runs cover, so they are held stiffer.
+STIFFNESS = {"matmul": 4, "attention": 4}
+CARD_RIDGE = 5e-3
+SHARED_RIDGE = 1.2e-3
 OFFSET_RIDGE = 1.5e-2
 
 
@@ -79,7 +82,11 @@ class Networks:
         return total
 
     def penalty(self) -> torch.Tensor:
-        own = sum(weight * net[name].square().sum() for net in self._nets.values() for name, weight in RIDGE.items())
+        own = sum(
+            STIFFNESS.get(family, 1) * sum(ridge * net[name].square().sum() for name, ridge in SHAPE_RIDGE.items())
+            + CARD_RIDGE * net["card"].square().sum()
+            for family, net in self._nets.items()
+        )
         shared = sum(weights.square().sum() for weights in self._shared_card)
         return own + SHARED_RIDGE * shared + OFFSET_RIDGE * self._offsets.square().sum()
 

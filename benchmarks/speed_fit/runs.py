@@ -1,9 +1,7 @@
 """Reads the measured whole-model runs, each with the workload that reproduces it."""
 
 import csv
-import hashlib
 import json
-from collections import Counter, defaultdict
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
@@ -13,7 +11,8 @@ import timm
 from dryfit._hardware.gpus import builtin_gpus
 from speed_fit.provenance import path_of
 
-MODELS_PER_FAMILY = 6
+# Until 2025 these were built with torch's LayerNorm, which timm's --fast-norm does not reach. From timm 1.0.9's source
+_ONCE_WITH_TORCHS_NORM = ("beit", "deit", "vision_transformer", "vitamin")
 
 
 class Run(NamedTuple):
@@ -25,10 +24,15 @@ class Run(NamedTuple):
     options: dict
     seconds: float
     row: dict
+    has_fast_norm: bool = False  # timm's switch that keeps its norms in 16 bits under autocast
 
 
 def read(measurements: Path, table: str) -> list[dict[str, str]]:
     return list(csv.DictReader(path_of(measurements, f"{table}.csv").open()))
+
+
+def torch_release(row: dict) -> tuple[int, ...]:
+    return tuple(map(int, row["torch"][1:].split(".")[:2]))
 
 
 def all_runs(measurements: Path) -> list[Run]:
@@ -37,20 +41,15 @@ def all_runs(measurements: Path) -> list[Run]:
 
 
 def timm_runs(measurements: Path) -> Iterator[Run]:
-    """Read timm's runs. Large families are thinned, so that none outweighs the rest.
+    """Read timm's runs.
 
-    The models that are in most tables come first, and a hash of the name decides among those.
+    Those of inference had --fast-norm, which no column states. Without it, the bytes that models with group norms move
+    would take longer than their whole measured steps.
     """
     family_of = {name: family for family in timm.list_modules() for name in timm.list_models(module=family)}
-    tables = {table: read(measurements, table) for table in ("timm_train", "timm_infer_eager", "timm_infer_compiled")}
-    appearances = Counter(name for rows in tables.values() for name in {row["model"] for row in rows} & {*family_of})
-    families = defaultdict(list)
-    for name in sorted(appearances, key=lambda name: (-appearances[name], hashlib.sha256(name.encode()).digest())):
-        families[family_of[name]].append(name)
-    kept = {name for names in families.values() for name in names[:MODELS_PER_FAMILY]}
-    for table, rows in tables.items():
-        for row in rows:
-            if row["model"] not in kept or row["precision"] != "amp_fp16":  # which the bf16 rows repeat
+    for table in ("timm_train", "timm_infer_eager", "timm_infer_compiled"):
+        for row in read(measurements, table):
+            if row["model"] not in family_of or row["precision"] != "amp_fp16":  # which the bf16 rows repeat
                 continue
             options = {
                 "mode": row["mode"],
@@ -64,7 +63,10 @@ def timm_runs(measurements: Path) -> Iterator[Run]:
             if row["mode"] == "train":
                 options |= {"optimizer": "sgd-momentum", "attention": "eager"}
             seconds = options["batch"] / float(row["samples_per_s"])
-            yield Run(table, family_of[row["model"]], f"timm:{row['model']}", options, seconds, row)
+            family = family_of[row["model"]]
+            has_torchs_norm = family in _ONCE_WITH_TORCHS_NORM and torch_release(row) < (2, 7)
+            has_fast_norm = row["mode"] == "infer" and not has_torchs_norm
+            yield Run(table, family, f"timm:{row['model']}", options, seconds, row, has_fast_norm)
 
 
 def neusight_runs(measurements: Path) -> Iterator[Run]:
@@ -145,9 +147,8 @@ def hugging_face_runs(measurements: Path) -> Iterator[Run]:
 def lambda_runs(measurements: Path, several_gpus: bool = False) -> Iterator[Run]:
     """Read Lambda's runs of NVIDIA's tuned examples. They are not the stock models, but show how more GPUs compare."""
     for row in read(measurements, "lambda_pytorch_train"):
-        major, minor = map(int, row["torch"][1:].split(".")[:2])
         gpu = builtin_gpus().get(row["gpu"])
-        if gpu is None or (row["num_gpus"] != "1" and not several_gpus) or (major, minor) < (1, 13):
+        if gpu is None or (row["num_gpus"] != "1" and not several_gpus) or torch_release(row) < (1, 13):
             continue
         is_half = "fp16" in row["precision"]
         options = {"gpu": gpu.id, "batch": int(row["batch_size"]), "precision": "tf32" if gpu.tf32_tflops else "fp32"}

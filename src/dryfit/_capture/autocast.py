@@ -104,13 +104,24 @@ for _names, _policy in (
             torch_private.AUTOCAST_LAYER.register(_op, partial(_apply, _policy, _op))
 
 
-def _meta_as_cuda(function: Callable[..., Any]) -> Callable[..., Any]:
+def _meta_as(device_type: str, function: Callable[..., Any]) -> Callable[..., Any]:
     def call(*args: Any, **kwargs: Any) -> Any:
         if kwargs.get("device_type") == "meta":
-            kwargs["device_type"] = "cuda"
-        return function(*("cuda" if isinstance(arg, str) and arg == "meta" else arg for arg in args), **kwargs)
+            kwargs["device_type"] = device_type
+        return function(*(device_type if isinstance(arg, str) and arg == "meta" else arg for arg in args), **kwargs)
 
     return call
+
+
+@contextmanager
+def meta_sharing_autocast_with(device_type: str) -> Iterator[None]:
+    """Give the meta device another's autocast settings. torch raises when it is asked for the meta device's own."""
+    by_device: list[tuple[Any, str]] = [(torch.autocast, "__init__"), (torch.amp, "is_autocast_available")]
+    by_device += [(torch, "is_autocast_enabled"), (torch, "get_autocast_dtype")]
+    with ExitStack() as stack:
+        for owner, name in by_device:
+            stack.enter_context(patch.object(owner, name, _meta_as(device_type, getattr(owner, name))))
+        yield
 
 
 @contextmanager
@@ -139,10 +150,7 @@ def cuda_autocast_on_meta() -> Iterator[None]:
         (torch.cuda.amp.common, "amp_definitely_not_available", lambda: False),
         (torch.cuda, "is_bf16_supported", lambda *_, **__: True),
     ]
-    by_device = [(torch.autocast, "__init__"), (torch.amp, "is_autocast_available")]
-    by_device += [(torch, "is_autocast_enabled"), (torch, "get_autocast_dtype")]
-    replacements += [(owner, name, _meta_as_cuda(getattr(owner, name))) for owner, name in by_device]
-    with ExitStack() as stack:
+    with meta_sharing_autocast_with("cuda"), ExitStack() as stack:
         stack.callback(_cast_weights.clear)
         for owner, name, replacement in replacements:
             stack.enter_context(patch.object(owner, name, replacement))
@@ -154,5 +162,5 @@ def transformers_autocast_on_meta(model: torch.nn.Module) -> Iterator[None]:
     """Make transformers' `maybe_autocast` work on meta tensors. Each model file holds its own reference to it."""
     with ExitStack() as stack:
         for file in model_files_with("maybe_autocast", model.modules()):
-            stack.enter_context(patch.object(file, "maybe_autocast", _meta_as_cuda(file.maybe_autocast)))
+            stack.enter_context(patch.object(file, "maybe_autocast", _meta_as("cuda", file.maybe_autocast)))
         yield

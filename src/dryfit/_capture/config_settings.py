@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import suppress
+from itertools import count
 from typing import Any, NamedTuple
 
 from torch import nn
@@ -72,9 +73,14 @@ def _positions(model: Any, length: Any) -> int | None:
 
 def ordinary_token(config: Any) -> int:
     """Return a token id with no special meaning. A padding token, for example, would trigger a mask."""
+    return next(ordinary_tokens(config))
+
+
+def ordinary_tokens(config: Any) -> Iterator[int]:
+    """Yield the token ids that the config gives no special meaning, from the lowest up and without end."""
     special: set[int] = set()
     for part in nested_configs(config):
         for name, value in vars(part).items():
             if name.endswith(("_token_id", "_token_index", "_index")):
                 special.update(token for token in (value if isinstance(value, list) else [value]) if type(token) is int)
-    return next(token for token in range(3, len(special) + 4) if token not in special)
+    return (token for token in count(3) if token not in special)

@@ -57,9 +57,6 @@ def propagate(
     op: OpOverload, args: tuple[Any, ...], kwargs: dict[str, Any], inputs: list[torch.Tensor], result: Any
 ) -> None:
     """Give the outputs of a recorded call their lazy values, where those are known or assumed."""
-    if op is torch.ops.aten._to_copy.default and not (args[0].is_meta or args[0].numel()):
-        define_constant(result, 0)  # each layer of a key-value cache starts as an empty tensor
-        return
     operator, named = describe(op), by_name(op, args, kwargs)
     name = operator.short_name
     operand_cells = {id(cell_of(tensor)) for tensor in inputs if tensor.is_meta}

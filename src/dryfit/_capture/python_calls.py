@@ -120,10 +120,13 @@ class PythonCalls(TorchFunctionMode):
         if len(args) <= position or isinstance(args[position], Tensor):
             return func(*args, **kwargs)
         device = kwargs.get("device") or (args[0].device if position else torch.get_default_device())
+        if func is torch.tensor and type(args[0]) is list and not args[0] and device == _META:
+            return torch.empty(0, **kwargs)  # as each layer of a key-value cache starts, with nothing to copy
         data = args[position] if _is_plain(args[position]) else tree_map_only(Tensor, to_host, args[position])
         requires_grad = kwargs.pop("requires_grad", False)
         built = func(*args[:position], data, *args[position + 1 :], **kwargs | {"device": "cpu"})
-        return built.to(device).requires_grad_(requires_grad)
+        moved = built.to(device)
+        return moved.requires_grad_() if requires_grad else moved
 
     def _index(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Index with lists and assigned numbers as CPU tensors, since meta ones would lose their data."""
@@ -138,6 +141,9 @@ class PythonCalls(TorchFunctionMode):
 
     def _move(self, func: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         tensor, *rest = args
+        is_cast = len(rest) == 1 and type(rest[0]) is torch.dtype and not kwargs
+        if is_cast and func in self._repeatable and not torch.is_grad_enabled():
+            return self._repeated.run(func, args, kwargs)
         if rest:
             rest[0] = _on_meta(rest[0])
         target = kwargs.get("device") or (rest[0] if rest else None)

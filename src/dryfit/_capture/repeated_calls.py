@@ -22,7 +22,7 @@ _METHODS = """
 REPEATABLE = frozenset(
     (
         *(getattr(owner, name) for owner in (Tensor, torch) for name in _METHODS.split() if hasattr(owner, name)),
-        *(Tensor.__getitem__, torch.cat, torch.addmm, torch.bmm),
+        *(Tensor.__getitem__, Tensor.to, torch.cat, torch.addmm, torch.bmm, functional.scaled_dot_product_attention),
         *(functional.linear, functional.silu, functional.gelu, functional.relu, functional.layer_norm),
     )
 )
@@ -49,6 +49,13 @@ class _Call(NamedTuple):
     view_offset: int | None  # from the first argument, if the result is a view of it
 
 
+def _attention_settings() -> tuple[bool, ...]:
+    """Return torch's switches that decide which kernels attention runs."""
+    cuda = torch.backends.cuda
+    fused = cuda.cudnn_sdp_enabled(), cuda.flash_sdp_enabled(), cuda.mem_efficient_sdp_enabled()
+    return *fused, cuda.math_sdp_enabled(), cuda.fp16_bf16_reduction_math_sdp_allowed()
+
+
 class RepeatedCalls:
     def __init__(self, log: Log) -> None:
         self._log = log
@@ -60,9 +67,11 @@ class RepeatedCalls:
             return func(*args, **kwargs)
         cells: list[Cell] = []
         try:
-            key = (func, self._key(args, cells), self._key(kwargs.items(), cells) if kwargs else ())
+            key: Any = (func, self._key(args, cells), self._key(kwargs.items(), cells) if kwargs else ())
         except _NotRepeatable:
             return func(*args, **kwargs)
+        if func is functional.scaled_dot_product_attention:
+            key = (key, _attention_settings())
         operands = [cell.storage for cell in cells]
         if call := self._calls.get(key):
             return self._repeat(call, args[0], operands)

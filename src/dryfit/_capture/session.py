@@ -14,7 +14,7 @@ from torch.optim.optimizer import register_optimizer_step_post_hook, register_op
 from dryfit._base.libraries import imported_versions
 from dryfit._capture import cuda_kernels, torch_private, transformers_support  # noqa: F401  (it registers kernels)
 from dryfit._capture.askers import Pretence
-from dryfit._capture.autocast import cuda_autocast_on_meta, transformers_autocast_on_meta
+from dryfit._capture.autocast import cuda_autocast_on_meta, meta_sharing_autocast_with, transformers_autocast_on_meta
 from dryfit._capture.block_attention import block_attention_on_meta
 from dryfit._capture.cuda_api import pretending
 from dryfit._capture.decoder_settings import decoder_facts
@@ -188,7 +188,14 @@ def weightless() -> Iterator[None]:
     """Build a model on the meta device. Tensors that its constructor reads still have values."""
     log = Log()
     try:
-        with PROCESS_LOCK, tying_on_meta(), torch.device("meta"), PythonCalls(log, is_building=True), Recorder(log):
+        with (
+            PROCESS_LOCK,
+            tying_on_meta(),
+            meta_sharing_autocast_with("cpu"),  # a constructor may run a layer to learn its output's shape
+            torch.device("meta"),
+            PythonCalls(log, is_building=True),
+            Recorder(log),
+        ):
             yield
     finally:
         log.close()

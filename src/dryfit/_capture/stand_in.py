@@ -114,7 +114,10 @@ def standing_in(model: nn.Module, twins: Callable[[Tensor], Tensor]) -> Iterator
                 copy_with_tensors(tensor, twins, memo)
     stand_ins = []
     for module, attributes in originals:
-        copies = {name: _copy_attribute(name, value, twins, memo) for name, value in attributes.items()}
+        copies = {
+            name: value if type(value) in PLAIN_TYPES else _copy_attribute(name, value, twins, memo)
+            for name, value in attributes.items()
+        }
         copies.pop("_compiled_call_impl", None)  # trace the eager model
         stand_ins.append((module, copies))
     with swapped_in(stand_ins):
@@ -140,8 +143,8 @@ def swapped_in(stand_ins: list[tuple[nn.Module, dict[str, Any]]]) -> Iterator[No
 
 
 def _copy_attribute(name: str, value: Any, twins: Callable[[Tensor], Tensor], memo: dict[int, Any]) -> Any:
-    if type(value) in PLAIN_TYPES:
-        return value
     if name in ("_parameters", "_buffers"):
         return {key: None if tensor is None else memo[id(tensor)] for key, tensor in value.items()}
-    return value.copy() if name in _MODULE_INTERNALS else copy_with_tensors(value, twins, memo)
+    if name not in _MODULE_INTERNALS:
+        return copy_with_tensors(value, twins, memo)
+    return value.copy() if value else type(value)()  # most are empty tables of hooks, whose `copy` is slow

@@ -1,6 +1,7 @@
 """Finds the options that a model has nothing to apply to, so that no result passes them off as modelled."""
 
 from collections.abc import Iterator
+from itertools import chain
 
 from torch import nn
 
@@ -34,9 +35,9 @@ def unused_input_options(workload: Workload, example: Example) -> Iterator[str]:
 
 def unused_model_options(workload: Workload, model: nn.Module, example: Example, called_sdpa: bool) -> Iterator[str]:
     """Yield the options that changed nothing in a model that has run."""
-    can_switch = any(hasattr(module, "fused_attn") or is_transformers_model(module) for module in model.modules())
-    if workload.attention and not (can_switch or called_sdpa):
+    switches = (hasattr(module, "fused_attn") or is_transformers_model(module) for module in model.modules())
+    if workload.attention and not (called_sdpa or any(switches)):
         yield "attention"
-    tensors = (*model.parameters(), *model.buffers(), *example.tensors())
+    tensors = chain(model.parameters(), model.buffers(), example.tensors())
     if workload.channels_last and not any(tensor.dim() in (4, 5) for tensor in tensors):
         yield "channels_last"

@@ -7,8 +7,8 @@ from dryfit._ir.trace import Kernel, TensorSpec
 # How many of each op's first operands must be row-major.
 _ROW_MAJOR_OPERANDS = {
     **dict.fromkeys(("aten._softmax", "aten._log_softmax", "aten._log_softmax_backward_data"), 1),
-    "aten.native_layer_norm": 1,
-    "aten.native_layer_norm_backward": 2,
+    **dict.fromkeys(("aten.native_layer_norm", "aten.native_group_norm"), 1),
+    **dict.fromkeys(("aten.native_layer_norm_backward", "aten.native_group_norm_backward"), 2),
 }
 
 

@@ -69,6 +69,7 @@ _PATTERNS: dict[Kind, str] = {
     "offload": r"to_host|to_gpu|cpu_work",
 }
 _DATA_DEPENDENT_SIZES = ("aten.nonzero", "aten.masked_select", "aten.bincount", "aten._unique2", "torchvision.nms")
+_COSTLY_MATH = re.compile(r"gelu|silu|mish|tanh$|sigmoid|exp|erf|log|pow|sin|cos|softplus|elu")
 _NAMESPACES = ("aten", "torchvision", "profiler", "dryfit")
 
 
@@ -79,6 +80,11 @@ def kind_of(kernel: Kernel) -> Kind:
     if kind == "unknown" and kernel.trait != "other":
         return "elementwise" if kernel.trait == "pointwise" else "reduction"
     return kind
+
+
+def has_costly_math(kernel: Kernel) -> bool:
+    """Return whether the op computes a transcendental function, which takes many instructions for each element."""
+    return bool(_COSTLY_MATH.search(kernel.name)) and "relu" not in kernel.name
 
 
 def waits_for_gpu(kernel: Kernel) -> bool:

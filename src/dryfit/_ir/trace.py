@@ -80,6 +80,12 @@ class TensorSpec(NamedTuple):
         return is_sized and len(self.shape) == len(self.strides) and self.dtype in ITEM_BYTES
 
     @property
+    def innermost_axis(self) -> int:
+        """The axis with the smallest stride, as a negative index."""
+        axes = [axis for axis, size in enumerate(self.shape) if size > 1 and self.strides[axis]]
+        return min(axes, key=self.strides.__getitem__, default=len(self.shape) - 1) - len(self.shape)
+
+    @property
     def is_float(self) -> bool:
         return "float" in self.dtype
 

@@ -3,6 +3,8 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from itertools import takewhile
+from typing import Any
 from weakref import WeakValueDictionary
 
 import torch
@@ -10,12 +12,15 @@ from torch import Tensor, nn
 
 from dryfit._base.errors import ModelError
 from dryfit._capture.adapt import adapt
+from dryfit._capture.config_settings import nested_configs, ordinary_tokens, setting
 from dryfit._capture.shape_rules import channels_last_format
 from dryfit._capture.source import Example, Source
 from dryfit._capture.stand_in import Cast, parameter_like, snapshot, standing_in, weight_dtypes
+from dryfit._capture.transformers_support import is_transformers_model, without_peft
 from dryfit._capture.values import is_inexact, view_of
 from dryfit._workload.workload import Workload
 
+_VARIED_TOKENS = 1024  # enough to reach every expert. Higher ids may stand for images or sounds
 # By the original's id, the dtype and the layout. An entry lasts for as long as some run uses it.
 SharedWeights = WeakValueDictionary[tuple[int, torch.dtype, torch.memory_format], Tensor]
 
@@ -84,5 +89,20 @@ def materialized(
         with_twins = snapshot(source.model)
     with with_twins():
         example.assumptions += adapt(source.model, workload, new_dtype, twins.weight_device)
+        tokens = example.kwargs.get("input_ids")
         example.replace_tensors(twins)
+        if isinstance(tokens, Tensor) and tokens.is_meta and is_transformers_model(model := without_peft(source.model)):
+            _vary_tokens(example.kwargs["input_ids"], model.config)
         yield example
+
+
+def _vary_tokens(tokens: Tensor, config: Any) -> None:
+    """Replace a trace's one repeated token, which would send every position to the same experts.
+
+    The draw is seeded, so that all ranks get the same tokens.
+    """
+    vocabulary = min(setting(part, "vocab_size", default=_VARIED_TOKENS) for part in nested_configs(config))
+    choices = list(takewhile(lambda token: token < min(vocabulary, _VARIED_TOKENS), ordinary_tokens(config)))
+    if choices:
+        drawn = torch.randint(len(choices), tokens.shape, generator=torch.Generator().manual_seed(0))
+        tokens.copy_(torch.tensor(choices)[drawn].to(tokens).where(tokens == choices[0], tokens))

@@ -4,12 +4,16 @@ from collections import Counter
 from dataclasses import replace
 from typing import Any
 
+from dryfit._ir.kinds import has_costly_math
 from dryfit._ir.trace import HOST, Kernel, Op, Phase, TensorSpec, Trace
 from dryfit._ir.work import Work, work_by_kernel
 from dryfit._transform.compiling.layouts import with_chosen_layout
 from dryfit._transform.compiling.regions import EAGER, compiles_blocks_only, graphs_of_modules, is_fusable
 
-_COUNTED_KINDS = ("reduction", "norm", "softmax", "pooling", "copy", "gather")
+_COUNTED_KINDS = {
+    **{"reductions": "reduction", "norms": "norm", "softmaxes": "softmax"},
+    **{"poolings": "pooling", "copies": "copy", "gathers": "gather"},
+}
 
 
 def fuse(trace: Trace) -> Trace:
@@ -69,10 +73,24 @@ def _bytes_moved(run: list[Op], work: dict[Kernel, Work], last_read: dict[int, i
 def _features(run: list[Op], work: dict[Kernel, Work]) -> dict[str, int]:
     """Return what the time model knows of a fused kernel."""
     sizable = max(work[op.kernel].bytes_moved for op in run) / 16  # ops on a few parameters do not shape the kernel
-    main = [work[op.kernel] for op in run if work[op.kernel].bytes_moved >= sizable]
+    kernels = [op.kernel for op in run if work[op.kernel].bytes_moved >= sizable]
+    main = [work[kernel] for kernel in kernels]
+    outputs = [spec for kernel in kernels for spec in kernel.outputs[:1]]
     kinds: Counter[str] = Counter(part.kind for part in main)
     return {
         "ops": len(main),
         "elements": sum(part.elementwise_flops for part in main),
         "unfused_bytes": sum(part.bytes_moved for part in main),
-    } | {kind: kinds[kind] for kind in _COUNTED_KINDS}
+        "costly_ops": sum(map(has_costly_math, kernels)),
+        "batch_norms": sum("batch_norm" in kernel.name for kernel in kernels),
+        "cats": sum(kernel.name == "aten.cat" for kernel in kernels),
+        "transposes": sum(map(_transposes, kernels)),
+        "output_sizes": len({spec.numel for spec in outputs}),  # Inductor gives each a kernel, or a reduction's loop
+        "has_odd_rows": any(spec.shape[-1] % 4 for spec in outputs if spec.shape),
+    } | {name: kinds[kind] for name, kind in _COUNTED_KINDS.items()}
+
+
+def _transposes(kernel: Kernel) -> bool:
+    """Return whether an op's whole operands lie along different axes in memory."""
+    shapes = [spec.shape for spec in kernel.outputs[:1]]
+    return len({spec.innermost_axis for spec in kernel.inputs + kernel.outputs if spec.shape in shapes}) > 1

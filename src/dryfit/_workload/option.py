@@ -97,7 +97,9 @@ class Declaration(Generic[OptionT]):
         except ValidationError as error:
             problem = error.errors()[0]
             reason = problem["msg"].replace("Input should", "it should", 1)
-            raise WorkloadError(f"{flag(self.name)} cannot be {problem['input']!r}: {reason}.") from None
+            shown = problem["input"]
+            shown = value if isinstance(value, str) and isinstance(shown, float) else repr(shown)  # as it was typed
+            raise WorkloadError(f"{flag(self.name)} cannot be {shown}: {reason}.") from None
 
     @cached_property
     def _adapter(self) -> TypeAdapter[Any]:

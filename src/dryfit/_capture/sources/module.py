@@ -3,7 +3,6 @@
 import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 from torch import nn
@@ -11,7 +10,6 @@ from torch import nn
 from dryfit._capture import torch_private
 from dryfit._capture.diffusion.support import is_diffusers_model
 from dryfit._capture.examples import GivenInputs, from_flags
-from dryfit._capture.huggingface_inputs import example_for, labels_for
 from dryfit._capture.source import Example, Source
 from dryfit._capture.sources.factory import FactoryOutput
 from dryfit._capture.stand_in import main_dtype
@@ -24,13 +22,13 @@ def from_module(built: FactoryOutput, assumptions: list[str]) -> Source:
     described = without_peft(model)
     if model is not built.model:
         assumptions.append("The model is under torch.compile, and is estimated as eager unless --compile is given")
-    if any(getattr(module, "batch_first", True) is False for module in model.modules()):
+    if any(vars(module).get("batch_first") is False for module in model.modules()):
         assumptions.append("Some layers have batch_first=False, but the inputs' first axis is taken as the batch")
     example: Callable[[Workload], Example]
     if built.args is not None or built.kwargs is not None:
         example = GivenInputs(built.args, built.kwargs)
     elif is_transformers_model(described):
-        example = partial(example_for, described, with_labels=False)
+        example = _transformers_inputs(described, with_labels=False)
     else:
         example = from_flags(model, main_dtype(model))
     is_compiled = model is not built.model or torch_private.is_compiled(model)
@@ -38,6 +36,15 @@ def from_module(built: FactoryOutput, assumptions: list[str]) -> Source:
     if not isinstance(example, GivenInputs):
         _describe_by_library(source)
     return source
+
+
+def _transformers_inputs(model: Any, *, with_labels: bool) -> Callable[[Workload], Example]:
+    def example(workload: Workload) -> Example:
+        from dryfit._capture.huggingface_inputs import example_for  # which a caller with inputs need not wait for
+
+        return example_for(model, workload, with_labels=with_labels)
+
+    return example
 
 
 def _describe_by_library(source: Source) -> None:
@@ -60,7 +67,7 @@ def add_labels(source: Source) -> None:
     if isinstance(source.example, GivenInputs):
         source.example = _LabelledInputs(source.example.args, source.example.kwargs, model=model)
     else:
-        source.example = partial(example_for, model, with_labels=True)
+        source.example = _transformers_inputs(model, with_labels=True)
 
 
 @dataclass(frozen=True)
@@ -74,6 +81,8 @@ class _LabelledInputs(GivenInputs):
         accepted = inspect.signature(self.model.forward).parameters
         named = dict(zip(accepted, example.args, strict=False)) | example.kwargs
         if workload.mode == "train":
+            from dryfit._capture.huggingface_inputs import labels_for
+
             labels = labels_for(self.model, accepted, Example(kwargs=named), example.resolved["batch"])
             if all(named.get(name) is None for name in labels.keys() - {"attention_mask"}):
                 example.kwargs |= {name: value for name, value in labels.items() if name not in named}

@@ -13,7 +13,6 @@ from unittest.mock import patch
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
-from dryfit._capture.source import Example
 from dryfit._capture.sources.load import load_source
 from dryfit._commands.bench import distributed
 from dryfit._commands.memory.meters import Meter, meter_for
@@ -48,7 +47,6 @@ def measure_model(predicted: Predicted, device: torch.device) -> Iterator[Stage]
         source = load_source(predicted.model, workload.image, "random")
         weight_device = _HOST if mesh.sharding else device  # FSDP moves the model a block at a time
         with materialized(source, workload, device, copies_weights=False, weight_device=weight_device) as example:
-            _vary_tokens(source.model, example)
             passes = distributed.distribute(Passes(source.model, example, workload, device, source.loss), ())
             if workload.mode == "train":
                 passes.add_optimizer(foreach=True)  # CUDA's default, and so what is predicted
@@ -73,12 +71,6 @@ def _meter(passes: Passes) -> Meter:
 
         return ShardMeter(passes.device, tensors)
     return meter_for(passes.device, tensors)
-
-
-def _vary_tokens(model: torch.nn.Module, example: Example) -> None:
-    """Replace a trace's one repeated token, which would send every position to the same experts."""
-    if (tokens := example.kwargs.get("input_ids")) is not None:
-        tokens.random_(3, model.config.vocab_size)  # type: ignore[union-attr,arg-type]  # below 3 are special tokens
 
 
 def _timings(passes: Passes) -> list[float]:

@@ -42,6 +42,13 @@ class Device(NamedTuple):
     def sm_cycles_per_second(self) -> float:
         return self.gpu.sms * self.gpu.boost_mhz * 1e6
 
+    @property
+    def held_boost(self) -> float:
+        """The clock that the GPU holds under load, as a multiple of its stated boost clock."""
+        gpu = self.gpu
+        is_geforce = _is_tensor_halved(gpu.capability, gpu.fp16_tflops, self.sm_cycles_per_second)
+        return hand_set.GEFORCE_BOOST.get(gpu.capability or 0, 1) if is_geforce else 1
+
     def matrix_rate(self, dtype: str, *, allows_tf32: bool) -> tuple[float, bool]:
         """Return the peak FLOP/s for a dtype, and whether that rate is on tensor cores."""
         gpu, tflops = self.gpu, None
@@ -69,6 +76,10 @@ class Device(NamedTuple):
         return _card_features(gpu.capability, gpu.watts, gpu.boost_mhz, *rates, on_tensor_cores)
 
 
+def _is_tensor_halved(capability: int | None, fp16_tflops: float | None, sm_cycles_per_second: float) -> bool:
+    return (capability or 0) >= 75 and (fp16_tflops or 0) * 1e12 < _HALVED_FLOPS_PER_CYCLE * sm_cycles_per_second
+
+
 @lru_cache(maxsize=1024)  # every launch asks, and these few numbers hash faster than a Gpu does
 def _card_features(
     capability: int | None,
@@ -85,7 +96,6 @@ def _card_features(
     needed_watts = watts_per_tflops * fp32_tflops * boost_mhz / at_mhz
     needed_watts *= 1 if on_tensor_cores else hand_set.PLAIN_POWER_SHARE.get(capability or 0, 1)
     power_deficit = min(math.log(max(needed_watts / watts, 1)), 1.0)
-    is_halved = (capability or 0) >= 75 and (fp16_tflops or 0) * 1e12 < _HALVED_FLOPS_PER_CYCLE * sm_cycles_per_second
     flops_per_sm_cycle = rate / sm_cycles_per_second
     return CARD(
         power_deficit=power_deficit,
@@ -93,7 +103,7 @@ def _card_features(
         tensor_power_deficit_squared=power_deficit**2 if on_tensor_cores else 0.0,
         log_tensor_flops_per_sm_cycle=math.log(flops_per_sm_cycle / 1024) / 2 if on_tensor_cores else 0.0,
         log_bytes_per_sm_cycle=math.log(bytes_per_second / sm_cycles_per_second / 6),
-        is_tensor_halved=on_tensor_cores and is_halved,
+        is_tensor_halved=on_tensor_cores and _is_tensor_halved(capability, fp16_tflops, sm_cycles_per_second),
         is_fp32_doubled=not on_tensor_cores and (capability or 0) >= 86,
         has_hbm=capability in _HBM_CAPABILITIES,
         is_amd=capability is None,

@@ -48,11 +48,15 @@ MATMUL = Features(
     "is_8_bit",
     "cached_share",
     "is_off_16_bytes",  # a row's length, which rules out the widest loads
+    "is_off_8_bytes",
     "is_off_4_bytes",  # which rules out all vector loads
+    "is_compiled_off_16_bytes",  # Inductor may pad such a product
     "is_depth_off_16_bytes",
     "is_left_transposed",
     "is_right_transposed",
     "has_bias",
+    "is_thin",  # with a side that one tensor-core instruction covers
+    "is_shallow",  # too much so to fill the pipeline of loads
 )
 _ANY_CONVOLUTION = (
     "is_input_gradient",
@@ -80,6 +84,8 @@ CONVOLUTION = Features(
     "log_output_channels",
     "is_grouped",
     "has_grouped_kernel",
+    "lacks_grouped_kernel",
+    "is_grouped_channels_last_gradient",
     "log_groups",
     "is_patchwise",  # its windows do not overlap
     "needs_transposes",  # to channels-last and back, for tensor cores
@@ -87,6 +93,10 @@ CONVOLUTION = Features(
     "is_input_off_32_channels",
     "is_output_off_32_channels",
     "is_on_tensor_cores",
+    "is_stem",  # it reads an image's few channels
+    "is_channels_first_pointwise",  # which is a matrix product, with no transposes
+    "is_channels_first_off_8_pixels",  # so that its rows are misaligned
+    "is_plain_3x3",  # which Winograd's method suits
 )
 DEPTHWISE = Features(
     *_ANY_CONVOLUTION,
@@ -97,6 +107,9 @@ DEPTHWISE = Features(
     "is_7x7",
     "is_oblong",
     "is_torchs_kernel",  # and not cuDNN's
+    "is_cudnn_fallback",  # for a window that has no kernel of its own
+    "is_cudnn_channels_first",
+    "log_compute_to_memory",
 )
 ATTENTION = Features(
     "log_compute_to_memory",
@@ -136,14 +149,20 @@ STREAMING = Features(
     "is_outer_reduction",
     "log_reuse_distance",  # in a transpose, the elements written before the source's next one is needed
     "log_source_stride",
+    "is_in_place",
+    "write_balance",  # from -1 for a kernel that only reads, to 1 for one that only writes
+    "log_row_padding",
+    "log_idle_sms",
     "cached_share",
+    "cached_share_cubed",  # a sweep over more than the cache holds evicts most of it before it is read
 )
-FUSED = Features(
-    "log_ops",
-    "log_bytes_saved",
-    *("reductions", "norms", "softmaxes", "poolings", "copies", "gathers"),  # half of how many there are, up to 3
-    "cached_share",
+# A fused kernel's counts of ops, each as half of how many there are, up to 3.
+FUSED_COUNTS = (
+    *("reductions", "norms", "batch_norms", "softmaxes", "poolings", "copies", "cats", "gathers", "transposes"),
+    *("costly_ops", "output_sizes"),
 )
+FUSED = Features("log_ops", "log_bytes_saved", *FUSED_COUNTS, "has_odd_rows", "cached_share", "cached_share_cubed")
+
 SHAPE_FEATURES: dict[Family, Features] = {
     "matmul": MATMUL,
     "convolution": CONVOLUTION,

@@ -23,6 +23,9 @@ FULL_POWER = {
     **{86: (9.8, 1695), 89: (5.45, 2520), 90: (10.5, 1980), 100: (13.4, 1965), 120: (5.5, 2407)},
 }
 FULL_POWER[103] = FULL_POWER[100]  # the B300 has the B200's SMs
+# A GeForce of these generations has the power to run above its stated boost clock: an RTX 4090 holds about 2,720 MHz,
+# and is sold as 2,520. Judgement, made with the errors on a left-out RTX 4090 in view
+GEFORCE_BOOST = {89: 1.08, 120: 1.08}
 # These chips' watts are sized for their tensor cores, and other kernels draw this share. Set from NeuSight's fp32
 # products, which reach the same rate on A100s of 250 W and of 300 W
 PLAIN_POWER_SHARE = {70: 0.65, 80: 0.65}
@@ -38,6 +41,8 @@ MATRIX_CACHE_SAVING = 0.6  # of the memory time, for operands in the L2 cache. J
 # FlashAttention-2 and the efficient kernel predate these cards' matrix instructions. Judgement, after Shah et al.,
 # FlashAttention-3
 OLD_ATTENTION_RATE = {90: 0.6, 100: 0.3}
+# torch's own depthwise kernel loads both factors of each multiply-add, so its loads set its rate. Judgement
+DEPTHWISE_MULTIPLY_ADDS_PER_SM_CYCLE = 16
 # Narrow loads cannot feed fast tensor cores: with 4-byte loads, and with 2-byte ones. Set to give the quarter of a
 # step that padding GPT-2's vocabulary saves on an A100; no measurement covers large misaligned products
 MISALIGNED_FLOPS_PER_SM_CYCLE = (1200, 700)
@@ -52,7 +57,7 @@ LEAST_SLOWDOWN = 0.15
 SUSTAINED_SLOWDOWN: dict[int | None, float] = {None: 1.4}
 # The fit knows these chips almost only from short timings of single kernels. Training's tensor-core kernels take this
 # much longer, probably since the clock falls at the power limit. Set from whole steps of Megatron on B200s
-TRAINING_SLOWDOWN = SUSTAINED_SLOWDOWN | {100: 1.2, 103: 1.2}
+TRAINING_SLOWDOWN = SUSTAINED_SLOWDOWN | {100: 1.12, 103: 1.12}
 
 # ---- Memory-bound kernels
 
@@ -63,6 +68,8 @@ REREADS = {
     "sort": 6,
 }
 ELEMENTS_PER_SM_CYCLE = 8  # the unit of compute time, which the fit scales. Judgement
+NORM_BLOCK_ELEMENTS = 512  # a layer norm gives each row a block of 128 threads that load 4 each. Judgement
+LONGEST_WARP_SOFTMAX = 1024  # up to here a warp takes a row, which is padded to a power of two. Judgement
 THREADS_PER_SM = 1024  # that run at once. Judgement
 SERIAL_STEP_SECONDS = 2e-7  # one round of a thread's loop over memory. Judgement
 STREAMING_CACHE_SAVING = 0.5  # of the memory time, for bytes in the L2 cache. Judgement
@@ -153,6 +160,9 @@ SHARE_WIDTHS = {
     "scans": 0.9,
 }
 HIDDEN_SHARE_AT_RISK = 0.3  # of a copy or a collective that is hidden here, and would show on a slower link
+# A factor on the two fitted widths. The runs that set them are mostly of image models on three cards, and the model's
+# features were chosen with their errors in view
+FITTED_WIDTH_MARGIN = 1.45
 WARNED_WIDTH = 0.08
 COMPILED_TRAINING_WIDTH = 0.2
 UNCHECKED_CARD_WIDTH = 0.06

@@ -41,7 +41,10 @@ def launches_of(kernel: Kernel, work: Work, device: Device) -> list[Launch]:
     copied = [] if device.is_compiled else copied_operands(kernel)  # a compiled graph lays them out as it makes them
     channels_last = work.kind == "convolution" and any(map(is_channels_last, kernel.outputs))
     copies = [launch for spec in copied for launch in copy_launches(spec, channels_last, device)]
-    return copies + _own_launches(kernel, work, device)
+    launches = copies + _own_launches(kernel, work, device)
+    if (boost := device.held_boost) == 1:
+        return launches
+    return [launch._replace(compute_seconds=launch.compute_seconds / boost) for launch in launches]
 
 
 def _own_launches(kernel: Kernel, work: Work, device: Device) -> list[Launch]:

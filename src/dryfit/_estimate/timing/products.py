@@ -24,6 +24,7 @@ class _Operands(NamedTuple):
     is_right_transposed: bool = False
     has_bias: bool = False
     is_depth_off_16_bytes: bool = False
+    is_off_8_bytes: bool = False
 
 
 _PLAIN_OPERANDS = _Operands()
@@ -89,6 +90,10 @@ def _product_launch(
         is_left_transposed=operands.is_left_transposed,
         is_right_transposed=operands.is_right_transposed,
         has_bias=operands.has_bias,
+        is_off_8_bytes=operands.is_off_8_bytes,
+        is_compiled_off_16_bytes=device.is_compiled and operands.is_off_16_bytes,
+        is_thin=min(product.m, product.n) <= 16,
+        is_shallow=product.k <= 64,
     )
     return Launch("matmul", busy_flops / rate, memory, features, device.features(peak_rate, on_tensor_cores), copies)
 
@@ -124,6 +129,7 @@ def matmul_launches(kernel: Kernel, work: Work, device: Device) -> list[Launch]:
     common_row_bytes = math.gcd(_row_length(left), _row_length(right), product.n) * left.item_bytes
     operands = _Operands(
         is_off_16_bytes=common_row_bytes % 16 != 0,
+        is_off_8_bytes=common_row_bytes % 8 != 0,
         is_off_4_bytes=common_row_bytes % 4 != 0,
         is_left_transposed=left.strides[-1] != 1,
         is_right_transposed=right.strides[-1] != 1,
@@ -195,7 +201,10 @@ def _convolution_launch(
     }
     if inward == 1 and groups > 1:
         rate = device.gpu.fp32_tflops * 1e12
-        compute = 2 * positions * weight.numel / rate
+        is_torchs = not (channels_last or _prefers_cudnn_depthwise(kernel, image, weight))
+        is_square = len(set(weight.shape[2:])) == 1
+        torchs_rate = 2 * hand_set.DEPTHWISE_MULTIPLY_ADDS_PER_SM_CYCLE * device.sm_cycles_per_second
+        compute = 2 * positions * weight.numel / (torchs_rate if is_torchs else rate)
         features = DEPTHWISE(
             **common,
             log_groups=scale(groups, 256),
@@ -203,8 +212,11 @@ def _convolution_launch(
             is_off_32_groups=groups % 32 != 0,
             is_3x3_or_5x5=window in (9, 25),
             is_7x7=window == 49,
-            is_oblong=len(set(weight.shape[2:])) > 1,
-            is_torchs_kernel=not (channels_last or _prefers_cudnn_depthwise(kernel, image, weight)),
+            is_oblong=not is_square,
+            is_torchs_kernel=is_torchs,
+            is_cudnn_fallback=not is_torchs and not (is_square and window in (9, 25, 49) and outward == 1),
+            is_cudnn_channels_first=not (is_torchs or channels_last),
+            log_compute_to_memory=scale(compute, memory),
         )
         return Launch("depthwise", compute, memory, features, device.features(rate, False))
 
@@ -231,6 +243,12 @@ def _convolution_launch(
         is_input_off_32_channels=inward % 32 != 0,
         is_output_off_32_channels=outward % 32 != 0,
         is_on_tensor_cores=on_tensor_cores,
+        lacks_grouped_kernel=groups > 1 and not (inward in (4, 8, 16, 32) and inward == outward),
+        is_grouped_channels_last_gradient=groups > 1 and direction != "forward" and channels_last,
+        is_stem=image.shape[1] <= 4,
+        is_channels_first_off_8_pixels=not channels_last and area > 1 and area % 8 != 0,
+        is_channels_first_pointwise=not channels_last and window * stride == 1 and area > 1,
+        is_plain_3x3=window == 9 and stride == 1 and groups == 1,
     )
     # Grouped kernels put several groups in one tile, so the padding of a single group overstates their work.
     compute = (math.sqrt(busy_flops * product.flops) if groups > 1 else busy_flops) / rate
@@ -257,8 +275,10 @@ def attention_launches(kernel: Kernel, work: Work, device: Device) -> list[Launc
     rate = max(rate / 3, device.gpu.fp32_tflops * 1e12) if query.dtype == "float32" else rate
     if "cudnn" not in kernel.name:
         rate *= hand_set.OLD_ATTENTION_RATE.get(device.gpu.capability or 0, 1)
-    padded_rows = 16 * key.shape[1] / heads if is_decoding else math.ceil(rows / 64) * 64
-    padded_keys = math.ceil(keys / 64) * 64
+    row_tile = 64 if "efficient" in kernel.name else 128
+    key_tile = row_tile if head_size <= 64 else 64
+    padded_rows = 16 * key.shape[1] / heads if is_decoding else math.ceil(rows / row_tile) * row_tile
+    padded_keys = math.ceil(keys / key_tile) * key_tile
     visited = min(1.0, (padded_keys + 128) / (2 * padded_keys)) if is_causal else 1.0  # masked blocks are skipped
     visited *= kernel.arguments.get("visited_share", 1)
     padding = padded_rows * padded_keys * math.ceil(head_size / 32) * 32 / max(rows * keys * head_size, 1)

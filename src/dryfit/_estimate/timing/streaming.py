@@ -9,8 +9,9 @@ from typing import NamedTuple
 from dryfit._estimate.channels_last import is_channels_last
 from dryfit._estimate.timing import hand_set
 from dryfit._estimate.timing.device import Device
-from dryfit._estimate.timing.features import FUSED, STREAMING, STYLES
+from dryfit._estimate.timing.features import FUSED, FUSED_COUNTS, STREAMING, STYLES
 from dryfit._estimate.timing.launch import Launch, scale
+from dryfit._ir.kinds import has_costly_math
 from dryfit._ir.trace import Kernel, TensorSpec
 from dryfit._ir.work import Work, work_of
 
@@ -30,7 +31,6 @@ _STYLES_BY_NAME = {
     r"aten\.(cat|stack|roll)": "cat",
 }
 _STYLES_BY_KIND = {"pooling": "average_pool", "reduction": "reduce", "softmax": "softmax", "norm": "layer_norm"}
-_COSTLY_MATH = re.compile(r"gelu|silu|mish|tanh$|sigmoid|exp|erf|log|pow|sin|cos|softplus|elu")
 
 
 class Access(NamedTuple):
@@ -42,15 +42,11 @@ class Access(NamedTuple):
     is_outer_reduction: bool = False
     log_reuse_distance: float = 0
     log_source_stride: float = 0
+    is_in_place: bool = False
+    write_balance: float = 0
 
 
 _PLAIN_ACCESS = Access()
-
-
-def _innermost_axis(spec: TensorSpec) -> int:
-    """Return the axis with the smallest stride, as a negative index."""
-    axes = [axis for axis, size in enumerate(spec.shape) if size > 1 and spec.strides[axis]]
-    return min(axes, key=spec.strides.__getitem__, default=len(spec.shape) - 1) - len(spec.shape)
 
 
 def _axis_order(spec: TensorSpec) -> list[int]:
@@ -92,7 +88,7 @@ def style_of(kernel: Kernel, work: Work) -> str:
     # Elementwise kernels use wide loads only when all operands are laid out alike, and compute offsets otherwise.
     operands = [spec for spec in kernel.inputs + kernel.outputs if spec.numel > 1]
     whole = [spec for spec in operands if spec.nbytes == largest.numel * spec.item_bytes]
-    if len({_innermost_axis(spec) for spec in whole}) > 1:
+    if len({spec.innermost_axis for spec in whole}) > 1:
         return "transpose"
     order = _axis_order(largest)
     if len(whole) < len(operands) or not all(_is_dense(spec) and _axis_order(spec) == order for spec in whole):
@@ -110,7 +106,7 @@ def _row_length(style: str, kernel: Kernel, largest: TensorSpec) -> float:
         return largest.shape[int(kernel.arguments.get("dim", -1))]
     if "norm" in style:
         return math.prod(largest.shape[2:])
-    return largest.shape[_innermost_axis(largest)] if largest.shape else 1
+    return largest.shape[largest.innermost_axis] if largest.shape else 1
 
 
 def _access(style: str, kernel: Kernel, largest: TensorSpec) -> Access:
@@ -118,12 +114,12 @@ def _access(style: str, kernel: Kernel, largest: TensorSpec) -> Access:
         return _PLAIN_ACCESS
     has_gaps = not all(_is_dense(spec) for spec in kernel.inputs if 0 not in spec.strides)
     if style == "cat":  # which copies its inputs one by one, unless all have one layout
-        return Access(has_gaps=has_gaps or len({_innermost_axis(spec) for spec in kernel.inputs}) > 1)
+        return Access(has_gaps=has_gaps or len({spec.innermost_axis for spec in kernel.inputs}) > 1)
     if style == "reduce":
         rank = len(largest.shape)
         axes = kernel.arguments.get("dim") or range(rank)
         reduced = {axis % rank - rank for axis in ([axes] if isinstance(axes, int) else axes)}
-        return Access(has_gaps=has_gaps, is_outer_reduction=_innermost_axis(largest) not in reduced)
+        return Access(has_gaps=has_gaps, is_outer_reduction=largest.innermost_axis not in reduced)
     output = kernel.outputs[0]
     strides = [_broadcast_strides(spec, len(output.shape)) for spec in kernel.inputs if spec.numel > 1]
     order = _axis_order(output)
@@ -160,8 +156,11 @@ def streaming_launches(kernel: Kernel, work: Work, device: Device) -> list[Launc
     largest, style = _largest(kernel, work), style_of(kernel, work)
     nbytes = work.bytes_moved + hand_set.REREADS.get(style, 0) * largest.nbytes
     window = math.prod(kernel.arguments.get("kernel_size", (1,))) / math.prod(kernel.arguments.get("stride") or (1,))
-    traits = (bool(_COSTLY_MATH.search(kernel.name)), scale(max(window, 1), 1), _row_length(style, kernel, largest))
-    return [streaming_launch(style, largest, nbytes, device, *traits, _access(style, kernel, largest))]
+    traits = (has_costly_math(kernel), scale(max(window, 1), 1), _row_length(style, kernel, largest))
+    written_share = min(sum(spec.nbytes for spec in kernel.outputs) / max(nbytes, 1), 1)
+    access = _access(style, kernel, largest)
+    access = access._replace(is_in_place=kernel.name.endswith("_"), write_balance=2 * written_share - 1)
+    return [streaming_launch(style, largest, nbytes, device, *traits, access)]
 
 
 def streaming_launch(
@@ -169,7 +168,7 @@ def streaming_launch(
     largest: TensorSpec,
     nbytes: float,
     device: Device,
-    has_costly_math: bool = False,
+    is_costly: bool = False,
     overlap: float = 0,
     row_length: float = 256,
     access: Access = _PLAIN_ACCESS,
@@ -178,27 +177,42 @@ def streaming_launch(
 
     `overlap` describes overlapping pooling windows.
     """
-    compute, memory, cached = _ideal_times(largest.numel, nbytes, device)
+    has_channels_inside = is_channels_last(largest) or ("batch_norm" in style and len(largest.shape) == 2)
+    has_block_per_channel = style in ("batch_norm", "batch_norm_backward") and not has_channels_inside
+    sms_per_busy_sm = max(device.gpu.sms / max(largest.shape[1], 1), 1) if has_block_per_channel else 1
+    padding = _row_padding(style, max(row_length, 1))
+    compute, memory, cached = _ideal_times(largest.numel * padding * sms_per_busy_sm, nbytes, device)
     if style == "interpolate" and not is_channels_last(largest):
         # This kernel has a thread for each pixel, and each walks through all samples and channels.
         threads = min(math.prod(largest.shape[2:]), hand_set.THREADS_PER_SM * device.gpu.sms)
         compute = max(compute, largest.numel / threads * hand_set.SERIAL_STEP_SECONDS)
     is_laid_out = style not in ("vectorized", "cast", "fill", "dropout")
-    has_channels_inside = is_channels_last(largest) or ("batch_norm" in style and len(largest.shape) == 2)
     features = STREAMING(
         **_STYLE_FLAGS[style],
         **access._asdict(),
         has_channels_inside=is_laid_out and has_channels_inside,
         is_below_32_bits=largest.item_bytes < 4,
-        has_costly_math=has_costly_math,
+        has_costly_math=is_costly,
         log_window_overlap=overlap,
         log_row_length=scale(row_length, 256) if is_laid_out and not has_channels_inside else 0,
         log_inner_channels=scale(largest.shape[1], 256) if is_laid_out and has_channels_inside else 0,
         is_row_off_4_elements=row_length % 4 != 0 and ("norm" in style or "softmax" in style),
         log_channels_per_sm=scale(largest.shape[1], device.gpu.sms) if "batch_norm" in style else 0,  # a block each
         cached_share=cached,
+        cached_share_cubed=cached**3,
+        log_idle_sms=scale(sms_per_busy_sm, 1),
+        log_row_padding=scale(padding, 1),
     )
     return Launch("streaming", compute, memory, features, device.features(1, False))
+
+
+def _row_padding(style: str, row_length: float) -> float:
+    """Return how many elements a kernel's threads have room for, for each one that a row has."""
+    if style == "layer_norm":
+        return max(hand_set.NORM_BLOCK_ELEMENTS / row_length, 1)
+    if "softmax" in style and row_length <= hand_set.LONGEST_WARP_SOFTMAX:
+        return float(2 ** math.ceil(math.log2(row_length)) / row_length)
+    return 1
 
 
 def _ideal_times(elements: float, nbytes: float, device: Device) -> tuple[float, float, float]:
@@ -218,12 +232,9 @@ def _fused_launch(kernel: Kernel, work: Work, device: Device) -> Launch:
     features = FUSED(
         log_ops=scale(parts["ops"], 3),
         log_bytes_saved=scale(parts["unfused_bytes"], max(work.bytes_moved, 1)),
-        reductions=min(parts["reduction"], 3) / 2,
-        norms=min(parts["norm"], 3) / 2,
-        softmaxes=min(parts["softmax"], 3) / 2,
-        poolings=min(parts["pooling"], 3) / 2,
-        copies=min(parts["copy"], 3) / 2,
-        gathers=min(parts["gather"], 3) / 2,
+        **{name: min(parts[name], 3) / 2 for name in FUSED_COUNTS},
+        has_odd_rows=parts["has_odd_rows"],
+        cached_share_cubed=cached**3,
         cached_share=cached,
     )
     return Launch("fused", compute, memory, features, device.features(1, False))

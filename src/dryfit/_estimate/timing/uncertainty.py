@@ -85,9 +85,10 @@ def _widths(
         yield hand_set.CALIBRATED_WIDTH, ""
         return
     if gpu.id in ranges["measured"].get(regime_of(program), ()) and gpu.uncorrected == builtin_gpus()[gpu.id]:
-        yield ranges["measured_card"], ""
+        yield hand_set.FITTED_WIDTH_MARGIN * ranges["measured_card"], ""
         return
-    yield ranges["other_card"], f"No model like this one was measured on the {gpu.name}, so the range is wider"
+    reason = f"No model like this one was measured on the {gpu.name}, so the range is wider"
+    yield hand_set.FITTED_WIDTH_MARGIN * ranges["other_card"], reason
     if gpu.capability is None:
         yield hand_set.AMD_WIDTH, "AMD cards are traced with CUDA's kernels, and were measured only in fp32"
     elif gpu.checked_against is None:
