@@ -237,3 +237,16 @@ def test_large_products_on_an_mi300x_stay_under_half_of_its_peak(mode):
     layer = torch.nn.Linear(8192, 8192, bias=False, device="meta", dtype=torch.bfloat16)
     rows = torch.empty(8192, 8192, device="meta", dtype=torch.bfloat16)
     assert dryfit.speed(layer, args=(rows,), mode=mode, gpu="mi300x").mfu < 0.5
+
+
+def test_memory_bound_work_is_less_sure_on_memory_faster_than_any_that_was_measured():
+    def on(gpu, layer):
+        rows = torch.empty(16384, 8192, dtype=torch.bfloat16, device="meta")
+        result = dryfit.speed(layer, args=(rows,), mode="infer", gpu=gpu)
+        return result.step_seconds_high / result.step_seconds, any("this fast" in each for each in result.warnings)
+
+    product = torch.nn.Linear(8192, 8192, dtype=torch.bfloat16, device="meta")
+    cases = [("b200", torch.nn.SiLU()), ("b200", product), ("h100-sxm", torch.nn.SiLU())]
+    (widest, *others), warned = zip(*(on(*case) for case in cases), strict=True)
+    assert widest > 1.2 * max(others)
+    assert warned == (True, False, False)

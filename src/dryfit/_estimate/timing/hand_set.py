@@ -158,7 +158,9 @@ SHARE_WIDTHS = {
     "offload": 0.7,
     "kernels": 0.5,
     "scans": 0.9,
+    "fast_memory": 0.4,
 }
+MEASURED_BYTES_PER_SM_CYCLE = 14  # just above an A100's and an H100's, the most on which stock models were timed
 HIDDEN_SHARE_AT_RISK = 0.3  # of a copy or a collective that is hidden here, and would show on a slower link
 # A factor on the two fitted widths. The runs that set them are mostly of image models on three cards, and the model's
 # features were chosen with their errors in view

@@ -7,7 +7,8 @@ from collections.abc import Iterator, Mapping
 from dryfit._estimate.timing import hand_set
 from dryfit._estimate.timing.calibrated import is_probed
 from dryfit._estimate.timing.collectives import link_kind_of
-from dryfit._estimate.timing.kernel_time import Constants
+from dryfit._estimate.timing.device import Device
+from dryfit._estimate.timing.kernel_time import MATRIX_FAMILIES, Constants
 from dryfit._estimate.timing.schedule import KernelCost, StepTimeline
 from dryfit._hardware.gpus import Gpu, builtin_gpus
 from dryfit._ir.flops import matrix_flops
@@ -22,6 +23,7 @@ _REASONS = {
     "nvlink": "",
     "offload": "The step waits for copies to the host or for its CPU, and hosts differ severalfold",
     "kernels": "Much of the time is in kinds of kernel that no measurement covers",
+    "fast_memory": "Much of the time is in memory-bound kernels, which were never timed on memory this fast",
     "scans": "Much of the time is in scan kernels, whose times are judged from their source and not measured",
 }
 
@@ -61,11 +63,15 @@ def _widths(
     """Yield each source of uncertainty as a logarithmic width, with its warning or an empty string."""
     workload, ranges = program.trace.workload, constants["range"]
     uncertain_seconds: defaultdict[str, float] = defaultdict(float, host=timeline.host_wait_seconds)
+    device = Device(gpu)
+    has_fast_memory = device.bytes_per_second > hand_set.MEASURED_BYTES_PER_SM_CYCLE * device.sm_cycles_per_second
     for kernel, seconds in timeline.by_kernel.items():
         kind = costs[kernel].time.work.kind
         is_covered = is_probed(kernel, gpu) if gpu.calibration else not _is_unmeasured(kernel, kind)
         if kind == "scan" or not is_covered:
             uncertain_seconds["scans" if kind == "scan" else "kernels"] += seconds
+        elif has_fast_memory and not gpu.calibration and kind not in MATRIX_FAMILIES:
+            uncertain_seconds["fast_memory"] += seconds
     if timeline.offload_seconds:  # as with collectives, a copy that is hidden here would show on a slower host
         hidden_seconds = min(timeline.offload_seconds, timeline.seconds)
         uncertain_seconds["offload"] = max(
