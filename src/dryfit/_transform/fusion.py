@@ -10,11 +10,6 @@ from dryfit._ir.work import Work, work_by_kernel
 from dryfit._transform.compiling.layouts import with_chosen_layout
 from dryfit._transform.compiling.regions import EAGER, compiles_blocks_only, graphs_of_modules, is_fusable
 
-_COUNTED_KINDS = {
-    **{"reductions": "reduction", "norms": "norm", "softmaxes": "softmax"},
-    **{"poolings": "pooling", "copies": "copy", "gathers": "gather"},
-}
-
 
 def fuse(trace: Trace) -> Trace:
     """Return the fused trace. It is for timing only, since it no longer says when storages are allocated and freed."""
@@ -87,7 +82,13 @@ def _features(run: list[Op], work: dict[Kernel, Work]) -> dict[str, int]:
         "transposes": sum(map(_transposes, kernels)),
         "output_sizes": len({spec.numel for spec in outputs}),  # Inductor gives each a kernel, or a reduction's loop
         "has_odd_rows": any(spec.shape[-1] % 4 for spec in outputs if spec.shape),
-    } | {name: kinds[kind] for name, kind in _COUNTED_KINDS.items()}
+        "reductions": kinds["reduction"],
+        "norms": kinds["norm"],
+        "softmaxes": kinds["softmax"],
+        "poolings": kinds["pooling"],
+        "copies": kinds["copy"],
+        "gathers": kinds["gather"],
+    }
 
 
 def _transposes(kernel: Kernel) -> bool:

@@ -118,17 +118,13 @@ def host_processor() -> tuple[str, str]:
 
 
 def built_once(build: Callable[..., Callable[..., None]]) -> Callable[..., Callable[..., None]]:
-    """Cache a kernel builder, so that threads that want the same kernel wait for one compilation, and no others do."""
-    built: dict[Hashable, Callable[..., None]] = {}
-    building = threading.Lock()
+    """Cache a kernel builder, so that threads that want the same kernel wait for one compilation."""
+    cached, building = functools.cache(build), threading.Lock()
 
     @functools.wraps(build)
     def kernel_for(*variant: Hashable) -> Callable[..., None]:
-        if variant not in built:
-            with building:
-                if variant not in built:
-                    built[variant] = build(*variant)
-        return built[variant]
+        with building:
+            return cached(*variant)
 
     return kernel_for
 

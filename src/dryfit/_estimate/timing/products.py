@@ -4,6 +4,7 @@ import math
 from functools import lru_cache
 from typing import NamedTuple
 
+from dryfit._base.rounding import rounded_up
 from dryfit._estimate.channels_last import is_channels_last
 from dryfit._estimate.timing import hand_set
 from dryfit._estimate.timing.device import Device
@@ -28,6 +29,7 @@ class _Operands(NamedTuple):
 
 
 _PLAIN_OPERANDS = _Operands()
+_GROUP_WIDTHS = (4, 8, 16, 32)  # in channels, that cuDNN has grouped kernels for
 
 
 @lru_cache(maxsize=2**16)
@@ -235,7 +237,7 @@ def _convolution_launch(
         log_input_channels=scale(inward, 128),
         log_output_channels=scale(outward, 128),
         is_grouped=groups > 1,
-        has_grouped_kernel=groups > 1 and inward in (4, 8, 16, 32),  # the widths that cuDNN has kernels for
+        has_grouped_kernel=groups > 1 and inward in _GROUP_WIDTHS,
         log_groups=scale(groups, 1),
         is_patchwise=1 < window <= stride,
         needs_transposes=on_tensor_cores and not channels_last and area > 1 and window * stride > 1,
@@ -243,7 +245,7 @@ def _convolution_launch(
         is_input_off_32_channels=inward % 32 != 0,
         is_output_off_32_channels=outward % 32 != 0,
         is_on_tensor_cores=on_tensor_cores,
-        lacks_grouped_kernel=groups > 1 and not (inward in (4, 8, 16, 32) and inward == outward),
+        lacks_grouped_kernel=groups > 1 and not (inward in _GROUP_WIDTHS and inward == outward),
         is_grouped_channels_last_gradient=groups > 1 and direction != "forward" and channels_last,
         is_stem=image.shape[1] <= 4,
         is_channels_first_off_8_pixels=not channels_last and area > 1 and area % 8 != 0,
@@ -277,11 +279,11 @@ def attention_launches(kernel: Kernel, work: Work, device: Device) -> list[Launc
         rate *= hand_set.OLD_ATTENTION_RATE.get(device.gpu.capability or 0, 1)
     row_tile = 64 if "efficient" in kernel.name else 128
     key_tile = row_tile if head_size <= 64 else 64
-    padded_rows = 16 * key.shape[1] / heads if is_decoding else math.ceil(rows / row_tile) * row_tile
-    padded_keys = math.ceil(keys / key_tile) * key_tile
+    padded_rows = 16 * key.shape[1] / heads if is_decoding else rounded_up(rows, row_tile)
+    padded_keys = rounded_up(keys, key_tile)
     visited = min(1.0, (padded_keys + 128) / (2 * padded_keys)) if is_causal else 1.0  # masked blocks are skipped
     visited *= kernel.arguments.get("visited_share", 1)
-    padding = padded_rows * padded_keys * math.ceil(head_size / 32) * 32 / max(rows * keys * head_size, 1)
+    padding = padded_rows * padded_keys * rounded_up(head_size, 32) / max(rows * keys * head_size, 1)
     waves = batch * heads * math.ceil(rows / 128) / device.gpu.sms
     cached = device.cached_share(work.bytes_moved) if device.operands_cached else 0.0
     compute = work.flops * visited * padding / rate
